@@ -1,0 +1,105 @@
+# Sourced by the other scripts, from the project's root. Defines functions and runs nothing.
+
+VENV=${VENV:-.venv}
+case $VENV in /*) ;; *) VENV=$PWD/$VENV ;; esac
+TOOLS=$PWD/.tools
+
+say() {
+    printf '%s\n' "$*" >&2
+}
+
+have() {
+    command -v "$1" >/dev/null 2>&1
+}
+
+find_python() {
+    if [ -n "${PYTHON:-}" ]; then
+        set -- "$PYTHON"
+    else
+        set -- python3 python python3.14 python3.13 python3.12 python3.11
+    fi
+    for candidate in "$@"; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            printf '%s\n' "$candidate"
+            return
+        fi
+    done
+    say "Python 3.11 or newer is needed (tried: $*). Set PYTHON to its path."
+    return 1
+}
+
+pip_install() {
+    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+# setup_venv GROUP [EXTRAS]: install the project and a dependency group, and put them on PATH.
+# EXTRAS is a comma-separated list; the default is all of them.
+setup_venv() {
+    # Looking for pip also catches a venv whose creation failed half way.
+    if ! "$VENV/bin/python" -c 'import pip' 2>/dev/null; then
+        python=$(find_python) || return 1
+        say "Creating $VENV"
+        "$python" -m venv "$VENV" || return 1
+        rm -f "$VENV"/.installed-*
+    fi
+    PATH=$VENV/bin:$PATH
+    export PATH
+
+    # The folder is part of the stamp because an editable install points at it.
+    stamp="$(cksum <pyproject.toml) ${2-all} $PWD"
+    if [ "$(cat "$VENV/.installed-$1" 2>/dev/null)" = "$stamp" ]; then
+        return
+    fi
+    extras=${2-$("$VENV/bin/python" -c '
+import pathlib, tomllib
+project = tomllib.loads(pathlib.Path("pyproject.toml").read_text("utf-8"))["project"]
+print(",".join(project["optional-dependencies"]))')}
+    say "Installing the project and its $1 dependencies"
+    pip_install 'pip>=25.1' || return 1 # The first release with --group.
+    pip_install --editable ".${extras:+[$extras]}" --group "$1" || return 1
+    printf '%s\n' "$stamp" >"$VENV/.installed-$1"
+}
+
+have_redis() {
+    [ -n "${REDIS_SERVER:-}" ] || have redis-server || have valkey-server
+}
+
+redis_from_conda() {
+    for conda in micromamba mamba conda; do
+        if [ ! -x "$TOOLS/redis/bin/redis-server" ] && have "$conda"; then
+            say "Installing redis-server from conda-forge into $TOOLS/redis"
+            "$conda" create --yes --quiet --prefix "$TOOLS/redis" \
+                --override-channels --channel conda-forge redis-server >&2 ||
+                rm -rf "$TOOLS/redis"
+        fi
+    done
+    [ -x "$TOOLS/redis/bin/redis-server" ] || return 1
+    # Not put on PATH, where that folder's other programs would hide the system's.
+    REDIS_SERVER=$TOOLS/redis/bin/redis-server
+    export REDIS_SERVER
+}
+
+redis_from_system() {
+    [ "$(id -u)" = 0 ] || return 1
+    say "Installing the system's Redis package"
+    if have apt-get; then
+        apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y redis-server
+    elif have dnf; then
+        dnf install -q -y redis || dnf install -q -y valkey
+    elif have apk; then
+        apk add -q redis
+    fi >&2
+    have_redis
+}
+
+# setup_redis: find or install a Redis server. Fails, saying how to get one, when it cannot.
+setup_redis() {
+    if have_redis || redis_from_conda || redis_from_system; then
+        return
+    fi
+    say "No redis-server found. Set REDIS_SERVER to its path, or install it with one of:"
+    say "    sudo apt-get install redis-server"
+    say "    brew install redis"
+    say "    conda install -c conda-forge redis-server"
+    return 1
+}

@@ -1,0 +1,92 @@
+"""The arithmetic of `gcra`, `token_bucket` and `leaky_bucket`, which admit the same requests.
+
+The level of a bucket is what has been spent, times the period. It drains by `count` each
+microsecond, so nothing is ever rounded. The record keeps the time at which the level reaches
+zero (GCRA's theoretical arrival time), rounded up, and the slack that the rounding added.
+"""
+
+from struct import Struct
+
+from .limit import Limit
+from .record import how_spent
+from .step import ANY_TICKET, Verdict
+from .units import LONGEST_WAIT, NEVER
+
+# the common head, count when written, slack
+_RECORD = Struct("<Bqqqq")
+_DEEPEST_DEBT = 10**15
+
+
+def charge(
+    record: bytes | None, limit: Limit, now: int, amount: int, patience: int, delay: int
+) -> tuple[Verdict, bytes | None]:
+    count, period, capacity = limit.count, limit.period, limit.capacity
+    level, drain = _read(record, count, now) if record else (0, count)
+    needed = amount or 1
+    excess = level + (needed - capacity) * period
+    wait = 0 if excess <= 0 else NEVER if needed > capacity else -(-excess // drain)
+    if wait > patience:
+        reset_after = level and -(-level // drain)
+        return (wait, max(0, capacity + -level // period), reset_after, 0), None
+
+    reserved = wait or delay
+    if reserved:
+        # Spent at the turn, so it may not drain before then.
+        level = min(max(level, max(wait, delay) * count), LONGEST_WAIT * count)
+    level += amount * period
+    remaining = capacity + -level // period
+    if remaining < 0:
+        remaining = 0
+    reset_after = -(-level // count)
+    full_at = now + reset_after
+    slack = reset_after * count - level
+    written = _RECORD.pack(how_spent(remaining, capacity), full_at, now, count, slack)
+    return (wait, remaining, reset_after, full_at if reserved else ANY_TICKET), written
+
+
+def adjust(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes:
+    level = _read(record, limit.count, now)[0] if record else 0
+    return _write(level + amount * limit.period, limit, now)
+
+
+def cancel(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes | None:
+    # With a later turn reserved, a refund would give the next caller that same turn.
+    if record and ticket != ANY_TICKET and _RECORD.unpack(record)[1] > ticket:
+        return None
+    return adjust(record, limit, now, -amount, ticket)
+
+
+def raise_to(
+    record: bytes | None, limit: Limit, now: int, remaining: int, reset_after: int
+) -> bytes | None:
+    # `remaining` gives the level to within a unit, and `reset_after` places it inside that unit.
+    spent = limit.capacity - remaining
+    target = max((reset_after - 1) * limit.count, (spent - 1) * limit.period) + 1
+    if remaining:
+        target = min(target, spent * limit.period)
+    level = _read(record, limit.count, now)[0] if record else 0
+    return _write(target, limit, now) if target > level else None
+
+
+def _read(record: bytes, count: int, now: int) -> tuple[int, int]:
+    """The level now, and how fast it drains.
+
+    After the numbers change, what was spent drains at the faster of the two rates. So neither
+    raising nor lowering a limit makes anyone wait for longer than the old one would take to fill.
+    """
+    _, full_at, written_at, old_count, slack = _RECORD.unpack(record)
+    if now >= full_at:
+        return 0, count
+    drain = count if count > old_count else old_count
+    level = (full_at - written_at) * old_count - slack
+    if now > written_at:
+        level -= (now - written_at) * drain
+    return (level, drain) if level > 0 else (0, count)
+
+
+def _write(level: int, limit: Limit, now: int) -> bytes:
+    count = limit.count
+    level = max(0, min(level, LONGEST_WAIT * count, _DEEPEST_DEBT * limit.period))
+    reset_after = level and -(-level // count)
+    spent = how_spent(max(0, limit.capacity + -level // limit.period), limit.capacity)
+    return _RECORD.pack(spent, now + reset_after, now, count, reset_after * count - level)

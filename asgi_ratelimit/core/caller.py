@@ -1,0 +1,105 @@
+"""Who is charged, and the text that stands for them in a store."""
+
+import re
+from base64 import urlsafe_b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from types import MappingProxyType
+from typing import Any, ClassVar, Final
+from uuid import UUID
+
+from .address import parse_address
+
+NO_ADDRESS: Final = "unknown"
+LONGEST_API_KEY: Final = 8192
+# The one caller that a limit with `per = "all"` charges.
+EVERYONE: Final = "id:all"
+
+_is_plain = re.compile(r"[A-Za-z0-9_.@+-]{1,48}").fullmatch
+
+
+def short_digest(digest: bytes) -> str:
+    return urlsafe_b64encode(digest[:18]).decode()
+
+
+def hashed(text: str) -> str:
+    return "#" + short_digest(sha256(text.encode("utf-8", "surrogatepass")).digest())
+
+
+def key_safe(text: str) -> str:
+    """Short plain text as it is, so that keys can be read; anything else as a digest."""
+    return text if _is_plain(text) else hashed(text)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Caller:
+    """Who is charged for a request.
+
+    Ids, users (`from_user`) and addresses (`from_ip`) are separate namespaces, so a user who
+    signs up as `acme` never shares the budget of the customer `acme`.
+    """
+
+    _namespace: ClassVar[str] = "id:"
+
+    id: str
+    plan: str | None
+    attrs: Mapping[str, Any] | None = field(hash=False)
+    # The caller's part of a store key. Empty for IPv6, where the policy's prefix decides.
+    _who: str = field(init=False, repr=False, compare=False)
+
+    def __init__(
+        self, id: str | int | UUID, plan: str | None = None, attrs: Mapping[str, Any] | None = None
+    ) -> None:
+        if type(id) is not str:
+            if not isinstance(id, str | int | UUID):
+                raise TypeError(f"a caller's id must be text or a number, not {type(id).__name__}")
+            id = str(id)
+        if plan is not None and not isinstance(plan, str):
+            raise TypeError(f"a caller's plan must be a plan's name, not {type(plan).__name__}")
+        _set(self, "id", id)
+        _set(self, "plan", plan)
+        _set(self, "attrs", None if attrs is None else MappingProxyType(dict(attrs)))
+        _set(self, "_who", self._spell(id))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.id, self.plan, None if self.attrs is None else dict(self.attrs))
+
+    def _spell(self, id: str) -> str:
+        return self._namespace + key_safe(id)
+
+    @staticmethod
+    def from_ip(address: str | None) -> "Caller":
+        """The caller that the middleware charges for an anonymous request from `address`."""
+        text = NO_ADDRESS if address is None else str(address)
+        parsed = parse_address(text)
+        return AddressCaller(parsed[0] if parsed else key_safe(text))
+
+    @staticmethod
+    def from_user(id: str | int | UUID) -> "Caller":
+        """The caller that the middleware charges for the authenticated user `id`."""
+        return UserCaller(id)
+
+
+class UserCaller(Caller):
+    __slots__ = ()
+    _namespace = "user:"
+
+
+class AddressCaller(Caller):
+    """Its id is a canonical address, or key-safe text where the peer has none."""
+
+    __slots__ = ()
+
+    def _spell(self, id: str) -> str:
+        return "" if ":" in id else "ip:" + id
+
+
+class KeyCaller(Caller):
+    """An API key that a gateway has verified. Its id is a digest of the key."""
+
+    __slots__ = ()
+    _namespace = "key:"
+
+
+_set = object.__setattr__

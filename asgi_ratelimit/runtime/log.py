@@ -1,0 +1,51 @@
+"""Logging that traffic cannot flood and that never shows an API key."""
+
+import logging
+import time
+import traceback
+from collections.abc import Hashable
+
+logger = logging.getLogger("asgi_ratelimit")
+
+_QUIET_SECONDS = 60.0
+
+
+class Log:
+    """One limiter's voice. Topics come from the policy and the code, never from clients."""
+
+    def __init__(self) -> None:
+        self._said: set[Hashable] = set()
+        self._quiet_until: dict[Hashable, float] = {}
+        self._held_back: dict[Hashable, int] = {}
+
+    def has_said(self, topic: Hashable) -> bool:
+        return topic in self._said
+
+    def once(self, topic: Hashable, level: int, message: str, *args: object) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            logger.log(level, message, *args)
+
+    def sparingly(self, topic: Hashable, level: int, message: str, *args: object) -> None:
+        """At most one line a minute on a topic, with a count of those held back."""
+        if (suffix := self._take_turn(topic)) is not None:
+            logger.log(level, message + suffix, *args)
+
+    def failure(self, what: str, error: BaseException, api_key: str | None = None) -> None:
+        """Report that `what` raised, with the traceback as text so that the key can be hidden."""
+        if (suffix := self._take_turn(what)) is None:
+            return
+        text = "".join(traceback.format_exception(error)).rstrip()
+        if api_key:
+            for spelling in (api_key, repr(api_key)[1:-1], ascii(api_key)[1:-1]):
+                text = text.replace(spelling, "<api key>")
+        logger.error("%s failed%s\n%s", what, suffix, text)
+
+    def _take_turn(self, topic: Hashable) -> str | None:
+        now = time.monotonic()
+        if now < self._quiet_until.get(topic, now):
+            self._held_back[topic] = self._held_back.get(topic, 0) + 1
+            return None
+        self._quiet_until[topic] = now + _QUIET_SECONDS
+        held_back = self._held_back.pop(topic, 0)
+        return f" (and {held_back} more like it since the last line)" if held_back else ""

@@ -1,0 +1,144 @@
+"""Reading TOML, JSON and YAML files into plain data, however an editor saved them."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import ConfigError
+from ..runtime.extras import install_hint
+
+LARGEST_FILE = 64 * 2**20
+_MOST_YAML_VALUES = 5_000_000
+_DEEPEST_YAML = 50
+
+
+class Table(dict[str, Any]):
+    """A table that remembers the keys which the file gave more than once."""
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]] = ()) -> None:
+        self.repeated: list[str] = []
+        for key, value in pairs:
+            if key in self:
+                self.repeated.append(key)
+            self[key] = value
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read ({error.strerror}); check the path") from None
+    if len(content) > LARGEST_FILE:
+        raise ConfigError(f"{path}: larger than 64 MiB; keep customers in a database, with lookup")
+    return content
+
+
+def parse_file(path: Path, content: bytes) -> Any:
+    parser = _PARSERS.get(path.suffix.lower())
+    if parser is None:
+        raise ConfigError(f"{path}: unknown kind of file; name it .toml, .json or .yaml")
+    try:
+        return parser(_decode(content))
+    except RecursionError:
+        raise ConfigError(f"{path}: nested too deeply to be a policy") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _decode(content: bytes) -> str:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    # Text copied from a web page brings no-break spaces; old editors end a file with Ctrl-Z.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+
+
+def _syntax_error(language: str, cause: str, text: str) -> ValueError:
+    found = re.search(r"line (\d+)", cause)
+    line = text.split("\n")[int(found[1]) - 1 :][:1] if found else []
+    if line and re.search("[\u2018\u2019\u201c\u201d]", line[0]):
+        fix = "replace the curly quotes with straight ones"
+    elif re.search("overwrite|twice|Duplicate|redefine", cause):
+        fix = "that is a duplicate key: keep one"
+    elif "Invalid value" in cause or "Expected newline" in cause:
+        fix = 'put text in quotes, as in "100/minute"'
+    else:
+        fix = "check the quotes, commas, brackets and indentation there"
+    return ValueError(f"not valid {language}: {cause}; {fix}")
+
+
+def _parse_toml(text: str) -> Any:
+    try:
+        return tomllib.loads(text + "\n")
+    except tomllib.TOMLDecodeError as error:
+        raise _syntax_error("TOML", str(error), text) from None
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=Table)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg} (at line {error.lineno}, column {error.colno})"
+        raise _syntax_error("JSON", cause, text) from None
+
+
+def _parse_yaml(text: str) -> Any:
+    """Keep every scalar as text, so that a customer `007` or a plan `no` stays as written."""
+    try:
+        import yaml
+    except ModuleNotFoundError:
+        raise ValueError(f"to read YAML, {install_hint('yaml')}") from None
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    values_left = _MOST_YAML_VALUES
+
+    def plain(node: yaml.Node) -> Any:
+        nonlocal values_left
+        values_left -= 1
+        if values_left < 0:
+            raise ValueError(f"more than {_MOST_YAML_VALUES:,} values once aliases are expanded")
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        if not isinstance(node, yaml.MappingNode):
+            return None if node.tag.endswith(":null") else node.value
+        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+            raise ValueError(f"line {node.start_mark.line + 1}: a key must be plain text")
+        table = Table((key.value, plain(value)) for key, value in node.value)
+        merged = table.pop("<<", [])
+        for inherited in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(inherited, dict):
+                raise ValueError(f"line {node.start_mark.line + 1}: '<<' needs a table")
+            table |= {key: value for key, value in inherited.items() if key not in table}
+        return table
+
+    try:
+        # The C composer recurses without a guard, so look at the depth first.
+        depth = 0
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > _DEEPEST_YAML:
+                raise RecursionError
+        root = yaml.compose(text, loader)
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise _syntax_error("YAML", f"{error.problem} (at line {line})", text) from None
+    except yaml.YAMLError:
+        raise ValueError("not valid YAML: remove its control characters") from None
+    return {} if root is None else plain(root)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".toml": _parse_toml,
+    ".json": _parse_json,
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+}

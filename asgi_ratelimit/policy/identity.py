@@ -1,0 +1,101 @@
+"""Compiling `[identity]`."""
+
+import ipaddress
+from dataclasses import replace
+from typing import Any
+
+from ..core.address import Networks
+from ..core.errors import suggest
+from ..core.limit import SLIDING_WINDOW, Limit
+from ..core.units import REQUESTS, SECOND
+from .limits import HEADER_NAME, LimitCompiler
+from .model import IdentityRules, Limits
+from .numbers import with_numbers
+from .problems import Problems
+from .rates import parse_duration
+from .schema import IdentityTable
+
+UNKNOWN_LIMIT = "identity.unknown_limit"
+
+
+def compile_identity(
+    value: Any, compiler: LimitCompiler, default_plan: str | None
+) -> IdentityRules:
+    problems = compiler.problems
+    table = problems.table("identity", IdentityTable, value)
+    for key, plan in (("api_key_plan", table.api_key_plan), ("user_plan", table.user_plan)):
+        if plan and plan not in compiler.plan_names:
+            fix = suggest(plan, compiler.plan_names)
+            problems.add(f"identity.{key}", f"unknown plan {plan!r:.60}; {fix}")
+    if table.api_key_plan and ("api_key" not in table.model_fields_set or len(table.api_key) != 1):
+        problems.add(
+            "identity.api_key_plan",
+            "trusts any key, so name the one source that your gateway verifies, "
+            "as in api_key = 'header:X-API-Key'",
+        )
+    if not HEADER_NAME.fullmatch(table.forwarded_header):
+        problems.add("identity.forwarded_header", "expected a header's name, such as 'Forwarded'")
+    if not 1 <= table.ipv6_prefix <= 128:
+        problems.add("identity.ipv6_prefix", "must be from 1 to 128; 64 is one subscriber")
+
+    def unknown_limit(text: str) -> Limits:
+        algorithm = "gcra" if "burst" in text.lower() else SLIDING_WINDOW
+        base = Limit(UNKNOWN_LIMIT, 0, 0, 0, algorithm, "ip", REQUESTS, in_plan=False)
+        return with_numbers(replace(base, shadow=compiler.shadow_all), text)
+
+    proxies = _split_lists(table.trusted_proxies)
+    return IdentityRules(
+        key_sources=tuple(
+            problems.parse(f"identity.api_key[{index}]", _parse_source, text, ("", b""))
+            for index, text in enumerate(table.api_key)
+        ),
+        api_key_plan=table.api_key_plan or None,
+        user_plan=table.user_plan or default_plan,
+        trusted_proxies=_networks(problems, "identity.trusted_proxies", proxies, but="unix"),
+        trusts_unix="unix" in proxies,
+        forwarded_header=table.forwarded_header.lower().encode("ascii", "replace"),
+        ipv6_prefix=table.ipv6_prefix,
+        allow=_networks(problems, "identity.allow", _split_lists(table.allow)),
+        lookup_ttl=problems.parse("identity.lookup_ttl", parse_duration, table.lookup_ttl, 0),
+        lookup_timeout=problems.parse(
+            "identity.lookup_timeout", parse_timeout, table.lookup_timeout, SECOND
+        ),
+        unknown_limit=problems.parse(UNKNOWN_LIMIT, unknown_limit, table.unknown_limit, ()),
+    )
+
+
+def parse_timeout(text: str) -> int:
+    if timeout := parse_duration(text):
+        return timeout
+    raise ValueError("a time-out of 0 would always expire; write one like '250ms'")
+
+
+def _parse_source(text: str) -> tuple[str, bytes]:
+    kind, _, name = (part.strip() for part in text.partition(":"))
+    kind = kind.lower()
+    if kind == "bearer" and not name:
+        return kind, b"authorization"
+    if kind == "header" and HEADER_NAME.fullmatch(name):
+        return kind, name.lower().encode()
+    if kind in ("query", "cookie") and name:
+        return kind, name.encode()
+    raise ValueError(
+        "expected where keys come from: header:NAME, bearer, query:NAME or cookie:NAME"
+    )
+
+
+def _split_lists(texts: list[str]) -> list[str]:
+    """One environment variable often holds several networks."""
+    return [word for text in texts for word in text.lower().replace(",", " ").split()]
+
+
+def _networks(problems: Problems, place: str, texts: list[str], but: str = "") -> Networks:
+    networks = []
+    for index, text in enumerate(texts):
+        try:
+            if text != but:
+                networks.append(ipaddress.ip_network(text, strict=False))
+        except ValueError:
+            message = f"{text!r:.60} is not an address or network; write one like '10.0.0.0/8'"
+            problems.add(f"{place}[{index}]", message)
+    return Networks(networks)

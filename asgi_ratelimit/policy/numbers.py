@@ -1,0 +1,35 @@
+"""Giving a limit the numbers that a rate string spells."""
+
+from dataclasses import replace
+
+from ..core.limit import CONCURRENT, SLIDING_WINDOW, Limit
+from ..core.units import LONGEST_WAIT
+from .model import Limits
+from .rates import Rate, is_unlimited, parse_rates
+
+_MOST_SLOTS = 10_000
+
+
+def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
+    """Copies of `base` with the rates, or the number of slots, that `text` gives."""
+    if is_unlimited(text):
+        return ()
+    if base.algorithm == CONCURRENT:
+        if not text.isdecimal() or len(text) > 9 or int(text) > _MOST_SLOTS:
+            raise ValueError(f"expected a number of requests in flight, up to {_MOST_SLOTS:,}")
+        return (replace(base, count=int(text), capacity=int(text)),)
+    rates = parse_rates(text)
+    if burst is not None and (len(rates) > 1 or rates[0].burst is not None):
+        raise ValueError("the burst key goes with a single rate that has no burst of its own")
+    return tuple(_with_rate(base, rate, rate.burst if burst is None else burst) for rate in rates)
+
+
+def _with_rate(base: Limit, rate: Rate, burst: int | None) -> Limit:
+    if burst is not None:
+        if base.algorithm == SLIDING_WINDOW:
+            raise ValueError("a sliding window has no burst; remove it, or use algorithm 'gcra'")
+        if not burst:
+            raise ValueError("burst is the whole capacity, so 0 admits nothing; write 'burst 1'")
+        if burst * rate.period > LONGEST_WAIT // 2 * rate.amount:
+            raise ValueError(f"a burst of {burst} would never refill at this rate; lower it")
+    return replace(base, count=rate.amount, period=rate.period, capacity=burst or rate.amount)

@@ -1,0 +1,120 @@
+"""Rates and durations, read as people type them. Anything ambiguous is a ValueError."""
+
+import re
+import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
+
+from ..core.errors import suggest
+from ..core.units import DAY, HOUR, MAX_AMOUNT, MILLISECOND, MINUTE, SECOND
+
+_LONGEST_TEXT = 200
+_LONGEST_PERIOD = 3660 * DAY
+
+_UNITS = {
+    spelling: length
+    for length, spellings in {
+        MILLISECOND: "ms msec millisecond milliseconds",
+        SECOND: "s sec secs second seconds",
+        MINUTE: "m min mins minute minutes",
+        HOUR: "h hr hrs hour hours",
+        DAY: "d day days",
+        7 * DAY: "w wk week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_FULL_NAMES = ("second", "minute", "hour", "day", "week")
+_CALENDAR_UNITS = {
+    **dict.fromkeys(("mo", "mon", "month", "months", "monthly"), "30 days"),
+    **dict.fromkeys(("y", "yr", "year", "years", "yearly"), "365 days"),
+}
+
+_NUMBER = r"[-+]?[0-9](?:[0-9,._' ]*[0-9])?"
+_RATE = re.compile(
+    rf"(?P<count>{_NUMBER}) ?(?:r|reqs?|requests?|calls?)? ?(?:/|\b(?:per|every) ) ?"
+    rf"(?P<period>[0-9.,_ ]*[a-z]+?)(?:,? ?burst ?[=:]? ?(?P<burst>{_NUMBER}))?"
+)
+_WHOLE = re.compile(r"[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}([, '])[0-9]{3}(?:\1[0-9]{3})*")
+_DURATION = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?)? ?([a-z]+)")
+# A comma also parts two rates, as in "100/day, 10/minute", but not the digits of one count.
+_SEPARATOR = re.compile(r";|(?<=[a-z]) ?,(?= ?[0-9])|(?<=[0-9]), (?=[0-9,]+ ?(?:/|per ))")
+
+
+class Rate(NamedTuple):
+    amount: int
+    period: int
+    burst: int | None
+
+
+def is_unlimited(text: str) -> bool:
+    return text.strip().lower() == "unlimited"
+
+
+def parse_rates(text: str) -> list[Rate]:
+    """Read `100/minute`, `5 per 15m burst 2` or `10/second; 100/hour`."""
+    parts = [part.strip() for part in _SEPARATOR.split(_tidy(text))]
+    if not any(parts):
+        raise ValueError("the rate is empty; write one like '100/minute', or 'unlimited'")
+    return [_parse_rate(part) for part in parts if part]
+
+
+def parse_duration(text: str) -> int:
+    """Read `250ms`, `1.5 s` or `2 minutes`."""
+    tidy = _tidy(text)
+    if tidy == "0":
+        return 0
+    if re.fullmatch(r"[0-9.]+", tidy):
+        raise ValueError(f"{tidy!r} has no unit; write '{tidy}s' or '{tidy}ms'")
+    return _parse_length(tidy)
+
+
+def _tidy(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        raise ValueError(f"longer than {_LONGEST_TEXT} characters; write one like '100/minute'")
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").lower().split())
+
+
+def _parse_rate(text: str) -> Rate:
+    match = _RATE.fullmatch(text)
+    if match is None:
+        if text.isdigit():
+            raise ValueError(f"{text!r} has no period; write '{text}/minute' or '{text}/second'")
+        raise ValueError(
+            f"{text!r} is not a rate; write one like '100/minute', '5/15 minutes' "
+            "or '1000/hour burst 50'"
+        )
+    period = _parse_length(match["period"].strip())
+    if period == 0 or period % MILLISECOND:
+        raise ValueError(f"the period of {text!r} must be a whole number of milliseconds, from 1")
+    burst = match["burst"]
+    return Rate(_parse_count(match["count"]), period, _parse_count(burst) if burst else None)
+
+
+def _parse_count(text: str) -> int:
+    if not _WHOLE.fullmatch(text):
+        raise ValueError(
+            f"the count {text!r} is not a plain whole number; write thousands as '1000' or "
+            "'1,000', and a fraction with a longer period, as in '1/2 seconds'"
+        )
+    count = int(re.sub(r"[^0-9]", "", text))
+    if count > MAX_AMOUNT:
+        raise ValueError(f"the count {text} is above {MAX_AMOUNT:,}; use 'unlimited' for no limit")
+    return count
+
+
+def _parse_length(text: str) -> int:
+    match = _DURATION.fullmatch(text)
+    if match is None:
+        raise ValueError(f"{text!r} is not a length of time; write one like '30s' or '15 minutes'")
+    number, unit = match.groups()
+    if unit in _CALENDAR_UNITS:
+        raise ValueError(f"{unit!r} has no fixed length; write '{_CALENDAR_UNITS[unit]}'")
+    if unit not in _UNITS:
+        raise ValueError(f"unknown unit of time {unit!r}; {suggest(unit, _FULL_NAMES)}")
+    if number and re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", number):
+        whole = number.replace(".", "")
+        raise ValueError(f"{number!r} could be {whole} or {float(number):g}; write one of those")
+    length = round(Fraction((number or "1").replace("_", "")) * _UNITS[unit])
+    if length > _LONGEST_PERIOD:
+        raise ValueError(f"{text!r} is longer than ten years; use a shorter time")
+    return length

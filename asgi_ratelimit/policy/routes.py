@@ -1,0 +1,156 @@
+"""Route rules: what they match, and which one a request falls under."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Final
+
+from starlette.convertors import CONVERTOR_TYPES
+from starlette.routing import compile_path
+
+from ..core.errors import suggest
+from .paths import PARAMETER, WEBSOCKET, PathIndex, canonical_path, may_span_segments
+
+METHODS: Final = frozenset(
+    {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"}
+    | {"PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH"}
+    | {"PURGE", WEBSOCKET}
+)
+
+_LONGEST_TEMPLATE = 1000
+# Frameworks accept more spellings of a number than Starlette's convertor does.
+_ANY_INTEGER = r"\s*+[-+]?\d[\d_]*+(?:\.0*+)?\s*+"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    place: str
+    cost: Mapping[str, int]
+    plan: str | None
+    exempt: bool | None
+    limits: tuple[str, ...]
+
+
+class Pattern:
+    """One `match` of a rule, such as `GET,POST /users/{id}`."""
+
+    __slots__ = ("_regex", "methods", "parameters", "template", "text")
+
+    def __init__(self, text: str) -> None:
+        if len(text) > _LONGEST_TEMPLATE:
+            raise ValueError(f"longer than {_LONGEST_TEMPLATE} characters; shorten it")
+        self.text = text.strip()
+        methods, slash, path = self.text.partition("/")
+        if not slash or methods[-1:].strip():
+            raise ValueError(f"the path in {self.text!r} must start with '/', as in 'GET /items'")
+        self.methods = _parse_methods(methods)
+        self.template = canonical_path(slash + path)
+        self.parameters = _parse_parameters(self.template)
+        self._regex = _compile(self.template) if self.parameters else None
+
+    def match(self, path: str) -> dict[str, str] | None:
+        """The path parameters, if the canonical `path` fits the template."""
+        if self._regex is None:
+            return {} if path == self.template else None
+        found = self._regex.fullmatch(path) or self._regex.fullmatch(path + "/")
+        return found.groupdict() if found else None
+
+    def covers(self, other: "Pattern") -> bool:
+        """Whether this template surely matches every path that the other does."""
+        mine, theirs = self.template.split("/"), other.template.split("/")
+        for position, segment in enumerate(mine):
+            if position == len(mine) - 1 and _kind(segment) == "path":
+                return len(theirs) >= position
+            if position == len(theirs) or not _segment_covers(segment, theirs[position]):
+                return False
+        return len(mine) == len(theirs)
+
+
+class RuleTable:
+    """The rules of a policy, in order. The first match wins."""
+
+    def __init__(self) -> None:
+        self._index: PathIndex[tuple[Pattern, Rule]] = PathIndex()
+        self.patterns: list[tuple[Pattern, Rule]] = []
+
+    def add(self, pattern: Pattern, rule: Rule) -> None:
+        self._index.add(pattern.template, (pattern, rule))
+        self.patterns.append((pattern, rule))
+
+    def find(self, method: str, path: str) -> tuple[Rule, dict[str, str]] | None:
+        path = canonical_path(path)
+        for _, (pattern, rule) in self._index.candidates(path):
+            if pattern.methods is None or method in pattern.methods:
+                parameters = pattern.match(path)
+                if parameters is not None:
+                    return rule, parameters
+        return None
+
+    def hiding(self, pattern: Pattern) -> tuple[Pattern, Rule] | None:
+        """The pattern so far that leaves `pattern` nothing to match, if there is one."""
+        unclaimed = set(pattern.methods or ())
+        for earlier, rule in self.covering(pattern):
+            unclaimed -= earlier.methods or set()
+            if earlier.methods is None or (pattern.methods and not unclaimed):
+                return earlier, rule
+        return None
+
+    def covering(self, pattern: Pattern) -> Iterator[tuple[Pattern, Rule]]:
+        for _, (earlier, rule) in self._index.candidates(pattern.template):
+            if earlier.covers(pattern):
+                yield earlier, rule
+
+
+def _parse_methods(text: str) -> frozenset[str] | None:
+    methods = set(re.split(r"[\s,|]+", text.upper())) - {""}
+    if unknown := min(methods - METHODS, default=None):
+        fix = suggest(unknown, map(str.lower, METHODS))
+        fix = re.sub(r"'\w+'", lambda word: word[0].upper(), fix)
+        raise ValueError(f"unknown method {unknown!r}; {fix} (leave it out to match all)")
+    if "GET" in methods:
+        methods.add("HEAD")
+    return frozenset(methods) or None
+
+
+def _parse_parameters(template: str) -> tuple[str, ...]:
+    literal = PARAMETER.sub("", template)
+    if "*" in literal:
+        raise ValueError("'*' is not a wildcard; write '{name}' or, for any depth, '{path:path}'")
+    if re.search(r"[{}<>]|/:\w", literal):
+        raise ValueError("write a path parameter as '{name}' or '{name:int}'")
+    if "?" in literal:
+        raise ValueError("a rule matches the path only; remove the query string")
+    if re.search(r"\s/|,\s*/", literal):
+        raise ValueError("give several paths as a list: match = ['/a', '/b']")
+    names = []
+    for name, kind in PARAMETER.findall(template):
+        if kind and kind not in CONVERTOR_TYPES:
+            raise ValueError(f"unknown convertor {kind!r}; {suggest(kind, CONVERTOR_TYPES)}")
+        if name in names:
+            raise ValueError(f"the parameter {name!r} appears twice; rename one")
+        names.append(name)
+    return tuple(names)
+
+
+def _compile(template: str) -> re.Pattern[str]:
+    regex = compile_path(template)[0].pattern
+    integer = CONVERTOR_TYPES["int"].regex
+    return re.compile(regex.replace(f">{integer})", f">{_ANY_INTEGER})"), re.DOTALL)
+
+
+def _kind(segment: str) -> str | None:
+    """The convertor of a segment that is one parameter and nothing else."""
+    found = PARAMETER.fullmatch(segment)
+    return (found[2] or "str") if found else None
+
+
+def _segment_covers(mine: str, theirs: str) -> bool:
+    if not PARAMETER.search(theirs):
+        return bool(_compile("/" + mine).fullmatch("/" + theirs)) if "{" in mine else mine == theirs
+    if _kind(mine) == "str":
+        return not may_span_segments(theirs)
+    return _unnamed(mine) == _unnamed(theirs)
+
+
+def _unnamed(segment: str) -> str:
+    return PARAMETER.sub(lambda found: f"{{{found[2] or 'str'}}}", segment)

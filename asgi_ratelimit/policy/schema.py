@@ -1,0 +1,150 @@
+"""The shape of a policy file: its keys, their types and their defaults.
+
+Nested tables skip validation here. The loader checks each in turn, so that one mistake never
+hides another.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
+
+from ..core.units import MAX_AMOUNT
+
+MOST_CUSTOMERS = 1_000_000
+MOST_RULES = 20_000
+MOST_NAMES = 10_000
+MOST_LIMITS_IN_A_LIST = 32
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _stripped(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
+
+
+def _keyword(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _algorithm(value: Any) -> Any:
+    return "_".join(value.lower().replace("-", " ").split()) if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    if value == "":  # an environment variable that defaults to nothing
+        return []
+    return [value] if isinstance(value, str | int) else value
+
+
+def _lone_or_list(item: Any) -> Any:
+    return BeforeValidator(_listed, json_schema_input_type=item | list[item])
+
+
+Text = Annotated[str, BeforeValidator(_stripped)]
+Texts = Annotated[list[Text], _lone_or_list(str | int)]
+Flag = Annotated[bool, BeforeValidator(_stripped)]
+Whole = Annotated[int, Field(ge=0, le=MAX_AMOUNT), BeforeValidator(_not_boolean)]
+Algorithm = Literal["gcra", "sliding_window", "token_bucket", "leaky_bucket"]
+HeaderStyle = Literal["x-ratelimit", "ietf-12", "ietf-10"]
+
+
+def _about(description: str, default: Any = None, **bounds: Any) -> Any:
+    return Field(default, description=description, **bounds)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+class LimitTable(Table):
+    """One limit."""
+
+    rate: Text | None = _about("Such as '100/minute' or '5/15 minutes burst 2'.")
+    burst: Whole | None = _about("The whole capacity of a bucket; the rate's count by default.")
+    algorithm: Annotated[Algorithm, BeforeValidator(_algorithm)] = "gcra"
+    per: Text = _about(
+        "caller, api_key, ip, all or caller.ATTR; in a named limit also header:NAME, "
+        "query:NAME or path:PARAM.",
+        "caller",
+    )
+    unit: Text | None = _about("cost (in a plan), requests (in a named limit) or your own word.")
+    refund_on: Texts = _about("Statuses, such as 302 or '2xx', whose charge is given back.", [])
+    refundable: Flag = _about("On HotKV: let attempt and set_cost give back to it.", False)
+    concurrent: Whole | None = _about("Requests in flight, in place of a rate.")
+    max_wait: Text = _about("Hold a request this long for its turn before refusing.", "0")
+    shadow: Flag = _about("Decide, count and log, but never refuse.", False)
+    plans: dict[str, Text] = _about("Another rate for callers on these plans.", {})
+
+
+LimitsValue = SkipValidation[str | LimitTable | list[str | LimitTable]]
+
+
+class CustomerTable(Table):
+    """A caller whom the policy knows."""
+
+    plan: Text | None = None
+    api_keys: Texts = _about("Keys, or their digests as 'sha256:HEX'.", [])
+    override: LimitsValue = _about("Limits that replace the plan's.")
+
+
+class RouteTable(Table):
+    """A route rule. The first match wins."""
+
+    match: Texts = _about("Such as 'POST /export' or '/static/{path:path}'.", [])
+    cost: SkipValidation[int | dict[str, int]] = _about("A number, or amounts by unit.")
+    plan: Text | None = _about("This plan instead of the caller's.")
+    exempt: Flag | None = _about("Lift every limit.")
+    limits: Texts = _about("Named limits that apply as well as the plan.", [])
+
+
+class IdentityTable(Table):
+    """How to find who is calling."""
+
+    api_key: Texts = _about(
+        "header:NAME, bearer, query:NAME or cookie:NAME.", ["header:X-API-Key", "bearer"]
+    )
+    api_key_plan: Text | None = _about("Behind a gateway that verifies keys: any key's plan.")
+    user_plan: Text | None = _about("For authenticated users, and callers with no plan.")
+    trusted_proxies: Texts = _about("Networks, or 'unix', whose forwarded header counts.", [])
+    forwarded_header: Text = "X-Forwarded-For"
+    ipv6_prefix: Whole = _about("IPv6 addresses in one such network are one caller.", 64)
+    allow: Texts = _about("Networks that are never limited.", [])
+    lookup_ttl: Text = _about("How long an answer from lookup is kept.", "60s")
+    lookup_timeout: Text = "1s"
+    unknown_limit: Text = _about("Look-ups that find nobody, for each address.", "60/minute")
+
+
+class PolicyFile(Table):
+    """An asgi_ratelimit policy."""
+
+    json_schema: str = Field("", alias="$schema", description="For editors.")
+    store: Text = _about("A store URL. Empty: embedded, shared by this server's workers.", "")
+    prefix: Text = _about("Separates apps that share a store.", "ratelimit")
+    store_timeout: Text = "250ms"
+    on_store_error: Annotated[Literal["fallback", "allow", "deny"], BeforeValidator(_keyword)] = (
+        "fallback"
+    )
+    fallback_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)] = _about(
+        "The part of each limit that each host may admit during an outage.", 1.0
+    )
+    max_keys: Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_not_boolean)] = _about(
+        "The most budgets that an embedded store keeps.", 1_000_000
+    )
+    headers: Annotated[
+        list[Annotated[HeaderStyle, BeforeValidator(_keyword)]], _lone_or_list(HeaderStyle)
+    ] = _about("Header styles. [] leaves only Retry-After.", ["x-ratelimit"])
+    reset_header: Annotated[Literal["epoch", "seconds"], BeforeValidator(_keyword)] = "epoch"
+    enabled: Flag = _about("The off switch.", True)
+    shadow: Flag = _about("Shadow every limit.", False)
+    reload: Flag = _about("Follow changes to this file.", False)
+    max_waiters: Whole = _about("Under WSGI, the requests that one process may hold.", 1)
+    default_plan: Text | None = _about("For callers known only by address.")
+    plans: dict[str, LimitsValue] = _about("A rate, table, list or 'unlimited' for each plan.", {})
+    limits: dict[str, LimitsValue] = _about("Named limits, for routes and direct calls.", {})
+    customers: dict[str, SkipValidation[CustomerTable]] = _about("By caller id.", {})
+    routes: list[SkipValidation[RouteTable]] = _about("Route rules.", [])
+    identity: SkipValidation[IdentityTable] = _about("How to find who is calling.", {})

@@ -1,0 +1,106 @@
+"""The client's address, believing forwarded headers only as far as trusted proxies wrote them."""
+
+import logging
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..core.address import PRIVATE_NETWORKS, parse_address
+from ..core.caller import Caller
+from ..policy.model import IdentityRules
+from ..runtime.log import Log
+
+_USUAL_HEADERS = (b"x-forwarded-for", b"forwarded", b"x-real-ip")
+# Proxies append, so only the end of the header can matter.
+_LONGEST_TAIL = 4096
+_MOST_HOPS = 64
+_FOR = re.compile(r"(?:^|;)\s*for\s*=([^;]*)", re.IGNORECASE)
+
+
+class ClientAddress(NamedTuple):
+    # None if the server gave no address.
+    text: str | None
+    caller: Caller
+    # None unless it is an IP address that `identity.allow` may rely on.
+    number: int | None
+
+
+_NOBODY = ClientAddress(None, Caller.from_ip(None), None)
+
+
+def find_client(
+    peer: str | None, header: Callable[[bytes], bytes | None], rules: IdentityRules, log: Log
+) -> ClientAddress:
+    """`header` gives all the lines of a header, joined."""
+    client = _known_as(peer[:200]) if peer else _NOBODY
+    number = client.number
+    if (
+        rules.trusted_proxies.holds(number)
+        if number is not None
+        else rules.trusts_unix and not peer
+    ):
+        forwarded = header(rules.forwarded_header)
+        if forwarded:
+            return _walk(forwarded, client, rules)
+        if peer:
+            # Another forwarded header means that the proxy is not set up as the policy says.
+            return _doubted(client) if rules.allow and any(map(header, _USUAL_HEADERS)) else client
+    if not peer:
+        log.once(
+            "no peer",
+            logging.WARNING,
+            "a request has no client address (a Unix socket?), so all such requests share one "
+            "budget; add 'unix' to identity.trusted_proxies and have the proxy send %s",
+            rules.forwarded_header.decode(),
+        )
+    elif number is not None:
+        worth_a_warning = PRIVATE_NETWORKS.holds(number) and not log.has_said("untrusted proxy")
+        if worth_a_warning or rules.allow:
+            lines = [*filter(None, map(header, (rules.forwarded_header, *_USUAL_HEADERS)))]
+            # A server that has applied the header itself gives us an address from it.
+            if lines and worth_a_warning and not _names(lines[0], peer):
+                _warn_of_proxy(client, log)
+            if lines:
+                return _doubted(client)
+    return client
+
+
+@lru_cache(maxsize=16_384)
+def _known_as(text: str) -> ClientAddress:
+    caller = Caller.from_ip(text)
+    parsed = parse_address(text)
+    return ClientAddress(caller.id, caller, parsed and parsed[1])
+
+
+def _doubted(client: ClientAddress) -> ClientAddress:
+    return client._replace(number=None)
+
+
+def _walk(forwarded: bytes, client: ClientAddress, rules: IdentityRules) -> ClientAddress:
+    """From the right, to the first hop that is not a trusted proxy."""
+    for hop in reversed(forwarded[-_LONGEST_TAIL:].decode("latin-1").split(",")[-_MOST_HOPS:]):
+        if rules.forwarded_header == b"forwarded":
+            found = _FOR.search(hop)
+            hop = found[1] if found else ""
+        earlier = _known_as(hop[:200])
+        if earlier.number is None:
+            return _doubted(client)
+        client = earlier
+        if not rules.trusted_proxies.holds(earlier.number):
+            break
+    return client
+
+
+def _names(forwarded: bytes, peer: str) -> bool:
+    return peer in map(str.strip, forwarded[-_LONGEST_TAIL:].decode("latin-1").split(","))
+
+
+def _warn_of_proxy(client: ClientAddress, log: Log) -> None:
+    log.once(
+        "untrusted proxy",
+        logging.WARNING,
+        "forwarded headers from %s are ignored, so everyone behind it shares one budget; "
+        "if it is your proxy, add it to identity.trusted_proxies",
+        client.text,
+    )

@@ -1,0 +1,66 @@
+"""The functions that a program gives the limiter."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from ..core.caller import Caller
+from ..core.decision import Decision
+from ..core.errors import ConfigError
+from ..runtime.io import IO
+from .request import Request
+
+Identify: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | None]
+Lookup: TypeAlias = Callable[[str], Caller | Awaitable[Caller | None] | None]
+OnRefused: TypeAlias = Callable[[Request, Decision], Any]
+OnDecision: TypeAlias = Callable[[Request | None, Decision], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Hooks:
+    identify: Identify | None
+    lookup: Lookup | None
+    on_refused: OnRefused | None
+    on_decision: tuple[OnDecision, ...]
+
+    def __post_init__(self) -> None:
+        if wrong := [name for name, hook in self._given() if not callable(hook)]:
+            raise ConfigError(*(f"{name}: expected a function" for name in wrong))
+
+    def require_sync(self) -> None:
+        if wrong := [name for name, hook in self._given() if is_async(hook)]:
+            raise ConfigError(*(needs_sync(name) for name in wrong))
+
+    def _given(self) -> list[tuple[str, object]]:
+        named = {"identify": self.identify, "lookup": self.lookup, "on_refused": self.on_refused}
+        given: list[tuple[str, object]] = [pair for pair in named.items() if pair[1] is not None]
+        return given + [("on_decision", observer) for observer in self.on_decision]
+
+
+def is_async(hook: object) -> bool:
+    while isinstance(hook, partial):
+        hook = hook.func
+    return inspect.iscoroutinefunction(hook) or inspect.iscoroutinefunction(type(hook).__call__)
+
+
+def needs_sync(name: str) -> str:
+    return f"{name} is async, but there is no event loop under WSGI; make it a plain def"
+
+
+async def settled(io: IO, name: str, result: Any) -> Any:
+    """A hook's result, awaited if it has to be."""
+    if not hasattr(result, "__await__"):
+        return result
+    if io.blocking:
+        if inspect.iscoroutine(result):
+            result.close()
+        raise ConfigError(needs_sync(name))
+    return await result
+
+
+def checked_caller(name: str, result: object) -> Caller | None:
+    if result is None or isinstance(result, Caller):
+        return result
+    raise TypeError(f"{name} must return a Caller or None, not {type(result).__name__}")

@@ -1,0 +1,54 @@
+"""What every store does. `core.step` defines the operations."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from ..core.limit import Limit
+from ..core.step import Entry, Op, Outcome
+from ..runtime.io import IO
+
+
+class StoreError(Exception):
+    """The store could not answer. The message says why, and never holds a password."""
+
+    def __init__(self, message: str, *, maybe_applied: bool = False) -> None:
+        super().__init__(message)
+        # If so, sending the command again could apply it twice.
+        self.maybe_applied = maybe_applied
+
+
+class Totals(NamedTuple):
+    allowed: int
+    denied: int
+    keys: int | None
+
+
+class Store(Protocol):
+    """Any method but `try_charge` may raise StoreError, and nothing else."""
+
+    def reach(self) -> str:
+        """What the store is and who shares it, as a phrase for the log."""
+
+    def can_peek(self, limit: Limit) -> bool: ...
+
+    def commands(self, entries: Sequence[Entry]) -> Sequence[tuple[str | int, ...]]:
+        """What charging the entries would send to a server. Nothing, for an embedded store."""
+
+    def try_charge(self, entries: Sequence[Entry]) -> Outcome | None:
+        """Charge now if that takes no waiting. None means: use `step`."""
+
+    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
+        """Apply `op` to all the entries at once."""
+
+    async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
+
+    async def totals(self, io: IO, limit: Limit) -> Totals: ...
+
+    async def clear(self, io: IO) -> None:
+        """Forget every budget and total under this store's prefix."""
+
+    async def describe(self, io: IO) -> Mapping[str, str]:
+        """Try the store, and say what it is and what it supports."""
+
+    async def close(self, io: IO) -> None:
+        """Let go of files and connections. The next use opens them again."""

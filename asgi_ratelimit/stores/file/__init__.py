@@ -1,0 +1,1 @@
+"""Budgets in an LMDB that processes share. POSIX only, so imported only when it is used."""

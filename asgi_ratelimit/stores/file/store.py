@@ -1,0 +1,146 @@
+"""`file:///dir`, and the default store under a server with several workers."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import TypeVar
+
+import lmdb
+
+from ...core.limit import Limit
+from ...core.slots import LEASE
+from ...core.step import Entry, Op, Outcome
+from ...core.units import SECOND
+from ...policy.model import StoreSettings
+from ...runtime.clock import Clock
+from ...runtime.io import IO
+from ...runtime.log import Log
+from ..contract import StoreError, Totals
+from ..ledger import Ledger
+from ..outage import Outage
+from ..room import Room
+from .folder import shared_folder
+from .places import FORMAT, Place
+from .table import FileTable
+
+T = TypeVar("T")
+
+# A turn lasts microseconds, so yielding the processor usually beats sleeping.
+_QUICK_TRIES = 8
+_POLL_SECONDS = 0.001
+# How many time-outs to wait through while others are visibly taking their turns.
+_BUSY_PATIENCE = 20
+_RETRY_SECONDS = 0.25
+_FAULTS = (OSError, lmdb.Error)
+
+
+class FileStore:
+    def __init__(self, place: Place, settings: StoreSettings, clock: Clock, log: Log) -> None:
+        self._folder = shared_folder(place)
+        self._max_keys = settings.max_keys
+        self._polls = max(1, round(settings.timeout / SECOND / _POLL_SECONDS))
+        self._now = clock.now
+        self._log = log
+        self._table, self._ledger = self._new_ledger()
+        self._outage = Outage(f"the store in {place.root}", settings.on_error, log)
+        self._retry_at = 0.0
+
+    def _new_ledger(self) -> tuple[FileTable, Ledger[bytes]]:
+        table = FileTable()
+        return table, Ledger(table, Room(table, self._max_keys, self._log), LEASE)
+
+    def reach(self) -> str:
+        place = self._folder.place
+        who = "this server until restart" if place.temporary else "this host"
+        return f"the files in {place.path}, which hold limits for {who}"
+
+    def can_peek(self, limit: Limit) -> bool:
+        return True
+
+    def commands(self, entries: Sequence[Entry]) -> tuple[()]:
+        return ()
+
+    def try_charge(self, entries: Sequence[Entry]) -> Outcome | None:
+        if self._retry_at:
+            return None
+        try:
+            env = self._folder.try_turn()
+            if env is None:
+                return None
+            try:
+                # Always a write transaction: a reader that is killed pins pages for ever.
+                with env.begin(write=True) as transaction:
+                    self._table.use(transaction)
+                    return self._ledger.charge(entries, self._now())
+            finally:
+                self._folder.end_turn()
+        except _FAULTS:
+            return None
+
+    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
+        return await self._transact(io, lambda: self._ledger.step(op, entries, self._now()))
+
+    def recall(self, entries: Sequence[Entry]) -> Outcome | None:
+        """Read the budgets without a turn, for when none can be had or nothing can be written."""
+        with suppress(*_FAULTS):
+            if (env := self._folder.readable()) is not None:
+                table, ledger = self._new_ledger()
+                with env.begin() as transaction:
+                    table.use(transaction)
+                    return ledger.step(Op.PEEK, entries, self._now())
+        return None
+
+    async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
+        await self._transact(io, lambda: self._table.add_totals(limit, allowed, denied))
+
+    async def totals(self, io: IO, limit: Limit) -> Totals:
+        return await self._transact(io, lambda: self._table.totals(limit))
+
+    async def clear(self, io: IO) -> None:
+        await self._transact(io, self._table.clear)
+
+    async def describe(self, io: IO) -> Mapping[str, str]:
+        keys, _ = await self._transact(io, self._table.usage)
+        return {"server": f"none (LMDB, format {FORMAT})", "keys": str(keys)}
+
+    async def close(self, io: IO) -> None:
+        self._folder.close()
+
+    async def _transact(self, io: IO, work: Callable[[], T]) -> T:
+        recovering = bool(self._retry_at)
+        if recovering and monotonic() < self._retry_at:
+            raise StoreError("the file store is unavailable")
+        try:
+            env = await self._wait_for_turn(io, polls=0 if recovering else self._polls)
+            try:
+                if recovering:
+                    env.reader_check()  # in case a worker died inside `recall`
+                with env.begin(write=True) as transaction:
+                    self._table.use(transaction)
+                    result = work()
+            finally:
+                self._folder.end_turn()
+        except _FAULTS as error:
+            self._retry_at = monotonic() + _RETRY_SECONDS
+            self._outage.begin(error)
+            raise StoreError(str(error)) from None
+        if recovering:
+            self._retry_at = 0.0
+            self._outage.end()
+        return result
+
+    async def _wait_for_turn(self, io: IO, polls: int) -> lmdb.Environment:
+        """Counts polls, not time, so that a stall of our own is not blamed on the store."""
+        seen, unchanged = self._folder.turns_taken(), 0
+        for _ in range(polls * _BUSY_PATIENCE + 1):
+            for _ in range(_QUICK_TRIES if unchanged < 2 else 1):
+                if (env := self._folder.try_turn()) is not None:
+                    return env
+                os.sched_yield()
+            turns = self._folder.turns_taken()
+            seen, unchanged = turns, unchanged + 1 if turns == seen else 0
+            if unchanged > polls or (polls and self._retry_at):
+                break
+            await io.sleep(_POLL_SECONDS)
+        raise TimeoutError("another process holds its lock and has stopped")

@@ -1,0 +1,91 @@
+"""The layout of the LMDB, format v1.
+
+A budget's key is 12 bytes of BLAKE2b of who is charged, then the 6 bytes of the limit's tag. Its
+value is the algorithm's record. Shorter keys hold counters, as little-endian 64-bit integers:
+`#` has the number of records and their bytes, and `#` plus a tag has that limit's number of
+records, admissions and refusals.
+"""
+
+from collections.abc import Callable
+from hashlib import blake2b
+from struct import Struct
+from typing import Any
+
+import lmdb
+
+from ...core.limit import TAG_LENGTH, Limit
+from ..contract import Totals
+
+_WHO_LENGTH = 12
+_KEY_LENGTH = _WHO_LENGTH + TAG_LENGTH // 2
+_USAGE = b"#"
+_COUNTERS = Struct("<qqq")
+
+
+class FileTable:
+    """The table as one transaction sees it."""
+
+    # The transaction's own methods, since each call through ours would be felt.
+    get: Callable[[bytes], Any]
+    replace: Callable[[bytes, bytes], object]
+
+    def __init__(self) -> None:
+        self._scanned_to = b""
+
+    def use(self, transaction: "lmdb.Transaction[Any]") -> None:
+        self._transaction = transaction
+        self.get = transaction.get
+        self.replace = transaction.put
+
+    def key(self, limit: Limit, who: str) -> bytes:
+        return blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + bytes.fromhex(limit.tag)
+
+    def put(self, key: bytes, record: bytes, old: bytes | None) -> None:
+        self.replace(key, record)
+        self._account(key, old is None, len(record) - len(old or b""))
+
+    def delete(self, key: bytes, old: bytes) -> None:
+        self._transaction.delete(key)
+        self._account(key, -1, -len(old))
+
+    def scan(self, most: int) -> list[tuple[bytes, bytes]]:
+        found: dict[bytes, bytes] = {}
+        most = min(most, self.usage()[0])
+        cursor = self._transaction.cursor()
+        for start in (self._scanned_to + b"\0", b"\0"):
+            if len(found) < most and cursor.set_range(start):
+                for key, record in cursor:
+                    if len(key) == _KEY_LENGTH:
+                        found[key] = record
+                        self._scanned_to = key
+                        if len(found) == most:
+                            break
+        return list(found.items())
+
+    def usage(self) -> tuple[int, int]:
+        return self._counters(_USAGE)[:2]
+
+    def add_totals(self, limit: Limit, allowed: int, denied: int) -> None:
+        self._add(_USAGE + bytes.fromhex(limit.tag), 0, allowed, denied)
+
+    def totals(self, limit: Limit) -> Totals:
+        keys, allowed, denied = self._counters(_USAGE + bytes.fromhex(limit.tag))
+        return Totals(allowed, denied, keys)
+
+    def clear(self) -> None:
+        cursor = self._transaction.cursor()
+        while cursor.first():
+            cursor.delete()
+
+    def _account(self, key: bytes, records: int, size: int) -> None:
+        if records or size:
+            self._add(_USAGE, records, size, 0)
+        if records:
+            self._add(_USAGE + key[_WHO_LENGTH:], records, 0, 0)
+
+    def _counters(self, key: bytes) -> tuple[int, int, int]:
+        packed = self.get(key)
+        return _COUNTERS.unpack(packed) if packed else (0, 0, 0)
+
+    def _add(self, key: bytes, *changes: int) -> None:
+        self.replace(key, _COUNTERS.pack(*map(int.__add__, self._counters(key), changes)))

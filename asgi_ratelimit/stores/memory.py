@@ -1,0 +1,117 @@
+"""`memory://`: budgets in this process."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ..core.limit import TAG_LENGTH, Limit
+from ..core.step import Entry, Op, Outcome
+from ..core.units import LONGEST_WAIT
+from ..runtime.clock import Clock
+from ..runtime.io import IO
+from ..runtime.log import Log
+from .contract import Totals
+from .ledger import Ledger
+from .room import Room
+
+# One dict of a million keys would pause for tens of milliseconds each time it is rebuilt.
+_SHARDS = 64
+
+
+class MemoryTable:
+    def __init__(self) -> None:
+        self._shards: list[dict[str, bytes]] = [{} for _ in range(_SHARDS)]
+        self._keys = self._bytes = 0
+        self.keys_by_tag: Counter[str] = Counter()
+        self._scanning = 0
+        self._unscanned: list[str] = []
+
+    def key(self, limit: Limit, who: str) -> str:
+        return limit.tag + who
+
+    def get(self, key: str) -> bytes | None:
+        return self._shards[hash(key) % _SHARDS].get(key)
+
+    def replace(self, key: str, record: bytes) -> None:
+        self._shards[hash(key) % _SHARDS][key] = record
+
+    def put(self, key: str, record: bytes, old: bytes | None) -> None:
+        self.replace(key, record)
+        self._bytes += len(record) - len(old or b"")
+        if old is None:
+            self._keys += 1
+            self.keys_by_tag[key[:TAG_LENGTH]] += 1
+
+    def delete(self, key: str, old: bytes) -> None:
+        del self._shards[hash(key) % _SHARDS][key]
+        self._bytes -= len(old)
+        self._keys -= 1
+        self.keys_by_tag[key[:TAG_LENGTH]] -= 1
+
+    def scan(self, most: int) -> list[tuple[str, bytes]]:
+        found: dict[str, bytes] = {}
+        most = min(most, self._keys)
+        while len(found) < most:
+            if not self._unscanned:
+                self._scanning = (self._scanning + 1) % _SHARDS
+                self._unscanned = list(self._shards[self._scanning])
+            elif record := self._shards[self._scanning].get(key := self._unscanned.pop()):
+                found[key] = record
+        return list(found.items())
+
+    def usage(self) -> tuple[int, int]:
+        return self._keys, self._bytes
+
+
+class MemoryStore:
+    def __init__(self, max_keys: int, clock: Clock, log: Log) -> None:
+        self._max_keys = max_keys
+        self._now = clock.now
+        self._log = log
+        self._lock = threading.Lock()
+        self._empty()
+
+    def _empty(self) -> None:
+        self._table = MemoryTable()
+        # A slot's holder cannot die and leave this store behind, so leases need not end.
+        self._ledger = Ledger(
+            self._table, Room(self._table, self._max_keys, self._log), LONGEST_WAIT
+        )
+        self._allowed: Counter[str] = Counter()
+        self._denied: Counter[str] = Counter()
+
+    def reach(self) -> str:
+        return "memory, which holds limits for this process"
+
+    def can_peek(self, limit: Limit) -> bool:
+        return True
+
+    def commands(self, entries: Sequence[Entry]) -> tuple[()]:
+        return ()
+
+    def try_charge(self, entries: Sequence[Entry]) -> Outcome:
+        with self._lock:
+            return self._ledger.charge(entries, self._now())
+
+    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
+        with self._lock:
+            return self._ledger.step(op, entries, self._now())
+
+    async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
+        with self._lock:
+            self._allowed[limit.tag] += allowed
+            self._denied[limit.tag] += denied
+
+    async def totals(self, io: IO, limit: Limit) -> Totals:
+        tag = limit.tag
+        return Totals(self._allowed[tag], self._denied[tag], self._table.keys_by_tag[tag])
+
+    async def clear(self, io: IO) -> None:
+        with self._lock:
+            self._empty()
+
+    async def describe(self, io: IO) -> Mapping[str, str]:
+        return {"server": "none (memory)"}
+
+    async def close(self, io: IO) -> None:
+        pass

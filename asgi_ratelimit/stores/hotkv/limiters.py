@@ -1,0 +1,81 @@
+"""Using HotKV's named limiters, which must be created first and may later be lost."""
+
+from typing import Any
+
+from redis.exceptions import ResponseError
+
+from ...runtime.io import IO
+from ..redis.client import Client
+from ..redis.link import Command
+from ..redis.node import Node
+from .native import Named
+
+_LOCK_MS = 1000
+_POLL_SECONDS = 0.01
+
+
+class NoLicense(Exception):
+    """This server's licence has no named limiters."""
+
+
+class Limiters:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._created: set[str] = set()
+
+    async def ask(self, io: IO, limiter: Named, command: Command) -> tuple[Node, Any]:
+        """Send a CHECK or a PEEK. Neither charges anything when the limiter is missing."""
+        if limiter.name in self._created:
+            node, reply = await self.call(io, limiter.name, command)
+            if limiter.is_own(reply):
+                return node, reply
+        await self._ensure(io, limiter)
+        node, reply = await self.call(io, limiter.name, command)
+        if not limiter.is_own(reply):
+            cause = reply if isinstance(reply, ResponseError) else f"it has lost {limiter.name}"
+            raise self._client.reject(node, cause)
+        self._created.add(limiter.name)
+        return node, reply
+
+    async def call(self, io: IO, name: str, command: Command) -> tuple[Node, Any]:
+        node, reply = await self._client.call(io, name, command)
+        if isinstance(reply, ResponseError):
+            if str(reply).startswith("NOLICENSE"):
+                raise NoLicense
+            if is_unknown_command(reply):
+                raise self._client.reject(node, not_hotkv(command))
+        return node, reply
+
+    async def stats(self, io: IO, limiter: Named) -> Any | None:
+        _, reply = await self.call(io, limiter.name, ("RATELIMIT.STATS", limiter.name))
+        return None if isinstance(reply, ResponseError) or not reply else reply
+
+    async def _ensure(self, io: IO, limiter: Named) -> None:
+        """CREATE on an existing name might wipe it, so one worker at a time looks and creates."""
+        lock = f"{limiter.name}:creating"
+        for _ in range(round(1.5 * _LOCK_MS / 1000 / _POLL_SECONDS)):
+            if await self.stats(io, limiter):
+                return
+            _, locked = await self._client.call(io, lock, ("SET", lock, 1, "NX", "PX", _LOCK_MS))
+            if locked is not None:  # an error too: with no way to lock, go on without
+                try:
+                    await self._create(io, limiter)
+                    return
+                finally:
+                    await self._client.call(io, lock, ("DEL", lock))
+            await io.sleep(_POLL_SECONDS)
+
+    async def _create(self, io: IO, limiter: Named) -> None:
+        if await self.stats(io, limiter):
+            return
+        node, reply = await self.call(io, limiter.name, limiter.create)
+        if isinstance(reply, ResponseError) and not await self.stats(io, limiter):
+            raise self._client.reject(node, f"it would not create {limiter.name}: {reply!s:.200}")
+
+
+def is_unknown_command(reply: ResponseError) -> bool:
+    return "unknown command" in str(reply).lower()
+
+
+def not_hotkv(command: Command) -> str:
+    return f"it does not know {command[0]}, so it is not HotKV; use 'redis://' in the URL"

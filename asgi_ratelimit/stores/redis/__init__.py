@@ -1,0 +1,1 @@
+"""Redis and Valkey: one server, a cluster, or a master found through Sentinel."""

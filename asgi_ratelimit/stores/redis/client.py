@@ -1,0 +1,77 @@
+"""Sending a command to whichever node has its key, and noticing outages and their end."""
+
+from typing import Any
+
+from redis.exceptions import AskError, MovedError, ResponseError, TryAgainError
+
+from ...core.units import SECOND
+from ...policy.model import StoreSettings
+from ...runtime.chore import Chore
+from ...runtime.io import BLOCKING, IO, run_blocking
+from ...runtime.log import Log
+from ..contract import StoreError
+from .link import Command
+from .node import Node
+from .topology import LAYOUTS
+
+_PROBE_SECONDS = 0.2
+_MOST_ATTEMPTS = 12
+
+
+class Client:
+    def __init__(self, settings: StoreSettings, log: Log) -> None:
+        self.topology = LAYOUTS[settings.url.layout](settings, log)
+        self._pause = settings.timeout / SECOND / _MOST_ATTEMPTS
+        self._probing = Chore("probe", _PROBE_SECONDS, self._probe, log)
+
+    async def call(self, io: IO, key: str, *commands: Command) -> tuple[Node, Any]:
+        """Return the node that answered and its last reply, which may be an error.
+
+        A command is sent again only when it surely was not applied.
+        """
+        self._probing.start()
+        node = asked = None
+        try:
+            for _ in range(_MOST_ATTEMPTS):
+                node = asked or await self.topology.node_for(io, key)
+                sending = [x for c in commands for x in (("ASKING",), c)] if asked else commands
+                asked = None
+                try:
+                    reply = await node.call(io, *sending)
+                except StoreError as error:
+                    if error.maybe_applied or await self.topology.node_for(io, key) is node:
+                        raise
+                    continue
+                if not isinstance(reply, ResponseError):
+                    return node, reply
+                if isinstance(reply, MovedError):
+                    await self.topology.moved(io, node, reply)
+                elif isinstance(reply, AskError):
+                    asked = self.topology.node_at((reply.host or node.address[0], reply.port))
+                elif isinstance(reply, TryAgainError):
+                    await io.sleep(self._pause)
+                else:
+                    return node, reply
+            raise StoreError("a slot has been between two nodes for longer than store_timeout")
+        except StoreError as error:
+            (node or self.topology).outage.begin(error)
+            raise
+
+    def reject(self, node: Node, cause: object) -> StoreError:
+        """Treat a reply that decides nothing as an outage, and return the error to raise."""
+        if isinstance(cause, ResponseError):
+            cause = f"it answered {getattr(cause, 'status_code', None) or 'ERR'}: {cause!s:.200}"
+        error = node.fail(str(cause), maybe_applied=True)
+        node.outage.begin(error)
+        return error
+
+    async def close(self, io: IO) -> None:
+        self._probing.stop()
+        for node in self.topology.nodes():
+            await node.close(io)
+
+    def _probe(self) -> None:
+        run_blocking(self.topology.refresh(BLOCKING))
+        for node in self.topology.nodes():
+            if node.failure is not None:
+                node.probe()

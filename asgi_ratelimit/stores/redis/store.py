@@ -1,0 +1,156 @@
+"""`redis://` and its kin: each step is one call of one script."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from redis.crc import key_slot
+from redis.exceptions import ClusterCrossSlotError, NoScriptError, ResponseError
+
+from ...core.limit import Limit
+from ...core.step import Entry, Op, Outcome
+from ...core.units import DAY, MILLISECOND
+from ...policy.model import StoreSettings
+from ...runtime.io import IO
+from ...runtime.log import Log
+from ..contract import StoreError, Totals
+from ..in_turn import Regroup
+from .client import Client
+from .link import Command
+from .node import Node
+from .script import Script, read_outcome
+
+T = TypeVar("T")
+
+_TOTALS_LIFETIME_MS = 30 * DAY // MILLISECOND
+_PROBE_LIMIT = Limit("connection test", 1, DAY, 1)
+
+
+class RedisStore:
+    def __init__(self, settings: StoreSettings, log: Log) -> None:
+        self._url = settings.url
+        self._prefix = settings.prefix
+        self._log = log
+        self._client = Client(settings, log)
+        self._script = Script()
+        # A hosted cluster behind one address shows itself only by answering CROSSSLOT.
+        self._has_slots = settings.url.layout == "cluster"
+
+    def reach(self) -> str:
+        return f"{self._url.shown}, which holds limits for the fleet"
+
+    def key(self, limit: Limit, who: str) -> str:
+        """The braces put one caller's limits on one cluster slot."""
+        return f"{self._prefix}:{{{who}}}:{limit.budget}"
+
+    def groups(self, entries: Sequence[Entry]) -> list[list[int]]:
+        by_slot: dict[int, list[int]] = {}
+        for position, (_, who, _, _) in enumerate(entries):
+            by_slot.setdefault(self._has_slots and key_slot(who.encode()), []).append(position)
+        # Shadows go last, so that a request that is refused never counts against one.
+        return sorted(by_slot.values(), key=lambda group: all(entries[i][0].shadow for i in group))
+
+    def commands(self, entries: Sequence[Entry]) -> list[Command]:
+        return [self._command([entries[i] for i in group]) for group in self.groups(entries)]
+
+    def _command(self, entries: Sequence[Entry]) -> Command:
+        keys = [self.key(limit, who) for limit, who, _, _ in entries]
+        return self._script.command(Op.CHARGE, keys, entries)
+
+    def can_peek(self, limit: Limit) -> bool:
+        return True
+
+    def try_charge(self, entries: Sequence[Entry]) -> None:
+        return None
+
+    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
+        keys = [self.key(limit, who) for limit, who, _, _ in entries]
+        command = ("DEL", *keys) if op is Op.RESET else self._script.command(op, keys, entries)
+        node, reply = await self._client.call(io, keys[0], command)
+        if isinstance(reply, NoScriptError):
+            node, reply = await self._client.call(
+                io, keys[0], ("EVAL", self._script.source, *command[2:])
+            )
+        if isinstance(reply, ResponseError):
+            raise self._script_error(node, reply, entries)
+        if op is Op.RESET:
+            return 0, (), False
+        return self._read(node, read_outcome, reply, len(entries))
+
+    def _script_error(
+        self, node: Node, reply: ResponseError, entries: Sequence[Entry]
+    ) -> Exception:
+        if isinstance(reply, ClusterCrossSlotError):
+            self._has_slots = True
+            if len(self.groups(entries)) > 1:
+                return Regroup()
+        return self._client.reject(node, reply)
+
+    def _read(self, node: Node, reader: Callable[..., T], reply: Any, *context: Any) -> T:
+        """Read a step's reply. Only this ends an outage: a server may be up but refuse writes."""
+        if isinstance(reply, ResponseError):
+            raise self._client.reject(node, reply)
+        try:
+            result = reader(reply, *context)
+        except StoreError as error:
+            raise self._client.reject(node, error) from None
+        if node.outage.ongoing:
+            node.outage.end()
+        return result
+
+    async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
+        key = self._totals_key(limit)
+        await self._client.call(
+            io,
+            key,
+            ("HINCRBY", key, "allowed", allowed),
+            ("HINCRBY", key, "denied", denied),
+            ("PEXPIRE", key, _TOTALS_LIFETIME_MS),
+        )
+
+    async def totals(self, io: IO, limit: Limit) -> Totals:
+        key = self._totals_key(limit)
+        _, reply = await self._client.call(io, key, ("HMGET", key, "allowed", "denied"))
+        try:
+            allowed, denied = (int(count or 0) for count in reply)
+        except (TypeError, ValueError):
+            raise StoreError(f"it would not give the totals: {reply!s:.200}") from None
+        return Totals(allowed, denied, None)
+
+    def _totals_key(self, limit: Limit) -> str:
+        return f"{self._prefix}:{{{limit.tag}}}:totals:{limit.budget}"
+
+    async def clear(self, io: IO) -> None:
+        for node in await self._client.topology.masters(io):
+            await self._clear_node(io, node)
+
+    async def _clear_node(self, io: IO, node: Node) -> None:
+        cursor = "0"
+        while True:
+            reply = await node.call(
+                io, ("SCAN", cursor, "MATCH", f"{self._prefix}:{{*", "COUNT", 1000)
+            )
+            if not isinstance(reply, list):
+                raise StoreError(f"it would not list its keys: {reply!s:.200}")
+            if reply[1]:
+                await node.call(io, *(("DEL", key) for key in reply[1]))
+            if (cursor := reply[0].decode()) == "0":
+                return
+
+    async def describe(self, io: IO) -> Mapping[str, str]:
+        found = await self._describe_server(io)
+        await self.step(io, Op.PEEK, [(_PROBE_LIMIT, "nobody", 1, 0)])
+        return found | {"scripts": "yes"}
+
+    async def _describe_server(self, io: IO) -> dict[str, str]:
+        _, reply = await self._client.call(io, "", ("INFO", "server"))
+        text = reply.decode(errors="replace") if isinstance(reply, bytes) else ""
+        info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+        versions = (
+            (name, info.get(f"{name.lower()}_version")) for name in ("HotKV", "Valkey", "Redis")
+        )
+        server = next((f"{name} {version}" for name, version in versions if version), "unknown")
+        masters = await self._client.topology.masters(io)
+        return {"server": server, "layout": self._url.layout, "masters": str(len(masters))}
+
+    async def close(self, io: IO) -> None:
+        await self._client.close(io)

@@ -1,0 +1,76 @@
+"""Where the limiter stands among an app's other middleware."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+# A class attribute of our own middleware, which this module comes before and cannot import.
+IS_LIMITER = "_is_rate_limiter"
+
+_DEEPEST = 100
+_WRAPPED_IN = (
+    "app",
+    "application",
+    "asgi_app",
+    "wsgi_app",
+    "wsgi_application",
+    "__self__",
+    "__wrapped__",
+)
+
+
+class Layer(NamedTuple):
+    cls: Any
+    options: Mapping[str, Any]
+
+    def is_a(self, name: str) -> bool:
+        return any(base.__name__ == name for base in getattr(self.cls, "__mro__", ()))
+
+
+def inwards(app: Any) -> Iterator[Any]:
+    """The app, and then whatever each middleware wraps."""
+    seen: set[int] = set()
+    while app is not None and id(app) not in seen and len(seen) < _DEEPEST:
+        seen.add(id(app))
+        yield app
+        app = next(filter(callable, (getattr(app, name, None) for name in _WRAPPED_IN)), None)
+
+
+def layers(app: Any) -> list[Layer]:
+    """From the outside in, including what a Starlette app has been given but not yet built."""
+    found = []
+    for each in inwards(app):
+        found.append(Layer(type(each), {}))
+        found += [
+            Layer(m.cls, getattr(m, "kwargs", {})) for m in getattr(each, "user_middleware", ())
+        ]
+    return found
+
+
+def has_cors(app: Any) -> bool:
+    return any(layer.is_a("CORSMiddleware") for layer in layers(app))
+
+
+def placement_warnings(app: Any) -> list[str]:
+    stack = layers(app)
+    position = next((i for i, layer in enumerate(stack) if hasattr(layer.cls, IS_LIMITER)), None)
+    if position is None:
+        return []
+    fix = "put the limiter inside it (in Starlette, add the limiter first)"
+    warnings = []
+    for layer in stack[position + 1 :]:
+        if layer.is_a("CORSMiddleware"):
+            warnings.append(
+                f"the limiter is outside CORSMiddleware, so browsers cannot read a 429; {fix}"
+            )
+        elif layer.is_a("AuthenticationMiddleware"):
+            warnings.append(
+                f"the limiter is outside AuthenticationMiddleware, so it sees no user; {fix}"
+            )
+    for layer in stack[:position]:
+        exposed = {name.lower() for name in layer.options.get("expose_headers") or ()}
+        if layer.is_a("CORSMiddleware") and exposed and not exposed & {"retry-after", "*"}:
+            warnings.append(
+                "CORSMiddleware's expose_headers replaces the limiter's list; add Retry-After "
+                "and the X-RateLimit headers to it"
+            )
+    return warnings

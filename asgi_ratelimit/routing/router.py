@@ -1,0 +1,118 @@
+"""From a request to its treatment, for one app, as its routes and the policy change."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from ..core.errors import ConfigError
+from ..identity.request import Request
+from ..policy.model import Policy
+from ..runtime.log import Log
+from .discovery import AppMap
+from .endpoints import Endpoint
+from .marks import registry
+from .table import Found
+from .treatment import Treatment, treat
+from .validation import mark_problems, rule_problems
+
+if TYPE_CHECKING:
+    from ..policy.routes import Rule
+
+_NO_PARAMETERS: Mapping[str, str] = {}
+# A route added late is seen at once if its path matched nothing, else within this many requests.
+_RECHECK_EVERY = 64
+
+
+class _Treatments(dict[tuple["Rule | None", Endpoint | None], Treatment]):
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.has_rules = bool(policy.rules.patterns)
+        self.plain = treat(policy, None, None)
+
+    def __missing__(self, key: tuple["Rule | None", Endpoint | None]) -> Treatment:
+        return self.setdefault(key, treat(self.policy, *key))
+
+
+class Router:
+    def __init__(self, policy: Policy, log: Log) -> None:
+        self._log = log
+        self._treatments = _Treatments(policy)
+        self._read_app: Callable[[], AppMap] = AppMap.of
+        self._lock = threading.Lock()
+        self._until_recheck = _RECHECK_EVERY
+        self.app_map = AppMap.of()
+
+    def attach(self, read_app: Callable[[], AppMap], policy: Policy) -> list[str]:
+        """Read the app, warn of rules that match nothing, and return what is wrong with marks."""
+        with self._lock:
+            self._read_app = read_app
+            try:
+                self.app_map = read_app()
+            except ConfigError as error:
+                return list(error.args)
+            self._treatments = _Treatments(policy)
+        self._warn_of_rules(policy)
+        return mark_problems(self.app_map, policy)
+
+    def objections_to(self, policy: Policy) -> list[str]:
+        known = set(mark_problems(self.app_map, self._treatments.policy))
+        problems = [each for each in mark_problems(self.app_map, policy) if each not in known]
+        if not problems:
+            self._warn_of_rules(policy)
+        return problems
+
+    def route(
+        self, request: Request, policy: Policy, found: Found | None = None
+    ) -> tuple[Treatment, Mapping[str, str]]:
+        """The treatment and the path parameters. Django passes the endpoint that it has `found`."""
+        if found is None and registry.in_use:
+            found = self._find(request, policy)
+        treatments = self._treatments
+        if treatments.policy is not policy:
+            treatments = self._treatments = _Treatments(policy)
+        ruled = policy.rules.find(request._method, request._path) if treatments.has_rules else None
+        if found is None:
+            return (
+                (treatments[ruled[0], None], ruled[1])
+                if ruled
+                else (treatments.plain, _NO_PARAMETERS)
+            )
+        if ruled is None:
+            return treatments[None, found[0]], found[1]
+        return treatments[ruled[0], found[0]], {**found[1], **ruled[1]}
+
+    def answers_preflight(self, request: Request, policy: Policy) -> bool:
+        if self.app_map.is_stale():
+            self._read_again(policy)
+        table = self.app_map.table
+        return table is not None and table.answers_preflight(request, request._path)
+
+    def _find(self, request: Request, policy: Policy) -> Found | None:
+        app_map = self.app_map
+        found = None
+        if app_map.has_marks and app_map.table is not None:
+            found = app_map.table.find(request, request._path)
+            self._until_recheck -= 1
+            if found is not None and self._until_recheck > 0:
+                return found
+            self._until_recheck = _RECHECK_EVERY
+        if not app_map.is_stale():
+            return found
+        self._read_again(policy)
+        table = self.app_map.table
+        return table.find(request, request._path) if table else None
+
+    def _read_again(self, policy: Policy) -> None:
+        report_bad_marks(self.attach(self._read_app, policy), self._log)
+
+    def _warn_of_rules(self, policy: Policy) -> None:
+        if problems := rule_problems(self.app_map, policy):
+            self._log.once(tuple(problems), logging.WARNING, "%s", ConfigError(*problems))
+
+
+def report_bad_marks(problems: list[str], log: Log) -> None:
+    """For when it is too late to fail start-up."""
+    if problems:
+        message = "some marks cannot take effect, and a route with a bad mark answers 503: %s"
+        log.once(tuple(problems), logging.ERROR, message, ConfigError(*problems))

@@ -1,0 +1,106 @@
+"""What a rule and an endpoint's marks come to together, worked out once for each pair."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..core.limit import Limit
+from ..core.units import BUILT_IN_UNITS, COST, REQUESTS
+from ..policy.messages import unknown_limit, unknown_unit
+from ..policy.model import Limits, NamedLimit, Policy
+from ..policy.numbers import with_numbers
+from .endpoints import Endpoint
+from .marks import Amount
+
+if TYPE_CHECKING:
+    from ..policy.routes import Rule
+
+
+class Price:
+    """How much of each unit a request takes from the plan's limits, and from the route's."""
+
+    __slots__ = ("of_plan", "of_route")
+
+    def __init__(self, costs: Mapping[str, int]) -> None:
+        self.of_route = {COST: 1, **costs, REQUESTS: 1}
+        self.of_plan = self.of_route
+        if not self.of_route[COST]:  # lifts the plan, but for the units that the route declares
+            self.of_plan = {unit: n for unit, n in costs.items() if unit not in BUILT_IN_UNITS}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Treatment:
+    exempt: bool
+    plan: str | None
+    costs: Mapping[str, Amount]
+    # None if some cost is a function of the request.
+    price: Price | None
+    limits: tuple[NamedLimit, ...]
+    deferred: bool
+    # Why the endpoint's marks cannot take effect under this policy.
+    problems: tuple[str, ...]
+
+    def route_limits(self, plan: str | None) -> Limits:
+        found: Limits = ()
+        for named in self.limits:
+            found += named.on_plan(plan)
+        return found
+
+
+def treat(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> Treatment:
+    costs: dict[str, Amount] = {}
+    limits: dict[str, NamedLimit] = {}
+    problems: list[str] = []
+    exempt = False
+    if endpoint is not None:
+        costs, exempt = dict(endpoint.marks.costs), endpoint.marks.exempt
+        limits, problems = _read_marks(policy, endpoint)
+    if rule is not None:
+        if rule.exempt is not None:
+            exempt = rule.exempt
+        elif exempt and (rule.cost or rule.plan or rule.limits):
+            # The rule has the last word; one that only adds limits leaves the plan lifted.
+            exempt, costs = False, {} if rule.cost or rule.plan else {COST: 0}
+        costs |= rule.cost
+        limits |= {name: policy.limits[name] for name in rule.limits}
+    fixed = {unit: amount for unit, amount in costs.items() if isinstance(amount, int)}
+    return Treatment(
+        exempt=exempt,
+        plan=rule.plan if rule else None,
+        costs=costs,
+        price=Price(fixed) if len(fixed) == len(costs) else None,
+        limits=tuple(limits.values()),
+        deferred=endpoint is not None and endpoint.deferred,
+        problems=tuple(problems),
+    )
+
+
+def _read_marks(policy: Policy, endpoint: Endpoint) -> tuple[dict[str, NamedLimit], list[str]]:
+    marks = endpoint.marks
+    problems = [
+        f"@cost: {unknown_unit(unit, policy.custom_units)}"
+        for unit in marks.costs
+        if unit != COST and unit not in policy.custom_units
+    ]
+    if marks.exempt and (marks.costs or marks.limits):
+        problems.append(
+            "@exempt lifts everything, so @cost and @limit beside it would do nothing; remove "
+            "them, or write @cost(0) to lift only the plan"
+        )
+    limits = {}
+    for text in marks.limits:
+        try:
+            limits[text] = policy.limits.get(text) or _inline(policy, text, endpoint.owners[text])
+        except ValueError as error:
+            problems.append(f"@limit: {error}")
+    budgets = [limit.budget for named in limits.values() for limit in named.usual]
+    if len(set(budgets)) < len(budgets):
+        problems.append("@limit: two rates with one period would share a budget; keep the stricter")
+    return limits, [f"{endpoint.label}: {problem}" for problem in problems]
+
+
+def _inline(policy: Policy, text: str, owner: str) -> NamedLimit:
+    if not text.strip()[:1].isdigit():
+        raise ValueError(unknown_limit(text, policy.limits, policy.plans))
+    base = Limit(owner, 0, 0, 0, unit=REQUESTS, shadow=policy.shadow, in_plan=False)
+    return NamedLimit(with_numbers(base, text))

@@ -1,0 +1,32 @@
+"""Rate-limiting middleware for ASGI and WSGI apps.
+
+The public API is these names, and those of the modules `django`, `fastapi`, `httpx`,
+`opentelemetry`, `prometheus` and `testing`. Everything else is private.
+"""
+
+from .core.caller import Caller
+from .core.decision import Decision, Stats
+from .core.errors import ConfigError, RateLimitExceeded
+from .http.asgi import RateLimitMiddleware
+from .http.costs import add_cost, set_cost
+from .http.wsgi import WSGIRateLimitMiddleware
+from .identity.request import Request
+from .limiter import Limiter
+from .routing.marks import cost, exempt, limit
+
+__all__ = [
+    "Caller",
+    "ConfigError",
+    "Decision",
+    "Limiter",
+    "RateLimitExceeded",
+    "RateLimitMiddleware",
+    "Request",
+    "Stats",
+    "WSGIRateLimitMiddleware",
+    "add_cost",
+    "cost",
+    "exempt",
+    "limit",
+    "set_cost",
+]

@@ -1,0 +1,56 @@
+"""Settling a Django streaming response, which runs after the middleware has returned."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from typing import Any
+
+from ..core.errors import CURRENT_REQUEST
+from ..runtime.io import ASYNCIO, BLOCKING, run_blocking, run_soon
+from .tab import Tab
+
+
+def settle_after_stream(tab: Tab, response: Any) -> None:
+    """Make the tab current for each chunk, and close it however the stream ends."""
+
+    def chunks(content: Iterator[bytes]) -> Iterator[bytes]:
+        while True:
+            token = CURRENT_REQUEST.set(tab)
+            try:
+                chunk = next(content, None)
+            finally:
+                CURRENT_REQUEST.reset(token)
+            if chunk is None:
+                return run_blocking(tab.close(BLOCKING))
+            yield chunk
+
+    async def async_chunks(content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        try:
+            while True:
+                token = CURRENT_REQUEST.set(tab)
+                try:
+                    chunk = await anext(content, None)
+                finally:
+                    CURRENT_REQUEST.reset(token)
+                if chunk is None:
+                    return
+                yield chunk
+        finally:
+            await tab.close(ASYNCIO)
+
+    if getattr(response, "file_to_stream", None) is None:  # wrapping a file would lose sendfile
+        wrap = async_chunks if response.is_async else chunks
+        response.streaming_content = wrap(response.streaming_content)
+    # A generator that is closed may still report a cost from its `finally`.
+    closers = list(response._resource_closers)
+
+    def close() -> None:
+        token = CURRENT_REQUEST.set(tab)
+        try:
+            for closer in closers:
+                with suppress(Exception):  # as Django does
+                    closer()
+        finally:
+            CURRENT_REQUEST.reset(token)
+            run_soon(tab.close)
+
+    response._resource_closers[:] = [close]

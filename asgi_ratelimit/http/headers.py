@@ -1,0 +1,129 @@
+"""The rate-limit headers of a response, and adding them to the app's own."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+from urllib.parse import quote
+
+from ..core.decision import Answer, tightest, time_to_retry
+from ..core.limit import CONCURRENT
+from ..core.step import Entry, Verdict
+from ..core.units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
+from ..policy.model import Policy
+from ..runtime.clock import Clock
+
+Headers: TypeAlias = list[tuple[bytes, bytes]]
+
+_EXPOSE = b"access-control-expose-headers"
+_IETF = frozenset({b"ratelimit", b"ratelimit-policy"})
+FIGURES = _IETF | {b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset"}
+_OURS = FIGURES | {_EXPOSE, b"retry-after", b"retry-after-ms", b"x-should-retry", b"cache-control"}
+_USUAL_STYLE = frozenset({"x-ratelimit"})
+_LARGEST_IETF_INTEGER = 10**15 - 1
+
+
+def admission_headers(
+    entries: Sequence[Entry], verdicts: Sequence[Verdict], policy: Policy, clock: Clock
+) -> Headers:
+    if len(verdicts) == 1 and policy.header_styles == _USUAL_STYLE:  # most requests
+        return [] if entries[0][0].shadow else _figures(entries[0], verdicts[0], policy, clock)
+    answers = [answer for answer in zip(entries, verdicts, strict=False) if not answer[0][0].shadow]
+    return describe(tightest(answers), answers, policy, clock, refused=False)
+
+
+def describe(
+    speaker: Answer | None,
+    answers: Sequence[Answer],
+    policy: Policy,
+    clock: Clock,
+    *,
+    refused: bool,
+) -> Headers:
+    """`speaker` is the one limit that the X-RateLimit headers have room for."""
+    if speaker is None:
+        return []
+    styles = policy.header_styles
+    headers = _figures(*speaker, policy, clock) if "x-ratelimit" in styles else []
+    if "ietf-12" in styles or "ietf-10" in styles:
+        headers += _ietf(answers, "ietf-12" in styles, refused)
+    return headers
+
+
+def _figures(entry: Entry, verdict: Verdict, policy: Policy, clock: Clock) -> Headers:
+    reset = verdict[2] + clock.epoch() if policy.reset_as_epoch else verdict[2]
+    return [
+        (b"x-ratelimit-limit", b"%d" % entry[0].capacity),
+        (b"x-ratelimit-remaining", b"%d" % verdict[1]),
+        (b"x-ratelimit-reset", b"%d" % -(-reset // SECOND)),
+    ]
+
+
+def _ietf(answers: Sequence[Answer], draft_12: bool, refused: bool) -> Headers:
+    """One item for each name, since that is what `violated-policies` refers to."""
+    by_name: dict[str, list[Answer]] = {}
+    for answer in answers:
+        by_name.setdefault(answer[0][0].name, []).append(answer)
+    policies, states = [], []
+    for name, group in by_name.items():
+        answer = max(group, key=time_to_retry) if refused else tightest(group) or group[0]
+        (limit, _, amount, _), (wait, remaining, reset_after, _) = answer
+        label = '"' + quote(name, safe=" !#$&'()*+,/:;<=>?@[]") + '"'
+        if limit.algorithm == CONCURRENT:
+            policies.append(f'{label};q={limit.count};qu="concurrent-requests"')
+        else:
+            window = ceil_div(limit.period, SECOND)
+            quota = min(limit.count * window * SECOND // limit.period, _LARGEST_IETF_INTEGER)
+            unit = "" if limit.unit in BUILT_IN_UNITS else f';qu="{limit.unit}"'
+            policies.append(f"{label};q={quota}{unit};w={window}")
+        seconds = ceil_div(
+            time_to_retry(answer) if refused and wait != NEVER else reset_after, SECOND
+        )
+        state = (
+            f"a={remaining};w={seconds};c={amount}" if draft_12 else f"r={remaining};t={seconds}"
+        )
+        states.append(f"{label};{state}")
+    return [
+        (b"ratelimit-policy", ", ".join(policies).encode()),
+        (b"ratelimit", ", ".join(states).encode()),
+    ]
+
+
+def merged(
+    theirs: Iterable[tuple[bytes, bytes]], ours: Headers, status: int, cross_origin: bool
+) -> Headers:
+    """A new list, since an app may send the same one with every response."""
+    headers = list(theirs)
+    if 300 <= status < 400:  # a client could take them for a reason not to follow the redirect
+        ours = [header for header in ours if header[0] not in _IETF]
+    if not cross_origin:
+        for name, _ in headers:
+            if name.lower() in _OURS:
+                break
+        else:
+            return headers + ours
+    if not ours:
+        return headers
+
+    replaced = {name for name, _ in ours}
+    if cross_origin:
+        exposed = [
+            name.strip()
+            for header, value in headers
+            if header.lower() == _EXPOSE
+            for name in value.split(b",")
+            if name.strip()
+        ]
+        readable = [name for name, _ in ours if name != b"cache-control"] + [b"retry-after"]
+        names = {name.lower(): name for name in [*map(spelled, readable), *exposed]}
+        ours = [*ours, (_EXPOSE, b", ".join(names.values()))]
+        replaced.add(_EXPOSE)
+    return [header for header in headers if header[0].lower() not in replaced] + ours
+
+
+def spelled(name: bytes) -> bytes:
+    """One of our header names with its usual capitals."""
+    return name.title().replace(b"Ratelimit", b"RateLimit")
+
+
+def cors_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """What must carry over when a response is replaced, for a browser to read the new one."""
+    return [(n, v) for n, v in headers if n.lower().startswith((b"access-control-", b"vary"))]

@@ -1,0 +1,152 @@
+"""What one request has been charged, and what is owed either way when it ends."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Final
+
+from ..core.caller import Caller
+from ..core.errors import RateLimitExceeded
+from ..core.limit import CONCURRENT, PER_CALLER, Limit
+from ..core.step import CHARGE, Entry, Verdict
+from ..core.units import COST, NEVER, checked_amount
+from ..engine.direct import checked_units
+from ..engine.session import Session
+from ..identity.per import who_for_request
+from ..identity.request import Request
+from ..policy.model import Limits, Policy
+from ..routing.treatment import Price, Treatment
+from ..runtime.io import IO, Work, run_soon
+from .headers import Headers, merged
+from .raised import reached_framework
+from .replies import Reply
+
+# Where a tab is kept in the scope or environ, for a limiter further in to find.
+TAB_KEY: Final = "asgi_ratelimit.tab"
+
+
+class Tab:
+    """The defaults are on the class, so that a request pays only for what it sets."""
+
+    # Set by the gate.
+    treatment: Treatment
+    parameters: Mapping[str, str]
+    caller: Caller
+    price: Price | None = None
+    limits: Limits = ()
+    entries: Sequence[Entry] = ()
+    verdicts: Sequence[Verdict] = ()
+    headers: Headers | None = None
+    reply: Reply | None = None
+    # While `limit_by` has yet to charge the request: how it does that.
+    deferred: "Callable[[IO, Tab, Caller], Work[None]] | None" = None
+
+    # Set by the adapter.
+    outer: "Tab | None" = None
+    status = 0
+    closed = False
+    # Whether `settle` may have something to do.
+    owes = False
+    raised: RateLimitExceeded | None = None
+
+    # Set by the app, and by `settle`.
+    _costs: dict[str, int] | None = None
+    _taken: dict[Limit, tuple[str, int, int]] | None = None
+
+    def __init__(self, request: Request, policy: Policy, session: Session) -> None:
+        self.request = request
+        self.policy = policy
+        self.session = session
+
+    def who(self, limit: Limit) -> str:
+        if limit.per == PER_CALLER:
+            return self.policy.who(self.caller)
+        return who_for_request(limit.per, self.request, self.caller, self.parameters, self.policy)
+
+    def response_headers(self, status: int, theirs: Iterable[tuple[bytes, bytes]]) -> Headers:
+        """Note the status, and add our headers to the response's."""
+        self.status = status
+        ours = self.reply.headers if self.reply else self.headers
+        if not ours:
+            return list(theirs)
+        if self.outer is not None and (
+            self.reply or self._fewest_left() <= self.outer._fewest_left()
+        ):
+            self.outer.headers = None  # two limiters: the tighter one speaks
+        return merged(theirs, ours, status, self.request._header(b"origin") is not None)
+
+    def swallowed_refusal(self, status: int) -> RateLimitExceeded | None:
+        """The refusal that the framework has turned into this response, if any."""
+        return (
+            self.raised
+            if status == 500 and self.raised and reached_framework(self.raised)
+            else None
+        )
+
+    def change_costs(self, amounts: dict[str, int], *, add: bool) -> None:
+        tabs = [self]
+        while tabs[-1].outer is not None:
+            tabs.append(tabs[-1].outer)
+        for unit, amount in amounts.items():
+            if unit != COST and not any(unit in tab.policy.custom_units for tab in tabs):
+                checked_units({unit: amount}, self.policy)
+        for tab in tabs:
+            tab._change_own_costs(amounts, add)
+
+    def _change_own_costs(self, amounts: dict[str, int], add: bool) -> None:
+        costs = self._costs or {}
+        if add:
+            so_far = {**(self.price.of_route if self.price else {}), **costs}
+            amounts = {u: checked_amount(so_far.get(u, 0) + n, u) for u, n in amounts.items()}
+        self._costs = costs | amounts
+        self.owes = True
+        if self.closed:  # a task has outlived its request
+            run_soon(self.settle)
+
+    async def settle(self, io: IO, *, costs: bool = True) -> None:
+        """Return slots, refund by status and, unless more may come, settle the real costs.
+
+        Each is done once, however often this is called.
+        """
+        if self.deferred:
+            self.deferred = None
+            await self.session.local.step(io, CHARGE, self.unknown_entries())
+        due = self._due((self._costs or {}) if costs else {})
+        self.owes = not costs and self._costs is not None
+        if due:
+            await self.session.adjust(io, due)
+
+    async def close(self, io: IO) -> None:
+        self.closed = True
+        if self.owes:
+            await self.settle(io)
+
+    def unknown_entries(self) -> list[Entry]:
+        """What a request costs its address if it never gets as far as `limit_by`."""
+        who = self.policy.who(self.request._client_address().caller)
+        return [(limit, who, 1, 0) for limit in self.policy.identity.unknown_limit]
+
+    def _due(self, costs: Mapping[str, int]) -> list[Entry]:
+        if self._taken is None:
+            tickets = [verdict[3] for verdict in self.verdicts] or [0] * len(self.entries)
+            self._taken = {
+                e[0]: (e[1], e[2], t) for e, t in zip(self.entries, tickets, strict=True)
+            }
+        due = []
+        for limit in self.limits:
+            who, taken, ticket = self._taken.get(limit, ("", 0, 0))
+            if limit.algorithm == CONCURRENT or self.status in limit.refund_on:
+                owed = 0
+            else:
+                owed = costs.get(limit.unit, taken)
+            # No ticket, nothing taken: the store was down, or a shadow would have refused.
+            if owed == taken or (who and not ticket and (owed < taken or limit.shadow)):
+                continue
+            who = who or self.who(limit)
+            due.append((limit, who, owed - taken, ticket if owed < taken else 0))
+            self._taken[limit] = (who, owed, ticket or NEVER)
+        return due
+
+    def _fewest_left(self) -> float:
+        answers = zip(self.entries, self.verdicts, strict=False)
+        return min(
+            (v[1] // (e[2] or 1) for e, v in answers if not e[0].shadow), default=float("inf")
+        )

@@ -1,0 +1,185 @@
+"""For Django: add `asgi_ratelimit.django.RateLimitMiddleware` to MIDDLEWARE, after authentication,
+and set RATELIMIT_LIMITER to a `Limiter` or its dotted path."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .core.errors import CURRENT_REQUEST, ConfigError
+from .http.django_streams import settle_after_stream
+from .http.gate import Gate
+from .http.headers import cors_headers
+from .http.raised import refusal_in
+from .http.tab import Tab
+from .http.wsgi import as_bytes, as_text
+from .identity.request import WSGIRequest, user_id
+from .limiter import engine_of
+from .policy.model import IdentityRules
+from .routing.discovery import AppMap
+from .routing.django_table import DjangoTable
+from .routing.endpoints import ViewReader
+from .routing.router import report_bad_marks
+from .routing.table import Found
+from .runtime.extras import needs_extra
+from .runtime.io import ASYNCIO, BLOCKING, run_blocking
+from .runtime.log import Log
+
+with needs_extra("django"):
+    import asgiref.sync
+    from django.conf import settings
+    from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+    from django.urls import get_resolver
+    from django.utils.functional import SimpleLazyObject
+    from django.utils.module_loading import import_string
+
+__all__ = ["RateLimitMiddleware"]
+
+
+class _DjangoRequest(WSGIRequest):
+    """Django builds an environ under ASGI too."""
+
+    def __init__(self, request: HttpRequest, rules: IdentityRules, log: Log) -> None:
+        super().__init__(request.META, rules, log)
+        self._raw = getattr(request, "scope", request.META)
+        self._path = request.path_info
+        self._request = request
+
+    @property
+    def user(self) -> str | None:
+        return user_id(getattr(self._request, "user", None)) or super().user
+
+    async def load_user(self) -> None:
+        """`request.user` is lazy, and may not touch the database from the event loop."""
+        user = getattr(self._request, "user", None)
+        if type(user) is SimpleLazyObject and (self._header(b"cookie") or self._presented_key()):
+            await asgiref.sync.sync_to_async(user_id)(user)
+
+
+class RateLimitMiddleware:
+    """Decides in `process_view`, where the view and its marks are known."""
+
+    sync_capable = True
+    async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self._get_response = get_response
+        limiter = getattr(settings, "RATELIMIT_LIMITER", None)
+        if limiter is None:
+            raise ConfigError("settings: set RATELIMIT_LIMITER to a Limiter or its dotted path")
+        self._engine = engine_of(import_string(limiter) if isinstance(limiter, str) else limiter)
+        self._gate = Gate(self._engine)
+        self._table: DjangoTable | None = None
+        self._io = BLOCKING
+        self.process_view: Callable[..., Any] = self._process_view_blocking
+        if asgiref.sync.iscoroutinefunction(get_response):
+            asgiref.sync.markcoroutinefunction(self)
+            self._io, self.process_view = ASYNCIO, self._process_view
+        else:
+            self._engine.hooks.require_sync()
+        self._warn_of_order()
+
+    def __call__(self, request: HttpRequest) -> HttpResponseBase | Awaitable[HttpResponseBase]:
+        serving = self._serve(request)
+        return run_blocking(serving) if self._io.blocking else serving
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        """Spares Django from logging a refusal as an error. `_serve` sends the real response."""
+        refusal, tab = refusal_in(error), CURRENT_REQUEST.get(None)
+        if refusal is None or not isinstance(tab, Tab):
+            return None
+        self._gate.refuse(tab, refusal.decision)
+        return HttpResponse(status=429)
+
+    async def _serve(self, request: HttpRequest) -> HttpResponseBase:
+        engine, io = self._engine, self._io
+        session = engine.session or engine.start()
+        policy = engine.policy
+        tab = Tab(_DjangoRequest(request, policy.identity, engine.log), policy, session)
+        request._ratelimit_undecided = tab  # type: ignore[attr-defined]
+        token = CURRENT_REQUEST.set(tab)
+        streaming = False
+        try:
+            answer = self._get_response(request)
+            response: HttpResponseBase = answer if io.blocking else await answer
+            # No view was reached: a 404, or another middleware answered. Those are charged too.
+            if not _is_answered_preflight(request, response):
+                await self._admit(request, None)
+            if refusal := tab.swallowed_refusal(response.status_code):
+                self._gate.refuse(tab, refusal.decision)
+            if tab.reply is not None:
+                response = await self._reply(tab, response)
+            theirs = as_bytes(response.items())
+            for name, value in as_text(tab.response_headers(response.status_code, theirs)):
+                response[name] = value
+            if isinstance(response, StreamingHttpResponse):
+                settle_after_stream(tab, response)
+                streaming = True
+            return response
+        finally:
+            CURRENT_REQUEST.reset(token)
+            if not streaming:
+                await tab.close(io)
+
+    def _process_view_blocking(self, *arguments: Any) -> HttpResponse | None:
+        return run_blocking(self._process_view(*arguments))
+
+    async def _process_view(
+        self, request: HttpRequest, view: Any, args: Any, kwargs: dict[str, Any]
+    ) -> HttpResponse | None:
+        endpoint = self._routes().view(view).on(str(request.method))
+        tab = await self._admit(request, (endpoint, {k: str(v) for k, v in kwargs.items()}))
+        return HttpResponse(status=tab.reply.status) if tab and tab.reply else None
+
+    async def _admit(self, request: HttpRequest, found: Found | None) -> Tab | None:
+        tab: Tab | None = vars(request).pop("_ratelimit_undecided", None)
+        if tab is not None:
+            self._routes()
+            if isinstance(tab.request, _DjangoRequest) and not self._io.blocking:
+                await tab.request.load_user()
+            await self._gate.admit(self._io, tab, found)
+        return tab
+
+    async def _reply(self, tab: Tab, replaced: HttpResponseBase) -> HttpResponseBase:
+        assert tab.reply is not None
+        response = await self._gate.own_response(self._io, tab)
+        if not isinstance(response, HttpResponseBase):
+            if response is not None:
+                error = TypeError("under Django, on_refused must return an HttpResponse")
+                self._gate.report_failure("on_refused", error, tab)
+            headers = dict(as_text(tab.reply.content_headers))
+            response = HttpResponse(tab.reply.body, status=tab.reply.status, headers=headers)
+        for name, value in as_text(cors_headers(as_bytes(replaced.items()))):
+            response.setdefault(name, value)
+        # The limiter logs refusals itself, and sparingly.
+        vars(response)["_has_been_logged"] = True
+        vars(response)["_resource_closers"] += vars(replaced).get("_resource_closers", [])
+        return response
+
+    def _routes(self) -> DjangoTable:
+        """Read at the first request, since the URLconf may not be importable any sooner."""
+        if self._table is None:
+            problems = self._gate.router.attach(
+                lambda: AppMap(self._read_urls), self._engine.policy
+            )
+            report_bad_marks(problems, self._engine.log)
+        assert self._table is not None
+        return self._table
+
+    def _read_urls(self, reader: ViewReader) -> DjangoTable:
+        self._table = DjangoTable(get_resolver(), reader)
+        return self._table
+
+    def _warn_of_order(self) -> None:
+        names = list(settings.MIDDLEWARE)
+        ours = f"{type(self).__module__}.{type(self).__name__}"
+        for name in names[names.index(ours) + 1 :] if ours in names else ():
+            if name.endswith("CorsMiddleware"):
+                message = "MIDDLEWARE: put %s before %s, or browsers may not be able to read a 429"
+                self._engine.log.once(name, logging.WARNING, message, name, ours)
+
+
+def _is_answered_preflight(request: HttpRequest, response: HttpResponseBase) -> bool:
+    is_preflight = (
+        request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META
+    )
+    return is_preflight and response.has_header("Access-Control-Allow-Methods")

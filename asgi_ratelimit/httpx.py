@@ -1,0 +1,93 @@
+"""For httpx: transports that hold outbound calls under a named limit, across all workers."""
+
+from collections.abc import Callable, Mapping
+
+from .core.decision import Decision, explain_refusal
+from .engine.direct import Key
+from .engine.outbound import Outbound
+from .limiter import Limiter, engine_of
+from .runtime.extras import needs_extra
+from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
+
+with needs_extra("httpx"):
+    import httpx
+
+__all__ = ["AsyncRateLimitTransport", "OutboundLimitExceeded", "RateLimitTransport"]
+
+Cost = int | Callable[[httpx.Request], int | Mapping[str, int]]
+
+
+class OutboundLimitExceeded(httpx.TransportError):
+    """The call was not sent. It is your limit, not your caller's, so it never becomes their 429."""
+
+    def __init__(self, decision: Decision, *, request: httpx.Request | None = None) -> None:
+        super().__init__(explain_refusal(decision), request=request)
+        self.decision = decision
+
+
+async def _wait_for_turn(
+    io: IO, outbound: Outbound, cost: Cost | None, request: httpx.Request
+) -> None:
+    amount = cost(request) if callable(cost) else 1 if cost is None else cost
+    decision = await outbound.take_turn(
+        io, dict(amount) if isinstance(amount, Mapping) else {"cost": amount}
+    )
+    if not decision:
+        raise OutboundLimitExceeded(decision, request=request)
+
+
+class RateLimitTransport(httpx.BaseTransport):
+    """Each call waits for its turn, for at most `timeout` seconds, and then goes to `transport`.
+
+    `cost` is a function of the request, giving a number or amounts by unit.
+    """
+
+    def __init__(
+        self,
+        limiter: Limiter,
+        name: str,
+        *,
+        key: Key = "all",
+        cost: Cost | None = None,
+        timeout: float | None = None,
+        transport: httpx.BaseTransport | None = None,
+    ) -> None:
+        self._outbound = Outbound(engine_of(limiter), name, key, timeout)
+        self._cost = cost
+        self._transport = transport or httpx.HTTPTransport()
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        run_blocking(_wait_for_turn(BLOCKING, self._outbound, self._cost, request))
+        response = self._transport.handle_request(request)
+        run_blocking(self._outbound.heed(BLOCKING, response.status_code, response.headers))
+        return response
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class AsyncRateLimitTransport(httpx.AsyncBaseTransport):
+    """`RateLimitTransport` for `httpx.AsyncClient`."""
+
+    def __init__(
+        self,
+        limiter: Limiter,
+        name: str,
+        *,
+        key: Key = "all",
+        cost: Cost | None = None,
+        timeout: float | None = None,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        self._outbound = Outbound(engine_of(limiter), name, key, timeout)
+        self._cost = cost
+        self._transport = transport or httpx.AsyncHTTPTransport()
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        await _wait_for_turn(ASYNCIO, self._outbound, self._cost, request)
+        response = await self._transport.handle_async_request(request)
+        await self._outbound.heed(ASYNCIO, response.status_code, response.headers)
+        return response
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()

@@ -1,0 +1,1 @@
+"""Reading an access log into requests, in order of time."""

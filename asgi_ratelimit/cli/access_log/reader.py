@@ -1,0 +1,74 @@
+"""From lines to requests in order of time, keeping count of what had to be left out."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
+from typing import NamedTuple
+
+from ...core.units import MINUTE
+from .common_format import read_common
+from .json_format import JsonReader
+from .record import LoggedRequest, Unreadable
+
+# A line that is up to this many lines out of place is put right.
+SORTED_LINES = 50_000
+# Beyond that, one this late is replayed a little late. An older one would make a false burst.
+_TOLERATED_DELAY = MINUTE
+_MOST_EXAMPLES = 5
+# Joined files bring byte-order marks, a log cut by rotation NULs, and old editors Ctrl-Z.
+_PADDING = " \t\r\n\ufeff\0\x1a\xa0"
+
+
+class BadLine(NamedTuple):
+    number: int
+    reason: str
+    text: str
+
+
+class LogReader:
+    def __init__(self, own_field_names: Mapping[str, str]) -> None:
+        self._json = JsonReader(own_field_names)
+        self.lines = self.unreadable = self.too_late = 0
+        self.examples: list[BadLine] = []
+
+    def requests(self, lines: Iterable[str]) -> Iterator[LoggedRequest]:
+        """Their times never go back."""
+        latest = 0
+        for request in _nearly_sorted(self._parsed(lines)):
+            if request.time >= latest:
+                latest = request.time
+                yield request
+            elif latest - request.time <= _TOLERATED_DELAY:
+                yield request._replace(time=latest)
+            else:
+                self.too_late += 1
+
+    def _parsed(self, lines: Iterable[str]) -> Iterator[LoggedRequest]:
+        for number, line in enumerate(lines, start=1):
+            line = line.strip(_PADDING)
+            if not line or line[0] == "#":
+                continue
+            self.lines += 1
+            try:
+                yield self._json.read(line) if line[0] == "{" else read_common(line)
+            except Unreadable as error:
+                self.unreadable += 1
+                self._keep_example(BadLine(number, str(error), line))
+
+    def _keep_example(self, line: BadLine) -> None:
+        """The first few, and the first with each further reason."""
+        is_new = all(line.reason != each.reason for each in self.examples)
+        if is_new or len(self.examples) < _MOST_EXAMPLES:
+            self.examples.append(line)
+
+
+def _nearly_sorted(requests: Iterable[LoggedRequest]) -> Iterator[LoggedRequest]:
+    """Sorting in overlapping batches is far quicker than a heap on lines that are mostly sorted."""
+    by_time = itemgetter(0)
+    held: list[LoggedRequest] = []
+    for request in requests:
+        held.append(request)
+        if len(held) == 2 * SORTED_LINES:
+            held.sort(key=by_time)
+            yield from held[:SORTED_LINES]
+            del held[:SORTED_LINES]
+    yield from sorted(held, key=by_time)

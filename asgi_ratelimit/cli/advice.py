@@ -1,0 +1,118 @@
+"""Warnings about a policy that is valid, but unlikely to do what its author wants."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ..core.limit import CONCURRENT, Limit, spell_period
+from ..core.units import DAY, HOUR
+from ..policy.model import Limits, Policy
+from ..routing.treatment import Price, Treatment, treat
+from .wording import spell_costs
+
+_LOGIN = re.compile(
+    r"(?<![a-z])(log[-_ ]?[io]ns?|sign[-_ ]?ins?|auth|authenticate|passwords?|passwd|otp|totp"
+    r"|[2m]fa)(?![a-z])",
+    re.IGNORECASE,
+)
+_MOST_NAMED = 3
+
+
+def policy_warnings(policy: Policy) -> list[str]:
+    warnings = switch_warnings(policy)
+    logins = [
+        x for name, named in policy.limits.items() if is_login(name) for x in named.variants()
+    ]
+    for pattern, rule in policy.rules.patterns:
+        treatment = treat(policy, rule, None)
+        warnings += costs_that_never_fit(f"{rule.place} ({pattern.text})", treatment, policy)
+        if is_login(pattern.template):
+            logins += guards_of(treatment, policy)
+    return [*warnings, *bursting_logins(logins), *_forgetful_quotas(policy)]
+
+
+def switch_warnings(policy: Policy) -> list[str]:
+    if not policy.enabled:
+        return ["enabled is false, so nothing is limited"]
+    return ["shadow is true, so nothing is refused"] if policy.shadow else []
+
+
+def is_login(text: str) -> bool:
+    return bool(_LOGIN.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))
+
+
+def guards_of(treatment: Treatment, policy: Policy) -> list[Limit]:
+    """The limits that were put on this route in particular."""
+    own_plan = policy.plans[treatment.plan] if treatment.plan else ()
+    return [*own_plan, *(limit for named in treatment.limits for limit in named.variants())]
+
+
+def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
+    for limit in limits:
+        if limit.bursts:
+            yield (
+                f"{limit.name!r} seems to guard a login, but {limit.rate} can admit "
+                f"{limit.most_in_one_period:,} tries in one period; set algorithm = "
+                "'sliding_window', or 'burst 1'"
+            )
+
+
+def costs_that_never_fit(where: str, treatment: Treatment, policy: Policy) -> Iterator[str]:
+    if treatment.exempt:
+        return
+    price = Price({unit: n for unit, n in treatment.costs.items() if isinstance(n, int)})
+    if treatment.plan:
+        payers = [(f"the plan {treatment.plan!r}", policy.plans[treatment.plan])]
+    else:
+        payers = list(_plans_and_overrides(policy))
+    payers += [
+        (f"the limit {limit.name!r}", (limit,))
+        for named in treatment.limits
+        for limit in named.variants()
+    ]
+    for payer, limits in payers:
+        for limit in limits:
+            amount = (price.of_plan if limit.in_plan else price.of_route).get(limit.unit, 0)
+            if 0 < limit.capacity < amount:  # a limit of 0 refuses on purpose
+                yield (
+                    f"{where}: a cost of {spell_costs({limit.unit: amount})} can never fit "
+                    f"{payer} ({limit.rate}), which holds at most {limit.capacity:,}; lower the "
+                    "cost or raise the limit"
+                )
+
+
+def distinct_overrides(policy: Policy) -> list[tuple[list[str], Limits]]:
+    """Each override once, with the customers who have it."""
+    customers: dict[Limits, list[str]] = {}
+    for who, override in policy.overrides.items():
+        customers.setdefault(override.limits, []).append(policy.customers[who].id)
+    return [(ids, limits) for limits, ids in customers.items()]
+
+
+def some_of(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _plans_and_overrides(policy: Policy) -> Iterator[tuple[str, Limits]]:
+    for name, limits in policy.plans.items():
+        yield f"the plan {name!r}", limits
+    for customers, limits in distinct_overrides(policy):
+        yield f"the override of {some_of(customers)}", limits
+
+
+def _forgetful_quotas(policy: Policy) -> Iterator[str]:
+    kind = policy.store.url.kind
+    if kind in ("default", "memory"):
+        shortest, event, fix = HOUR, "a restart", "a 'file://' or 'redis://' store"
+    elif kind == "file":  # hosts restart less often than servers
+        shortest, event, fix = DAY + 1, "a reboot", "a 'redis://' store that persists"
+    else:
+        return
+    named = ((f"the limit {name!r}", tuple(x.variants())) for name, x in policy.limits.items())
+    for owner, limits in (*_plans_and_overrides(policy), *named):
+        for limit in limits:
+            if limit.period >= shortest and limit.count and limit.algorithm != CONCURRENT:
+                yield (
+                    f"{owner} has a quota of {limit.count}/{spell_period(limit.period)}, but "
+                    f"{event} empties this store and so refills it; use {fix}"
+                )

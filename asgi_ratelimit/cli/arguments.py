@@ -1,0 +1,55 @@
+"""The arguments that several commands share, and reading them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..core.address import parse_address
+from ..core.errors import suggest
+from ..policy.loading import PolicySource
+from ..policy.model import Policy
+from .failures import Misuse
+
+PolicyPath = Annotated[
+    str, typer.Argument(metavar="POLICY", help="A policy file: TOML, JSON or YAML.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, also for errors.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
+StoreOverride = Annotated[
+    str | None, typer.Option("--store", metavar="URL", help="In place of the policy's store.")
+]
+PrefixOverride = Annotated[
+    str | None, typer.Option("--prefix", metavar="TEXT", help="In place of the policy's prefix.")
+]
+AppName = Annotated[
+    str | None,
+    typer.Option("--app", metavar="MODULE:APP", help="Import this app and apply its marks."),
+]
+AppFolder = Annotated[
+    str, typer.Option("--app-dir", metavar="FOLDER", help="Where to import the app from.")
+]
+IsFactory = Annotated[
+    bool, typer.Option("--factory", help="APP is a function that returns the app.")
+]
+
+
+def load_policy(path: str, store: str | None = None, prefix: str | None = None) -> Policy:
+    given = {"store": store, "prefix": prefix}
+    source = PolicySource(Path(path), {k: v for k, v in given.items() if v is not None})
+    try:
+        content = source.read()
+    except ValueError as error:
+        raise Misuse(str(error)) from None
+    return source.load(content)
+
+
+def check_plan(plan: str | None, policy: Policy) -> None:
+    if plan is not None and plan not in policy.plans:
+        raise Misuse(f"--plan: unknown plan {plan!r:.60}; {suggest(plan, policy.plans)}")
+
+
+def checked_address(text: str) -> str:
+    if parsed := parse_address(text):
+        return parsed[0]
+    raise Misuse("--ip: expected one IPv4 or IPv6 address, such as 203.0.113.7")

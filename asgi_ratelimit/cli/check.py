@@ -1,0 +1,138 @@
+"""`check`: a policy's mistakes, what it can admit, and whether its store answers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from ..core.limit import BUCKETS, CONCURRENT, Limit, spell_period
+from ..core.units import SECOND, ceil_div
+from ..policy.model import Limits, Policy
+from .advice import distinct_overrides, policy_warnings, some_of
+from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, Strict, load_policy
+from .connection import try_store
+from .failures import Failure
+from .output import Cell, Remarks, conclude, print_facts, print_table, say
+from .wording import counted, limit_facts, spell_limit
+
+_REACH = {
+    "default": "one server's workers, until it restarts",
+    "memory": "one process",
+    "file": "this host, until it reboots",
+}
+
+
+def check(
+    path: PolicyPath,
+    connect: Annotated[
+        bool, typer.Option("--connect", help="Try the store, and say what it supports.")
+    ] = False,
+    strict: Strict = False,
+    store: StoreOverride = None,
+    prefix: PrefixOverride = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find every mistake in a policy, and show the most that each plan can admit."""
+    policy = load_policy(path, store, prefix)
+    remarks = Remarks(warnings=policy_warnings(policy))
+    found = None
+    if connect:
+        try:
+            found = dict(try_store(policy))
+            remarks.errors += _unsupported(policy, found)
+        except Failure as failure:
+            remarks.errors += failure.args
+    answer = {
+        "policy": policy.source,
+        "default_plan": policy.default_plan,
+        "customers": len(policy.customers),
+        "rules": len({rule for _, rule in policy.rules.patterns}),
+        "plans": [{"name": n, "limits": _bounded(limits)} for n, limits in policy.plans.items()],
+        "overrides": [
+            {"customers": ids, "limits": _bounded(limits)}
+            for ids, limits in distinct_overrides(policy)
+        ],
+        "limits": [
+            {"name": name, "plan": plan, "limits": _bounded(named.on_plan(plan))}
+            for name, named in policy.limits.items()
+            for plan in (None, *named.by_plan)
+        ],
+        "store": {
+            "url": policy.store.url.shown,
+            "prefix": policy.store.prefix,
+            "reach": _REACH.get(policy.store.url.kind, "the fleet"),
+            "found": found,
+        },
+    }
+    conclude(answer, _show, remarks, as_json=as_json, strict=strict)
+
+
+def _bounded(limits: Limits) -> list[dict[str, Any]]:
+    """A limit's bound is lower where another beside it would refuse first."""
+    described = []
+    for limit in limits:
+        others = [
+            _most_within(other, limit.period)
+            for other in limits
+            if (other.unit, other.per) == (limit.unit, limit.per)
+            and not other.shadow
+            and CONCURRENT not in (other.algorithm, limit.algorithm)
+        ]
+        most = min([limit.most_in_one_period, *others])
+        described.append(limit_facts(limit) | {"most_in_one_period": most})
+    return described
+
+
+def _most_within(limit: Limit, span: int) -> int:
+    if limit.algorithm in BUCKETS and limit.count:
+        return limit.capacity + ceil_div(limit.count * span, limit.period) - 1
+    return limit.count * ceil_div(span, limit.period)
+
+
+def _unsupported(policy: Policy, found: Mapping[str, str]) -> Iterator[str]:
+    if found.get("scripts") != "no":
+        return
+    from ..stores.hotkv.native import needs_script
+
+    for name in (*policy.plans, *policy.limits):
+        if any(map(needs_script, policy.limits_named(name))):
+            yield (
+                f"{name!r} needs a script (for refund_on, refundable, concurrent, max_wait or a "
+                "custom unit), but this server runs none; remove that setting, or use a build "
+                "with Lua"
+            )
+
+
+def _show(answer: Mapping[str, Any]) -> None:
+    sizes = (
+        counted(len(answer["plans"]), "plan"),
+        counted(len({each["name"] for each in answer["limits"]}), "named limit"),
+        counted(answer["rules"], "route rule"),
+        counted(answer["customers"], "customer"),
+    )
+    say(f"{answer['policy']} is valid: {', '.join(sizes)}")
+    for heading, section in (
+        ("Plan", "plans"),
+        ("Override", "overrides"),
+        ("Named limit", "limits"),
+    ):
+        rows = [row for each in answer[section] for row in _rows(each, answer["default_plan"])]
+        print_table((heading, "Limit", "At most", "In any"), rows)
+    store = answer["store"]
+    say("")
+    found = ((name[:1].upper() + name[1:], value) for name, value in (store["found"] or {}).items())
+    print_facts([("Store", store["url"]), ("Shared by", store["reach"]), *found])
+
+
+def _rows(owner: Mapping[str, Any], default_plan: str | None) -> Iterator[tuple[Cell, ...]]:
+    label = owner.get("name") or some_of(owner["customers"])
+    if owner.get("plan"):
+        label += f" (on {owner['plan']})"
+    elif "name" in owner and label == default_plan:
+        label += " (default)"
+    if not owner["limits"]:
+        yield label, "unlimited", None, None
+    for limit in owner["limits"]:
+        span = spell_period(round(limit["period"] * SECOND)) if limit["period"] else "moment"
+        yield label, spell_limit(limit), limit["most_in_one_period"], span
+        label = ""

@@ -1,0 +1,88 @@
+"""Reaching the store that a policy names, and never a fallback in its place."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ..core.units import SECOND
+from ..engine.engine import Engine
+from ..identity.hooks import Hooks
+from ..policy.model import Policy
+from ..runtime.clock import Clock
+from ..runtime.io import BLOCKING, run_blocking
+from ..stores.contract import StoreError
+from .failures import Failure
+
+# An operator is often further from the store than the servers are, and can wait.
+_SHORTEST_TIMEOUT = 2 * SECOND
+
+
+@contextmanager
+def live_engine(policy: Policy) -> Iterator[Engine]:
+    """An engine on the store that the app's workers use. A StoreError becomes a Failure."""
+    settings, url = policy.store, policy.store.url
+    if url.kind in ("default", "memory"):
+        owner = "one server run" if url.kind == "default" else "one process"
+        raise Failure(
+            f"{policy.source} uses {url.shown}, which belongs to {owner}, so this command cannot "
+            'reach it; name a folder, as in store = "file:///var/lib/myapp/ratelimit", and restart '
+            "the server (if the app passes store= in code, give that URL as --store)"
+        )
+    settings = replace(settings, timeout=max(settings.timeout, _SHORTEST_TIMEOUT))
+    with _reporting_faults(policy):
+        if _is_unused_folder(policy):
+            raise Failure(
+                f"no server has used {url.shown} with the prefix {settings.prefix!r} since this "
+                "host started; check the folder and the prefix, and run this on the server's host"
+            )
+        with _engine(replace(policy, store=settings, enabled=True)) as engine:
+            _describe(engine)  # a failed step would not say why it failed
+            yield engine
+
+
+def try_store(policy: Policy) -> Mapping[str, str]:
+    """What the store says that it is and supports, within the policy's own time-out."""
+    with _reporting_faults(policy):
+        if not _is_unused_folder(policy):
+            with _engine(policy) as engine:
+                return _describe(engine)
+        folder = Path(policy.store.url.path)
+        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        with TemporaryDirectory(dir=nearest) as trial:
+            settings = replace(policy.store, url=replace(policy.store.url, path=trial))
+            with _engine(replace(policy, store=settings)) as engine:
+                return _describe(engine)
+
+
+def _is_unused_folder(policy: Policy) -> bool:
+    """Opening it would create it as this user, which could lock the server's user out."""
+    if policy.store.url.kind != "file":
+        return False
+    from ..stores.file.places import named_place
+
+    return not named_place(policy.store.url.path, policy.store.prefix).path.exists()
+
+
+@contextmanager
+def _engine(policy: Policy) -> Iterator[Engine]:
+    policy = replace(policy, store=replace(policy.store, on_error="deny"))
+    engine = Engine(policy, None, Hooks(None, None, None, ()), Clock())
+    try:
+        yield engine
+    finally:
+        run_blocking(engine.close(BLOCKING))
+
+
+def _describe(engine: Engine) -> Mapping[str, str]:
+    return run_blocking(engine.start().store.describe(BLOCKING))
+
+
+@contextmanager
+def _reporting_faults(policy: Policy) -> Iterator[None]:
+    try:
+        yield
+    except (StoreError, OSError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Failure(f"cannot use {policy.store.url.shown}: {cause}") from None

@@ -1,0 +1,197 @@
+"""`explain`: how the middleware would treat one request."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from ..core.caller import AddressCaller, Caller, KeyCaller, UserCaller
+from ..core.decision import explain_refusal
+from ..core.step import Entry
+from ..core.units import NEVER
+from ..http.tab import Tab
+from ..policy.limits import HEADER_NAME
+from ..policy.model import Policy
+from ..routing.treatment import treat
+from ..runtime.log import Log
+from .advice import switch_warnings
+from .arguments import (
+    AppFolder,
+    AppName,
+    AsJson,
+    IsFactory,
+    PolicyPath,
+    PrefixOverride,
+    StoreOverride,
+    check_plan,
+    checked_address,
+    load_policy,
+)
+from .failures import Misuse
+from .output import Remarks, conclude, print_facts, print_table, say
+from .provenance import treatment_facts
+from .rehearsal import NO_MARKS, Rehearsal, origin_form
+from .user_app import import_app
+from .wording import limit_facts, spell_costs, spell_limit
+
+_UNKNOWN_KEY = (
+    "the policy does not list this API key, so the key buys nothing; if the app's lookup or "
+    "identify knows it, give their answer with --caller and --plan"
+)
+
+
+def explain(
+    path: PolicyPath,
+    method: Annotated[str, typer.Argument(metavar="METHOD", help="WS for a WebSocket.")],
+    target: Annotated[str, typer.Argument(metavar="PATH", help="With any query string.")],
+    headers: Annotated[
+        list[str] | None,
+        typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="May be repeated."),
+    ] = None,
+    ip: Annotated[
+        str, typer.Option("--ip", metavar="ADDRESS", help="The peer: the client, or a proxy.")
+    ] = "203.0.113.1",
+    user: Annotated[
+        str | None, typer.Option("--user", metavar="ID", help="The authenticated user.")
+    ] = None,
+    caller: Annotated[
+        str | None, typer.Option("--caller", metavar="ID", help="The id that a hook would give.")
+    ] = None,
+    plan: Annotated[
+        str | None, typer.Option("--plan", metavar="PLAN", help="The plan that a hook would give.")
+    ] = None,
+    app: AppName = None,
+    folder: AppFolder = ".",
+    is_factory: IsFactory = False,
+    store: StoreOverride = None,
+    prefix: PrefixOverride = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show who a request is, its rule and its charges. The store is never contacted."""
+    target = origin_form(target).partition("#")[0]
+    if not re.fullmatch(r"[A-Za-z-]+", method) or not target.startswith("/"):
+        raise Misuse("expected a method and then a path that starts with '/', as in GET /items")
+    address, lines = checked_address(ip), [_header(text) for text in headers or ()]
+    policy = load_policy(path, store, prefix)
+    check_plan(plan, policy)
+    rehearsal = Rehearsal(policy, import_app(app, folder, is_factory) if app else None)
+    tab = rehearsal.run(rehearsal.admit(method, target, address, lines, user, caller, plan))
+    found = rehearsal.run(rehearsal.identify(tab))
+
+    request, entries = tab.request, rehearsal.store.entries
+    remarks = Remarks(warnings=switch_warnings(policy) + rehearsal.warnings)
+    if request.api_key and not request._known_key:
+        remarks.notes.append(_UNKNOWN_KEY)
+    if app is None:
+        remarks.notes.append(NO_MARKS)
+    answer = {
+        "method": request.method,
+        "path": request.path,  # the query string may hold a key
+        "address": request.ip,
+        "caller": policy.who(found),
+        "known_by": _known_by(found, by_option=caller is not None),
+        **_route_facts(rehearsal, tab, found),
+        "allowed": tab.reply is None,
+        "result": _result(tab, bool(entries)),
+        "charges": [
+            limit_facts(limit) | {"who": who, "amount": amount, "fits": verdict[0] != NEVER}
+            for (limit, who, amount, _), verdict in zip(
+                entries, rehearsal.store.outcome[1], strict=True
+            )
+        ],
+        "store": policy.store.url.shown,
+        "commands": _commands(policy, entries),
+    }
+    conclude(answer, _show, remarks, as_json=as_json)
+
+
+def _header(text: str) -> tuple[bytes, bytes]:
+    name, colon, value = text.partition(":")
+    if not colon or not HEADER_NAME.fullmatch(name.strip()):
+        raise Misuse("--header: expected 'Name: value', in quotes")
+    return name.strip().lower().encode(), value.strip().encode("utf-8", "surrogateescape")
+
+
+def _known_by(caller: Caller, by_option: bool) -> str:
+    kinds = {AddressCaller: "address", UserCaller: "authenticated user", KeyCaller: "API key"}
+    return "--caller" if by_option else kinds.get(type(caller), "API key in [customers]")
+
+
+def _route_facts(rehearsal: Rehearsal, tab: Tab, caller: Caller) -> dict[str, Any]:
+    request, policy = tab.request, tab.policy
+    rule, _ = policy.rules.find(request.method, request.path) or (None, None)
+    endpoint, _ = rehearsal.endpoint_of(request) or (None, None)
+    facts = treatment_facts(treat(policy, rule, endpoint), rule, endpoint, policy)
+    if tab.price is not None:  # with what any @cost function returned
+        facts["cost"] = {unit: tab.price.of_route[unit] for unit in facts["cost"]}
+    plan = facts["plan"] or policy.plan_of(caller)
+    override = None if facts["plan"] else policy.overrides.get(policy.who(caller))
+    return {
+        "plan": plan,
+        "override": override is not None and override.plan in (plan, None),
+        "rule": rule and rule.place,
+        "match": [pattern.text for pattern, owner in policy.rules.patterns if owner is rule],
+        "endpoint": endpoint and endpoint.label,
+        **{name: facts[name] for name in ("exempt", "cost", "cost_from")},
+    }
+
+
+def _result(tab: Tab, is_charged: bool) -> str:
+    if tab.reply is not None:
+        return f"refused with {tab.reply.status}. {explain_refusal(tab.reply.decision)}"
+    if is_charged:
+        return "admitted while each budget below has room"
+    if not tab.policy.enabled:
+        return "not limited: the limiter is switched off"
+    if hasattr(tab, "treatment"):
+        return "not limited: no limit applies"
+    number = tab.request._client_address().number
+    if number is not None and tab.policy.identity.allow.holds(number):
+        return "not limited: the address is in identity.allow"
+    is_preflight = tab.request.method == "OPTIONS" and "origin" in tab.request.headers
+    return f"not limited: {'a CORS preflight' if is_preflight else 'the route is exempt'}"
+
+
+def _commands(policy: Policy, entries: Sequence[Entry]) -> list[list[str | int]]:
+    """Building a store connects to nothing, and neither does asking it for its commands."""
+    kind = policy.store.url.kind
+    if kind not in ("redis", "hotkv") or not entries:
+        return []
+    from ..stores.hotkv.store import HotKVStore
+    from ..stores.redis.store import RedisStore
+
+    store = (HotKVStore if kind == "hotkv" else RedisStore)(policy.store, Log())
+    return [list(command) for command in store.commands(entries)]
+
+
+def _show(answer: Mapping[str, Any]) -> None:
+    cost = "exempt" if answer["exempt"] else spell_costs(answer["cost"])
+    overridden = ", with the customer's override" if answer["override"] else ""
+    print_facts(
+        [
+            ("Request", f"{answer['method']} {answer['path']} from {answer['address']}"),
+            ("Caller", f"{answer['caller']} (by {answer['known_by']})"),
+            ("Plan", (answer["plan"] or "none") + overridden),
+            (
+                "Rule",
+                f"{answer['rule']}: {', '.join(answer['match'])}" if answer["rule"] else "none",
+            ),
+            ("Endpoint", answer["endpoint"]),
+            ("Cost", f"{cost} ({', '.join(answer['cost_from'])})"),
+            ("Result", answer["result"]),
+        ]
+    )
+    print_table(
+        ("Name", "Limit", "Budget of", "Charge", ""),
+        (
+            (x["name"], spell_limit(x), x["who"], x["amount"], "" if x["fits"] else "never fits")
+            for x in answer["charges"]
+        ),
+    )
+    if answer["charges"]:
+        say("")
+        say(f"Commands to {answer['store']}:{'' if answer['commands'] else ' none'}")
+    for command in answer["commands"]:
+        say("  " + shlex.join(map(str, command)))

@@ -1,0 +1,98 @@
+"""The list of commands, and turning whatever goes wrong into a message and an exit code."""
+
+import io
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from ..core.errors import ConfigError
+from ..runtime.log import logger
+from . import check, explain, hash_key, live, routes, schema, simulate
+from .failures import Failure, Misuse
+from .output import print_json, say
+from .redaction import without_passwords
+
+_NAME = "asgi-ratelimit"
+_INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+for _command in (
+    check.check,
+    routes.routes,
+    explain.explain,
+    live.peek,
+    live.reset,
+    live.stats,
+    hash_key.hash_key,
+    schema.schema,
+    simulate.simulate,
+):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(version("asgi-wsgi-ratelimit"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """See, prove and change rate limits. Exit codes: 0 fine, 1 a bad answer, 2 wrong usage."""
+
+
+def run(arguments: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # The limiter's log speaks of requests being served, and its text is not escaped.
+    silence = logging.NullHandler()
+    logger.addHandler(silence)
+    try:
+        code = typer.main.get_command(app).main(
+            arguments or ["--help"], _NAME, standalone_mode=False
+        )
+        return int(code or 0) if arguments else Misuse.exit_code
+    except Failure as failure:
+        return _fail(failure.args, failure.exit_code, arguments)
+    except ConfigError as error:
+        return _fail(error.args, Failure.exit_code, arguments)
+    except typer.Abort:
+        return _INTERRUPTED
+    except Exception as error:
+        # The class of a usage error belongs to Click or to Typer, depending on Typer's version.
+        if not hasattr(error, "format_message"):
+            raise
+        return _fail([_usage_message(error)], Misuse.exit_code, arguments)
+    finally:
+        logger.removeHandler(silence)
+
+
+def _usage_message(error: Exception) -> str:
+    message: str = error.format_message()  # type: ignore[attr-defined]
+    command = getattr(getattr(error, "ctx", None), "command_path", _NAME)
+    if "extra argument" in message:  # the message would quote it, and it is often an API key
+        message = "too many arguments; " + (
+            "send the key to standard input"
+            if command.endswith("hash-key")
+            else "put quotes around a value that has spaces"
+        )
+    return f"{message.rstrip('.')} (see '{command} --help')"
+
+
+def _fail(messages: Sequence[str], code: int, arguments: list[str]) -> int:
+    errors = [without_passwords(message) for message in messages]
+    if "--json" in arguments:
+        print_json({"ok": False, "errors": errors, "warnings": [], "notes": []})
+    else:
+        for message in errors:
+            say(message, label="error", stderr=True)
+    return code

@@ -1,0 +1,110 @@
+"""`routes`: what each route of an app costs, and the rules and marks that cannot take effect."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from ..policy.model import Policy
+from ..policy.paths import PathIndex, canonical_path
+from ..policy.routes import Pattern, Rule
+from ..routing.discovery import AppMap
+from ..routing.placement import placement_warnings
+from ..routing.validation import Served, mark_problems, rule_problems, served
+from .advice import bursting_logins, costs_that_never_fit, guards_of, is_login, switch_warnings
+from .arguments import AppFolder, AsJson, IsFactory, Strict
+from .failures import Failure
+from .output import Cell, Remarks, conclude, print_table, say
+from .provenance import treatment_facts
+from .user_app import django_order_warnings, engines_in, import_app, read_routes
+from .wording import counted, spell_costs, spell_limit
+
+
+def routes(
+    name: Annotated[str, typer.Argument(metavar="MODULE:APP", help="As given to the server.")],
+    folder: AppFolder = ".",
+    is_factory: IsFactory = False,
+    strict: Strict = False,
+    as_json: AsJson = False,
+) -> None:
+    """List an app's routes with their costs and limits, and where those came from."""
+    app = import_app(name, folder, is_factory)
+    engines = engines_in(app)
+    if not engines:
+        raise Failure(
+            f"no rate-limiting middleware was found in {name}; name the app that it wraps or was "
+            "added to, and give --factory if this is a function that builds the app"
+        )
+    policy = engines[0].policy
+    app_map = read_routes(app)
+    if app_map.table is None:
+        raise Failure(
+            f"{name} has no Starlette, FastAPI, Flask or Django router, so its routes cannot be "
+            "listed; route rules still apply, and 'explain' shows how"
+        )
+    remarks = Remarks(
+        errors=mark_problems(app_map, policy) + rule_problems(app_map, policy),
+        warnings=placement_warnings(app) + django_order_warnings(app) + switch_warnings(policy),
+    )
+    if len(engines) > 1:
+        remarks.notes.append(f"the app has {len(engines)} limiters; this is the outermost")
+    remarks.notes += _partial_rules(app_map, policy)
+    listed: dict[str, dict[str, Any]] = {}
+    for each in served(app_map, policy):
+        facts = _facts(each, policy)
+        methods = listed.setdefault(repr(facts), {"methods": [], **facts})["methods"]
+        methods.append(each.method)
+        where = f"{methods[0]} {each.template}"
+        remarks.warnings += costs_that_never_fit(where, each.treatment, policy)
+        if is_login(each.template):
+            remarks.warnings += bursting_logins(guards_of(each.treatment, policy))
+    answer = {"app": name, "policy": policy.source, "routes": list(listed.values())}
+    conclude(answer, _show, remarks, as_json=as_json, strict=strict)
+
+
+def _facts(each: Served, policy: Policy) -> dict[str, Any]:
+    return {
+        "path": each.template,
+        "endpoint": each.endpoint.label,
+        "rule": each.rule and each.rule.place,
+        "limit_by": each.treatment.deferred,
+        **treatment_facts(each.treatment, each.rule, each.endpoint, policy),
+    }
+
+
+def _partial_rules(app_map: AppMap, policy: Policy) -> Iterator[str]:
+    """A rule for `/users/admin` shows on no row, although it applies within `/users/{name}`."""
+    index: PathIndex[Served] = PathIndex()
+    shown: set[Rule | None] = set()
+    for each in served(app_map, policy):
+        index.add(canonical_path(each.template), each)
+        shown.add(each.rule)
+    for pattern, rule in policy.rules.patterns:
+        if rule not in shown and (within := _first_overlap(pattern, index)):
+            yield f"{rule.place} ({pattern.text}) applies to only some paths of {within.template}"
+
+
+def _first_overlap(pattern: Pattern, index: PathIndex[Served]) -> Served | None:
+    overlapping = index.overlapping(pattern.template)
+    return next((x for x in overlapping if x.method in (pattern.methods or {x.method})), None)
+
+
+def _show(answer: Mapping[str, Any]) -> None:
+    say(f"{answer['app']} has {counted(len(answer['routes']), 'route')}")
+    rows = [row for route in answer["routes"] for row in _rows(route)]
+    print_table(("Method", "Path", "Cost", "From", "Limits besides the caller's plan"), rows)
+
+
+def _rows(route: Mapping[str, Any]) -> Iterator[tuple[Cell, ...]]:
+    limits = [f"the plan {route['plan']} in its place ({route['rule']})"] if route["plan"] else []
+    for limit in route["limits"]:
+        name = "" if limit["inline"] else limit["name"]
+        name += f" on {limit['on_plan']}" if limit["on_plan"] else ""
+        limits.append(f"{name and name + ': '}{spell_limit(limit)} ({limit['from']})")
+    if route["limit_by"] and not route["exempt"]:
+        limits.append("charged once limit_by names the caller")
+    cost = "exempt" if route["exempt"] else spell_costs(route["cost"])
+    start = (",".join(route["methods"]), route["path"], cost, ", ".join(route["cost_from"]))
+    for text in limits or [""]:
+        yield *start, text
+        start = ("", "", "", "")

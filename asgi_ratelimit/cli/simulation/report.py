@@ -1,0 +1,125 @@
+"""The findings of a replay, as data and as tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.units import SECOND
+from ..access_log.reader import LogReader
+from ..access_log.times import spell_time
+from ..output import print_facts, print_table, say
+from ..redaction import HIDDEN, excerpt, is_listed_key
+from ..wording import limit_facts, spell_limit, spell_seconds
+from .replay import Replay
+from .timeline import ADMITTED, REFUSED, SHADOWED
+
+
+def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
+    policy, callers = replay.rehearsal.policy, replay.callers
+    return {
+        "lines": reader.lines,
+        "unreadable": reader.unreadable,
+        "out_of_order": reader.too_late,
+        "requests": replay.requests,
+        "first": spell_time(replay.first) if replay.requests else None,
+        "last": spell_time(replay.last) if replay.requests else None,
+        "admitted": replay.requests - replay.refused,
+        "refused": replay.refused,
+        "would_refuse": replay.would_refuse,
+        "not_limited": replay.not_limited,
+        "held": replay.held,
+        "longest_hold": replay.longest_hold / SECOND,
+        "callers": callers.seen,
+        "callers_refused": callers.refused,
+        "callers_are_exact": callers.is_exact,
+        "limits": _by_limit(replay),
+        "most_refused": [
+            {
+                # With Basic authentication, a key is often sent as the user's name.
+                "caller": HIDDEN if is_listed_key(who.partition("user:")[2], policy) else who,
+                "plan": record.plan,
+                "requests": callers.requests[who],
+                "refused": record.refused,
+                "would_refuse": record.would_refuse,
+                "first": spell_time(record.first),
+                "by": dict(sorted(record.by_name.items(), key=lambda x: (-x[1], x[0]))),
+            }
+            for who, record in callers.most_refused(top)
+        ],
+        "unreadable_lines": [
+            {"line": number, "reason": reason, "text": excerpt(text, policy)}
+            for number, reason, text in reader.examples
+        ],
+        "step": replay.timeline.width // SECOND,
+        "timeline": [
+            {
+                "time": spell_time(time),
+                "admitted": counts[ADMITTED] + counts[SHADOWED],
+                "refused": counts[REFUSED],
+                "would_refuse": counts[SHADOWED],
+            }
+            for time, counts in replay.timeline.steps()
+        ],
+    }
+
+
+def _by_limit(replay: Replay) -> list[dict[str, Any]]:
+    """Overrides that are spelled alike are one row."""
+    rows: dict[str, dict[str, Any]] = {}
+    for limit, checked in replay.checked_by.items():
+        facts = limit_facts(limit)
+        row = rows.setdefault(repr(facts), facts | {"requests": 0, "refused": 0})
+        row["requests"] += checked
+        row["refused"] += replay.refused_by[limit]
+    return sorted(rows.values(), key=lambda row: (-row["refused"], row["name"]))
+
+
+def show(answer: Mapping[str, Any]) -> None:
+    if answer["requests"]:
+        _show_totals(answer)
+    else:
+        say("No request was replayed")
+    print_table(
+        ("Name", "Limit", "Requests", "Refused"),
+        ((x["name"], spell_limit(x), x["requests"], x["refused"]) for x in answer["limits"]),
+    )
+    print_table(
+        ("Most refused", "Plan", "Requests", "Refused", "In shadow", "First at", "By"),
+        (
+            (
+                *(each[key] for key in ("caller", "plan", "requests", "refused")),
+                each["would_refuse"] if answer["would_refuse"] else "",
+                each["first"],
+                ", ".join(f"{name} {count:,}" for name, count in each["by"].items()),
+            )
+            for each in answer["most_refused"]
+        ),
+    )
+    if answer["unreadable_lines"]:
+        say("")
+    for each in answer["unreadable_lines"]:
+        say(f"Line {each['line']:,} was skipped: {each['reason']}")
+        say(f"  {each['text']}")
+
+
+def _show_totals(answer: Mapping[str, Any]) -> None:
+    def share(key: str) -> str:
+        return f"{answer[key]:,} ({answer[key] / answer['requests']:.1%})"
+
+    at_least = "" if answer["callers_are_exact"] else "at least "
+    unlimited = f", {answer['not_limited']:,} of them under no limit"
+    held = f"{answer['held']:,}, for up to {spell_seconds(answer['longest_hold'])}"
+    print_facts(
+        [
+            ("Requests", f"{answer['requests']:,} from {answer['first']} to {answer['last']}"),
+            ("Admitted", share("admitted") + (unlimited if answer["not_limited"] else "")),
+            ("Held", held if answer["held"] else None),
+            ("Refused", share("refused")),
+            ("Shadow would refuse", share("would_refuse") if answer["would_refuse"] else None),
+            (
+                "Callers",
+                f"{at_least}{answer['callers']:,}, of whom {at_least}"
+                f"{answer['callers_refused']:,} met a refusal",
+            ),
+            ("Plot", answer["plot"]),
+        ]
+    )

@@ -1,0 +1,101 @@
+"""Whose budgets `peek` and `reset` mean."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+
+from ..core.address import parse_address
+from ..core.caller import EVERYONE, AddressCaller, Caller, KeyCaller, short_digest
+from ..core.limit import PER_CALLER, Limit
+from ..engine.direct import Account
+from ..engine.engine import Engine
+from ..identity.per import who_for_key
+from ..policy.model import Policy
+from .arguments import check_plan, checked_address
+from .failures import Misuse
+from .hash_key import read_api_key
+from .redaction import is_listed_key
+
+
+@dataclass(frozen=True)
+class Subject:
+    # What stands in for `per`, as in a direct call.
+    key: str | Caller
+    # A KEY that the policy does not know is never repeated, since it may be an API key.
+    label: str
+    api_key: str | None = None
+
+
+def choose_subject(
+    policy: Policy, name: str, key: str | None, ip: str | None, user: str | None, by_api_key: bool
+) -> Subject:
+    if [key is not None, ip is not None, user is not None, by_api_key].count(True) != 1:
+        raise Misuse("give exactly one of KEY, --ip ADDRESS, --user ID and --api-key")
+    if "" in (key, user):
+        raise Misuse("the id is empty; is a shell variable unset?")
+    if key is not None:
+        if is_listed_key(key, policy):
+            return _owner_of(key, policy, name)
+        who = policy.who(Caller(key))
+        return Subject(key, who if who in policy.customers else "that key")
+    if by_api_key:
+        return _owner_of(read_api_key(), policy, name)
+    caller = Caller.from_user(user) if user else Caller.from_ip(checked_address(ip or ""))
+    return Subject(caller, policy.who(caller))
+
+
+def _owner_of(api_key: str, policy: Policy, name: str) -> Subject:
+    digest = sha256(api_key.encode("utf-8", "replace")).digest()
+    caller = policy.api_keys.get(digest)
+    if caller is None:
+        plan = policy.identity.api_key_plan
+        if not plan and all(limit.per != "api_key" for limit in policy.limits_named(name)):
+            raise Misuse(
+                "the policy does not list this API key; give the caller's id that the app's "
+                "lookup returns for it as KEY"
+            )
+        caller = KeyCaller(short_digest(digest), plan)
+    return Subject(caller, policy.who(caller), api_key)
+
+
+class SubjectAccount(Account):
+    """Reaches the budgets that the subject's requests are charged to."""
+
+    def __init__(self, engine: Engine, name: str, subject: Subject, plan: str | None) -> None:
+        super().__init__(engine, name, subject.key)
+        self._subject = subject
+        check_plan(plan, engine.policy)
+        named = engine.policy.limits.get(name)
+        if plan is not None:
+            if named is None:
+                raise Misuse(f"--plan is for a named limit, and {name!r} is a plan itself")
+            self._plan, self.limits = plan, named.on_plan(plan)
+        self.plan = self._plan
+
+    def who(self, limit: Limit) -> str:
+        if limit.per == "api_key" and self._subject.api_key:
+            return who_for_key(limit.per, self._subject.api_key, self._policy)
+        return super().who(limit)
+
+    def doubts(self) -> Iterator[str]:
+        """Where the subject is not the kind of thing that a limit is kept for."""
+        key = self._subject.key
+        is_address = type(key) is AddressCaller or (isinstance(key, str) and parse_address(key))
+        for limit in self.limits:
+            if limit.per == "ip" and not is_address:
+                yield f"{limit.rate} is kept for each address; give --ip to reach it"
+            elif limit.per == PER_CALLER and is_address and isinstance(key, str):
+                yield "KEY was read as a caller's id; for an anonymous caller, give --ip"
+            elif limit.per == "api_key" and not self._subject.api_key and not is_address:
+                yield f"{limit.rate} is kept for each API key; give --api-key to reach it"
+            elif limit.per not in (PER_CALLER, "ip", "all", "api_key") and (
+                len({each.per for each in self.limits}) > 1 or not isinstance(key, str)
+            ):
+                yield f"{limit.rate} is kept for each {limit.per}; give that value as KEY"
+
+
+class OnlookerAccount(SubjectAccount):
+    """Also sees the budgets that everyone shares, which one caller's reset must leave alone."""
+
+    def who(self, limit: Limit) -> str:
+        return EVERYONE if limit.per == "all" else super().who(limit)

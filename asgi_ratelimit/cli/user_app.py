@@ -1,0 +1,104 @@
+"""Importing the user's app, and finding the limiters in it."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import ConfigError, suggest
+from ..engine.engine import Engine
+from ..limiter import Limiter, engine_of
+from ..routing.discovery import AppMap
+from ..routing.placement import IS_LIMITER, inwards
+from .failures import Failure, Misuse
+
+
+def import_app(name: str, folder: str, is_factory: bool) -> Any:
+    module_name, _, attribute = name.removesuffix("()").partition(":")
+    if not attribute or module_name.endswith(".py") or not all(module_name.split(".")):
+        raise Misuse(f"expected MODULE:APP, such as 'myapp.main:app', not {name!r:.100}")
+    if (root := str(Path(folder).absolute())) not in sys.path:
+        sys.path.insert(0, root)
+    with _running_user_code(module_name):
+        module = import_module(module_name)
+    try:
+        app = attrgetter(attribute)(module)
+    except AttributeError:
+        known = (each for each in vars(module) if not each.startswith("_"))
+        raise Misuse(f"{module_name} has no {attribute!r}; {suggest(attribute, known)}") from None
+    if not callable(app):
+        raise Misuse(f"{name} is a {type(app).__name__}, not an ASGI or WSGI app")
+    if is_factory or name.endswith("()"):
+        with _running_user_code(module_name):
+            return app()
+    return app
+
+
+def read_routes(app: Any) -> AppMap:
+    with _running_user_code("the app's routes"):  # Django imports its URLconf only now
+        return AppMap.of(app)
+
+
+def engines_in(app: Any) -> list[Engine]:
+    """From the outside in."""
+    found: list[Engine] = []
+    for each in inwards(app):
+        if hasattr(type(each), IS_LIMITER):
+            found.append(each._engine)
+        for added in getattr(each, "user_middleware", ()):
+            given = (*added.args, *added.kwargs.values()) if hasattr(added.cls, IS_LIMITER) else ()
+            found += [engine_of(value) for value in given if isinstance(value, Limiter)]
+    if _django_middleware(app)[1] is not None:
+        limiter = sys.modules["django.conf"].settings.RATELIMIT_LIMITER
+        found.append(engine_of(_django_import(limiter) if isinstance(limiter, str) else limiter))
+    return list(dict.fromkeys(found))
+
+
+def django_order_warnings(app: Any) -> list[str]:
+    names, ours = _django_middleware(app)
+    if ours is None:
+        return []
+    return [
+        f"MIDDLEWARE: put {name} before {names[ours]}, or browsers may not be able to read a 429"
+        for name in names[ours + 1 :]
+        if name.endswith("CorsMiddleware")
+    ]
+
+
+def _django_middleware(app: Any) -> tuple[list[str], int | None]:
+    """The MIDDLEWARE setting, and the limiter's place in it."""
+    if not any(type(each).__module__.startswith("django.core.handlers") for each in inwards(app)):
+        return [], None
+    names = list(sys.modules["django.conf"].settings.MIDDLEWARE)
+    for position, name in enumerate(names):
+        bases = getattr(_django_import(name), "__mro__", ())
+        if any(base.__module__ == "asgi_ratelimit.django" for base in bases):
+            return names, position
+    return names, None
+
+
+def _django_import(dotted_path: str) -> Any:
+    return import_module("django.utils.module_loading").import_string(dotted_path)
+
+
+@contextmanager
+def _running_user_code(subject: str) -> Iterator[None]:
+    try:
+        with redirect_stdout(sys.stderr):  # or what it prints would spoil the JSON
+            yield
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{subject}.".startswith(f"{error.name}."):
+            raise Misuse(
+                f"there is no module {subject!r}; run this from the project's folder, or give "
+                "--app-dir"
+            ) from None
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        is_theirs = frame.filename != __file__ and not frame.filename.startswith("<")
+        place = f" ({frame.filename}, line {frame.lineno})" if is_theirs else ""
+        raise Failure(f"loading {subject} raised {type(error).__name__}: {error}{place}") from None

@@ -1,0 +1,55 @@
+"""How the commands put limits, costs and lengths of time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.limit import CONCURRENT, GCRA, PER_CALLER, Limit
+from ..core.units import BUILT_IN_UNITS, COST, SECOND
+
+
+def limit_facts(limit: Limit) -> dict[str, Any]:
+    return {
+        "name": limit.name,
+        "rate": limit.rate,
+        "algorithm": limit.algorithm,
+        "unit": limit.unit,
+        "per": limit.per,
+        "capacity": limit.capacity,
+        "period": None if limit.algorithm == CONCURRENT else limit.period / SECOND,
+        "max_wait": limit.max_wait / SECOND,
+        "shadow": limit.shadow,
+    }
+
+
+def spell_limit(facts: Mapping[str, Any]) -> str:
+    """The rate, and whatever about the limit is not the default."""
+    details = [
+        facts["unit"] not in BUILT_IN_UNITS and facts["unit"],
+        facts["algorithm"] not in (GCRA, CONCURRENT) and facts["algorithm"],
+        facts["per"] != PER_CALLER and f"per {facts['per']}",
+        facts["max_wait"] and f"waits {spell_seconds(facts['max_wait'])}",
+        facts["shadow"] and "shadow",
+    ]
+    return ", ".join([facts["rate"], *(detail for detail in details if detail)])
+
+
+def spell_costs(costs: Mapping[str, int | None]) -> str:
+    """None stands for a function of the request."""
+    return " + ".join(
+        ("varying" if amount is None else f"{amount:,}") + ("" if unit == COST else f" {unit}")
+        for unit, amount in costs.items()
+    )
+
+
+def spell_seconds(seconds: float) -> str:
+    if seconds < 60:
+        return f"{round(seconds, 3):g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = zip((days, hours, minutes, rest), ("d", "h", "min", "s"), strict=True)
+    return " ".join([f"{number} {unit}" for number, unit in parts if number][:2])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

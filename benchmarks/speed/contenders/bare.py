@@ -1,0 +1,46 @@
+"""The apps that every limiter protects, and the cheapest way for a peer to read a key."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import Scope
+
+from ..setups import Contender, Setup
+
+if TYPE_CHECKING:
+    from flask import Flask
+
+Decorator = Callable[[Any], Any]
+
+
+def starlette_app(decorate: Decorator = lambda endpoint: endpoint) -> Starlette:
+    async def home(request: Request) -> Response:
+        return PlainTextResponse("ok")
+
+    return Starlette(routes=[Route("/", decorate(home))])
+
+
+def flask_app(decorate: Decorator = lambda view: view) -> "Flask":
+    from flask import Flask
+
+    def home() -> str:
+        return "ok"
+
+    app = Flask(__name__)
+    app.get("/")(decorate(home))
+    return app
+
+
+def api_key_in(scope: Scope) -> str:
+    for name, value in scope["headers"]:
+        if name == b"x-api-key":
+            return value.decode("latin-1")
+    return "anonymous"
+
+
+def build(setup: Setup) -> Contender:
+    return Contender(starlette_app(), starlette_app(), sends_headers=False)

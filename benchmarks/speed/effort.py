@@ -1,0 +1,15 @@
+"""How long and how large a run is."""
+
+from typing import NamedTuple
+
+
+class Effort(NamedTuple):
+    rounds: int
+    batch_seconds: float
+    wrk_rounds: int
+    wrk_seconds: int
+    stored_keys: int
+
+
+FULL = Effort(rounds=21, batch_seconds=0.06, wrk_rounds=5, wrk_seconds=2, stored_keys=1_000_000)
+QUICK = Effort(rounds=3, batch_seconds=0.02, wrk_rounds=1, wrk_seconds=1, stored_keys=30_000)

@@ -1,0 +1,43 @@
+"""The peers' set-ups. All are timed in every round, and each peer is shown at its fastest.
+
+So "best set-up" is measured, not assumed. The modules in `contenders` explain the styles.
+"""
+
+from dataclasses import replace
+
+from .setups import Setup
+
+_LIMITS_STRATEGIES = ("fixed-window", "moving-window", "sliding-window-counter")
+_THROTTLED_ALGORITHMS = ("fixed_window", "gcra", "token_bucket", "leaking_bucket", "sliding_window")
+
+
+def _peer(name: str, module: str, style: str, algorithm: str) -> Setup:
+    return Setup(name, module, f"{style}, {algorithm}", style=style, algorithm=algorithm)
+
+
+def _slowapi(style: str, algorithm: str) -> Setup:
+    return _peer("slowapi", "peer_slowapi", style, algorithm)
+
+
+def _throttled(style: str) -> list[Setup]:
+    return [_peer("throttled-py", "peer_throttled", style, each) for each in _THROTTLED_ALGORITHMS]
+
+
+_RATELIMIT = Setup("asgi-ratelimit", "peer_ratelimit", "no headers")
+_SLOWAPI = [
+    _slowapi("middleware", "fixed-window"),
+    *(_slowapi("decorator", strategy) for strategy in _LIMITS_STRATEGIES),
+]
+
+IN_MEMORY = [*_SLOWAPI, _RATELIMIT, *_throttled("sync"), *_throttled("async")]
+UNDER_WRK = [setup for setup in _SLOWAPI if setup.algorithm == "fixed-window"]
+ON_FLASK = [
+    _peer("Flask-Limiter", "peer_flask_limiter", "decorator", "fixed-window"),
+    *(_peer("Flask-Limiter", "peer_flask_limiter", "default", each) for each in _LIMITS_STRATEGIES),
+]
+# asgi-ratelimit alone accepts both series of redis-py.
+ON_REDIS = [
+    *(replace(setup, older_redis_py=True) for setup in (*_SLOWAPI, *_throttled("async"))),
+    replace(_RATELIMIT, variant="no headers, older redis-py", older_redis_py=True),
+    _RATELIMIT,
+]

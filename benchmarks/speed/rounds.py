@@ -1,0 +1,72 @@
+"""Interleaving contenders, so that a change in the machine's pace falls on all alike."""
+
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+from .effort import Effort
+from .hosting import Host
+from .setups import Setup
+
+T = TypeVar("T")
+
+MICROSECONDS = 1e6
+# With many in flight, a shorter batch would be mostly its start and its end.
+_FEWEST_EACH = 16
+
+
+class Figure(NamedTuple):
+    """The median of the rounds, and the range of their middle half."""
+
+    median: float
+    low: float
+    high: float
+    samples: list[float]
+
+    @classmethod
+    def of(cls, samples: list[float]) -> Self:
+        if len(samples) == 1:
+            return cls(samples[0], samples[0], samples[0], samples)
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        return cls(median, low, high, samples)
+
+    def text(self, digits: int = 1) -> str:
+        return f"{self.median:,.{digits}f} ({self.low:,.{digits}f} to {self.high:,.{digits}f})"
+
+
+class Timing(NamedTuple):
+    setup: Setup
+    added: Figure  # microseconds a request, as is `bare`
+    bare: Figure
+    store: str  # what our limiter logged about it
+
+
+def interleaved(contenders: Sequence[T], rounds: int) -> Iterator[T]:
+    """Each contender once a round, shuffled so that none always follows the same one."""
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        yield from shuffler.sample(contenders, len(contenders))
+
+
+def batch_size(host: Host, seconds: float, at_once: int) -> int:
+    """How many requests take about `seconds`. Finding out also opens its connections."""
+    fewest = _FEWEST_EACH * at_once
+    return max(fewest, round(seconds / host.ask("admit", max(fewest, 500), at_once)))
+
+
+def time_added(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timing]:
+    """In each round, the bare app runs next to the limited one and is subtracted from it."""
+    sizes = {host: batch_size(host, effort.batch_seconds, at_once) for host in hosts}
+    added: dict[Host, list[float]] = {host: [] for host in hosts}
+    bare: dict[Host, list[float]] = {host: [] for host in hosts}
+    for host in interleaved(hosts, effort.rounds):
+        # Whichever goes first finds the processor's caches cold, so they take turns at it.
+        order = ("run_bare", "admit") if len(bare[host]) % 2 else ("admit", "run_bare")
+        took = {each: host.ask(each, sizes[host], at_once) * MICROSECONDS for each in order}
+        bare[host].append(took["run_bare"])
+        added[host].append(took["admit"] - took["run_bare"])
+    return [
+        Timing(host.setup, Figure.of(added[host]), Figure.of(bare[host]), host.ask("audit"))
+        for host in hosts
+    ]

@@ -1,0 +1,102 @@
+"""The time added to a request, ours beside the peers', on each kind of store."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tests.support.redis_servers import RedisServer
+
+from .. import lineup
+from ..effort import Effort
+from ..hosting import hosted
+from ..rounds import Timing, time_added
+from ..setups import OURS, InvalidRun, Setup
+from ..tables import Table, against
+
+
+def memory(effort: Effort) -> list[Table]:
+    ours = [Setup(OURS, "ours"), Setup(OURS, "ours", "keys from a gateway", style="gateway")]
+    with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
+        timings = time_added(hosts, effort)
+    _expect_store(timings[0], "memory", "this process")
+    return [_compare("In memory", "", timings, target=1.0)]
+
+
+def file(effort: Effort) -> list[Table]:
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        ours = [
+            Setup(OURS, "ours", "file://", store=f"file://{folder}"),
+            Setup(OURS, "ours", "multi-worker default", store=None, workers=2),
+        ]
+        with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
+            timings = time_added(hosts, effort)
+    _expect_store(timings[0], "the files in", "this host")
+    _expect_store(timings[1], "the files in", "this server")
+    note = (
+        "The peers have no such store and count in each process's memory. The default is timed "
+        "in one worker of a two-worker uvicorn, whose log confirms that it is the file store."
+    )
+    return [_compare("Shared between workers", note, timings, target=3.0)]
+
+
+def redis(effort: Effort) -> list[Table]:
+    setups = [
+        Setup(OURS, "ours", "one worker"),
+        Setup(OURS, "ours", "multi-worker", workers=2),
+        *lineup.ON_REDIS,
+    ]
+    note = (
+        "Redis is on loopback. Ours also keeps its fallback up to date: in memory with one "
+        "worker, and in the shared files with several."
+    )
+    with RedisServer("--databases", len(setups)) as server:
+        setups = [replace(each, store=f"{server.url}/{db}") for db, each in enumerate(setups)]
+        with hosted(setups) as hosts:
+            alone, together = time_added(hosts, effort), time_added(hosts, effort, at_once=64)
+        for db, setup in enumerate(setups):
+            with server.client(db=db) as client:
+                if client.dbsize() < setup.keys:
+                    raise InvalidRun(f"{setup.label} left only {client.dbsize()} keys in Redis")
+    return [
+        _compare("Redis, one at a time", note, alone, target=0.9),
+        _compare("Redis, 64 at once", "Elapsed time divided by requests.", together, target=0.35),
+    ]
+
+
+def flask(effort: Effort) -> list[Table]:
+    with hosted([Setup(OURS, "ours", style="flask"), *lineup.ON_FLASK]) as hosts:
+        return [_compare("Flask, in memory", "", time_added(hosts, effort), target=0.2)]
+
+
+def _expect_store(timing: Timing, *phrases: str) -> None:
+    if not all(phrase in timing.store for phrase in phrases):
+        raise InvalidRun(f"{timing.setup.label} is on the wrong store: {timing.store!r}")
+
+
+def _compare(title: str, note: str, timings: Sequence[Timing], target: float) -> Table:
+    ours = [timing for timing in timings if timing.setup.name == OURS]
+    best: dict[str, Timing] = {}
+    for timing in sorted(timings, key=lambda timing: timing.added.median):
+        if timing.setup.name != OURS:
+            best.setdefault(timing.setup.name, timing)
+    peers = list(best.values())
+
+    columns = ["Limiter", "µs added", "Bare app, µs", "To the fastest peer", "Target", "Result"]
+    table = Table(title, note, columns)
+    for timing in [*ours, *peers]:
+        ratio = timing.added.median / peers[0].added.median
+        judged = against(ratio, target) if timing in ours else [f"{ratio:.2f}x", "", ""]
+        table.rows.append(
+            [timing.setup.label, timing.added.text(), f"{timing.bare.median:.1f}", *judged]
+        )
+    table.measurements = [
+        {
+            "name": timing.setup.name,
+            "variant": timing.setup.variant,
+            "compared": timing in ours or timing in peers,
+            "added_us": timing.added._asdict(),
+            "bare_us": timing.bare._asdict(),
+        }
+        for timing in timings
+    ]
+    return table

@@ -1,0 +1,55 @@
+"""How a contender is described to its process, and what that process builds from it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from . import traffic
+
+OURS = "asgi_ratelimit"
+# A unit takes 43 s to come back, so every key has state whenever its next request arrives.
+# A plan such as 1,000,000/second would let a limiter forget each key between requests.
+ADMITTING_QUOTA = 2000
+
+
+class InvalidRun(Exception):
+    """A contender did not do the work, so its time would mean nothing."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    module: str  # in `contenders`
+    variant: str = ""  # for people; the fields below are what takes effect
+    store: str | None = "memory://"
+    algorithm: str = ""
+    style: str = ""  # a way of installing it, which its module defines
+    daily_quota: int = ADMITTING_QUOTA
+    scale: int = 1  # multiplies routes, customers and keys
+    workers: int = 1
+    older_redis_py: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.variant})" if self.variant else self.name
+
+    @property
+    def keys(self) -> int:
+        return traffic.KEYS * self.scale
+
+    @property
+    def on_redis(self) -> bool:
+        return (self.store or "").startswith("redis")
+
+
+@dataclass(frozen=True)
+class Contender:
+    app: Any
+    bare_app: Any
+    # Given the numbers of the keys that make them, an endless supply of scopes or environs.
+    requests: Callable[[range], Iterator[dict[str, Any]]] = traffic.scopes
+    is_wsgi: bool = False
+    sends_headers: bool = True
+    cost: int = 1
+    # Raises InvalidRun if the limiter cut a corner. Otherwise it may say which store was used.
+    audit: Callable[[], str] = str

@@ -1,0 +1,65 @@
+"""Verifying and timing one contender, inside its own process."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from itertools import islice
+from typing import Any
+
+from .calling import Batch, call_asgi, call_wsgi
+from .setups import Contender, InvalidRun, Setup
+
+_HEADERS = {"x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"}
+_OVER_THE_LIMIT = 20
+
+
+class Trial:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        module = import_module(f".contenders.{setup.module}", __package__)
+        self.contender: Contender = module.build(setup)
+        self._requests = self.contender.requests(range(setup.keys))
+        self._bare_requests = self.contender.requests(range(setup.keys))
+
+    async def verify(self) -> None:
+        """On the very limiter that will be timed, a spare key gets its quota and no more."""
+        keys, quota = self._setup.keys, self._setup.daily_quota // self.contender.cost
+        requests = self.contender.requests(range(keys, keys + 1))
+        self._expect(await self._call(self.contender.app, requests, quota), {200: quota})
+        over = await self._call(self.contender.app, requests, _OVER_THE_LIMIT)
+        # Some algorithms round one request in the client's favour.
+        if over.statuses[429] < _OVER_THE_LIMIT - 1:
+            raise InvalidRun(f"over the limit, it answered {dict(over.statuses)}")
+
+    async def admit(self, count: int, at_once: int = 1) -> float:
+        """Seconds a request, bare app included."""
+        batch = await self._call(self.contender.app, self._requests, count, at_once)
+        self._expect(batch, {200: count})
+        return batch.seconds / count
+
+    async def run_bare(self, count: int, at_once: int = 1) -> float:
+        batch = await self._call(self.contender.bare_app, self._bare_requests, count, at_once)
+        if batch.statuses != {200: count}:
+            raise InvalidRun(f"the bare app answered {dict(batch.statuses)}")
+        return batch.seconds / count
+
+    async def audit(self) -> str:
+        """After an admitting run, a key must still remember its earlier requests."""
+        if self.contender.sends_headers and self._setup.daily_quota > 1:
+            batch = await self._call(self.contender.app, self._requests, 1)
+            spent = self._setup.daily_quota - int(batch.last_headers["x-ratelimit-remaining"])
+            if spent <= self.contender.cost:
+                raise InvalidRun("keys keep no state between requests")
+        return self.contender.audit()
+
+    async def _call(
+        self, app: Any, requests: Iterator[dict[str, Any]], count: int, at_once: int = 1
+    ) -> Batch:
+        if self.contender.is_wsgi:
+            return call_wsgi(app, islice(requests, count))
+        return await call_asgi(app, islice(requests, count), at_once)
+
+    def _expect(self, batch: Batch, statuses: dict[int, int]) -> None:
+        if batch.statuses != statuses:
+            raise InvalidRun(f"expected {statuses}, but it answered {dict(batch.statuses)}")
+        if self.contender.sends_headers and not batch.last_headers.keys() >= _HEADERS:
+            raise InvalidRun(f"rate-limit headers are missing from {list(batch.last_headers)}")

@@ -82,6 +82,7 @@ def _window_edge(table: Table) -> Figure:
         f"A limit of {window_edge.LIMIT}/second, flooded from {flood.start / 1000} s",
         fontweight="bold",
     )
+    figure.get_layout_engine().set(w_pad=0.15)
     figure.supylabel("Requests admitted so far", fontsize=10)
     panels = figure.subplots(len(table.measurements), sharex=True, sharey=True)
     for axes, row in zip(panels, table.measurements, strict=True):
@@ -93,13 +94,16 @@ def _window_edge(table: Table) -> Figure:
         for reset in range(1, flood.stop // 1000 + 1):
             axes.axvline(reset, color="grey", linestyle="--", linewidth=0.8)
         axes.set_title(row["algorithm"], loc="left", color=colour, fontsize=11, fontweight="bold")
-        peaks = f"at most {row['in_tenth']} in 0.1 s, and {row['in_second']} in 1 s"
+        peaks = f"peak: {row['in_tenth']} in a tenth of a second, {row['in_second']} in a second"
         axes.set_title(peaks, loc="right", fontsize=10)
+        axes.axvspan(flood.start / 1000, flood.start / 1000 + 0.1, color="gold", alpha=0.25, lw=0)
         axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     most = max(len(row["admitted_ms"]) for row in table.measurements)
     panels[-1].set_yticks(range(0, most + 1, window_edge.LIMIT))
     panels[-1].set_ylim(0, most * 1.1)
     panels[-1].set_xlim(flood.start / 1000 - 0.2, flood.stop / 1000)
-    panels[-1].set_xlabel("Seconds (the fixed window resets at the dashed lines)")
+    panels[-1].set_xlabel(
+        "Seconds. Dashed: the fixed window resets. Yellow: the flood's first tenth of a second."
+    )
     return figure

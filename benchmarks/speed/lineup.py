@@ -1,4 +1,4 @@
-"""The peers' set-ups. All are timed in every round, and each peer is shown at its fastest.
+"""The peers' set-ups. All are timed in every run, and each peer is shown at its fastest.
 
 So "best set-up" is measured, not assumed. The modules in `contenders` explain the styles.
 """

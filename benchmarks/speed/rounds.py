@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 MICROSECONDS = 1e6
 # With many in flight, a shorter batch would be mostly its start and its end.
-_FEWEST_EACH = 16
+_FEWEST_EACH = 8
 
 
 class Figure(NamedTuple):

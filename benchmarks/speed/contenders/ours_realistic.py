@@ -5,7 +5,7 @@ we cost. So the middleware wraps a stand-in that exposes the real app as `.app`,
 does, but answers by itself. The limiter still reads and matches the real routes: if it missed
 their marks, it would admit twice the expected requests and fail verification.
 
-Styles: "simple", "realistic", and "whole", which runs FastAPI too, as a cross-check.
+The styles are "simple" and "realistic".
 """
 
 import itertools
@@ -54,8 +54,7 @@ def build(setup: Setup) -> Contender:
     policy["limits"] = {_ADDRESS_LIMIT: {"rate": f"{setup.daily_quota}/day", "per": "ip"}}
     limiter = Limiter(policy, store=setup.store)
     prefixes = [f"/v1/resource{number}" for number in range(_RESOURCES * setup.scale)]
-    api = _api(prefixes)
-    inner = api if setup.style == "whole" else StandIn(api)
+    inner = StandIn(_api(prefixes))
     return Contender(
         RateLimitMiddleware(inner, limiter),
         inner,

@@ -8,16 +8,19 @@ from tests.support.redis_servers import RedisServer
 
 from .. import lineup
 from ..effort import Effort
-from ..hosting import hosted
+from ..hosting import Host, hosted
 from ..rounds import Timing, time_added
 from ..setups import OURS, InvalidRun, Setup
 from ..tables import Table, against
+
+# Two, in case noise puts a peer's best set-up second in the heat.
+_FINALISTS_A_PEER = 2
 
 
 def memory(effort: Effort) -> list[Table]:
     ours = [Setup(OURS, "ours"), Setup(OURS, "ours", "keys from a gateway", style="gateway")]
     with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
-        timings = time_added(hosts, effort)
+        timings = _race(hosts, effort)
     _expect_store(timings[0], "memory", "this process")
     return [_compare("In memory", "", timings, target=1.0)]
 
@@ -29,7 +32,7 @@ def file(effort: Effort) -> list[Table]:
             Setup(OURS, "ours", "multi-worker default", store=None, workers=2),
         ]
         with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
-            timings = time_added(hosts, effort)
+            timings = _race(hosts, effort)
     _expect_store(timings[0], "the files in", "this host")
     _expect_store(timings[1], "the files in", "this server")
     note = (
@@ -52,7 +55,7 @@ def redis(effort: Effort) -> list[Table]:
     with RedisServer("--databases", len(setups)) as server:
         setups = [replace(each, store=f"{server.url}/{db}") for db, each in enumerate(setups)]
         with hosted(setups) as hosts:
-            alone, together = time_added(hosts, effort), time_added(hosts, effort, at_once=64)
+            alone, together = _race(hosts, effort), _race(hosts, effort, at_once=64)
         for db, setup in enumerate(setups):
             with server.client(db=db) as client:
                 if client.dbsize() < setup.keys:
@@ -65,7 +68,20 @@ def redis(effort: Effort) -> list[Table]:
 
 def flask(effort: Effort) -> list[Table]:
     with hosted([Setup(OURS, "ours", style="flask"), *lineup.ON_FLASK]) as hosts:
-        return [_compare("Flask, in memory", "", time_added(hosts, effort), target=0.2)]
+        return [_compare("Flask, in memory", "", _race(hosts, effort), target=0.2)]
+
+
+def _race(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timing]:
+    """A short heat picks each peer's fastest set-ups, and only the final is reported."""
+    peers = [host for host in hosts if host.setup.name != OURS]
+    heat = time_added(peers, effort._replace(rounds=effort.heat_rounds), at_once)
+    ranked = [timing.setup for timing in sorted(heat, key=lambda timing: timing.added.median)]
+
+    def is_finalist(setup: Setup) -> bool:
+        alike = [each for each in ranked if each.name == setup.name]
+        return setup.name == OURS or setup in alike[:_FINALISTS_A_PEER]
+
+    return time_added([host for host in hosts if is_finalist(host.setup)], effort, at_once)
 
 
 def _expect_store(timing: Timing, *phrases: str) -> None:

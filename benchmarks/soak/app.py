@@ -1,0 +1,101 @@
+"""The app under test, as `asgi` and `wsgi`. Each answer names its worker and says if degraded."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from starlette.types import Message, Receive, Scope, Send
+
+from asgi_ratelimit import (
+    Caller,
+    Decision,
+    Limiter,
+    RateLimitMiddleware,
+    Request,
+    WSGIRateLimitMiddleware,
+)
+
+from .plans import PLANS
+from .wall_clock import follow_offset
+
+logging.basicConfig(level=logging.WARNING, format="%(process)d %(levelname)s %(message)s")
+if offset_file := os.environ.get("SOAK_CLOCK_OFFSET"):
+    follow_offset(Path(offset_file))
+
+
+def identify(request: Request) -> Caller:
+    return Caller(request.headers["x-caller"], plan=request.headers["x-plan"])
+
+
+def note_degraded(request: Request | None, decision: Decision) -> None:
+    if request is not None:
+        request.raw["soak.degraded"] = decision.degraded
+
+
+limiter = Limiter(
+    {
+        "plans": PLANS,
+        "default_plan": "gcra",
+        "max_keys": int(os.environ["SOAK_MAX_KEYS"]),
+        "routes": [{"match": "/flood/{first}/{count}", "exempt": True}],
+    },
+    store=os.environ["SOAK_STORE"] or None,
+    identify=identify,
+    on_decision=note_degraded,
+)
+
+
+def flood_keys(path: str) -> Iterable[str]:
+    if not path.startswith("/flood/"):
+        return ()
+    first, count = map(int, path.split("/")[2:])
+    return (f"flood-{number}" for number in range(first, first + count))
+
+
+def evidence(raw: Any) -> list[tuple[str, str]]:
+    degraded = raw.get("soak.degraded", False)
+    return [("x-worker", str(os.getpid())), ("x-degraded", str(int(degraded)))]
+
+
+async def asgi_endpoint(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "lifespan":
+        for _ in ("startup", "shutdown"):
+            await send({"type": (await receive())["type"] + ".complete"})
+        return
+    admitted = 0
+    for key in flood_keys(scope["path"]):
+        admitted += (await limiter.acheck("flood", key)).allowed
+        await asyncio.sleep(0)  # an embedded check awaits nothing, and others want the loop
+    await send({"type": "http.response.start", "status": 200, "headers": []})
+    await send({"type": "http.response.body", "body": b"%d" % admitted})
+
+
+def wsgi_endpoint(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+    admitted = sum(limiter.check("flood", key).allowed for key in flood_keys(environ["PATH_INFO"]))
+    start_response("200 OK", [])
+    return [b"%d" % admitted]
+
+
+limited_asgi = RateLimitMiddleware(asgi_endpoint, limiter=limiter)
+limited_wsgi = WSGIRateLimitMiddleware(wsgi_endpoint, limiter=limiter)
+
+
+async def asgi(scope: Scope, receive: Receive, send: Send) -> None:
+    async def send_with_evidence(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            added = [(name.encode(), value.encode()) for name, value in evidence(scope)]
+            message = {**message, "headers": [*message["headers"], *added]}
+        await send(message)
+
+    await limited_asgi(scope, receive, send_with_evidence)
+
+
+def wsgi(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    def start_with_evidence(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
+        return start_response(status, headers + evidence(environ), *error)
+
+    return limited_wsgi(environ, start_with_evidence)

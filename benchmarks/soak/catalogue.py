@@ -1,0 +1,40 @@
+"""Every scenario by name, and the servers that it runs on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .faults import clocks, control, disk, flood, folder, outages, resharding, workers
+from .trial import Trial
+
+ASGI = "uvicorn"
+# Preloading also has the workers inherit the limiter through a fork.
+WSGI = "gunicorn-preload"
+
+
+class Scenario(NamedTuple):
+    play: Callable[[Trial], None]
+    servers: tuple[str, ...] = (ASGI, WSGI)
+    # The short form has time for one server, and not for every scenario.
+    short_server: str | None = WSGI
+    wants_small_disk: bool = False
+
+
+SCENARIOS = {
+    "workers-killed": Scenario(workers.killed),
+    "worker-stopped-in-lock": Scenario(workers.stopped_in_lock),
+    "redis-frozen": Scenario(outages.frozen, short_server=ASGI),
+    "redis-killed": Scenario(outages.killed, short_server=None),
+    "redis-back-unevenly": Scenario(outages.back_unevenly, (WSGI,)),
+    "redis-restarted-unnoticed": Scenario(outages.restarted_unnoticed, (WSGI,), None),
+    "redis-failed-over": Scenario(outages.failed_over, (ASGI,), None),
+    "cluster-resharded": Scenario(resharding.resharded, (ASGI,), None),
+    "worker-clock-stepped": Scenario(clocks.workers_stepped, (ASGI,), None),
+    "redis-clock-back": Scenario(clocks.redis_stepped_back, (WSGI,), None),
+    "redis-clock-forward": Scenario(clocks.redis_stepped_forward, (ASGI,), None),
+    "disk-full": Scenario(disk.full, wants_small_disk=True),
+    "folder-removed": Scenario(folder.removed, (ASGI,)),
+    "folder-removed-new-worker": Scenario(folder.removed_and_new_worker_first, (WSGI,), None),
+    "key-flood": Scenario(flood.flooded, (WSGI,)),
+}
+# Run only when named.
+CONTROLS = {"unshared-control": Scenario(control.unshared, (WSGI,))}

@@ -1,0 +1,91 @@
+"""Asking the server, and keeping the ledger of what it answered."""
+
+import http.client
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tests.support.web_servers import WebServer
+
+
+class Caller(NamedTuple):
+    plan: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    caller: Caller
+    sent: float
+    received: float
+    # None when the connection broke first.
+    status: int | None = None
+    worker: int | None = None
+    degraded: bool = False
+    retry_after: float = 0.0
+    reset_at: int = 0
+    body: bytes = b""
+
+    @property
+    def admitted(self) -> bool:
+        return self.status == 200
+
+    @property
+    def refused(self) -> bool:
+        return self.status == 429
+
+
+class Client:
+    def __init__(self, server: WebServer) -> None:
+        self._server = server
+        self._skipped = 0.0
+        self.ledger: list[Answer] = []
+        # Apart from the ledger, because their time is that of many checks.
+        self.floods: list[Answer] = []
+        self.workers_seen: set[int] = set()
+
+    def now(self) -> float:
+        """The time that budgets refill by."""
+        return time.monotonic() + self._skipped
+
+    def skip(self, seconds: float) -> None:
+        """Follow a store whose clock has stepped forward. No request may be in flight."""
+        self._skipped += seconds
+
+    def ask(self, caller: Caller) -> Answer:
+        answer = self._get("/", caller)
+        self.ledger.append(answer)
+        return answer
+
+    def flood(self, first: int, count: int) -> Answer:
+        """Have one worker check `count` keys. The body says how many it admitted."""
+        answer = self._get(f"/flood/{first}/{count}", Caller("flood", "flood"))
+        self.floods.append(answer)
+        return answer
+
+    def since(self, moment: float) -> list[Answer]:
+        return [answer for answer in self.ledger if answer.sent >= moment]
+
+    def _get(self, path: str, caller: Caller) -> Answer:
+        sent = self.now()
+        try:
+            status, headers, body = self._server.get(
+                path, {"X-Caller": caller.name, "X-Plan": caller.plan}
+            )
+        except (OSError, http.client.HTTPException):
+            return Answer(caller, sent, self.now())
+        # The server's own error pages name no worker.
+        worker = int(headers["X-Worker"]) if "X-Worker" in headers else None
+        if worker is not None:
+            self.workers_seen.add(worker)
+        return Answer(
+            caller,
+            sent,
+            self.now(),
+            status,
+            worker,
+            degraded=headers["X-Degraded"] == "1",
+            retry_after=int(headers.get("Retry-After-Ms", 0)) / 1000,
+            reset_at=int(headers.get("X-RateLimit-Reset", 0)),
+            body=body,
+        )

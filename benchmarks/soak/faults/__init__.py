@@ -1,0 +1,1 @@
+"""The scenarios. Each causes a fault, proves that it happened, and names the bound that applies."""

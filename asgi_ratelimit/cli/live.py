@@ -18,6 +18,7 @@ from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_p
 from .connection import live_engine
 from .failures import Misuse
 from .output import Cell, Remarks, conclude, print_table, say
+from .redaction import is_listed_key
 from .subject import OnlookerAccount, SubjectAccount, choose_subject
 from .wording import limit_facts, spell_limit, spell_seconds
 
@@ -123,6 +124,8 @@ def stats(
 
 def _load(path: str, store: str | None, prefix: str | None, name: str | None) -> Policy:
     policy = load_policy(path, store, prefix)
+    if name and name not in (*policy.plans, *policy.limits) and is_listed_key(name, policy):
+        raise Misuse("NAME is an API key; give a plan or a named limit first")
     try:
         if name is not None:
             check_name(policy, name)

@@ -1,6 +1,7 @@
 """Importing the user's app, and finding the limiters in it."""
 
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -15,6 +16,8 @@ from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
 from ..routing.placement import IS_LIMITER, inwards
 from .failures import Failure, Misuse
+
+_NOT_THE_APP = ("<", __file__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def import_app(name: str, folder: str, is_factory: bool) -> Any:
@@ -98,7 +101,7 @@ def _running_user_code(subject: str) -> Iterator[None]:
                 f"there is no module {subject!r}; run this from the project's folder, or give "
                 "--app-dir"
             ) from None
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        is_theirs = frame.filename != __file__ and not frame.filename.startswith("<")
-        place = f" ({frame.filename}, line {frame.lineno})" if is_theirs else ""
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        frame = next((x for x in frames if not x.filename.startswith(_NOT_THE_APP)), None)
+        place = f" ({frame.filename}, line {frame.lineno})" if frame else ""
         raise Failure(f"loading {subject} raised {type(error).__name__}: {error}{place}") from None

@@ -18,6 +18,8 @@ _UNAUTHORIZED = 401
 def read_common(line: str) -> LoggedRequest:
     found = _LINE.match(line)
     if found is None:
+        if line == "[" or line.startswith("[{"):
+            raise Unreadable("it starts a JSON array; give one object a line, as jq -c '.[]' does")
         raise Unreadable("it is not in the common, combined or JSON Lines format")
     start, time, request, status_text, forwarded = found.groups()
     address, user = _address_and_user(start.split())

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .record import LoggedRequest, Unreadable, split_request_line
+from .record import LoggedRequest, Unreadable, is_method, split_request_line
 from .times import read_time
 
 # Likeliest first. A dot leads into an object, or is part of the name.
@@ -30,6 +30,8 @@ FIELDS = {
     "headers": "headers request_headers request.headers",
 }
 _ABSENT = (None, "", "-")
+_SCALARS = (str, int, float)
+_OBJECTS = (dict,)
 
 _Path = tuple[str, ...]
 
@@ -39,6 +41,8 @@ class _Layout(NamedTuple):
 
     fields: list[tuple[str, list[_Path]]]
     headers: list[tuple[bytes, str]]
+    # Whether there is a field for it, even if that is empty, as it is behind a Unix socket.
+    has_address: bool
 
 
 class JsonReader:
@@ -55,12 +59,12 @@ class JsonReader:
         layout = self._layout(tuple(record))
         found: dict[str, Any] = {}
         for field, paths in layout.fields:
+            kinds = _OBJECTS if field == "headers" else _SCALARS
             for path in paths:
                 value = record
                 for key in path:
                     value = value.get(key) if type(value) is dict else None
-                is_usable = type(value) is dict if field == "headers" else _is_scalar(value)
-                if is_usable and value not in _ABSENT:
+                if type(value) in kinds and value not in _ABSENT:
                     found[field] = value
                     break
         headers = [
@@ -68,7 +72,7 @@ class JsonReader:
             for name, key in layout.headers
             if record[key] not in _ABSENT
         ]
-        return _request(found, headers, {field for field, _ in layout.fields})
+        return _request(found, headers, layout.has_address)
 
     def _find_layout(self, keys: tuple[str, ...]) -> _Layout:
         spelled = {_simplified(key): key for key in keys}
@@ -89,16 +93,19 @@ class JsonReader:
             for key in keys
             if key.lower().startswith(("http_", "x_", "x-"))
         ]
-        return _Layout(fields, headers)
+        has_address = any(len(path) == 1 for path in dict(fields).get("ip", ()))
+        return _Layout(fields, headers, has_address)
 
 
 def _request(
-    found: dict[str, Any], headers: list[tuple[bytes, bytes]], present: set[str]
+    found: dict[str, Any], headers: list[tuple[bytes, bytes]], has_address: bool
 ) -> LoggedRequest:
     if "time" not in found:
         raise _missing("time")
     if "method" in found and "path" in found:
         method, target = str(found["method"]).strip(), str(found["path"]).strip()
+        if not is_method(method):
+            raise Unreadable("its method is not an HTTP method")
     elif "request" in found:
         method, target = split_request_line(str(found["request"]))
     else:
@@ -107,7 +114,7 @@ def _request(
         lines = value if isinstance(value, list) else [value]
         headers += [(_encoded(name.lower()), _encoded(x)) for x in lines if x is not None]
     # With nothing to tell callers apart, they would all be charged to one budget.
-    if "ip" not in present and found.keys().isdisjoint(("user", "api_key", "caller")):
+    if not has_address and found.keys().isdisjoint(("ip", "user", "api_key", "caller")):
         raise _missing("ip")
     return LoggedRequest(
         read_time(found["time"]),
@@ -124,19 +131,15 @@ def _request(
 
 
 def _status(value: Any) -> int:
+    """A request whose status is unknown was still made, so it is still charged."""
     if type(value) is int:
         return value
-    if found := re.match(r"\s*([0-9]{1,3})(?![0-9])", str(value)):
-        return int(found[1])
-    raise Unreadable("its status is not a number")
+    found = re.match(r"\s*([0-9]{3})(?![0-9])", str(value))
+    return int(found[1]) if found else 0
 
 
 def _missing(field: str) -> Unreadable:
     return Unreadable(f"it has no {field}; name the field with --field {field}=NAME")
-
-
-def _is_scalar(value: Any) -> bool:
-    return type(value) in (str, int, float)
 
 
 def _simplified(name: str) -> str:

@@ -23,10 +23,14 @@ class LoggedRequest(NamedTuple):
     plan: str | None = None
 
 
+def is_method(text: str) -> bool:
+    return text.isascii() and text.replace("-", "").isalpha()
+
+
 def split_request_line(text: str) -> tuple[str, str]:
     """The method and the target of `GET /items HTTP/1.1`."""
     method, _, rest = text.strip().partition(" ")
     target = (rest.rpartition(" HTTP/")[0] or rest).strip()
-    if not target or not method.replace("-", "").isalpha():
+    if not target or not is_method(method):
         raise Unreadable("its request is not a method and a path")
     return method, target

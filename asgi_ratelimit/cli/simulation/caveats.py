@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ...core.limit import CONCURRENT
 from ...core.units import SECOND
 from ..access_log.reader import SORTED_LINES, LogReader
 from ..wording import counted
@@ -37,8 +36,8 @@ def replay_notes(replay: Replay) -> Iterator[str]:
             f"the log has {counted(replay.already_refused, 'request')} that got 429 at the time; "
             "those were replayed like any other"
         )
-    if any(limit.algorithm == CONCURRENT for limit in replay.checked_by):
-        yield "each request ends at once in a replay, so concurrent limits are never reached"
+    if replay.skipped_slots:
+        yield "concurrent limits were left out, since each request ends at once in a replay"
     if replay.without_status and any(limit.refund_on for limit in replay.checked_by):
         yield f"refund_on skipped {counted(replay.without_status, 'line')} with no status"
     if not replay.has_fractions:

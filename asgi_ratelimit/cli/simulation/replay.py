@@ -1,6 +1,7 @@
 """Putting each logged request through the gate at its logged time, and counting the results."""
 
-from collections import Counter
+import gc
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -17,9 +18,11 @@ from ...runtime.io import ASYNCIO
 from ..access_log.record import LoggedRequest
 from ..rehearsal import Headers, Rehearsal, origin_form
 from .callers import Callers
+from .slots import without_slots
 from .timeline import ADMITTED, REFUSED, SHADOWED, Timeline
 
 _TOO_MANY_REQUESTS = 429
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 
 
 class _SilentGate(Gate):
@@ -29,6 +32,7 @@ class _SilentGate(Gate):
 
 class Replay:
     def __init__(self, policy: Policy, app: Any) -> None:
+        policy, self.skipped_slots = without_slots(policy)
         policy = replace(policy, enabled=True, header_styles=frozenset())
         self.rehearsal = Rehearsal(policy, app, _SilentGate)
         self.timeline = Timeline()
@@ -36,14 +40,21 @@ class Replay:
         self.first = self.last = 0
         self.requests = self.refused = self.would_refuse = self.not_limited = 0
         self.held = self.longest_hold = 0
-        self.checked_by: Counter[Limit] = Counter()
-        self.refused_by: Counter[Limit] = Counter()
+        self.checked_by: defaultdict[Limit, int] = defaultdict(int)
+        self.refused_by: defaultdict[Limit, int] = defaultdict(int)
         # What the report needs in order to say how far it can be trusted.
         self.unknown_keys = self.already_refused = self.without_status = 0
         self.has_fractions = self.filled_the_store = False
 
     def run(self, requests: Iterable[LoggedRequest]) -> None:
-        self.rehearsal.run(self._replay(requests))
+        # A replay makes no cycles, and looking for them among the lines that are being sorted
+        # is slow. The collector still runs now and then, for an app's @cost functions.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        try:
+            self.rehearsal.run(self._replay(requests))
+        finally:
+            gc.set_threshold(*thresholds)
 
     async def _replay(self, requests: Iterable[LoggedRequest]) -> None:
         rehearsal = self.rehearsal
@@ -53,9 +64,9 @@ class Replay:
             rehearsal.clock.time = self.last = time
             if not self.requests:
                 self.first = time
-            tab = await rehearsal.admit(
-                method, origin_form(target), address, headers, user, caller, plan
-            )
+            if target[:1] != "/":
+                target = origin_form(target)
+            tab = await rehearsal.admit(method, target, address, headers, user, caller, plan)
             self._count(tab, time)
             if status == _TOO_MANY_REQUESTS:
                 self.already_refused += 1
@@ -63,7 +74,7 @@ class Replay:
                 self.without_status += 1
             if time % SECOND:
                 self.has_fractions = True
-            if tab.owes:
+            if tab.owes and any(status in limit.refund_on for limit in tab.limits):
                 tab.status = status
                 await tab.close(ASYNCIO)
 
@@ -93,7 +104,7 @@ class Replay:
         self.callers.count_request(who)
         if tab.request._known_key is None and tab.request._presented_key():
             self.unknown_keys += 1
-        if store.is_full():
+        if not self.filled_the_store and store.is_full():
             self.filled_the_store = True
         names = set()
         for entry, verdict in zip(entries, verdicts, strict=True):

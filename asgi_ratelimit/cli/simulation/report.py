@@ -69,7 +69,7 @@ def _by_limit(replay: Replay) -> list[dict[str, Any]]:
         facts = limit_facts(limit)
         row = rows.setdefault(repr(facts), facts | {"requests": 0, "refused": 0})
         row["requests"] += checked
-        row["refused"] += replay.refused_by[limit]
+        row["refused"] += replay.refused_by.get(limit, 0)
     return sorted(rows.values(), key=lambda row: (-row["refused"], row["name"]))
 
 
@@ -106,6 +106,7 @@ def _show_totals(answer: Mapping[str, Any]) -> None:
         return f"{answer[key]:,} ({answer[key] / answer['requests']:.1%})"
 
     at_least = "" if answer["callers_are_exact"] else "at least "
+    unlucky = f"{at_least}{answer['callers_refused']:,}" if answer["refused"] else "none"
     unlimited = f", {answer['not_limited']:,} of them under no limit"
     held = f"{answer['held']:,}, for up to {spell_seconds(answer['longest_hold'])}"
     print_facts(
@@ -115,11 +116,7 @@ def _show_totals(answer: Mapping[str, Any]) -> None:
             ("Held", held if answer["held"] else None),
             ("Refused", share("refused")),
             ("Shadow would refuse", share("would_refuse") if answer["would_refuse"] else None),
-            (
-                "Callers",
-                f"{at_least}{answer['callers']:,}, of whom {at_least}"
-                f"{answer['callers_refused']:,} met a refusal",
-            ),
+            ("Callers", f"{at_least}{answer['callers']:,}, of whom {unlucky} met a refusal"),
             ("Plot", answer["plot"]),
         ]
     )

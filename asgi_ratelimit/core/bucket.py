@@ -51,7 +51,7 @@ def adjust(record: bytes | None, limit: Limit, now: int, amount: int, ticket: in
 
 def cancel(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes | None:
     # With a later turn reserved, a refund would give the next caller that same turn.
-    if record and ticket != ANY_TICKET and _RECORD.unpack(record)[1] > ticket:
+    if record and ticket != ANY_TICKET and _RECORD.unpack(record)[1] > max(ticket, now):
         return None
     return adjust(record, limit, now, -amount, ticket)
 

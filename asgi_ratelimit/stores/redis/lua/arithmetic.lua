@@ -4,6 +4,7 @@
 local floor, max, min = math.floor, math.max, math.min
 local NEVER = 9007199254740991
 local LONGEST_WAIT = 3153600000000000
+local SECOND = 1000000
 local ANY_TICKET = 1
 -- The first byte of every stored value. A value with another is read as a fresh budget.
 local FORMAT = 1

@@ -1,47 +1,53 @@
 -- concurrent. Stored: format, written at, then a (ticket, end of lease) for each slot.
 
-local LEASE = 10000000
-local SUGGESTED_WAIT = 1000000
+local function slots(now)
+  local LEASE, SUGGESTED_WAIT = 10 * SECOND, SECOND
+  local S = { cannot_reserve = true, lifetime = LEASE }
 
-local function slots(budget, value, now)
-  local tickets, leases = {}, {}
-  if value and #value % 16 == 9 then
+  function S.load(s, value)
+    s.leases, s.held, s.last_ticket = {}, 0, 0
+    if not value or #value % 16 ~= 9 then return end
     local _, written_at = struct.unpack('<Bd', value)
-    budget.stepped_back = now < written_at
+    s.stepped_back = now < written_at
     for offset = 10, #value, 16 do
       local ticket, lease = struct.unpack('<dd', value, offset)
       lease = lease - max(0, written_at - now)
-      if lease > now then tickets[#tickets + 1], leases[#leases + 1] = ticket, lease end
+      if lease > now then
+        s.leases[ticket], s.held, s.last_ticket = lease, s.held + 1, max(s.last_ticket, ticket)
+      end
     end
   end
 
-  return function(op, amount, detail)
-    local free = budget.capacity - #tickets
-    if op == 'wait' then
-      return free > 0 and 0 or SUGGESTED_WAIT
-    elseif op == 'figures' then
-      return max(0, free), (#tickets > 0 or free == 0) and SUGGESTED_WAIT or 0
-    elseif op == 'value' then
-      local parts = { struct.pack('<Bd', FORMAT, now) }
-      for i = 1, #tickets do parts[i + 1] = struct.pack('<dd', tickets[i], leases[i]) end
-      return table.concat(parts), LEASE
-    elseif op == 'take' then
-      local ticket = now
-      for i = 1, #tickets do ticket = max(ticket, tickets[i] + 1) end
-      tickets[#tickets + 1], leases[#leases + 1] = ticket, now + LEASE
-      return ticket
-    end
-    for i = 1, #tickets do
-      if tickets[i] == detail then
-        if op == 'adjust' and amount >= 0 then
-          leases[i] = now + LEASE
-        else
-          table.remove(tickets, i)
-          table.remove(leases, i)
-        end
-        break
-      end
-    end
+  function S.dump(s)
+    local parts = { struct.pack('<Bd', FORMAT, now) }
+    for ticket, lease in pairs(s.leases) do parts[#parts + 1] = struct.pack('<dd', ticket, lease) end
+    return table.concat(parts)
+  end
+
+  function S.wait(s)
+    return s.held < s.capacity and 0 or SUGGESTED_WAIT
+  end
+
+  function S.figures(s)
+    return max(0, s.capacity - s.held), (s.held > 0 or s.capacity == 0) and SUGGESTED_WAIT or 0
+  end
+
+  function S.take(s)
+    local ticket = max(now, s.last_ticket + 1)
+    s.leases[ticket], s.held = now + LEASE, s.held + 1
+    return ticket
+  end
+
+  function S.cancel(s, _, ticket)
+    if s.leases[ticket] then s.leases[ticket], s.held = nil, s.held - 1 end
     return true
   end
+
+  function S.adjust(s, amount, ticket)
+    if amount < 0 then return S.cancel(s, 1, ticket) end
+    if s.leases[ticket] then s.leases[ticket] = now + LEASE end
+    return true
+  end
+
+  return S
 end

@@ -6,6 +6,7 @@ import threading
 from collections import Counter, OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..identity.hooks import Lookup, checked_caller, is_async, settled
 from ..identity.request import Request
 from ..policy.model import Policy
 from ..runtime.clock import Clock
-from ..runtime.io import IO, run_blocking, spawn
+from ..runtime.io import BLOCKING, IO, run_blocking, spawn
 from ..runtime.log import Log
 from ..stores.contract import Store
 
@@ -88,11 +89,12 @@ class Lookups:
         if flight is not mine:
             await self._refund(io, refund)
             return flight
-        work = self._fly(io, digest, request.api_key or "", mine, refund, policy)
-        if io.blocking:
-            self._threads.submit(copy_context().run, run_blocking, work)
+        fly = partial(self._fly, digest, request.api_key or "", mine, refund, policy)
+        loop = None if io.blocking else asyncio.get_running_loop()
+        if loop and self._is_async:
+            spawn(fly(io, loop))
         else:
-            spawn(work)
+            self._threads.submit(copy_context().run, run_blocking, fly(BLOCKING, loop))
         return mine
 
     async def _ration(
@@ -118,11 +120,18 @@ class Lookups:
             await io.sleep(_POLL_SECONDS)
 
     async def _fly(
-        self, io: IO, digest: bytes, key: str, flight: _Flight, refund: list[Entry], policy: Policy
+        self,
+        digest: bytes,
+        key: str,
+        flight: _Flight,
+        refund: list[Entry],
+        policy: Policy,
+        io: IO,
+        loop: asyncio.AbstractEventLoop | None,
     ) -> None:
         try:
             try:
-                caller = checked_caller("lookup", await self._call(io, key, policy))
+                caller = checked_caller("lookup", await self._call(io, loop, key, policy))
             except Exception as error:
                 self._log.failure("lookup", error, key)
             else:
@@ -138,17 +147,17 @@ class Lookups:
                     del self._flights_from[flight.address]
             flight.landed.set_result(None)
 
-    async def _call(self, io: IO, key: str, policy: Policy) -> Any:
-        if io.blocking:
-            return await settled(io, "lookup", self._lookup(key))
-        if self._is_async:
-            result = self._lookup(key)
-        else:
-            called = self._threads.submit(copy_context().run, self._lookup, key)
-            result = await asyncio.wrap_future(called)
-        # A late answer is still worth caching, but one that never comes must not hold the key.
-        async with asyncio.timeout(10 * policy.identity.lookup_timeout / SECOND):
+    async def _call(
+        self, io: IO, loop: asyncio.AbstractEventLoop | None, key: str, policy: Policy
+    ) -> Any:
+        result: Any = self._lookup(key)
+        if loop is None or not hasattr(result, "__await__"):
             return await settled(io, "lookup", result)
+        # A late answer is still worth caching, but one that never comes must not hold the key.
+        answer = asyncio.wait_for(result, 10 * policy.identity.lookup_timeout / SECOND)
+        if io.blocking:  # a plain function, such as a lambda, has returned a coroutine
+            return asyncio.run_coroutine_threadsafe(answer, loop).result()
+        return await answer
 
     def _remember(self, digest: bytes, caller: Caller | None, stale_at: int) -> None:
         answers, most = (self._misses, _MOST_MISSES) if caller is None else (self._hits, _MOST_HITS)

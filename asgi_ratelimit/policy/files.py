@@ -128,6 +128,8 @@ def _parse_yaml(text: str) -> Any:
                 raise RecursionError
         root = yaml.compose(text, loader)
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):
+            raise RecursionError from None
         # Its own message quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _syntax_error("YAML", f"{error.problem} (at line {line})", text) from None

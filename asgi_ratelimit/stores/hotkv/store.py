@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from secrets import token_hex
 from typing import Any
 
 from redis.exceptions import ResponseError
@@ -29,6 +30,7 @@ class HotKVStore(RedisStore):
         self._limiters = Limiters(self._client)
         self._licensed = True
         self._has_lua = True
+        self._gcra_suffix = ":native"
 
     def native(self, limit: Limit) -> Gcra | Named | None:
         """The native form of a limit on this server, or None if it is scripted."""
@@ -136,7 +138,7 @@ class HotKVStore(RedisStore):
 
     def _gcra_key(self, limit: Limit, who: str) -> str:
         """Apart from the script's key, so that a limit can change from one to the other."""
-        return self.key(limit, who) + ":native"
+        return self.key(limit, who) + self._gcra_suffix
 
     def _script_error(
         self, node: Node, reply: ResponseError, entries: Sequence[Entry]
@@ -185,6 +187,11 @@ class HotKVStore(RedisStore):
             except NoLicense:
                 self._lose_license()
         return await super().totals(io, limit)
+
+    async def clear(self, io: IO) -> None:
+        # GCRA state may not be a key that SCAN can find, so this process moves on to new keys.
+        self._gcra_suffix = f":native-{token_hex(4)}"
+        await super().clear(io)
 
     async def _clear_node(self, io: IO, node: Node) -> None:
         names = await node.call(io, ("RATELIMIT.LIST",))

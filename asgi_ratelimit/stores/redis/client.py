@@ -10,7 +10,7 @@ from ...runtime.chore import Chore
 from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
 from ..contract import StoreError
-from .link import Command
+from .link import WRONG_PASSWORD, Command
 from .node import Node
 from .topology import LAYOUTS
 
@@ -59,7 +59,9 @@ class Client:
 
     def reject(self, node: Node, cause: object) -> StoreError:
         """Treat a reply that decides nothing as an outage, and return the error to raise."""
-        if isinstance(cause, ResponseError):
+        if "unauthenticated" in str(cause):  # Redis's answer to a long command before AUTH
+            cause = WRONG_PASSWORD
+        elif isinstance(cause, ResponseError):
             cause = f"it answered {getattr(cause, 'status_code', None) or 'ERR'}: {cause!s:.200}"
         error = node.fail(str(cause), maybe_applied=True)
         node.outage.begin(error)

@@ -23,6 +23,8 @@ from ..contract import StoreError
 Command = tuple[str | int, ...]
 _Call = tuple[bytes, int, asyncio.Future[Any]]
 
+WRONG_PASSWORD = "authentication failed: wrong or missing password or user name in the URL"
+
 _LARGEST_BATCH = 256
 _TICKS = 10
 # A connection used this recently is not worth a system call to see if it is still open.
@@ -173,12 +175,12 @@ class LoopLink:
         """Do what the closed loop no longer can. Failing only leaves a ResourceWarning."""
         connection: Any = self._connection
         with suppress(Exception):
-            transport = connection._writer.transport
-            connection._reader = connection._writer = None
-            transport = getattr(getattr(transport, "_ssl_protocol", None), "_transport", transport)
+            writer, connection._writer = connection._writer, None
+            tls = getattr(writer.transport, "_ssl_protocol", None)
+            plain = tls._transport if tls else writer.transport
             with suppress(RuntimeError):
-                transport.abort()
-            transport._call_connection_lost(None)
+                writer.transport.abort()
+            plain._call_connection_lost(None)
 
     def _watch(self) -> None:
         self._ticks_waited = 0
@@ -204,9 +206,7 @@ class LoopLink:
 def _failure(error: BaseException, sent: bool) -> StoreError:
     if isinstance(error, AuthenticationError):
         # Refused before any command ran. The server's own text is left out, in case it quotes us.
-        return StoreError(
-            "authentication failed: wrong or missing password or user name in the URL"
-        )
+        return StoreError(WRONG_PASSWORD)
     if isinstance(error, asyncio.CancelledError | redis.TimeoutError):
         cause = "no answer within store_timeout"
     elif isinstance(error, redis.InvalidResponse):

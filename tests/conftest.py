@@ -1,0 +1,58 @@
+import logging
+
+import pytest
+
+from asgi_ratelimit import Limiter
+from asgi_ratelimit.testing import FakeClock
+from tests.support.redis_servers import RedisCluster, RedisServer
+from tests.support.sites import SITES
+from tests.support.stores import STORES, open_store
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture(scope="session")
+def shared_redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with RedisCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=STORES)
+def store(request, caplog):
+    """Each kind of store, on the fake clock. `store.limiter(policy)` builds a limiter on it."""
+    with open_store(request.param, request) as opened:
+        yield opened
+    # The fallback would otherwise let a broken store pass every test.
+    assert not [r.message for r in caplog.get_records("call") if "unavailable" in r.message]
+
+
+@pytest.fixture(params=SITES)
+def site(request):
+    """`site(limiter)` gives an app and its client, once under ASGI and once under WSGI."""
+    return SITES[request.param]
+
+
+@pytest.fixture
+def make(clock):
+    """Builds a limiter in memory on the fake clock, for tests to which the store is all one."""
+    return lambda policy, **options: Limiter(policy, store="memory://", clock=clock, **options)
+
+
+@pytest.fixture
+def logged(caplog):
+    """`logged(text)` gives the limiter's log lines that contain the text."""
+    caplog.set_level(logging.INFO, "asgi_ratelimit")
+    return lambda text="": [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "asgi_ratelimit" and text in record.getMessage()
+    ]

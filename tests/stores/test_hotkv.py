@@ -1,0 +1,196 @@
+"""The commands that go to HotKV, seen by the stand-in under both readings of what is unknown."""
+
+import asyncio
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from asgi_ratelimit import Limiter, limit
+from tests.support.hotkv_standin import CONTRARY, LIKELY, HotKVStandIn, HotKVStandInCluster
+from tests.support.sites import AsgiSite
+
+NAMED = ["sliding_window", "token_bucket", "leaky_bucket"]
+READINGS = {
+    "likely": LIKELY,
+    "contrary": CONTRARY,
+    "lenient": dataclasses.replace(CONTRARY, check_unknown_name="allow"),
+}
+
+
+@pytest.fixture(params=READINGS)
+def hotkv(request, clock):
+    with HotKVStandIn(clock=clock, readings=READINGS[request.param]) as server:
+        yield server
+    assert not server.relied_on_unknown
+
+
+def on(url, plan, **more):
+    policy = {"plans": {"p": plan}, "store_timeout": "5s", "on_store_error": "deny", **more}
+    return Limiter(policy, store=url)
+
+
+def sent(server, *words):
+    return [command for command in server.commands if command[0].upper() in words]
+
+
+def decisions(server):
+    return sent(server, "GCRA.LIMIT", "RATELIMIT.CHECK", "EVAL", "EVALSHA")
+
+
+def admitted(limiter, count, key="a"):
+    found = [limiter.check("p", key) for _ in range(count)]
+    assert not any(decision.degraded for decision in found)
+    return sum(map(bool, found))
+
+
+@pytest.mark.parametrize(
+    ("rate", "cost", "arguments"),
+    [
+        ("10/minute", 1, ["60000", "10"]),
+        ("10/minute", 3, ["60000", "10", "3"]),
+        ("1000/minute burst 200", 1, ["12000", "200"]),
+        ("7/second burst 2", 1, ["286", "2"]),
+    ],
+)
+def test_gcra_is_one_command(hotkv, rate, cost, arguments):
+    assert on(hotkv.url, rate).check("p", "a", cost)
+    assert [(c[0], c[2:]) for c in decisions(hotkv)] == [("GCRA.LIMIT", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "rate", "settings"),
+    [
+        ("sliding_window", "100/minute", "100 60000 ALGO sliding_window"),
+        ("token_bucket", "120/minute burst 10", "10 5000 ALGO token_bucket REFILL 2"),
+        ("leaky_bucket", "3/100 days", "3 8640000000 ALGO leaky_bucket DRAIN 0.000000347222222"),
+    ],
+)
+def test_a_named_limiter_is_created_once(hotkv, algorithm, rate, settings):
+    limiter = on(hotkv.url, {"rate": rate, "algorithm": algorithm}, prefix="my.app")
+    assert limiter.check("p", "a", 2)
+    [create] = sent(hotkv, "RATELIMIT.CREATE")
+    assert " ".join(create[2:]) == settings
+    before = len(hotkv.commands)
+    assert limiter.check("p", "a")
+    assert hotkv.commands[before:] == [["RATELIMIT.CHECK", create[1], "id:a", "COST", "1"]]
+
+
+@pytest.mark.parametrize("algorithm", NAMED)
+def test_many_workers_starting_at_once_create_it_once(hotkv, algorithm):
+    workers = [on(hotkv.url, {"rate": "20/day", "algorithm": algorithm}) for _ in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        assert sum(pool.map(lambda limiter: admitted(limiter, 5), workers)) == 20
+    assert len(sent(hotkv, "RATELIMIT.CREATE")) == 1
+
+
+def test_a_lost_limiter_is_created_again_and_new_numbers_start_afresh(hotkv):
+    limiter = on(hotkv.url, {"rate": "2/day", "algorithm": "token_bucket"})
+    assert admitted(limiter, 3) == 2
+    hotkv.forget_limiters()
+    assert admitted(limiter, 3) == 2
+    assert admitted(on(hotkv.url, {"rate": "3/day", "algorithm": "token_bucket"}), 5) == 3
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", *NAMED])
+def test_nothing_unknown_is_ever_sent(hotkv, algorithm):
+    limiter = on(hotkv.url, {"rate": "5/day", "algorithm": algorithm})
+    assert limiter.check("p", "a", 0)
+    assert limiter.check("p", "a", 6).retry_after is None
+    with limiter.attempt("p", "a") as attempt:
+        attempt.succeeded()
+    assert admitted(limiter, 9) == 4
+    assert limiter.stats("p")[0].allowed >= 5
+    limiter.reset("p", "a")
+    assert admitted(limiter, 9) == 5
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", *NAMED])
+def test_retry_after_is_true_however_the_server_rounds(hotkv, clock, algorithm):
+    limiter = on(hotkv.url, {"rate": "3/second", "algorithm": algorithm})
+    assert admitted(limiter, 3) == 3
+    for gap in (0, 0.0004, 0.3329):
+        clock.advance(gap)
+        while decision := limiter.check("p", "a"):
+            pass
+        assert decision.retry_after > 0
+        clock.advance(decision.retry_after)
+        assert limiter.check("p", "a")
+
+
+def test_route_limits_go_first_then_the_shortest_period_stopping_at_a_refusal(hotkv):
+    app = AsgiSite(on(hotkv.url, ["9/day", "9/hour"])).route("/x", limit("1/week"))
+    assert app.statuses(2, "/x") == [200, 429]
+    week, hour, day = "604800000", "3600000", "86400000"
+    assert [command[2] for command in decisions(hotkv)] == [week, hour, day, week]
+
+
+@pytest.mark.parametrize("algorithm", NAMED)
+def test_without_a_licence(shared_redis, logged, algorithm):
+    with HotKVStandIn(licensed=False, redis=shared_redis) as server:
+        limiter = on(server.url, {"rate": "3/day", "algorithm": algorithm}, prefix=algorithm)
+        assert admitted(limiter, 5) == 3
+        expected = "EVALSHA" if algorithm == "sliding_window" else "GCRA.LIMIT"
+        assert decisions(server)[-1][0] == expected
+        assert (len(logged("NOLICENSE")), limiter.stats("p")[0].denied) == (1, 2)
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 10])
+def test_without_a_licence_or_lua_a_window_never_admits_more(clock, count):
+    with HotKVStandIn(licensed=False, clock=clock) as server:
+        windows = [
+            {"rate": r, "algorithm": "sliding_window"} for r in (f"{count}/minute", "9999/day")
+        ]
+        limiter, times = on(server.url, windows), []
+        for second in range(150):
+            times += [second] * admitted(limiter, 6)
+            clock.advance(1)
+    assert max(sum(start <= at < start + 60 for at in times) for start in times) == count
+
+
+def test_without_lua_a_scripted_limit_is_a_clear_error_and_the_rest_work(hotkv, logged):
+    limiter = on(hotkv.url, "3/day", limits={"login": {"rate": "5/hour", "refundable": True}})
+    assert limiter.check("login", "a").degraded
+    assert logged("'login' needs a script")
+    assert admitted(limiter, 5) == 3
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])
+def test_a_server_that_is_not_hotkv(shared_redis, logged, algorithm):
+    limiter = on(f"hotkv://{shared_redis.address}", {"rate": "3/day", "algorithm": algorithm})
+    assert limiter.check("p", "a").degraded
+    assert len(logged("use 'redis://'")) == 1
+    limiter.close()
+
+
+def test_redis_urls_work_against_hotkv_by_script(shared_redis):
+    with HotKVStandIn(redis=shared_redis) as server:
+        assert (
+            admitted(on(f"redis://{server.address}", ["2/day", "9/hour"], prefix="by-script"), 4)
+            == 2
+        )
+        assert not sent(server, "GCRA.LIMIT")
+
+
+def test_tls_and_a_password():
+    with HotKVStandIn(tls=True, password="pw") as server:
+        limiter = on(f"hotkvs://:pw@{server.address}?ssl_ca_certs={server.ca_file}", "2/day")
+        assert asyncio.run(limiter.acheck("p", "a")).remaining == 1
+        assert admitted(limiter, 3) == 1
+
+
+@pytest.mark.parametrize(("algorithm", "nodes"), [("gcra", 3), ("sliding_window", 1)])
+def test_a_cluster_routes_by_key_or_by_name(algorithm, nodes):
+    with HotKVStandInCluster() as cluster:
+        limiter = on(cluster.url, {"rate": "2/day", "algorithm": algorithm})
+        assert [admitted(limiter, 3, key) for key in range(20)] == [2] * 20
+        assert sum(len(decisions(node)) > 3 for node in cluster.nodes) == nodes
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", *NAMED])
+def test_an_outage_hands_out_no_fresh_budget(hotkv, algorithm):
+    limiter = on(hotkv.url, {"rate": "5/day", "algorithm": algorithm}, on_store_error="fallback")
+    assert admitted(limiter, 3) == 3
+    hotkv.stop()
+    assert sum(bool(limiter.check("p", "a")) for _ in range(9)) == 2
+    limiter.close()

@@ -1,0 +1,193 @@
+import asyncio
+import socket
+import time
+
+import pytest
+
+from asgi_ratelimit import Limiter, RateLimitMiddleware, exempt, set_cost
+from tests.support.asgi_calls import Call, ok
+from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def on():
+    limiters = []
+
+    def build(url, plan="5/day", **settings):
+        limiters.append(Limiter({"plans": {"p": plan}, "store": url, **settings}))
+        return limiters[-1]
+
+    yield build
+    for limiter in limiters:
+        limiter.close()
+
+
+def admitted(limiter, key, count=12):
+    return sum(bool(limiter.check("p", key)) for _ in range(count))
+
+
+def recovers(limiter, key="probe"):
+    eventually(lambda: not limiter.check("p", key).degraded)
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])
+def test_frozen_stopped_and_restarted_empty(site, server, on, logged, algorithm):
+    limiter = on(server.url, {"rate": "6/day", "algorithm": algorithm})
+    app = site(limiter).route("/health", exempt)
+    assert (admitted(limiter, "spent"), app.statuses(2)) == (6, [200, 200])
+
+    server.freeze()
+    assert (app.statuses(2), app.get("/health").status) == ([200, 200], 200)
+    assert admitted(limiter, "spent") == 0
+    server.stop()
+    assert (app.get().remaining, admitted(limiter, "new", 4)) == (1, 4)
+
+    server.start()
+    recovers(limiter)
+    assert app.statuses(3) == [200, 429, 429]
+    assert (admitted(limiter, "spent"), admitted(limiter, "new")) == (0, 2)
+    assert (len(logged("is unavailable")), len(logged("is back"))) == (1, 1)
+
+
+async def test_a_frozen_server_holds_up_only_those_who_need_it(server, on):
+    limiter = on(server.url, store_timeout="1s", routes=[{"match": "/health", "exempt": True}])
+    app = RateLimitMiddleware(ok, limiter)
+    assert await Call(app) == 200
+    server.freeze()
+    stuck = [Call(app) for _ in range(300)]
+    assert await Call(app, "/health") == 200
+    assert not any(call.task.done() for call in stuck)
+    assert (await asyncio.gather(*stuck)).count(200) == 4
+    # The breaker is open, so the next answer needs no turn of the loop.
+    after = Call(app)
+    await asyncio.sleep(0)
+    assert after.task.done()
+
+
+def test_a_command_that_timed_out_is_not_sent_again(server, on):
+    limiter = on(server.url, "9/day", on_store_error="allow")
+    limiter.check("p", "a")
+    server.freeze()
+    assert limiter.check("p", "a").degraded
+    server.thaw()
+    recovers(limiter)
+    assert limiter.peek("p", "a").remaining in (7, 8)
+
+
+async def test_a_blocked_event_loop_is_not_an_outage(server, on):
+    limiter = on(server.url)
+    for _ in range(2):  # once while connecting, and once with the command on its way
+        check = asyncio.create_task(limiter.acheck("p", "a"))
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        time.sleep(0.4)
+        assert not (await check).degraded
+
+
+@pytest.mark.parametrize(
+    ("mode", "statuses"), [("fallback", [200, 429]), ("allow", [200, 200]), ("deny", [503, 503])]
+)
+def test_the_app_starts_while_the_store_is_down(site, server, on, mode, statuses):
+    server.stop()
+    limiter = on(server.url, ["1/day", {"concurrent": 1}], on_store_error=mode)
+    app = site(limiter).route("/x", handler=lambda: set_cost(2) or 200)
+    assert app.statuses(2, "/x") == statuses
+    decision = limiter.check("p", "a")
+    assert (decision.allowed, decision.degraded) == (mode != "deny", True)
+    assert limiter.stats("p")[0].keys is None
+    if mode == "deny":
+        refused = app.get()
+        assert refused.json()["type"].endswith("#temporary-reduced-capacity")
+        assert refused.headers["retry-after"] == "1"
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])
+def test_fallback_share_divides_what_was_left(server, on, algorithm):
+    limiter = on(server.url, {"rate": "20/day", "algorithm": algorithm}, fallback_share=0.25)
+    assert admitted(limiter, "a", 12) == 12
+    server.stop()
+    assert (admitted(limiter, "a"), admitted(limiter, "new")) == (2, 5)
+    assert limiter.check("p", "large", 10).retry_after == 1
+
+
+def test_refunds_and_slots_cross_an_outage(site, server, on):
+    limiter = on(server.url, [{"rate": "2/day", "refund_on": "2xx"}, {"concurrent": 1}])
+    app = site(limiter).route("/kill", handler=lambda: server.stop() or 200)
+    assert app.statuses(3) + app.statuses(4, "/kill") == [200] * 7
+
+
+def test_a_wrong_password_is_named_and_never_shown(on, logged):
+    with RedisServer("--requirepass", "right-one") as server:
+        for url in (f"redis://:wrong-one@{server.address}", server.url):
+            limiter = on(url)
+            assert limiter.check("p", "a").degraded
+        assert asyncio.run(on(f"redis://:wrong-one@{server.address}").acheck("p", "a")).degraded
+    assert len(logged("wrong or missing password")) == 3
+    assert not logged("wrong-one")
+
+
+def test_a_port_that_is_not_redis_is_named(on, logged):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        limiter = on(f"redis://127.0.0.1:{listener.getsockname()[1]}", store_timeout="5s")
+
+        async def answer_with_http():
+            check = asyncio.create_task(limiter.acheck("p", "a"))
+            connection, _ = await asyncio.to_thread(listener.accept)
+            with connection:
+                connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+                return await check
+
+        assert asyncio.run(answer_with_http()).degraded
+    assert logged("check the URL")
+
+
+def test_a_server_that_refuses_writes_is_one_outage(server, on, logged):
+    limiter = on(server.url)
+    assert admitted(limiter, "a", 3) == 3
+    server.call("CONFIG", "SET", "maxmemory", 1)
+    assert admitted(limiter, "a") == 2
+    server.call("CONFIG", "SET", "maxmemory", 0)
+    recovers(limiter)
+    assert (admitted(limiter, "a"), len(logged("OOM"))) == (0, 1)
+
+
+def test_one_dead_cluster_node_affects_only_its_keys(on, logged):
+    with RedisCluster() as cluster:
+        limiter, dead = on(cluster.url), cluster.nodes[0]
+        theirs = {n for n in range(30) if cluster.node_for(f"id:{n}") is dead}
+        assert on(dead.url).check("p", min(set(range(30)) - theirs)).degraded
+        assert logged("use 'redis+cluster://'")
+        assert not any(limiter.check("p", n).degraded for n in range(30))
+        dead.stop()
+        assert {n for n in range(30) if limiter.check("p", n).degraded} == theirs
+        # A worker that starts now, with the dead node first in its URL.
+        assert {n for n in range(30) if on(cluster.url).check("p", n).degraded} == theirs
+        dead.start()
+        cluster.wait_until_ready()
+        recovers(limiter, min(theirs))
+
+
+@pytest.mark.parametrize("kill", [True, False])
+def test_a_sentinel_failover(on, logged, kill):
+    with RedisSentinel() as sentinel:
+        limiter = on(sentinel.url)
+        assert admitted(limiter, "a", 3) == 3
+        eventually(lambda: sentinel.replica.call("KEYS", "*id:a*"))
+        sentinel.fail_over(kill=kill)
+        eventually(
+            lambda: (
+                limiter.check("p", f"new-{time.time_ns()}")
+                and sentinel.master.call("KEYS", "*new-*")
+            )
+        )
+        assert admitted(limiter, "a") == 2
+        assert not limiter.check("p", "a").degraded
+        assert on(sentinel.url + "x").check("p", "a").degraded
+    assert logged("know no service")

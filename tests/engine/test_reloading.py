@@ -1,0 +1,91 @@
+"""The file is followed by a thread on the real clock, while budgets run on the fake one."""
+
+import pytest
+
+from asgi_ratelimit import Limiter, limit
+from tests.support.stores import only_on
+from tests.support.waiting import eventually
+
+
+def text(rate, algorithm="gcra", more=""):
+    return f'reload = true\n{more}\n[plans]\np = {{ rate = "{rate}", algorithm = "{algorithm}" }}\n'
+
+
+def becomes(limiter, rate):
+    eventually(lambda: limiter.stats("p")[0].rate == rate)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "policy.toml").write_text(text("2/minute"))
+    return tmp_path / "policy.toml"
+
+
+@only_on(["memory", "file", "redis"])
+@pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])
+def test_usage_outlives_a_change_of_numbers(site, store, clock, path, algorithm):
+    path.write_text(text("2/minute", algorithm))
+    limiter = Limiter.from_file(path, store=store.url, prefix=store.prefix, clock=clock)
+    app = site(limiter)
+    assert app.statuses(3) == [200, 200, 429]
+    path.write_text(text("10/minute", algorithm))
+    becomes(limiter, "10/minute")
+    assert app.get().remaining == 7
+    path.write_text(text("1/minute", algorithm))
+    becomes(limiter, "1/minute")
+    wait = int(app.get().headers["retry-after-ms"]) / 1000
+    store.advance(wait - 0.001)
+    assert app.get().status == 429
+    store.advance(0.001)
+    assert app.get().status == 200
+    limiter.close()
+
+
+def test_a_replaced_file_and_a_swapped_link_are_followed(tmp_path, path):
+    link = tmp_path / "current.toml"
+    link.symlink_to(path)
+    limiter = Limiter.from_file(link)
+    becomes(limiter, "2/minute")
+    (tmp_path / "new").write_text(text("3/minute"))
+    (tmp_path / "new").replace(path)
+    becomes(limiter, "3/minute")
+    (tmp_path / "other.toml").write_text(text("4/minute"))
+    (tmp_path / "next").symlink_to(tmp_path / "other.toml")
+    (tmp_path / "next").replace(link)
+    becomes(limiter, "4/minute")
+
+
+def test_a_worker_that_was_idle_starts_from_the_current_file(path):
+    limiter = Limiter.from_file(path)
+    path.write_text(text("5/minute"))
+    assert limiter.check("p", "a").limit == 5
+
+
+def test_a_bad_or_missing_file_keeps_the_old_policy(path, logged):
+    limiter = Limiter.from_file(path)
+    becomes(limiter, "2/minute")
+    path.write_text(text("9/minuet"))
+    eventually(lambda: logged("did you mean 'minute'"))
+    path.unlink()
+    eventually(lambda: logged("cannot be read"))
+    assert (limiter.check("p", "a").limit, len(logged("not reloaded"))) == (2, 2)
+    path.write_text(text("9/minute", more='prefix = "other"'))
+    becomes(limiter, "9/minute")
+    assert logged("only at a restart")
+
+
+def test_a_file_that_would_break_a_mark_is_not_loaded(site, path, logged):
+    path.write_text(text("9/minute") + '[limits]\nsearch = "1/minute"')
+    app = site(Limiter.from_file(path)).route("/search", limit("search"))
+    assert app.get("/search").status == 200
+    path.write_text(text("9/minute"))
+    eventually(lambda: logged("unknown named limit 'search'"))
+    assert app.get("/search").status == 429
+
+
+def test_the_switch_can_be_turned_on_again(site, path):
+    path.write_text(text("0/minute", more="enabled = false"))
+    app = site(Limiter.from_file(path))
+    assert app.get().status == 200
+    path.write_text(text("0/minute"))
+    eventually(lambda: app.get().status == 429)

@@ -1,0 +1,125 @@
+import codecs
+import json
+
+import pytest
+
+from asgi_ratelimit import ConfigError, Limiter
+
+TEXTS = {
+    "toml": """# Café plans
+default_plan = "free"
+[plans]
+free = "${FREE_RATE:-2/minute}"
+no = [{ rate = "9/hour", algorithm = "sliding_window" }]
+[customers]
+007 = { plan = "no", override = "7/hour" }
+""",
+    "json": """{"default_plan": "free",
+"plans": {"free": "${FREE_RATE:-2/minute}",
+"no": [{"rate": "9/hour", "algorithm": "sliding_window"}]},
+"customers": {"007": {"plan": "no", "override": "7/hour"}}}""",
+    "yaml": """# Café plans
+default_plan: free
+store:
+plans:
+  free: ${FREE_RATE:-2/minute}
+  no:
+    - <<: {algorithm: Sliding-Window}
+      rate: 9/hour
+customers:
+  007: {plan: no, override: 7/hour}
+""",
+}
+SAVED_AS = {
+    "clean": lambda text: text.encode(),
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+def load(tmp_path, name, content):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Limiter.from_file(path)
+
+
+def mistake(tmp_path, name, content):
+    with pytest.raises(ConfigError) as raised:
+        load(tmp_path, name, content)
+    assert name in str(raised.value)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+@pytest.mark.parametrize("saved", SAVED_AS)
+def test_files_read_alike_however_they_were_saved(tmp_path, kind, saved):
+    limiter = load(tmp_path, f"Policy.{kind.upper()}", SAVED_AS[saved](TEXTS[kind]))
+    calls = [("free", "x"), ("no", "x"), ("no", "007")]
+    assert [limiter.check(*call).limit for call in calls] == [2, 9, 7]
+
+
+@pytest.mark.parametrize(("value", "limit"), [("5/minute", 5), ("", 2)])
+def test_a_variable_replaces_its_default_unless_empty(tmp_path, monkeypatch, value, limit):
+    monkeypatch.setenv("FREE_RATE", value)
+    assert load(tmp_path, "p.toml", TEXTS["toml"]).check("free", "x").limit == limit
+
+
+def test_variables_work_for_numbers_and_switches(monkeypatch):
+    monkeypatch.setenv("ON", " False ")
+    limiter = Limiter({"enabled": "${ON}", "max_keys": "${KEYS:-10}", "plans": {"p": "0/day"}})
+    assert limiter.check("p", "x").limit is None
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("p.toml", '[plans]\na = "1/s"\na = "2/s"', "duplicate key"),
+        ("p.json", '{"plans": {"a": "1/s", "a": "2/s"}}', "plans.a: duplicate key"),
+        ("p.yaml", "plans:\n  a: 1/s\n  a: 2/s", "plans.a: duplicate key"),
+        ("p.toml", "[plans]\na = 100/minute", "line 2"),
+        ("p.toml", "[plans]\na = \u201c1/s\u201d", "curly quotes"),
+        ("p.json", '{"plans": {"a": "1/s",}}', "line 1"),
+        ("p.yaml", "plans:\n  a: [1/s\n", "line"),
+        ("p.yaml", "plans:\n  a:\n", "plans.a: expected a rate"),
+        ("p.toml", b'[plans]\na = "caf\xe9"', "line 2 is not UTF-8"),
+        ("p.toml", "", "there are no limits"),
+        ("p.json", "[1]", "expected a table"),
+        ("p.ini", "", ".toml, .json or .yaml"),
+        ("p.json", "[" * 100_000, "nested too deeply"),
+        ("p.yaml", "[" * 100_000, "nested too deeply"),
+        ("p.yaml", "plans: &a {x: *a}", "nested too deeply"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, advice):
+    assert advice in mistake(tmp_path, name, content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(ConfigError, match=r"nowhere\.toml: cannot be read"):
+        Limiter.from_file(tmp_path / "nowhere.toml")
+
+
+def test_a_syntax_error_does_not_quote_a_key(tmp_path):
+    assert "s3cret" not in mistake(tmp_path, "p.yaml", "customers: {a: {api_keys: [s3cret}")
+
+
+def test_input_past_the_size_limits_is_refused(tmp_path):
+    with (tmp_path / "big.toml").open("wb") as file:
+        file.truncate(64 * 2**20 + 1)
+    with pytest.raises(ConfigError, match="larger than 64 MiB"):
+        Limiter.from_file(tmp_path / "big.toml")
+    rules = json.dumps({"plans": {"a": "1/s"}, "routes": [{}] * 20_001})
+    assert "more than the limit of 20,000" in mistake(tmp_path, "p.json", rules)
+
+
+def test_a_hundred_thousand_customers_and_five_thousand_rules(site):
+    customers = {f"c{n}": {"plan": "pro", "api_keys": [f"k{n}"]} for n in range(100_000)}
+    rules = [{"match": f"GET /v1/r{n}/{{id}}", "cost": n} for n in range(5_000)]
+    plans = {"free": "1/day", "pro": "10000/day"}
+    policy = {"default_plan": "free", "plans": plans, "customers": customers, "routes": rules}
+    assert site(Limiter(policy)).get("/v1/r4999/x", {"X-API-Key": "k99999"}).remaining == 5001

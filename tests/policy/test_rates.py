@@ -1,0 +1,63 @@
+import pytest
+
+from asgi_ratelimit import ConfigError, Limiter
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("100/minute", ["100/minute"]),
+        ("100/min", ["100/minute"]),
+        ("100 per minute", ["100/minute"]),
+        ("  100 /  MINUTE ", ["100/minute"]),
+        ("100\xa0requests\tper\u2009Minute", ["100/minute"]),
+        ("\uff11\uff10\uff10\uff0fminute", ["100/minute"]),
+        ("5/15m", ["5/15 minutes"]),
+        ("10 per 2 hours", ["10/2 hours"]),
+        ("1,000/day", ["1000/day"]),
+        ("1_000/Day", ["1000/day"]),
+        ("1 000 000/week", ["1000000/7 days"]),
+        ("10r/s", ["10/second"]),
+        ("3/0.5s", ["3/500ms"]),
+        ("10/second; 100/hour;", ["10/second", "100/hour"]),
+        ("1,000/day, 10/minute", ["1000/day", "10/minute"]),
+        ("10/second burst 2, 1,000/day", ["10/second burst 2", "1000/day"]),
+        ("1000/minute Burst 1,200", ["1000/minute burst 1200"]),
+        ("10/s, burst=20", ["10/second burst 20"]),
+        ("0/minute", ["0/minute"]),
+        (" Unlimited ", []),
+    ],
+)
+def test_rates_are_read_as_people_type_them(typed, meant):
+    assert [stats.rate for stats in Limiter(typed).stats("default")] == meant
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("2/minuet", "did you mean 'minute'"),
+        ("100/month", "write '30 days'"),
+        ("100/year", "write '365 days'"),
+        ("1.000/day", "not a plain whole number"),
+        ("1,00/day", "not a plain whole number"),
+        ("0.5/second", "a longer period"),
+        ("-1/second", "not a plain whole number"),
+        ("5/1.000s", "could be 1000 or 1"),
+        ("100", "has no period"),
+        ("10k/day", "write one like"),
+        ("", "is empty"),
+        ("5/0s", "whole number of milliseconds"),
+        ("5/4000 days", "longer than ten years"),
+        ("9999999999999/day", "use 'unlimited'"),
+        ("5/minute burst 0", "burst 1"),
+        ("0/minute burst 5", "never refill"),
+        ("5/minute; 9/60s", "keep the stricter"),
+        ("1" * 10**6, "longer than 200"),
+        ("limits.toml", "Limiter.from_file"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_anything_ambiguous_is_an_error_with_a_fix(typed, advice):
+    with pytest.raises(ConfigError) as raised:
+        Limiter(typed)
+    assert advice in str(raised.value)

@@ -1,0 +1,142 @@
+import asyncio
+
+import django
+import pytest
+from django.conf import settings
+from django.core.handlers.wsgi import WSGIHandler
+from django.http import HttpResponse
+from django.test import AsyncClient, Client, override_settings
+
+from asgi_ratelimit import Caller, ConfigError, Limiter
+
+PROJECT = "tests.integrations.django_project"
+POLICY = {
+    "plans": {"p": [{"rate": "100/hour", "refundable": True}, {"concurrent": 1}]},
+    "limits": {"login": "1/hour", "each": {"rate": "1/hour", "per": "path:id"}},
+    "routes": [{"match": "POST /", "cost": 20}],
+}
+BY_DOTTED_PATH = Limiter(POLICY | {"plans": {"p": "3/hour"}})
+
+
+@pytest.fixture(autouse=True)
+def project():
+    if not settings.configured:
+        settings.configure(SECRET_KEY="only for tests")
+        django.setup(set_prefix=False)
+    with override_settings(
+        ALLOWED_HOSTS=["*"],
+        ROOT_URLCONF=PROJECT,
+        MIDDLEWARE=[f"{PROJECT}.Authenticate", "asgi_ratelimit.django.RateLimitMiddleware"],
+        REST_FRAMEWORK={"UNAUTHENTICATED_USER": None, "DEFAULT_AUTHENTICATION_CLASSES": []},
+    ):
+        yield
+
+
+@pytest.fixture(params=["sync", "async"])
+def serve(request):
+    """`serve(limiter)` gives a function that makes one whole request."""
+
+    def use(limiter):
+        settings.RATELIMIT_LIMITER = limiter
+        client = Client() if request.param == "sync" else AsyncClient()
+
+        async def call_async(method, path):
+            response = await client.generic(method, path)
+            if response.streaming:
+                assert b"".join([chunk async for chunk in response]) == b"ab"
+            return response
+
+        def call(path, method="GET", user=""):
+            client.cookies["user"] = user
+            if request.param == "async":
+                return asyncio.run(call_async(method, path))
+            response = client.generic(method, path)
+            assert not response.streaming or response.getvalue() == b"ab"
+            return response
+
+        return call
+
+    return use
+
+
+def left(response):
+    return int(response["X-RateLimit-Remaining"])
+
+
+@pytest.mark.parametrize(
+    ("path", "method", "charged"),
+    [
+        ("/", "GET", 1),
+        ("/", "POST", 20),
+        ("/nowhere", "GET", 1),
+        ("/health", "GET", 0),
+        ("/function", "GET", 2),
+        ("/coroutine", "GET", 13),
+        ("/page", "POST", 4),
+        ("/page", "GET", 5),
+        ("/api/function", "GET", 6),
+        ("/api/class", "GET", 7),
+        ("/api/notes/", "GET", 8),
+        ("/api/notes/1/export/", "GET", 9),
+        ("/stream", "GET", 11),
+    ],
+)
+def test_what_each_kind_of_view_is_charged(serve, make, logged, path, method, charged):
+    call = serve(make(POLICY))
+    assert call(path, method).status_code in (200, 404)
+    assert left(call("/")) == 99 - charged
+    assert not logged("mark") and not logged("no route")
+
+
+def test_users_have_budgets_of_their_own(serve, store):
+    call = serve(limiter := store.limiter(POLICY))
+    assert [left(call("/", user=user)) for user in ("ann", "ann", "bo", "")] == [99, 98, 99, 99]
+    assert limiter.peek("p", Caller.from_user("ann")).remaining == 98
+
+
+def test_refusals_also_of_404s(serve, make, caplog):
+    call = serve(make(POLICY))
+    assert [call(f"/users/{id}").status_code for id in ("1", "01", "2")] == [200, 429, 200]
+    call = serve(make(POLICY | {"plans": {"p": "0/hour"}}))
+    assert [call(path).json()["status"] for path in ("/", "/nowhere")] == [429, 429]
+    assert not [record for record in caplog.records if "Too Many" in record.getMessage()]
+
+
+@pytest.mark.parametrize("path", ["/login", "/api/login"])
+def test_a_refusal_raised_in_a_view_is_a_429(serve, store, path):
+    call = serve(store.limiter(POLICY))
+    assert call(path).status_code == 200
+    refused = call(path)
+    assert (refused.status_code, refused.json()["violated-policies"]) == (429, ["login"])
+    assert call("/").status_code == 200
+
+
+def test_a_dropped_stream_returns_its_slot(store):
+    settings.RATELIMIT_LIMITER = store.limiter(POLICY)
+    client = Client()
+    stream = client.get("/stream")
+    next(stream.streaming_content)
+    assert client.get("/").status_code == 429
+    stream.close()
+    assert left(client.get("/")) == 88
+
+
+def test_on_refused_returns_a_django_response(serve, make):
+    policy = POLICY | {"plans": {"p": "0/hour"}}
+    answer = serve(make(policy, on_refused=lambda *_: HttpResponse("own", status=429)))("/")
+    assert (answer.content, left(answer)) == (b"own", 0)
+
+
+def test_a_bad_mark_is_logged_and_its_route_answers_503(serve, make, logged):
+    call = serve(limiter := make("9/hour"))
+    assert (call("/").status_code, call("/users/1").status_code) == (200, 503)
+    assert len(logged("unknown named limit 'each'")) == 1
+    with pytest.raises(ConfigError, match="unknown named limit 'each'"):
+        limiter.validate(WSGIHandler())
+
+
+def test_the_setting():
+    with pytest.raises(ConfigError, match="set RATELIMIT_LIMITER"):
+        Client().get("/")
+    settings.RATELIMIT_LIMITER = f"{__name__}.BY_DOTTED_PATH"
+    assert Client().get("/")["X-RateLimit-Limit"] == "3"

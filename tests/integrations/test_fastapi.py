@@ -1,0 +1,110 @@
+from typing import Annotated
+
+import pytest
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException
+from starlette.responses import StreamingResponse
+from starlette.testclient import TestClient
+
+from asgi_ratelimit import Caller, RateLimitMiddleware, cost, exempt, limit, set_cost
+from asgi_ratelimit.fastapi import document_limits, limit_by
+
+pytestmark = pytest.mark.fastapi
+
+POLICY = {
+    "default_plan": "anonymous",
+    "plans": {"anonymous": "1/hour", "pro": {"rate": "10/hour", "refundable": True}},
+    "limits": {"search": "5/minute"},
+    "identity": {"unknown_limit": "3/minute"},
+}
+ANN = {"Authorization": "ann"}
+
+
+def build(limiter, to_caller=lambda user: Caller(user, "pro")):
+    app, logins = FastAPI(), []
+    if limiter:
+        app.add_middleware(RateLimitMiddleware, limiter=limiter)
+
+    def current_user(authorization: Annotated[str, Header()] = ""):
+        logins.append(authorization)
+        if not authorization:
+            raise HTTPException(401)
+        return authorization
+
+    router = APIRouter(dependencies=[limit_by(current_user, to_caller)])
+
+    @router.post("/export")
+    @cost(4)
+    def export(user: Annotated[str, Depends(current_user)], body: dict | None = None):
+        return user
+
+    @router.get("/stream")
+    def stream():
+        set_cost(3)
+        return StreamingResponse(iter("ab"))
+
+    app.include_router(router, prefix="/v1")
+    app.get("/open")(lambda: "ok")
+    return TestClient(app), logins
+
+
+def test_the_authenticated_caller_is_charged_and_auth_runs_once(store):
+    client, logins = build(store.limiter(POLICY))
+    answers = [client.post("/v1/export", headers=ANN) for _ in range(3)]
+    assert [(a.status_code, a.headers["x-ratelimit-remaining"]) for a in answers] == [
+        (200, "6"),
+        (200, "2"),
+        (429, "2"),
+    ]
+    assert (answers[2].json()["violated-policies"], logins) == (["pro"], ["ann"] * 3)
+    # The address was never charged.
+    assert [client.get("/open").status_code for _ in range(2)] == [200, 429]
+
+
+def test_streams_get_headers_and_are_settled(store):
+    client, _ = build(store.limiter(POLICY))
+    left = [
+        client.get("/v1/stream", headers=ANN).headers["x-ratelimit-remaining"] for _ in range(2)
+    ]
+    assert left == ["9", "6"]
+
+
+def test_requests_that_never_reach_it_count_against_unknown_limit(make, clock):
+    client, logins = build(make(POLICY))
+    malformed = {"content": b"{", "headers": ANN | {"Content-Type": "application/json"}}
+    assert client.post("/v1/export", **malformed).status_code == 422
+    assert [client.post("/v1/export").status_code for _ in range(4)] == [401, 401, 429, 429]
+    assert len(logins) == 2
+    clock.advance(int(client.post("/v1/export").headers["retry-after"]))
+    assert client.post("/v1/export", headers=ANN).status_code == 200
+
+
+def test_if_to_caller_fails_the_address_is_charged(make, logged):
+    client, _ = build(make(POLICY), to_caller=lambda user: user.id)
+    assert [client.get("/v1/stream", headers=ANN).status_code for _ in range(2)] == [200, 429]
+    assert len(logged("to_caller failed")) == 1
+
+
+def test_without_the_middleware_it_says_so(logged):
+    assert build(None)[0].post("/v1/export", headers=ANN).status_code == 200
+    assert logged("does nothing without RateLimitMiddleware")
+
+
+def test_the_schema_gains_costs_and_the_429(make):
+    app, router = FastAPI(), APIRouter()
+    document_limits(app, make(POLICY | {"routes": [{"match": "/v1/files/{p:path}", "cost": 7}]}))
+    router.get("/files/{name:path}", description="A file.")(limit("search")(lambda name: None))
+    router.get("/sized")(cost(len)(lambda: None))
+    router.get("/health")(exempt(lambda: None))
+    app.include_router(router, prefix="/v1")
+    schema = TestClient(app).get("/openapi.json").json()
+    assert schema == app.openapi()
+    file, sized, health = (
+        schema["paths"][f"/v1/{p}"]["get"] for p in ("files/{name}", "sized", "health")
+    )
+    assert file["description"] == "A file.\n\n**Rate-limit cost:** 7. Also limited to 5/minute."
+    assert (file["x-ratelimit"]["cost"], sized["x-ratelimit"]["cost"]) == (7, "variable")
+    assert "X-RateLimit-Remaining" in file["responses"]["200"]["headers"]
+    assert "Retry-After" in file["responses"]["429"]["headers"]
+    reference = file["responses"]["429"]["content"]["application/problem+json"]["schema"]["$ref"]
+    assert reference.rpartition("/")[2] in schema["components"]["schemas"]
+    assert "429" not in health["responses"]

@@ -1,0 +1,66 @@
+"""What the real servers run. POLICY in the environment is the policy, as JSON or a file's path."""
+
+import json
+import os
+import time
+
+import fastapi
+import flask
+from starlette.responses import PlainTextResponse
+
+from asgi_ratelimit import Limiter, RateLimitMiddleware, WSGIRateLimitMiddleware, exempt, limit
+
+observers = []
+if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+    from asgi_ratelimit.prometheus import Metrics
+
+    observers.append(Metrics())
+
+if os.environ["POLICY"].startswith("{"):
+    limiter = Limiter(json.loads(os.environ["POLICY"]), on_decision=observers)
+else:
+    limiter = Limiter.from_file(os.environ["POLICY"])
+# Two limiters that only their place in this file tells apart.
+first, second = (Limiter("5/day") for _ in range(2))
+# In a master that preloads the app, this opens the store before the workers are forked.
+first.check("default", "start-up")
+
+asgi = fastapi.FastAPI()
+asgi.add_middleware(RateLimitMiddleware, limiter=limiter)
+wsgi = flask.Flask(__name__)
+wsgi.wsgi_app = WSGIRateLimitMiddleware(wsgi.wsgi_app, limiter=limiter)
+
+
+def route(path):
+    def add(view):
+        asgi.get(path, response_class=PlainTextResponse)(view)
+        return wsgi.get(path)(view)
+
+    return add
+
+
+@route("/")
+def worker():
+    return str(os.getpid())
+
+
+@route("/twins")
+@exempt
+def twins():
+    return " ".join(str(int(each.check("default", "a").allowed)) for each in (first, second))
+
+
+@route("/hold")
+def hold():
+    print(f"holding in {os.getpid()}", flush=True)
+    time.sleep(60)
+
+
+if os.environ.get("BAD_MARK"):
+    limit("nope")(worker)
+
+
+@asgi.websocket("/feed")
+async def feed(websocket: fastapi.WebSocket):
+    await websocket.accept()
+    await websocket.close()

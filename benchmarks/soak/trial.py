@@ -39,6 +39,8 @@ class Trial:
         # Requests that the fault may leave unanswered, and ones that it may charge twice.
         self.may_cut_off = self.may_charge_twice = 0
         self.evidence = ""
+        # uvicorn replaces a worker that ignores its ping for this long, and none meanwhile.
+        self.ping_seconds = 5
         self._server_kind = server_kind
         self._cast: list[tuple[Caller, str, str]] = []
         self._latest_cast = self._cast
@@ -60,8 +62,9 @@ class Trial:
                     "TMPDIR": self.folder,
                     **(environment or {}),
                 },
-                # Or uvicorn would replace a worker that a scenario has stopped.
-                args=("--timeout-worker-healthcheck", 60) if kind == "uvicorn" else (),
+                args=("--timeout-worker-healthcheck", self.ping_seconds)
+                if kind == "uvicorn"
+                else (),
             )
         )
         self.client = Client(self.server)

@@ -8,7 +8,7 @@ from ..proof import require
 from ..trial import Trial
 
 _KEYS_AT_ONCE = 2500
-_MOST_SECONDS = 420
+_MOST_SECONDS = 450
 # Besides budgets, the database has a few records of counters.
 _MOST_COUNTERS = 16
 

@@ -29,6 +29,7 @@ def removed(trial: Trial) -> None:
 
 
 def removed_and_new_worker_first(trial: Trial) -> None:
+    """For gunicorn: uvicorn replaces nobody while it waits for a stopped worker."""
     store = trial.folder / "store"
     trial.serve(store.as_uri())
     trial.spend_before()

@@ -44,6 +44,7 @@ def killed(trial: Trial) -> None:
 
 
 def stopped_in_lock(trial: Trial) -> None:
+    trial.ping_seconds = 60
     trial.serve("")
     trial.spend_before()
     trial.bound = bounds.what_was_left_per_worker(trial.client.now())

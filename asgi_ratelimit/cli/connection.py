@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..core.limit import Limit
+from ..core.step import CHARGE
 from ..core.units import SECOND
 from ..engine.engine import Engine
 from ..identity.hooks import Hooks
@@ -47,7 +49,9 @@ def try_store(policy: Policy) -> Mapping[str, str]:
     with _reporting_faults(policy):
         if not _is_unused_folder(policy):
             with _engine(policy) as engine:
-                return _describe(engine)
+                found = _describe(engine)
+                _try_a_charge(engine)
+                return found
         folder = Path(policy.store.url.path)
         nearest = next(each for each in (folder, *folder.parents) if each.exists())
         with TemporaryDirectory(dir=nearest) as trial:
@@ -77,6 +81,17 @@ def _engine(policy: Policy) -> Iterator[Engine]:
 
 def _describe(engine: Engine) -> Mapping[str, str]:
     return run_blocking(engine.start().store.describe(BLOCKING))
+
+
+def _try_a_charge(engine: Engine) -> None:
+    """A server may answer and still refuse writes. This budget is nobody's, and soon expires."""
+    entry = (Limit("connection test", 1, SECOND, 1), "nobody", 1, 0)
+    _, _, failed = run_blocking(engine.start().store.step(BLOCKING, CHARGE, [entry]))
+    if failed:
+        raise StoreError(
+            "it answers, but would not take a charge; check that it is not a replica, out of "
+            "memory or read-only for this user"
+        )
 
 
 @contextmanager

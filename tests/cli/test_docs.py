@@ -1,0 +1,60 @@
+"""Runs the commands that docs/cli.md shows, and compares their output with the page's."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SHOWN_REDIS = "redis://127.0.0.1:6379"
+BLOCKS = re.findall(r"```console\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.DOTALL)
+# What differs from run to run: a server's version, the script's digest and the time left.
+VARYING = re.compile(r"(Redis|Valkey) [\d.]+|EVALSHA \w+|(in \d+ min( \d+ s)? *)+|request +Full")
+WRONG_LOGINS = """
+from starlette.testclient import TestClient
+from examples.fastapi_app import main
+
+main.accounts.password_is_right = lambda email, password: False  # hashing them would be slow
+with TestClient(main.app, client=("203.0.113.66", 1)) as client:
+    for n in range(23):
+        client.post("/login", json={"email": f"{n}@example.com", "password": "guess"})
+"""
+
+
+def commands_in(block):
+    return [tuple(part.split("\n", 1)) for part in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]]
+
+
+def outputs_of(block, folder, redis_url):
+    (folder / "examples").symlink_to(ROOT / "examples")
+    environment = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "HOME": os.environ.get("HOME", str(folder)),
+        "NOTES_DATABASE": str(folder / "accounts.sqlite3"),
+    }
+    options = {"cwd": folder, "env": environment, "text": True, "capture_output": True}
+    if " peek " in block:
+        environment["RATELIMIT_STORE"] = f"file://{folder}/store"
+        subprocess.run([sys.executable, "-c", WRONG_LOGINS], check=True, **options)
+    for command, _ in commands_in(block):
+        done = subprocess.run(
+            command.replace(SHOWN_REDIS, redis_url), shell=True, check=True, **options
+        )
+        assert "Traceback" not in done.stderr
+        yield done.stdout.replace(redis_url, SHOWN_REDIS)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=lambda x: re.search(r"ratelimit (\S+)", x)[1])
+def test_the_page_shows_real_output(block, tmp_path, request):
+    redis_url = request.getfixturevalue("cli_redis").url if SHOWN_REDIS in block else SHOWN_REDIS
+    real = [VARYING.sub("", text).strip() for text in outputs_of(block, tmp_path, redis_url)]
+    assert real == [VARYING.sub("", shown).strip() for _, shown in commands_in(block)]
+
+
+def test_the_page_shows_every_command(cli):
+    listed = set(re.findall(r"^\W ([a-z-]+)  ", cli("--help").out, re.MULTILINE)) - {"--help"}
+    shown = set(re.findall(r"asgi-ratelimit ([a-z-]+)", "".join(BLOCKS)))
+    assert shown == listed - {"--version"}

@@ -10,10 +10,11 @@ from struct import Struct
 from .limit import Limit
 from .record import how_spent
 from .step import ANY_TICKET, Verdict
-from .units import LONGEST_WAIT, NEVER
+from .units import LONGEST_WAIT, NEVER, ceil_div
 
 # the common head, count when written, slack
 _RECORD = Struct("<Bqqqq")
+_pack, _unpack = _RECORD.pack, _RECORD.unpack
 _DEEPEST_DEBT = 10**15
 
 
@@ -22,26 +23,26 @@ def charge(
 ) -> tuple[Verdict, bytes | None]:
     count, period, capacity = limit.count, limit.period, limit.capacity
     level, drain = _read(record, count, now) if record else (0, count)
-    needed = amount or 1
-    excess = level + (needed - capacity) * period
-    wait = 0 if excess <= 0 else NEVER if needed > capacity else -(-excess // drain)
+    wait = 0
+    remaining = capacity + -level // period
+    if remaining < amount or remaining < 1:
+        needed = amount or 1
+        excess = level - (capacity - needed) * period
+        wait = NEVER if needed > capacity else ceil_div(excess, drain)
     if wait > patience:
-        reset_after = level and -(-level // drain)
-        return (wait, max(0, capacity + -level // period), reset_after, 0), None
+        return (wait, max(0, remaining), level and ceil_div(level, drain), 0), None
 
-    reserved = wait or delay
-    if reserved:
+    ticket = ANY_TICKET
+    if wait or delay:
         # Spent at the turn, so it may not drain before then.
         level = min(max(level, max(wait, delay) * count), LONGEST_WAIT * count)
-    level += amount * period
-    remaining = capacity + -level // period
-    if remaining < 0:
-        remaining = 0
-    reset_after = -(-level // count)
-    full_at = now + reset_after
-    slack = reset_after * count - level
-    written = _RECORD.pack(how_spent(remaining, capacity), full_at, now, count, slack)
-    return (wait, remaining, reset_after, full_at if reserved else ANY_TICKET), written
+        remaining = max(amount, capacity + -level // period)
+        ticket = now + ceil_div(level + amount * period, count)
+    remaining -= amount
+    reset_after, overshoot = divmod(level + amount * period + (count - 1), count)
+    spent = how_spent(remaining, capacity)
+    written = _pack(spent, now + reset_after, now, count, count - 1 - overshoot)
+    return (wait, remaining, reset_after, ticket), written
 
 
 def adjust(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes:
@@ -51,7 +52,7 @@ def adjust(record: bytes | None, limit: Limit, now: int, amount: int, ticket: in
 
 def cancel(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes | None:
     # With a later turn reserved, a refund would give the next caller that same turn.
-    if record and ticket != ANY_TICKET and _RECORD.unpack(record)[1] > max(ticket, now):
+    if record and ticket != ANY_TICKET and _unpack(record)[1] > max(ticket, now):
         return None
     return adjust(record, limit, now, -amount, ticket)
 
@@ -74,7 +75,7 @@ def _read(record: bytes, count: int, now: int) -> tuple[int, int]:
     After the numbers change, what was spent drains at the faster of the two rates. So neither
     raising nor lowering a limit makes anyone wait for longer than the old one would take to fill.
     """
-    _, full_at, written_at, old_count, slack = _RECORD.unpack(record)
+    _, full_at, written_at, old_count, slack = _unpack(record)
     if now >= full_at:
         return 0, count
     drain = count if count > old_count else old_count
@@ -89,4 +90,4 @@ def _write(level: int, limit: Limit, now: int) -> bytes:
     level = max(0, min(level, LONGEST_WAIT * count, _DEEPEST_DEBT * limit.period))
     reset_after = level and -(-level // count)
     spent = how_spent(max(0, limit.capacity + -level // limit.period), limit.capacity)
-    return _RECORD.pack(spent, now + reset_after, now, count, reset_after * count - level)
+    return _pack(spent, now + reset_after, now, count, reset_after * count - level)

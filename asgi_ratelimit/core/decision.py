@@ -57,12 +57,13 @@ def refuses(entry: Entry, verdict: Verdict) -> bool:
 def tightest(answers: Iterable[Answer]) -> Answer | None:
     """The limit with the fewest such requests left. Tokens and slots speak only when alone."""
 
-    def rank(answer: Answer) -> tuple[bool, bool, int, int]:
+    best, best_rank = None, None
+    for answer in answers:
         (limit, _, amount, _), (_, remaining, reset_after, _) = answer
-        aside = limit.algorithm == CONCURRENT or limit.unit not in BUILT_IN_UNITS
-        return limit.shadow, aside, remaining // (amount or 1), -reset_after
-
-    return min(answers, key=rank, default=None)
+        rank = limit.shadow, limit.is_aside, remaining // (amount or 1), -reset_after
+        if best_rank is None or rank < best_rank:
+            best, best_rank = answer, rank
+    return best
 
 
 def time_to_retry(answer: Answer) -> int:

@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import Final
 from urllib.parse import quote
 
-from .units import COST, DAY, HOUR, MILLISECOND, MINUTE, SECOND
+from .units import BUILT_IN_UNITS, COST, DAY, HOUR, MILLISECOND, MINUTE, SECOND
 
 GCRA: Final = "gcra"
 SLIDING_WINDOW: Final = "sliding_window"
@@ -42,14 +42,25 @@ class Limit:
     budget: str = field(init=False)
     # A digest of `budget`, for stores in which every byte of a key counts.
     tag: str = field(init=False)
+    capacity_text: bytes = field(init=False)
     # Whether the end of a response can give something back.
     returns: bool = field(init=False)
+    # Whether it counts something other than requests and their cost.
+    is_aside: bool = field(init=False)
 
     def __post_init__(self) -> None:
         parts = (self.name, self.unit, str(self.period // MILLISECOND), self.algorithm, self.per)
-        object.__setattr__(self, "budget", ":".join(quote(part, safe="") for part in parts))
-        object.__setattr__(self, "tag", sha256(self.budget.encode()).hexdigest()[:TAG_LENGTH])
-        object.__setattr__(self, "returns", bool(self.refund_on) or self.algorithm == CONCURRENT)
+        budget = ":".join(quote(part, safe="") for part in parts)
+        is_slots = self.algorithm == CONCURRENT
+        derived = {
+            "budget": budget,
+            "tag": sha256(budget.encode()).hexdigest()[:TAG_LENGTH],
+            "capacity_text": b"%d" % self.capacity,
+            "returns": is_slots or bool(self.refund_on),
+            "is_aside": is_slots or self.unit not in BUILT_IN_UNITS,
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
 
     @property
     def rate(self) -> str:

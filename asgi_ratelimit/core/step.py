@@ -32,8 +32,9 @@ class Op(Enum):
     RESET = "reset"
 
 
-# Looking a member up on its enum is slow enough to show in a request.
+# For the request path, where looking a member up on its enum is slow enough to show.
 CHARGE: Final = Op.CHARGE
+RAISE: Final = Op.RAISE
 
 # limit, who, amount, detail
 Entry: TypeAlias = tuple[Limit, str, int, int]

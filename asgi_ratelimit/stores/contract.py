@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from ..core.limit import Limit
 from ..core.step import Entry, Op, Outcome
-from ..runtime.io import IO
+from ..runtime.io import IO, Work
 
 
 class StoreError(Exception):
@@ -17,6 +17,14 @@ class StoreError(Exception):
         self.maybe_applied = maybe_applied
 
 
+class Regroup(Exception):
+    """Nothing was applied, and the store has just learned that it must group entries otherwise."""
+
+
+class Restarted(Exception):
+    """The server has restarted since it last answered. The step was not sent, and may be."""
+
+
 class Totals(NamedTuple):
     allowed: int
     denied: int
@@ -24,7 +32,7 @@ class Totals(NamedTuple):
 
 
 class Store(Protocol):
-    """Any method but `try_charge` may raise StoreError, and nothing else."""
+    """Any method but `try_charge` may raise StoreError, and `step` the two above."""
 
     def reach(self) -> str:
         """What the store is and who shares it, as a phrase for the log."""
@@ -37,7 +45,7 @@ class Store(Protocol):
     def try_charge(self, entries: Sequence[Entry]) -> Outcome | None:
         """Charge now if that takes no waiting. None means: use `step`."""
 
-    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
+    def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Work[Outcome]:
         """Apply `op` to all the entries at once."""
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
@@ -52,3 +60,8 @@ class Store(Protocol):
 
     async def close(self, io: IO) -> None:
         """Let go of files and connections. The next use opens them again."""
+
+
+class EmbeddedStore(Store, Protocol):
+    def try_step(self, op: Op, entries: Sequence[Entry]) -> Outcome | None:
+        """As `try_charge`, for an operation that needs no ticket."""

@@ -3,35 +3,32 @@
 from collections.abc import Callable, Sequence
 
 from ..core.step import CHARGE, REFUSED, Entry, Op, Outcome, Verdict, undoing
-from ..runtime.io import IO
-from .contract import Store
-from .fallback import GuardedNetwork
+from ..runtime.io import IO, Work
+from .contract import EmbeddedStore, Store
+from .guarded_network import GuardedNetwork
 
 # The positions of the entries that can go together, in the order in which to send the groups.
 Grouping = Callable[[Sequence[Entry]], list[list[int]]]
-
-
-class Regroup(Exception):
-    """Nothing was applied, and the store has just learned that it must group entries otherwise."""
 
 
 class InTurn(GuardedNetwork):
     """Each group falls back alone, so that a dead node affects only its own keys."""
 
     def __init__(
-        self, primary: Store, standby: Store, on_error: str, share: float, grouping: Grouping
+        self,
+        primary: Store,
+        standby: EmbeddedStore,
+        on_error: str,
+        share: float,
+        grouping: Grouping,
     ) -> None:
         super().__init__(primary, standby, on_error, share)
         self._grouping = grouping
 
-    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
-        groups = self._grouping(entries) if len(entries) > 1 else ()
-        if len(groups) > 1:
-            return await self._one_by_one(io, op, entries, groups)
-        try:
-            return await super().step(io, op, entries)
-        except Regroup:
-            return await self.step(io, op, entries)
+    def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Work[Outcome]:
+        if len(entries) > 1 and len(groups := self._grouping(entries)) > 1:
+            return self._one_by_one(io, op, entries, groups)
+        return super().step(io, op, entries)
 
     async def _one_by_one(
         self, io: IO, op: Op, entries: Sequence[Entry], groups: Sequence[list[int]]

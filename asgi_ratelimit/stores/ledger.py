@@ -10,7 +10,18 @@ from ..core import bucket, window
 from ..core.limit import BUCKETS, CONCURRENT, SLIDING_WINDOW, Limit
 from ..core.record import HEAD, PROTECTED, Algorithm, protected
 from ..core.slots import Slots
-from ..core.step import ANY_TICKET, LOOK_ONLY, REFUSED, Entry, Op, Outcome, Verdict
+from ..core.step import (
+    ANY_TICKET,
+    CHARGE,
+    LOOK_ONLY,
+    RAISE,
+    REFUSED,
+    UNLIMITED,
+    Entry,
+    Op,
+    Outcome,
+    Verdict,
+)
 from .room import Key, Room, Table
 
 # Who is charged in place of a new key when the table is full.
@@ -28,29 +39,49 @@ class Ledger(Generic[Key]):
         }
 
     def step(self, op: Op, entries: Sequence[Entry], now: int) -> Outcome:
-        if op is Op.CHARGE:
+        if op is CHARGE:
             return self.charge(entries, now)
+        if op is RAISE:
+            return self._raise(entries, now)
         if op is Op.PEEK:
             return self._peek(entries, now)
-        self._room.sweep_if_due(now)
-        if op in (Op.ADJUST, Op.CANCEL):
+        if op is not Op.RESET:
             return 0, [self._amend(op, entry, now) for entry in entries], False
-        for limit, who, remaining, detail in entries:
+        for limit, who, _, _ in entries:
             key = self._table.key(limit, who)
-            old = self._table.get(key)
-            if op is Op.RESET:
-                if old is not None:
-                    self._table.delete(key, old)
-                continue
-            new = self._algorithms[limit.algorithm].raise_to(old, limit, now, remaining, detail)
-            if new is not None and (old is not None or self._room.make(now, new[0], ())):
-                self._put(limit, key, old, new, now)
-        return 0, (), False
+            if (old := self._table.get(key)) is not None:
+                self._table.delete(key, old)
+        return UNLIMITED
 
     def charge(self, entries: Sequence[Entry], now: int) -> Outcome:
         table, room = self._table, self._room
         if not room.swept_at <= now < room.next_sweep:
             room.sweep_if_due(now)
+        # The usual request, in which every budget is known and has room, needs no more than this.
+        verdicts, writes = [], []
+        for limit, who, amount, patience in entries:
+            key = table.key(limit, who)
+            old = table.get(key)
+            if old is None:
+                return self._charge_together(entries, now)
+            verdict, new = self._algorithms[limit.algorithm].charge(
+                old, limit, now, amount, patience, 0
+            )
+            if new is None or verdict[0]:
+                if new is None and len(entries) == 1 and not self._after_refusal(limit, old, now):
+                    return 0 if limit.shadow else REFUSED, (verdict,), False
+                return self._charge_together(entries, now)
+            verdicts.append(verdict)
+            writes.append((limit, key, old, new))
+        for limit, key, old, new in writes:
+            if len(new) == len(old):
+                table.replace(key, new)
+            else:
+                self._put(limit, key, old, new)
+        return 0, verdicts, False
+
+    def _charge_together(self, entries: Sequence[Entry], now: int) -> Outcome:
+        table = self._table
         verdicts: list[Verdict] = []
         writes: list[tuple[Limit, Key, bytes | None, bytes | None]] = []
         all_fit = True
@@ -68,12 +99,8 @@ class Ledger(Generic[Key]):
 
         delay = 0 if all_fit else self._reconsider(entries, verdicts, writes, now)
         for limit, key, old, new in writes:
-            if new is None:
-                continue
-            if old is not None and len(new) == len(old):
-                table.replace(key, new)
-            else:
-                self._put(limit, key, old, new, now)
+            if new is not None:
+                self._put(limit, key, old, new)
         return delay, verdicts, False
 
     def _reconsider(
@@ -105,6 +132,21 @@ class Ledger(Generic[Key]):
             return protected(self._algorithms[limit.algorithm].adjust(record, limit, now, 0, 0))
         return None if spent == PROTECTED else protected(record)
 
+    def _raise(self, entries: Sequence[Entry], now: int) -> Outcome:
+        table = self._table
+        self._room.sweep_if_due(now)
+        for limit, who, remaining, detail in entries:
+            key = table.key(limit, who)
+            old = table.get(key)
+            new = self._algorithms[limit.algorithm].raise_to(old, limit, now, remaining, detail)
+            if new is None:
+                continue
+            if old is not None and len(new) == len(old):
+                table.replace(key, new)
+            elif old is not None or self._room.make(now, new[0], ()):
+                self._put(limit, key, old, new)
+        return UNLIMITED
+
     def _peek(self, entries: Sequence[Entry], now: int) -> Outcome:
         verdicts = [
             self._look(self._table.get(self._table.key(limit, who)), limit, now, amount)
@@ -126,7 +168,7 @@ class Ledger(Generic[Key]):
         amend = algorithm.adjust if op is Op.ADJUST else algorithm.cancel
         new = amend(old, limit, now, amount, ticket)
         if new is not None and (takes or old is not None):
-            self._put(limit, key, old, new, now)
+            self._put(limit, key, old, new)
         wait, remaining, reset_after, _ = self._look(new or old, limit, now, 1)
         return wait, remaining, reset_after, 0 if new is None else ANY_TICKET
 
@@ -142,7 +184,7 @@ class Ledger(Generic[Key]):
         key = self._table.key(limit, _OVERFLOW)
         return key, self._table.get(key)
 
-    def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes, now: int) -> None:
+    def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes) -> None:
         if limit.algorithm == CONCURRENT and len(new) == HEAD.size:
             if old is not None:
                 self._table.delete(key, old)

@@ -10,8 +10,8 @@ from ..core.errors import ConfigError
 from ..policy.model import StoreSettings
 from ..runtime.clock import Clock
 from ..runtime.log import Log
-from .contract import Store
-from .fallback import GuardedFile
+from .contract import EmbeddedStore, Store
+from .guarded_file import GuardedFile
 from .in_turn import InTurn
 from .memory import MemoryStore
 from .server import construction_site, server_pid
@@ -58,7 +58,7 @@ class StoreOpener:
         main = InTurn(server, local, settings.on_error, settings.fallback_share, server.groups)
         return Stores(main, local)
 
-    def _embedded(self, settings: StoreSettings) -> Store:
+    def _embedded(self, settings: StoreSettings) -> EmbeddedStore:
         memory = MemoryStore(settings.max_keys, self.clock, self.log)
         place = self._place()
         if place is None:

@@ -56,6 +56,21 @@ def test_frozen_stopped_and_restarted_empty(site, server, on, logged, algorithm)
     assert (len(logged("is unavailable")), len(logged("is back"))) == (1, 1)
 
 
+def test_a_restart_that_no_check_noticed_grants_no_second_budget(server, on):
+    limiter = on(server.url)
+    assert admitted(limiter, "a", 3) == 3
+    server.stop()
+    server.start()
+    assert admitted(limiter, "a") == 2
+
+
+async def test_an_unnoticed_restart_on_an_event_loop(server, on):
+    limiter = on(server.url)
+    assert await limiter.acheck("p", "a", 5)
+    await asyncio.to_thread(lambda: server.stop() or server.start())
+    assert not await limiter.acheck("p", "a")
+
+
 async def test_a_frozen_server_holds_up_only_those_who_need_it(server, on):
     limiter = on(server.url, store_timeout="1s", routes=[{"match": "/health", "exempt": True}])
     app = RateLimitMiddleware(ok, limiter)

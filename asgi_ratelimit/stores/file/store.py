@@ -10,7 +10,7 @@ import lmdb
 
 from ...core.limit import Limit
 from ...core.slots import LEASE
-from ...core.step import Entry, Op, Outcome
+from ...core.step import CHARGE, Entry, Op, Outcome
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
@@ -62,6 +62,9 @@ class FileStore:
         return ()
 
     def try_charge(self, entries: Sequence[Entry]) -> Outcome | None:
+        return self.try_step(CHARGE, entries)
+
+    def try_step(self, op: Op, entries: Sequence[Entry]) -> Outcome | None:
         if self._retry_at:
             return None
         try:
@@ -72,7 +75,7 @@ class FileStore:
                 # Always a write transaction: a reader that is killed pins pages for ever.
                 with env.begin(write=True) as transaction:
                     self._table.use(transaction)
-                    return self._ledger.charge(entries, self._now())
+                    return self._ledger.step(op, entries, self._now())
             finally:
                 self._folder.end_turn()
         except _FAULTS:

@@ -6,6 +6,7 @@ value is the algorithm's record. Shorter keys hold counters, as little-endian 64
 records, admissions and refusals.
 """
 
+from binascii import unhexlify
 from collections.abc import Callable
 from hashlib import blake2b
 from struct import Struct
@@ -38,7 +39,7 @@ class FileTable:
         self.replace = transaction.put
 
     def key(self, limit: Limit, who: str) -> bytes:
-        return blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + bytes.fromhex(limit.tag)
+        return blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + unhexlify(limit.tag)
 
     def put(self, key: bytes, record: bytes, old: bytes | None) -> None:
         self.replace(key, record)
@@ -66,10 +67,10 @@ class FileTable:
         return self._counters(_USAGE)[:2]
 
     def add_totals(self, limit: Limit, allowed: int, denied: int) -> None:
-        self._add(_USAGE + bytes.fromhex(limit.tag), 0, allowed, denied)
+        self._add(_USAGE + unhexlify(limit.tag), 0, allowed, denied)
 
     def totals(self, limit: Limit) -> Totals:
-        keys, allowed, denied = self._counters(_USAGE + bytes.fromhex(limit.tag))
+        keys, allowed, denied = self._counters(_USAGE + unhexlify(limit.tag))
         return Totals(allowed, denied, keys)
 
     def clear(self) -> None:

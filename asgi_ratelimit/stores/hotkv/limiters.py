@@ -6,7 +6,7 @@ from redis.exceptions import ResponseError
 
 from ...runtime.io import IO
 from ..redis.client import Client
-from ..redis.link import Command
+from ..redis.endpoint import Command
 from ..redis.node import Node
 from .native import Named
 

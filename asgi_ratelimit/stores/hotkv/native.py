@@ -13,7 +13,7 @@ from ...core.limit import CONCURRENT, LEAKY_BUCKET, SLIDING_WINDOW, Limit
 from ...core.step import ANY_TICKET, Verdict
 from ...core.units import BUILT_IN_UNITS, MILLISECOND, SECOND, ceil_div
 from ..contract import StoreError, Totals
-from ..redis.link import Command
+from ..redis.endpoint import Command
 from ..redis.script import whole_numbers
 
 _RATE_DIGITS = 15

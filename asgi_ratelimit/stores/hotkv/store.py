@@ -13,9 +13,8 @@ from ...core.units import NEVER
 from ...policy.model import StoreSettings
 from ...runtime.io import IO
 from ...runtime.log import Log
-from ..contract import StoreError, Totals
-from ..in_turn import Regroup
-from ..redis.link import Command
+from ..contract import Regroup, StoreError, Totals
+from ..redis.endpoint import Command
 from ..redis.node import Node
 from ..redis.store import RedisStore
 from .limiters import Limiters, NoLicense, is_unknown_command, not_hotkv

@@ -10,7 +10,7 @@ from ...runtime.chore import Chore
 from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
 from ..contract import StoreError
-from .link import WRONG_PASSWORD, Command
+from .endpoint import WRONG_PASSWORD, Command
 from .node import Node
 from .topology import LAYOUTS
 
@@ -24,7 +24,9 @@ class Client:
         self._pause = settings.timeout / SECOND / _MOST_ATTEMPTS
         self._probing = Chore("probe", _PROBE_SECONDS, self._probe, log)
 
-    async def call(self, io: IO, key: str, *commands: Command) -> tuple[Node, Any]:
+    async def call(
+        self, io: IO, key: str, *commands: Command, is_step: bool = False
+    ) -> tuple[Node, Any]:
         """Return the node that answered and its last reply, which may be an error.
 
         A command is sent again only when it surely was not applied.
@@ -33,13 +35,13 @@ class Client:
         node = asked = None
         try:
             for _ in range(_MOST_ATTEMPTS):
-                node = asked or await self.topology.node_for(io, key)
-                sending = [x for c in commands for x in (("ASKING",), c)] if asked else commands
+                node = asked or self.topology.node_for(key) or await self.topology.ask(io)
+                sending = _asking(commands) if asked else commands
                 asked = None
                 try:
-                    reply = await node.call(io, *sending)
+                    reply = await node.call(io, *sending, is_step=is_step)
                 except StoreError as error:
-                    if error.maybe_applied or await self.topology.node_for(io, key) is node:
+                    if error.maybe_applied or self.topology.node_for(key) is node:
                         raise
                     continue
                 if not isinstance(reply, ResponseError):
@@ -77,3 +79,8 @@ class Client:
         for node in self.topology.nodes():
             if node.failure is not None:
                 node.probe()
+
+
+def _asking(commands: tuple[Command, ...]) -> tuple[Command, ...]:
+    """A node that is importing a slot serves only the one command after each ASKING."""
+    return tuple(each for command in commands for each in (("ASKING",), command))

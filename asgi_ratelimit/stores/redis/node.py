@@ -1,91 +1,62 @@
 """One server, with a breaker: once it fails, calls fail at once until a probe gets through."""
 
 import asyncio
+import re
 import weakref
-from collections.abc import Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any
 
-import hiredis
-import redis
-import redis.asyncio
-from redis.asyncio.retry import Retry as AsyncRetry
-from redis.backoff import NoBackoff
-from redis.retry import Retry
-
 from ...runtime.io import IO
-from ..contract import StoreError
+from ..contract import Restarted, StoreError
 from ..outage import Outage
-from .link import Command, LoopLink, ThreadLink
+from .endpoint import Command, Endpoint, pack
+from .loop_link import LoopLink
+from .thread_link import ThreadLink
 
-# A host and port, or the path of a Unix socket and 0.
-Address = tuple[str, int]
-
-_pack: Callable[[Any], bytes] = hiredis.pack_command
 _LoopLinks = dict[asyncio.AbstractEventLoop, LoopLink]
 
 
 class Node:
-    def __init__(
-        self,
-        address: Address,
-        options: Mapping[str, Any],
-        tls: bool,
-        timeout: float,
-        outage: Outage,
-    ) -> None:
-        self.address = address
+    def __init__(self, endpoint: Endpoint, outage: Outage) -> None:
+        self.address = endpoint.address
         self.outage = outage
         # Why calls are failing at once, while they are.
         self.failure: str | None = None
-        self._timeout = timeout
-        self._secrets = [options[key] for key in ("password", "ssl_password") if options.get(key)]
-
-        host, port = address
-        kind = (
-            "UnixDomainSocketConnection" if not port else "SSLConnection" if tls else "Connection"
-        )
-        where = {"host": host, "port": port} if port else {"path": host}
-        # RESP2 and no driver_info leave nothing to send on connecting but AUTH and SELECT.
-        common = {**where, **options, "protocol": 2, "driver_info": None}
-        self._thread_link = ThreadLink(
-            partial(
-                getattr(redis, kind),
-                **common,
-                socket_timeout=timeout,
-                socket_connect_timeout=timeout,
-                retry=Retry(NoBackoff(), 0),
-            )
-        )
-        self._async_connection = partial(
-            getattr(redis.asyncio, kind),
-            **common,
-            socket_timeout=None,
-            socket_connect_timeout=None,
-            retry=AsyncRetry(NoBackoff(), 0),
-        )
+        # Set when the server turns out to have restarted between two calls.
+        self._restarted = False
+        self._endpoint = endpoint
+        self._answered_at = monotonic()
+        self._thread_link = ThreadLink(endpoint)
         self._loop_links: _LoopLinks = {}
         self._close_links = partial(_close_links, self._thread_link, self._loop_links)
         weakref.finalize(self, self._close_links).atexit = False
 
-    async def call(self, io: IO, *commands: Command) -> Any:
+    async def call(self, io: IO, *commands: Command, is_step: bool = False) -> Any:
         """Send the commands in one write and return the last reply, which may be an error."""
         if self.failure is not None:
             raise StoreError(self.failure)
-        packed = b"".join(map(_pack, commands))
         if io.blocking:
-            reply = self._thread_link.call(packed, len(commands))
+            link: ThreadLink | LoopLink = self._thread_link
         else:
             link = self._loop_links.get(asyncio.get_running_loop()) or self._new_loop_link()
-            reply = await link.call(packed, len(commands))
+        if link.was_dropped():
+            await self._ask_if_restarted(io)
+        if self._restarted and is_step:
+            self._restarted = False
+            raise Restarted
+        reply = link.call(b"".join(map(pack, commands)), len(commands))
+        if not io.blocking:
+            reply = await reply
         if type(reply) is StoreError:
             raise self.fail(str(reply), maybe_applied=reply.maybe_applied)
+        self._answered_at = monotonic()
         return reply
 
     def fail(self, cause: str, *, maybe_applied: bool = False) -> StoreError:
         """Open the breaker, and return the error to raise."""
-        for secret in self._secrets:
-            cause = cause.replace(secret, "***") if len(secret) > 3 else cause
+        if len(password := self._endpoint.options.get("password", "")) > 3:
+            cause = cause.replace(password, "***")
         self.failure = cause
         self._thread_link.close()
         for link in list(self._loop_links.values()):
@@ -94,7 +65,7 @@ class Node:
 
     def probe(self) -> None:
         """Close the breaker if the server answers at all. The next command has the last word."""
-        if type(self._thread_link.call(_pack(("PING",)), 1)) is not StoreError:
+        if type(self._thread_link.call(pack(("PING",)), 1)) is not StoreError:
             self.failure = None
 
     async def close(self, io: IO) -> None:
@@ -102,11 +73,19 @@ class Node:
             await link.aclose()
         self._close_links()
 
+    async def _ask_if_restarted(self, io: IO) -> None:
+        """Most dropped connections were merely idle, and then nothing has been forgotten."""
+        silence = monotonic() - self._answered_at
+        reply = await self.call(io, ("INFO", "server"))
+        uptime = isinstance(reply, bytes) and re.search(rb"uptime_in_seconds:(\d{1,12})", reply)
+        if uptime and int(uptime[1]) <= silence + 1:
+            self._restarted = True
+
     def _new_loop_link(self) -> LoopLink:
         for loop in list(self._loop_links):
             if loop.is_closed() and (ended := self._loop_links.pop(loop, None)):
                 ended.close()
-        link = LoopLink(self._async_connection(), self._timeout)
+        link = LoopLink(self._endpoint)
         self._loop_links[link.loop] = link
         return link
 

@@ -1,14 +1,15 @@
 """The Lua script: how a step is put to it, and how its reply is read."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
-from ...core.limit import BUCKETS, CONCURRENT, SLIDING_WINDOW
+from ...core.limit import BUCKETS, CONCURRENT, SLIDING_WINDOW, Limit
 from ...core.step import Entry, Op, Outcome
 from ..contract import StoreError
-from .link import Command
+from .endpoint import Command
 
 _PARTS = ("arithmetic", "bucket", "window", "slots", "step")
 _KINDS = {**dict.fromkeys(BUCKETS, "b"), SLIDING_WINDOW: "w", CONCURRENT: "s"}
@@ -24,26 +25,36 @@ class Script:
         self._sha = sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
     def command(self, op: Op, keys: Sequence[str], entries: Sequence[Entry]) -> Command:
-        command: list[str | int] = ["EVALSHA", self._sha, len(keys), *keys, op._value_]
-        for limit, _, amount, detail in entries:
-            kind = _KINDS[limit.algorithm].upper() if limit.shadow else _KINDS[limit.algorithm]
-            command += (kind, limit.count, limit.period, limit.capacity, amount, detail)
-        return tuple(command)
+        described = [
+            f"{_describe(limit)} {amount} {detail}" for limit, _, amount, detail in entries
+        ]
+        return ("EVALSHA", self._sha, str(len(keys)), *keys, op._value_, *described)
+
+
+@lru_cache(maxsize=4096)
+def _describe(limit: Limit) -> str:
+    kind = _KINDS[limit.algorithm].upper() if limit.shadow else _KINDS[limit.algorithm]
+    return f"{kind} {limit.count} {limit.period} {limit.capacity}"
 
 
 def read_outcome(reply: Any, entry_count: int) -> Outcome:
-    numbers = whole_numbers(reply, 1 + 4 * entry_count)
-    if min(numbers[1:]) < 0 or numbers[0] < -1:
+    delay, *numbers = whole_numbers(reply, 1 + 4 * entry_count)
+    if delay < -1 or min(numbers) < 0:
         raise _nonsense()
-    fields = iter(numbers[1:])
-    return numbers[0], list(zip(fields, fields, fields, fields, strict=False)), False
+    if entry_count == 1:
+        return delay, ((numbers[0], numbers[1], numbers[2], numbers[3]),), False
+    fields = iter(numbers)
+    return delay, list(zip(fields, fields, fields, fields, strict=False)), False
 
 
 def whole_numbers(reply: Any, length: int) -> list[int]:
     """Check a reply's shape, since whatever listens on that port may not be what we expect."""
-    if type(reply) is not list or len(reply) != length or set(map(type, reply)) != {int}:
-        raise _nonsense()
-    return reply
+    try:
+        if type(reply) is list and len(reply) == length and type(sum(reply)) is int:
+            return reply
+    except TypeError:
+        pass
+    raise _nonsense()
 
 
 def _nonsense() -> StoreError:

@@ -12,10 +12,9 @@ from ...core.units import DAY, MILLISECOND
 from ...policy.model import StoreSettings
 from ...runtime.io import IO
 from ...runtime.log import Log
-from ..contract import StoreError, Totals
-from ..in_turn import Regroup
+from ..contract import Regroup, StoreError, Totals
 from .client import Client
-from .link import Command
+from .endpoint import Command
 from .node import Node
 from .script import Script, read_outcome
 
@@ -65,7 +64,7 @@ class RedisStore:
     async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
         keys = [self.key(limit, who) for limit, who, _, _ in entries]
         command = ("DEL", *keys) if op is Op.RESET else self._script.command(op, keys, entries)
-        node, reply = await self._client.call(io, keys[0], command)
+        node, reply = await self._client.call(io, keys[0], command, is_step=True)
         if isinstance(reply, NoScriptError):
             node, reply = await self._client.call(
                 io, keys[0], ("EVAL", self._script.source, *command[2:])

@@ -14,7 +14,8 @@ from ...runtime.io import IO
 from ...runtime.log import Log
 from ..contract import StoreError
 from ..outage import Outage
-from .node import Address, Node
+from .endpoint import Address, Endpoint
+from .node import Node
 
 
 class Topology:
@@ -41,11 +42,15 @@ class Topology:
         """Every node with connections or a breaker to look after."""
         return list(self._nodes.values())
 
-    async def node_for(self, io: IO, key: str) -> Node:
+    def node_for(self, key: str) -> Node | None:
+        """None means: `ask`."""
+        return self._only
+
+    async def ask(self, io: IO) -> Node:
         return self._only
 
     async def masters(self, io: IO) -> list[Node]:
-        return [await self.node_for(io, "")]
+        return [self.node_for("") or await self.ask(io)]
 
     async def moved(self, io: IO, source: Node, redirect: MovedError) -> None:
         scheme = self._url.shown.partition(":")[0]
@@ -56,7 +61,7 @@ class Topology:
 
     def _new_node(self, address: Address, options: dict[str, Any]) -> Node:
         timeout = self._settings.timeout / SECOND
-        return Node(address, options, self._url.tls, timeout, self._outage_of(address))
+        return Node(Endpoint(address, options, self._url.tls, timeout), self._outage_of(address))
 
     def _outage_of(self, address: Address) -> Outage:
         return self.outage
@@ -72,7 +77,7 @@ class Cluster(Topology):
         self._owners: list[Node | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
         self._remap_at = 0.0
 
-    async def node_for(self, io: IO, key: str) -> Node:
+    def node_for(self, key: str) -> Node:
         owner = self._owners[key_slot(key.encode())]
         return owner or next(iter(_working(self.nodes())), self._seeds[0])
 
@@ -126,15 +131,15 @@ class Sentinel(Topology):
     def nodes(self) -> list[Node]:
         return [*super().nodes(), *self._sentinels]
 
-    async def node_for(self, io: IO, key: str) -> Node:
-        return self._master or await self._ask(io)
+    def node_for(self, key: str) -> Node | None:
+        return self._master
 
     async def refresh(self, io: IO) -> None:
         # Asked even while all is well: after a planned failover the old master still answers.
         with suppress(StoreError):
-            await self._ask(io)
+            await self.ask(io)
 
-    async def _ask(self, io: IO) -> Node:
+    async def ask(self, io: IO) -> Node:
         service = self._url.service
         cause = ""
         for sentinel in self._sentinels:

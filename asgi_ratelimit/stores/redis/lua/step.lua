@@ -1,6 +1,6 @@
--- One step. ARGV is the operation, then for each key: kind (b, w or s; a capital for a shadow),
--- count, period, capacity, amount and detail. The reply is the delay (-1: refused), then for each
--- key: wait, remaining, time until full and ticket. core/step.py says what these mean.
+-- One step. ARGV is the operation, then for each key six words: kind (b, w or s; a capital for a
+-- shadow), count, period, capacity, amount and detail. The reply is the delay (-1: refused), then
+-- for each key: wait, remaining, time until full and ticket. core/step.py says what these mean.
 
 local time = redis.call('TIME')
 local now = time[1] * SECOND + time[2]
@@ -8,14 +8,15 @@ local op = ARGV[1]
 
 local budgets, delay, refused, shadow_refused = {}, 0, false, false
 for i = 1, #KEYS do
-  local at = i * 6 - 4
-  local kind = ARGV[at]:lower()
+  local kind, count, period, capacity, amount, detail =
+    ARGV[i + 1]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+)$')
+  local shadow = kind:byte() < 97
+  if shadow then kind = kind:lower() end
   -- Redis runs the whole script for each call, so only the algorithm in use is built.
   local algorithm = (kind == 'b' and bucket or kind == 'w' and window or slots)(now)
   local budget = {
-    count = ARGV[at + 1] + 0, period = ARGV[at + 2] + 0, capacity = ARGV[at + 3] + 0,
-    amount = ARGV[at + 4] + 0, detail = ARGV[at + 5] + 0,
-    algorithm = algorithm, shadow = kind ~= ARGV[at], wait = 0, fits = false,
+    count = count + 0, period = period + 0, capacity = capacity + 0, amount = amount + 0,
+    detail = detail + 0, algorithm = algorithm, shadow = shadow, wait = 0, fits = false,
   }
   budgets[i] = budget
   local value = redis.pcall('GET', KEYS[i])

@@ -1,0 +1,34 @@
+"""Copying a server's answers to the standby, since a dead server can tell it nothing."""
+
+import asyncio
+
+from ..core.step import RAISE, Entry
+from ..runtime.io import ASYNCIO, IO, spawn
+from .contract import EmbeddedStore
+
+
+class Mirror:
+    """On an event loop, one turn's answers are copied together, after their responses have left."""
+
+    def __init__(self, standby: EmbeddedStore) -> None:
+        self._standby = standby
+        self._pending: dict[asyncio.AbstractEventLoop, list[Entry]] = {}
+
+    def note(self, known: list[Entry]) -> None:
+        loop = asyncio.get_running_loop()
+        pending = self._pending.setdefault(loop, known)
+        if pending is known:
+            loop.call_soon(self._copy, loop)
+        else:
+            pending += known
+
+    async def flush(self, io: IO) -> None:
+        """For before the standby is read or refunded, which must come after what it was told."""
+        for loop in list(self._pending):
+            if known := self._pending.pop(loop, None):
+                await self._standby.step(io, RAISE, known)
+
+    def _copy(self, loop: asyncio.AbstractEventLoop) -> None:
+        known = self._pending.pop(loop, None)
+        if known and self._standby.try_step(RAISE, known) is None:
+            spawn(self._standby.step(ASYNCIO, RAISE, known))

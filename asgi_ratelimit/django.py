@@ -11,7 +11,7 @@ from .http.gate import Gate
 from .http.headers import cors_headers
 from .http.raised import refusal_in
 from .http.tab import Tab
-from .http.wsgi import as_bytes, as_text
+from .http.text_headers import as_bytes, as_text, with_our_headers
 from .identity.request import WSGIRequest, user_id
 from .limiter import engine_of
 from .policy.model import IdentityRules
@@ -108,8 +108,7 @@ class RateLimitMiddleware:
                 self._gate.refuse(tab, refusal.decision)
             if tab.reply is not None:
                 response = await self._reply(tab, response)
-            theirs = as_bytes(response.items())
-            for name, value in as_text(tab.response_headers(response.status_code, theirs)):
+            for name, value in with_our_headers(tab, response.status_code, response.items()):
                 response[name] = value
             if isinstance(response, StreamingHttpResponse):
                 settle_after_stream(tab, response)
@@ -136,7 +135,8 @@ class RateLimitMiddleware:
             self._routes()
             if isinstance(tab.request, _DjangoRequest) and not self._io.blocking:
                 await tab.request.load_user()
-            await self._gate.admit(self._io, tab, found)
+            if rest := self._gate.admit(self._io, tab, found):
+                await rest
         return tab
 
     async def _reply(self, tab: Tab, replaced: HttpResponseBase) -> HttpResponseBase:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from ..core.limit import CONCURRENT, Limit, spell_period
 from ..core.units import DAY, HOUR
 from ..policy.model import Limits, Policy
-from ..routing.treatment import Price, Treatment, treat
+from ..routing.bill import Bill
+from ..routing.treatment import Treatment, treat
 from .wording import spell_costs
 
 _LOGIN = re.compile(
@@ -59,7 +60,7 @@ def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
 def costs_that_never_fit(where: str, treatment: Treatment, policy: Policy) -> Iterator[str]:
     if treatment.exempt:
         return
-    price = Price({unit: n for unit, n in treatment.costs.items() if isinstance(n, int)})
+    costs = {unit: n for unit, n in treatment.costs.items() if isinstance(n, int)}
     if treatment.plan:
         payers = [(f"the plan {treatment.plan!r}", policy.plans[treatment.plan])]
     else:
@@ -70,8 +71,7 @@ def costs_that_never_fit(where: str, treatment: Treatment, policy: Policy) -> It
         for limit in named.variants()
     ]
     for payer, limits in payers:
-        for limit in limits:
-            amount = (price.of_plan if limit.in_plan else price.of_route).get(limit.unit, 0)
+        for limit, amount, _, _ in Bill(None, limits, costs).lines:
             if 0 < limit.capacity < amount:  # a limit of 0 refuses on purpose
                 yield (
                     f"{where}: a cost of {spell_costs({limit.unit: amount})} can never fit "

@@ -12,8 +12,10 @@ from ..core.decision import explain_refusal
 from ..core.step import Entry
 from ..core.units import NEVER
 from ..http.tab import Tab
+from ..identity.callers import is_allow_listed
 from ..policy.limits import HEADER_NAME
 from ..policy.model import Policy
+from ..routing.bill import NO_BILL
 from ..routing.treatment import treat
 from ..runtime.log import Log
 from .advice import switch_warnings
@@ -124,8 +126,8 @@ def _route_facts(rehearsal: Rehearsal, tab: Tab, caller: Caller) -> dict[str, An
     rule, _ = policy.rules.find(request.method, request.path) or (None, None)
     endpoint, _ = rehearsal.endpoint_of(request) or (None, None)
     facts = treatment_facts(treat(policy, rule, endpoint), rule, endpoint, policy)
-    if tab.price is not None:  # with what any @cost function returned
-        facts["cost"] = {unit: tab.price.of_route[unit] for unit in facts["cost"]}
+    if tab.bill is not NO_BILL:  # with what any @cost function returned
+        facts["cost"] = {unit: tab.bill.amounts[unit] for unit in facts["cost"]}
     plan = facts["plan"] or policy.plan_of(caller)
     override = None if facts["plan"] else policy.overrides.get(policy.who(caller))
     return {
@@ -145,10 +147,9 @@ def _result(tab: Tab, is_charged: bool) -> str:
         return "admitted while each budget below has room"
     if not tab.policy.enabled:
         return "not limited: the limiter is switched off"
-    if hasattr(tab, "treatment"):
+    if tab.bill is not NO_BILL:
         return "not limited: no limit applies"
-    number = tab.request._client_address().number
-    if number is not None and tab.policy.identity.allow.holds(number):
+    if is_allow_listed(tab.request):
         return "not limited: the address is in identity.allow"
     is_preflight = tab.request.method == "OPTIONS" and "origin" in tab.request.headers
     return f"not limited: {'a CORS preflight' if is_preflight else 'the route is exempt'}"

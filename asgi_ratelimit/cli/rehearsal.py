@@ -18,6 +18,7 @@ from ..engine.engine import Engine
 from ..engine.session import Session
 from ..http.gate import Gate
 from ..http.tab import Tab
+from ..identity.callers import caller_of
 from ..identity.hooks import Hooks
 from ..identity.request import ASGIRequest, Request
 from ..policy.model import Policy
@@ -68,32 +69,15 @@ class WatchedStore(MemoryStore):
         return self._table.usage()[0] >= self._max_keys
 
 
-class _BriefedEngine(Engine):
-    """Is told what the app's hooks would have answered, since a policy file has none."""
-
-    caller_id: str | None = None
-    plan: str | None = None
-
-    async def identify(self, io: IO, request: Request, policy: Policy, session: Session) -> Caller:
-        caller = await super().identify(io, request, policy, session)
-        if self.caller_id is None and self.plan is None:
-            return caller
-        if request._known_key is None and (key := request._presented_key()):
-            request._known_key = sha256(key).digest()
-            caller = KeyCaller(short_digest(request._known_key))
-        if self.caller_id is not None:
-            return Caller(self.caller_id, self.plan)
-        return type(caller)(caller.id, self.plan)
-
-
 class Rehearsal:
     def __init__(self, policy: Policy, app: Any = None, gate: type[Gate] = Gate) -> None:
         settings = replace(policy.store, url=parse_store_url("memory://"))
         self.policy = policy = replace(policy, store=settings)
         self.clock = StillClock()
-        self._engine = engine = _BriefedEngine(
-            policy, None, Hooks(None, None, None, ()), self.clock
+        self._engine = engine = Engine(
+            policy, None, Hooks(self._as_briefed, None, None, ()), self.clock
         )
+        self._briefing: tuple[str | None, str | None] = (None, None)
         self.store = WatchedStore(settings.max_keys, self.clock, engine.log)
         self._session = Session(Stores(self.store, self.store), None, self.clock, engine.log)
         self.gate = gate(engine)
@@ -136,14 +120,15 @@ class Rehearsal:
             "client": (address, 0) if address else None,
             "user": user,
         }
-        engine.caller_id, engine.plan = caller_id, plan
+        self._briefing = caller_id, plan
         store.entries, store.outcome = (), UNLIMITED
         tab = Tab(ASGIRequest(scope, policy.identity, engine.log), policy, self._session)
         found = self._django_view(tab.request) if self._django else None
-        await self.gate.admit(ASYNCIO, tab, found)
+        if rest := self.gate.admit(ASYNCIO, tab, found):
+            await rest
         if tab.deferred is not None:  # the app's `limit_by` dependency cannot run here
             tab.deferred = None
-            await self.gate.charge(ASYNCIO, tab, await self.identify(tab))
+            await self.gate.charge(ASYNCIO, tab)
         return tab
 
     async def identify(self, tab: Tab) -> Caller:
@@ -154,6 +139,17 @@ class Rehearsal:
             return self._django_view(request)
         table = self.gate.router.app_map.table
         return table.find(request, request.path) if table else None
+
+    def _as_briefed(self, request: Request) -> Caller | None:
+        """What the app's hooks would have answered, as told, since a policy file has none."""
+        caller_id, plan = self._briefing
+        if caller_id is None and plan is None:
+            return None
+        caller = caller_of(request, self.policy)
+        if request._known_key is None and (key := request._presented_key()):
+            request._known_key = sha256(key).digest()
+            caller = KeyCaller(short_digest(request._known_key))
+        return type(caller)(caller.id, plan) if caller_id is None else Caller(caller_id, plan)
 
     def _attach(self, app: Any) -> None:
         app_map = read_routes(app)

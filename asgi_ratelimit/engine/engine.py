@@ -6,8 +6,9 @@ from hashlib import sha256
 from typing import Protocol
 from weakref import WeakSet
 
-from ..core.caller import Caller, KeyCaller, UserCaller, short_digest
+from ..core.caller import Caller
 from ..core.decision import Decision
+from ..identity.callers import caller_of
 from ..identity.hooks import Hooks, checked_caller, settled
 from ..identity.request import Request
 from ..policy.model import Policy
@@ -81,7 +82,7 @@ class Engine:
         return [problem for each in list(self.dependants) for problem in each.objections_to(policy)]
 
     async def identify(self, io: IO, request: Request, policy: Policy, session: Session) -> Caller:
-        """The first answer wins."""
+        """Who is calling, with the hooks asked in their turn."""
         if self.hooks.identify is not None:
             try:
                 answer = await settled(io, "identify", self.hooks.identify(request))
@@ -91,18 +92,12 @@ class Engine:
                 return request._client_address().caller
             if caller is not None:
                 return caller
-        if key := request._presented_key():
+        looked_up = None
+        if session.lookups is not None and (key := request._presented_key()):
             digest = sha256(key).digest()
-            caller = policy.api_keys.get(digest)
-            if caller is None and session.lookups is not None:
-                caller = await session.lookups.caller(io, digest, request, policy)
-            if caller is None and policy.identity.api_key_plan:
-                caller = KeyCaller(short_digest(digest), policy.identity.api_key_plan)
-            if caller is not None:
-                request._known_key = digest
-                return caller
-        user = request.user
-        return request._client_address().caller if user is None else UserCaller(user)
+            if digest not in policy.api_keys:
+                looked_up = await session.lookups.caller(io, digest, request, policy)
+        return caller_of(request, policy, looked_up)
 
     def plan_of(self, caller: Caller, policy: Policy) -> str | None:
         plan = policy.plan_of(caller)

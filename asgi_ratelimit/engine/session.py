@@ -39,20 +39,11 @@ class Session:
             self._housekeeping.start()
             _with_totals_to_send.add(self)
 
-    async def charge(self, io: IO, entries: list[Entry], *, may_wait: bool = False) -> Outcome:
+    async def charge(self, io: IO, entries: list[Entry], *, may_wait: bool) -> Outcome:
         if may_wait:
             outcome = await self.turns.take(io, entries)
         else:
             outcome = self.store.try_charge(entries) or await self.store.step(io, CHARGE, entries)
-        self.tally.count(entries, outcome[1])
-        return outcome
-
-    async def charge_and_hold(self, io: IO, entries: list[Entry], max_waiters: int) -> Outcome:
-        """For a request that may take a slot or be held for its turn."""
-        if io.blocking and any(entry[3] for entry in entries):
-            outcome = await self.turns.take_sparing_threads(io, entries, max_waiters)
-        else:
-            outcome = await self.turns.take(io, entries)
         self.tally.count(entries, outcome[1])
         return outcome
 

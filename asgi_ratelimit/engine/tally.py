@@ -28,6 +28,9 @@ class Tally:
         self._denied: defaultdict[Limit, int] = defaultdict(int)
 
     def count(self, entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> None:
+        if len(verdicts) == 1 and verdicts[0][3]:  # the usual request
+            self._allowed[entries[0][0]] += 1
+            return
         for position, verdict in enumerate(verdicts):
             entry = entries[position]
             if verdict[3]:

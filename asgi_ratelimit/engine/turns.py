@@ -28,8 +28,10 @@ class Turns:
         # Cancelled turns that could not be given back, because a later one was reserved.
         self._unreturned: deque[Entry] = deque(maxlen=_MOST_UNRETURNED)
 
-    async def take(self, io: IO, entries: list[Entry]) -> Outcome:
+    async def take(self, io: IO, entries: list[Entry], max_waiters: int | None = None) -> Outcome:
         """Charge, and return at the turn. Time spent polling comes off each entry's patience."""
+        if max_waiters is not None and io.blocking and any(entry[3] for entry in entries):
+            return await self._take_sparing_threads(io, entries, max_waiters)
         while True:
             outcome = self._store.try_charge(entries) or await io.shielded(
                 self._store.step(io, CHARGE, entries), partial(self._give_back, io, entries)
@@ -43,7 +45,9 @@ class Turns:
             await self._clock.sleep(io, pause)
             entries[:] = [(*entry[:3], max(0, entry[3] - pause)) for entry in entries]
 
-    async def take_sparing_threads(self, io: IO, entries: list[Entry], max_waiters: int) -> Outcome:
+    async def _take_sparing_threads(
+        self, io: IO, entries: list[Entry], max_waiters: int
+    ) -> Outcome:
         """A waiter holds a thread, so beyond `max_waiters` a request passes now or not at all."""
         patient = list(entries)
         # A shadow never sleeps, so it keeps its patience.

@@ -1,11 +1,10 @@
 """The ASGI middleware."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..core.errors import CURRENT_REQUEST, ConfigError, RateLimitExceeded
+from ..core.errors import CURRENT_REQUEST, ConfigError
 from ..identity.request import ASGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
@@ -13,14 +12,12 @@ from ..routing.placement import IS_LIMITER, has_cors, layers
 from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import ASYNCIO
+from .asgi_exchange import ASGIExchange
 from .gate import Gate
-from .headers import cors_headers
 from .raised import refusal_in
-from .tab import TAB_KEY, Tab
+from .tab import TAB_KEY
 
-_STARTS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
-_SWITCHING_PROTOCOLS = 101
-_TRY_AGAIN_LATER = 1013
+_LIMITED = frozenset({"http", "websocket"})
 
 
 class RateLimitMiddleware:
@@ -35,7 +32,7 @@ class RateLimitMiddleware:
         self._attached = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" and scope["type"] != "websocket":
+        if scope["type"] not in _LIMITED:
             watching = self._checking_start_up(scope, send) if scope["type"] == "lifespan" else send
             await self.app(scope, receive, watching)
             return
@@ -43,49 +40,26 @@ class RateLimitMiddleware:
         if not self._attached:
             report_bad_marks(self._attach(scope), engine.log)
         session = engine.session or engine.start()
-        policy = engine.policy
-        tab = Tab(ASGIRequest(scope, policy.identity, engine.log), policy, session)
         outer = scope.get(TAB_KEY)
-        if outer is not None:
-            if outer.session is session:  # installed on an app and again on one that it mounts
-                await self.app(scope, receive, send)
-                return
-            tab.outer = outer
-        await self._gate.admit(ASYNCIO, tab)
-        if tab.reply is not None:
-            await self._reply(tab, scope, receive, send)
+        if outer is not None and outer.session is session:  # on an app, and on one that it mounts
+            await self.app(scope, receive, send)
             return
-
-        replaced = False
-
-        async def send_with_headers(message: Message) -> None:
-            nonlocal replaced
-            if replaced:
-                return
-            kind = message["type"]
-            if kind in _STARTS:
-                status = message.get("status", _SWITCHING_PROTOCOLS)
-                theirs = message.get("headers") or ()
-                if tab.raised is not None and (refusal := tab.swallowed_refusal(status)):
-                    replaced = True
-                    self._gate.refuse(tab, refusal.decision)
-                    await self._reply(tab, scope, receive, send, cors_headers(theirs))
-                    return
-                message = {**message, "headers": tab.response_headers(status, theirs)}
-            elif tab.owes and kind == "http.response.body" and not message.get("more_body"):
-                # Before the client can see the end, or its next request might find no free slot.
-                await tab.settle(ASYNCIO, costs=False)
-            await send(message)
+        policy = engine.policy
+        tab = ASGIExchange(ASGIRequest(scope, policy.identity, engine.log), policy, session, outer)
+        tab.gate, tab.receive, tab.server_send = self._gate, receive, send
+        if rest := self._gate.admit(ASYNCIO, tab):
+            await rest
+        if tab.reply is not None:
+            await tab.send_reply()
+            return
 
         scope[TAB_KEY] = tab
         token = CURRENT_REQUEST.set(tab)
         try:
-            await self.app(scope, receive, send_with_headers)
+            await self.app(scope, receive, tab.send)
         except Exception as error:
             refusal = refusal_in(error)
-            if refusal is None or not (
-                replaced or await self._answer(tab, refusal, scope, receive, send)
-            ):
+            if refusal is None or not await tab.answer(refusal):
                 tab.status = tab.status or 500
                 raise
         finally:
@@ -94,59 +68,6 @@ class RateLimitMiddleware:
             tab.closed = True
             if tab.owes:
                 await tab.settle(ASYNCIO)
-
-    async def _answer(
-        self, tab: Tab, refusal: RateLimitExceeded, scope: Scope, receive: Receive, send: Send
-    ) -> bool:
-        """Turn what the app raised into a refusal, unless it is too late for that."""
-        if tab.status == _SWITCHING_PROTOCOLS:
-            await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
-        elif not tab.status:
-            self._gate.refuse(tab, refusal.decision)
-            await self._reply(tab, scope, receive, send)
-        else:
-            return False
-        return True
-
-    async def _reply(
-        self,
-        tab: Tab,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        kept: Sequence[tuple[bytes, bytes]] = (),
-    ) -> None:
-        reply = tab.reply
-        assert reply is not None
-        prefix = ""
-        if scope["type"] == "websocket":
-            if "websocket.http.response" not in (scope.get("extensions") or ()):
-                await send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
-                return
-            prefix = "websocket."
-
-        async def send_with_headers(message: Message) -> None:
-            kind = message["type"].removeprefix("websocket.")
-            if kind == "http.response.start":
-                theirs = [*message.get("headers", ()), *kept]
-                message = {**message, "headers": tab.response_headers(message["status"], theirs)}
-            await send({**message, "type": prefix + kind})
-
-        if (response := await self._gate.own_response(ASYNCIO, tab)) is not None:
-            try:
-                await response(scope, receive, send_with_headers)
-                return
-            except Exception as error:
-                if tab.status:
-                    raise
-                self._gate.report_failure("the response from on_refused", error, tab)
-        start = {
-            "type": "http.response.start",
-            "status": reply.status,
-            "headers": reply.content_headers,
-        }
-        await send_with_headers(start)
-        await send_with_headers({"type": "http.response.body", "body": reply.body})
 
     def _attach(self, scope: Scope) -> list[str]:
         """Read the app. `scope["app"]` serves if a middleware inside us hides what it wraps."""

@@ -1,20 +1,19 @@
 """Admitting or refusing one request. ASGI, WSGI and Django all come through here."""
 
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
 from ..core.caller import Caller
 from ..core.decision import Decision, make_decision
-from ..core.limit import PER_CALLER
-from ..core.step import CHARGE, REFUSED, UNLIMITED, Entry, Op
+from ..core.step import CHARGE, REFUSED, UNLIMITED, Op, Outcome
 from ..core.units import checked_amount
 from ..engine.engine import Engine
+from ..identity.callers import caller_of, is_allow_listed
 from ..identity.hooks import settled
-from ..policy.model import Limits
 from ..routing.router import Router
 from ..routing.table import Found
-from ..routing.treatment import Price
-from ..runtime.io import IO
+from ..runtime.io import IO, Work
 from .headers import admission_headers
 from .replies import misconfigured, refusal
 from .tab import Tab
@@ -26,75 +25,41 @@ class Gate:
         self.router = Router(engine.policy, engine.log)
         # Whether CORS middleware between us and the app will answer every preflight.
         self.cors_inside = False
+        self._asks_hooks = engine.hooks.identify is not None or engine.hooks.lookup is not None
+        self._is_observed = bool(engine.hooks.on_decision)
         engine.dependants.add(self.router)
 
-    async def admit(self, io: IO, tab: Tab, found: Found | None = None) -> None:
-        """Fill in the tab. If it then has a `reply`, that is the response."""
+    def admit(self, io: IO, tab: Tab, found: Found | None = None) -> Work[None] | None:
+        """Fill in the tab, or return the work that will. A `reply` on it is then the response.
+
+        Most requests on an embedded store need no waiting, and are spared the coroutines.
+        """
         request, policy = tab.request, tab.policy
         if not policy.enabled or self.engine.suspended:
-            return
+            return None
         treatment, tab.parameters = self.router.route(request, policy, found)
+        tab.treatment = treatment
         if request._method == "OPTIONS" and self._is_free_preflight(tab):
-            return
+            return None
         if treatment.problems:
             tab.reply = misconfigured()
-            return
-        if treatment.exempt or (policy.identity.allow and self._is_allowed(tab)):
-            return
-        tab.treatment = treatment
+            return None
+        if treatment.exempt or (policy.identity.allow is not None and is_allow_listed(request)):
+            return None
         if treatment.deferred:
-            await self._defer(io, tab)
-        else:
-            await self.charge(io, tab, await self.engine.identify(io, request, policy, tab.session))
+            return self._defer(io, tab)
+        if self._asks_hooks or treatment.fixed_costs is None:
+            return self.charge(io, tab)
+        return self._charge(io, tab, caller_of(request, policy), treatment.fixed_costs)
 
-    async def charge(self, io: IO, tab: Tab, caller: Caller) -> None:
-        """The request's one store step."""
-        engine, policy, treatment = self.engine, tab.policy, tab.treatment
-        tab.caller = caller
-        who = caller._who or policy.who(caller)
-        plan = treatment.plan or caller.plan
-        if plan not in policy.plans:
-            plan = engine.plan_of(caller, policy)
-        limits: Limits = ()
-        if plan is not None:
-            limits = policy.plans[plan] if treatment.plan else policy.plan_limits(plan, who)
-        if treatment.limits:
-            limits += treatment.route_limits(plan)
-        price = tab.price = treatment.price or await self._price(io, tab)
-
-        entries: list[Entry] = []
-        may_hold = False
-        for limit in limits:
-            amount = (price.of_plan if limit.in_plan else price.of_route).get(limit.unit)
-            if amount is not None:
-                payer = who if limit.per == PER_CALLER else tab.who(limit)
-                entries.append((limit, payer, amount, limit.max_wait))
-                if limit.max_wait or limit.returns:
-                    may_hold = True
-
-        observers = engine.hooks.on_decision
-        started = perf_counter() if observers else 0.0
-        session = tab.session
-        if may_hold:
-            outcome = await session.charge_and_hold(io, entries, policy.max_waiters)
-        elif entries:
-            outcome = session.store.try_charge(entries) or await session.store.step(
-                io, CHARGE, entries
-            )
-            session.tally.count(entries, outcome[1])
-        else:
-            outcome = UNLIMITED
-
-        if outcome[0] != REFUSED:
-            tab.limits, tab.entries, tab.verdicts = limits, entries, outcome[1]
-            tab.headers = admission_headers(entries, outcome[1], policy, engine.clock)
-            if may_hold:
-                tab.owes = True
-            if not observers:
-                return
-        timed = observers and entries and outcome[0] <= 0
-        seconds = perf_counter() - started if timed else None
-        await self._conclude(io, tab, make_decision(entries, outcome, plan, caller, plan, seconds))
+    async def charge(self, io: IO, tab: Tab, caller: Caller | None = None) -> None:
+        """Ask the hooks whatever is not yet known, and make the request's one store step."""
+        caller = caller or await self.engine.identify(io, tab.request, tab.policy, tab.session)
+        costs = tab.treatment.fixed_costs
+        if rest := self._charge(
+            io, tab, caller, await self._costs(io, tab) if costs is None else costs
+        ):
+            await rest
 
     def refuse(self, tab: Tab, decision: Decision) -> None:
         tab.reply = refusal(decision, tab.policy, self.engine.clock)
@@ -113,13 +78,66 @@ class Gate:
     def report_failure(self, what: str, error: Exception, tab: Tab) -> None:
         self.engine.log.failure(what, error, tab.request.api_key)
 
-    async def _conclude(self, io: IO, tab: Tab, decision: Decision) -> None:
-        if not decision.allowed:
+    def _charge(
+        self, io: IO, tab: Tab, caller: Caller, costs: Mapping[str, int]
+    ) -> Work[None] | None:
+        policy, treatment = tab.policy, tab.treatment
+        tab.caller = caller
+        who = caller._who or policy.who(caller)
+        plan = treatment.plan or caller.plan
+        if plan not in policy.plans:
+            plan = self.engine.plan_of(caller, policy)
+        bill = treatment.bills.get(plan)
+        if bill is None or who in policy.overrides:
+            bill = treatment.bill(policy, plan, who, costs)
+        tab.bill = bill
+        entries = tab.entries = []
+        for limit, amount, patience, caller_pays in bill.lines:
+            entries.append((limit, who if caller_pays else tab.who(limit), amount, patience))
+
+        if entries and not bill.may_hold and not self._is_observed:
+            outcome = tab.session.store.try_charge(entries)
+            if outcome is not None:
+                self._record(tab, outcome, None)
+                return None
+        return self._charge_in_time(io, tab)
+
+    async def _charge_in_time(self, io: IO, tab: Tab) -> None:
+        session, entries = tab.session, tab.entries
+        started = perf_counter()
+        if not entries:
+            outcome = UNLIMITED
+        elif tab.bill.may_hold:
+            outcome = await session.turns.take(io, entries, tab.policy.max_waiters)
+            tab.owes = outcome[0] != REFUSED
+        else:
+            store = session.store
+            outcome = store.try_charge(entries) or await store.step(io, CHARGE, entries)
+        seconds = perf_counter() - started if entries and outcome[0] <= 0 else None
+        if (decision := self._record(tab, outcome, seconds)) is not None:
+            await self._observe(io, tab, decision)
+
+    def _record(self, tab: Tab, outcome: Outcome, seconds: float | None) -> Decision | None:
+        """The decision is built only if someone will read it."""
+        delay, verdicts, _ = outcome
+        entries = tab.entries
+        tab.session.tally.count(entries, verdicts)
+        if delay != REFUSED:
+            tab.verdicts = verdicts
+            tab.headers = admission_headers(entries, verdicts, tab.policy, self.engine.clock)
+            if not self._is_observed:
+                return None
+        plan = tab.bill.plan
+        decision = make_decision(entries, outcome, plan, tab.caller, plan, seconds)
+        if delay == REFUSED:
             self.refuse(tab, decision)
+        return decision
+
+    async def _observe(self, io: IO, tab: Tab, decision: Decision) -> None:
         try:
             await self.engine.observe(io, tab.request, decision)
         except BaseException:  # cancelled inside an async observer, with a slot perhaps in hand
-            await tab.settle(io)
+            await tab.close(io)
             raise
 
     async def _defer(self, io: IO, tab: Tab) -> None:
@@ -127,12 +145,15 @@ class Gate:
         entries = tab.unknown_entries()
         outcome = await tab.session.local.step(io, Op.PEEK, entries)
         if outcome[0] == REFUSED:
-            caller = tab.request._client_address().caller
-            await self._conclude(io, tab, make_decision(entries, outcome, None, caller, None))
+            decision = make_decision(
+                entries, outcome, None, tab.request._client_address().caller, None
+            )
+            self.refuse(tab, decision)
+            await self._observe(io, tab, decision)
         else:
             tab.deferred, tab.owes = self.charge, True
 
-    async def _price(self, io: IO, tab: Tab) -> Price:
+    async def _costs(self, io: IO, tab: Tab) -> dict[str, int]:
         costs = {}
         for unit, amount in tab.treatment.costs.items():
             if callable(amount):
@@ -142,17 +163,10 @@ class Gate:
                     self.report_failure("a @cost function, which then counts as 1,", error, tab)
                     amount = 1
             costs[unit] = amount
-        return Price(costs)
+        return costs
 
     def _is_free_preflight(self, tab: Tab) -> bool:
-        request = tab.request
-        if (
-            request._header(b"origin") is None
-            or request._header(b"access-control-request-method") is None
-        ):
+        header = tab.request._header
+        if header(b"origin") is None or header(b"access-control-request-method") is None:
             return False
-        return self.cors_inside or self.router.answers_preflight(request, tab.policy)
-
-    def _is_allowed(self, tab: Tab) -> bool:
-        number = tab.request._client_address().number
-        return number is not None and tab.policy.identity.allow.holds(number)
+        return self.cors_inside or self.router.answers_preflight(tab.request, tab.policy)

@@ -15,19 +15,28 @@ Headers: TypeAlias = list[tuple[bytes, bytes]]
 
 _EXPOSE = b"access-control-expose-headers"
 _IETF = frozenset({b"ratelimit", b"ratelimit-policy"})
-FIGURES = _IETF | {b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset"}
-_OURS = FIGURES | {_EXPOSE, b"retry-after", b"retry-after-ms", b"x-should-retry", b"cache-control"}
-_USUAL_STYLE = frozenset({"x-ratelimit"})
+OUR_NAMES = _IETF | {
+    *(b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset", _EXPOSE),
+    *(b"retry-after", b"retry-after-ms", b"x-should-retry", b"cache-control"),
+}
+_USUAL_STYLE = ("x-ratelimit",)
 _LARGEST_IETF_INTEGER = 10**15 - 1
 
 
 def admission_headers(
     entries: Sequence[Entry], verdicts: Sequence[Verdict], policy: Policy, clock: Clock
 ) -> Headers:
-    if len(verdicts) == 1 and policy.header_styles == _USUAL_STYLE:  # most requests
-        return [] if entries[0][0].shadow else _figures(entries[0], verdicts[0], policy, clock)
-    answers = [answer for answer in zip(entries, verdicts, strict=False) if not answer[0][0].shadow]
-    return describe(tightest(answers), answers, policy, clock, refused=False)
+    if policy.header_styles != _USUAL_STYLE:
+        answers = [each for each in zip(entries, verdicts, strict=False) if not each[0][0].shadow]
+        speaker = tightest(answers) if policy.header_styles else None
+        return describe(speaker, answers, policy, clock, refused=False)
+    if len(verdicts) == 1:
+        entry, verdict = entries[0], verdicts[0]
+    elif speaker := tightest(zip(entries, verdicts)):  # noqa: B905 - the keyword is slow
+        entry, verdict = speaker
+    else:
+        return []
+    return [] if entry[0].shadow else _figures(entry, verdict, policy, clock)
 
 
 def describe(
@@ -51,9 +60,9 @@ def describe(
 def _figures(entry: Entry, verdict: Verdict, policy: Policy, clock: Clock) -> Headers:
     reset = verdict[2] + clock.epoch() if policy.reset_as_epoch else verdict[2]
     return [
-        (b"x-ratelimit-limit", b"%d" % entry[0].capacity),
+        (b"x-ratelimit-limit", entry[0].capacity_text),
         (b"x-ratelimit-remaining", b"%d" % verdict[1]),
-        (b"x-ratelimit-reset", b"%d" % -(-reset // SECOND)),
+        (b"x-ratelimit-reset", b"%d" % ((reset + 999_999) // SECOND)),
     ]
 
 
@@ -96,7 +105,7 @@ def merged(
         ours = [header for header in ours if header[0] not in _IETF]
     if not cross_origin:
         for name, _ in headers:
-            if name.lower() in _OURS:
+            if name.lower() in OUR_NAMES:
                 break
         else:
             return headers + ours

@@ -58,7 +58,7 @@ def add_limits(plain: dict[str, Any], app_map: AppMap, policy: Policy) -> dict[s
 
 
 def _has_plan(treatment: Treatment, policy: Policy) -> bool:
-    if treatment.price is not None and not treatment.price.of_plan:
+    if treatment.fixed_costs == {COST: 0}:
         return False
     return bool(policy.plans[treatment.plan] if treatment.plan else policy.plans)
 
@@ -90,7 +90,7 @@ def _figures(policy: Policy) -> dict[str, Any]:
         headers["X-RateLimit-Limit"] = _header("The most that the budget holds.")
         headers["X-RateLimit-Remaining"] = _header("What is left of it.")
         headers["X-RateLimit-Reset"] = _header(f"{when} the budget is full again.")
-    if policy.header_styles - {"x-ratelimit"}:
+    if set(policy.header_styles) - {"x-ratelimit"}:
         headers["RateLimit-Policy"] = _header("The limits that apply.", "string")
         headers["RateLimit"] = _header("What is left of each.", "string")
     return headers

@@ -5,15 +5,16 @@ from typing import Final
 
 from ..core.caller import Caller
 from ..core.errors import RateLimitExceeded
-from ..core.limit import CONCURRENT, PER_CALLER, Limit
+from ..core.limit import CONCURRENT, Limit
 from ..core.step import CHARGE, Entry, Verdict
 from ..core.units import COST, NEVER, checked_amount
 from ..engine.direct import checked_units
 from ..engine.session import Session
 from ..identity.per import who_for_request
 from ..identity.request import Request
-from ..policy.model import Limits, Policy
-from ..routing.treatment import Price, Treatment
+from ..policy.model import Policy
+from ..routing.bill import NO_BILL
+from ..routing.treatment import Treatment
 from ..runtime.io import IO, Work, run_soon
 from .headers import Headers, merged
 from .raised import reached_framework
@@ -22,49 +23,50 @@ from .replies import Reply
 # Where a tab is kept in the scope or environ, for a limiter further in to find.
 TAB_KEY: Final = "asgi_ratelimit.tab"
 
+_NO_ENTRIES: list[Entry] = []
+
 
 class Tab:
-    """The defaults are on the class, so that a request pays only for what it sets."""
+    __slots__ = (
+        *("request", "policy", "session", "treatment", "parameters", "caller", "bill", "entries"),
+        *("verdicts", "headers", "reply", "deferred", "outer", "status", "closed", "owes"),
+        *("raised", "_costs", "_taken"),
+    )
 
-    # Set by the gate.
+    # Set by the gate, if the request is limited.
     treatment: Treatment
     parameters: Mapping[str, str]
     caller: Caller
-    price: Price | None = None
-    limits: Limits = ()
-    entries: Sequence[Entry] = ()
-    verdicts: Sequence[Verdict] = ()
-    headers: Headers | None = None
-    reply: Reply | None = None
-    # While `limit_by` has yet to charge the request: how it does that.
-    deferred: "Callable[[IO, Tab, Caller], Work[None]] | None" = None
 
-    # Set by the adapter.
-    outer: "Tab | None" = None
-    status = 0
-    closed = False
-    # Whether `settle` may have something to do.
-    owes = False
-    raised: RateLimitExceeded | None = None
-
-    # Set by the app, and by `settle`.
-    _costs: dict[str, int] | None = None
-    _taken: dict[Limit, tuple[str, int, int]] | None = None
-
-    def __init__(self, request: Request, policy: Policy, session: Session) -> None:
+    def __init__(
+        self, request: Request, policy: Policy, session: Session, outer: "Tab | None" = None
+    ) -> None:
         self.request = request
         self.policy = policy
         self.session = session
+        # The tab of another limiter, further out.
+        self.outer = outer
+        self.bill = NO_BILL
+        self.entries: list[Entry] = _NO_ENTRIES
+        self.verdicts: Sequence[Verdict] = ()
+        self.headers: Headers | None = None
+        self.reply: Reply | None = None
+        # While `limit_by` has yet to charge the request: how it does that.
+        self.deferred: Callable[[IO, Tab, Caller], Work[None]] | None = None
+        self.raised: RateLimitExceeded | None = None
+        self.status = 0
+        # Whether `settle` may have something to do.
+        self.owes = self.closed = False
+        self._costs: dict[str, int] | None = None
+        self._taken: dict[Limit, tuple[str, int, int]] | None = None
 
     def who(self, limit: Limit) -> str:
-        if limit.per == PER_CALLER:
-            return self.policy.who(self.caller)
         return who_for_request(limit.per, self.request, self.caller, self.parameters, self.policy)
 
     def response_headers(self, status: int, theirs: Iterable[tuple[bytes, bytes]]) -> Headers:
         """Note the status, and add our headers to the response's."""
         self.status = status
-        ours = self.reply.headers if self.reply else self.headers
+        ours = self.headers if self.reply is None else self.reply.headers
         if not ours:
             return list(theirs)
         if self.outer is not None and (
@@ -94,7 +96,7 @@ class Tab:
     def _change_own_costs(self, amounts: dict[str, int], add: bool) -> None:
         costs = self._costs or {}
         if add:
-            so_far = {**(self.price.of_route if self.price else {}), **costs}
+            so_far = {**self.bill.amounts, **costs}
             amounts = {u: checked_amount(so_far.get(u, 0) + n, u) for u, n in amounts.items()}
         self._costs = costs | amounts
         self.owes = True
@@ -131,7 +133,7 @@ class Tab:
                 e[0]: (e[1], e[2], t) for e, t in zip(self.entries, tickets, strict=True)
             }
         due = []
-        for limit in self.limits:
+        for limit in self.bill.limits:
             who, taken, ticket = self._taken.get(limit, ("", 0, 0))
             if limit.algorithm == CONCURRENT or self.status in limit.refund_on:
                 owed = 0

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..core.address import PRIVATE_NETWORKS, parse_address
-from ..core.caller import Caller
+from ..core.caller import AddressCaller, Caller
 from ..policy.model import IdentityRules
 from ..runtime.log import Log
 
@@ -15,6 +15,8 @@ _USUAL_HEADERS = (b"x-forwarded-for", b"forwarded", b"x-real-ip")
 # Proxies append, so only the end of the header can matter.
 _LONGEST_TAIL = 4096
 _MOST_HOPS = 64
+_LONGEST_CACHED = 200
+_MOST_CACHED = 16_384
 _FOR = re.compile(r"(?:^|;)\s*for\s*=([^;]*)", re.IGNORECASE)
 
 
@@ -33,16 +35,12 @@ def find_client(
     peer: str | None, header: Callable[[bytes], bytes | None], rules: IdentityRules, log: Log
 ) -> ClientAddress:
     """`header` gives all the lines of a header, joined."""
-    client = _known_as(peer[:200]) if peer else _NOBODY
+    client, is_trusted = _peer(peer[:200], rules) if peer else (_NOBODY, rules.trusts_unix)
     number = client.number
-    if (
-        rules.trusted_proxies.holds(number)
-        if number is not None
-        else rules.trusts_unix and not peer
-    ):
-        forwarded = header(rules.forwarded_header)
-        if forwarded:
-            return _walk(forwarded, client, rules)
+    if is_trusted:
+        if forwarded := header(rules.forwarded_header):
+            walk = _walk if len(forwarded) > _LONGEST_CACHED else _cached_walk
+            return walk(forwarded, rules) or _doubted(client)
         if peer:
             # Another forwarded header means that the proxy is not set up as the policy says.
             return _doubted(client) if rules.allow and any(map(header, _USUAL_HEADERS)) else client
@@ -66,30 +64,36 @@ def find_client(
     return client
 
 
-@lru_cache(maxsize=16_384)
-def _known_as(text: str) -> ClientAddress:
-    caller = Caller.from_ip(text)
+@lru_cache(maxsize=_MOST_CACHED)
+def _peer(text: str, rules: IdentityRules) -> tuple[ClientAddress, bool]:
+    """The address, and whether it is a trusted proxy."""
     parsed = parse_address(text)
-    return ClientAddress(caller.id, caller, parsed and parsed[1])
+    caller = AddressCaller(parsed[0]) if parsed else Caller.from_ip(text)
+    is_trusted = parsed is not None and rules.trusted_proxies.holds(parsed[1])
+    return ClientAddress(caller.id, caller, parsed and parsed[1]), is_trusted
 
 
 def _doubted(client: ClientAddress) -> ClientAddress:
-    return client._replace(number=None)
+    return ClientAddress(client.text, client.caller, None)
 
 
-def _walk(forwarded: bytes, client: ClientAddress, rules: IdentityRules) -> ClientAddress:
-    """From the right, to the first hop that is not a trusted proxy."""
+def _walk(forwarded: bytes, rules: IdentityRules) -> ClientAddress | None:
+    """From the right, to the first hop that is not a trusted proxy. None if the last is junk."""
+    client = None
     for hop in reversed(forwarded[-_LONGEST_TAIL:].decode("latin-1").split(",")[-_MOST_HOPS:]):
         if rules.forwarded_header == b"forwarded":
             found = _FOR.search(hop)
             hop = found[1] if found else ""
-        earlier = _known_as(hop[:200])
+        earlier, is_trusted = _peer(hop[:200], rules)
         if earlier.number is None:
-            return _doubted(client)
+            return client and _doubted(client)
         client = earlier
-        if not rules.trusted_proxies.holds(earlier.number):
+        if not is_trusted:
             break
     return client
+
+
+_cached_walk = lru_cache(maxsize=_MOST_CACHED)(_walk)
 
 
 def _names(forwarded: bytes, peer: str) -> bool:

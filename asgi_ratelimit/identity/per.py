@@ -8,6 +8,7 @@ from uuid import UUID
 
 from ..core.address import parse_address
 from ..core.caller import EVERYONE, Caller, hashed, key_safe, short_digest
+from ..core.limit import PER_CALLER
 from ..policy.model import Policy
 from .request import Request
 
@@ -20,6 +21,8 @@ def who_for_request(
     """A value that is missing or repeated falls back to the caller."""
     if per == "ip":
         return policy.who(request._client_address().caller)
+    if per == PER_CALLER:
+        return policy.who(caller)
     if per == "all":
         return EVERYONE
     if per == "api_key":

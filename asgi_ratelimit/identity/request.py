@@ -4,9 +4,9 @@ Only what is asked for is parsed. The underscored members are for the rest of th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -27,14 +27,18 @@ _USER_ID_ATTRIBUTES = ("pk", "identity", "id", "username", "display_name")
 class Request(ABC):
     """What hooks are given."""
 
+    __slots__ = ("_client", "_header", "_known_key", "_log", "_method", "_path", "_raw", "_rules")
+
+    # The first line of a header, which is the one that frameworks read.
+    _header: Callable[[bytes], bytes | None]
     _raw: MutableMapping[str, Any]
     _method: str
     _path: str
     _rules: IdentityRules
     _log: Log
-    _client: ClientAddress | None = None
+    _client: ClientAddress | None
     # The digest of the API key, once a customer, `lookup` or a gateway has vouched for it.
-    _known_key: bytes | None = None
+    _known_key: bytes | None
 
     @property
     def raw(self) -> MutableMapping[str, Any]:
@@ -111,10 +115,6 @@ class Request(ABC):
         return QueryParams(text if len(text) <= _LONGEST_PARSED else "")
 
     @abstractmethod
-    def _header(self, name: bytes, /) -> bytes | None:
-        """The first line of a header, which is the one that frameworks read."""
-
-    @abstractmethod
     def _joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None: ...
 
     @abstractmethod
@@ -128,10 +128,13 @@ class Request(ABC):
 
 
 class ASGIRequest(Request):
+    __slots__ = ("_first_lines",)
+
     def __init__(self, scope: MutableMapping[str, Any], rules: IdentityRules, log: Log) -> None:
         self._raw = scope
         self._rules = rules
         self._log = log
+        self._client = self._known_key = None
         self._method = scope.get("method", WEBSOCKET).upper()
         path = scope["path"]
         # Some servers include root_path in the path, and some do not.
@@ -142,13 +145,11 @@ class ASGIRequest(Request):
         if type(lines) is not list:  # any iterable is allowed, even one that can be read only once
             lines = scope["headers"] = list(lines)
         self._first_lines: dict[bytes, bytes] = dict(reversed(lines))
+        self._header = self._first_lines.get
 
     @property
     def user(self) -> str | None:
         return user_id(self._raw.get("user"))
-
-    def _header(self, name: bytes, /) -> bytes | None:
-        return self._first_lines.get(name)
 
     def _joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
         lines = self._raw["headers"]
@@ -168,10 +169,14 @@ class ASGIRequest(Request):
 
 
 class WSGIRequest(Request):
+    __slots__ = ("_environ",)
+
     def __init__(self, environ: MutableMapping[str, Any], rules: IdentityRules, log: Log) -> None:
         self._raw = self._environ = environ
+        self._header = partial(_environ_header, environ)
         self._rules = rules
         self._log = log
+        self._client = self._known_key = None
         self._method = environ.get("REQUEST_METHOD", "GET").upper()
         path = environ.get("PATH_INFO") or "/"
         self._path = path if path.isascii() else _bytes_of(path).decode("utf-8", "replace")
@@ -179,10 +184,6 @@ class WSGIRequest(Request):
     @property
     def user(self) -> str | None:
         return user_id(self._environ.get("REMOTE_USER"))
-
-    def _header(self, name: bytes, /) -> bytes | None:
-        value = self._environ.get(_environ_key(name))
-        return None if value is None else _bytes_of(value)
 
     def _joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
         return self._header(name)  # the server has joined them
@@ -215,6 +216,11 @@ def user_id(user: Any) -> str | None:
                 if value not in (None, ""):
                     return str(value)
     return None
+
+
+def _environ_header(environ: Mapping[str, Any], name: bytes) -> bytes | None:
+    value = environ.get(_environ_key(name))
+    return None if value is None else _bytes_of(value)
 
 
 @lru_cache(maxsize=256)

@@ -110,7 +110,7 @@ def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
         api_keys=customers.api_keys,
         overrides=customers.overrides,
         custom_units=custom_units,
-        header_styles=frozenset(file.headers),
+        header_styles=tuple(sorted(set(file.headers))),
         reset_as_epoch=file.reset_header == "epoch",
         enabled=file.enabled,
         shadow=file.shadow,

@@ -42,7 +42,7 @@ class Override:
         return self._by_plan[plan]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class IdentityRules:
     # (kind, name), where kind is "header", "bearer", "query" or "cookie"
     key_sources: tuple[tuple[str, bytes], ...]
@@ -52,7 +52,7 @@ class IdentityRules:
     trusts_unix: bool
     forwarded_header: bytes
     ipv6_prefix: int
-    allow: Networks
+    allow: Networks | None
     lookup_ttl: int
     lookup_timeout: int
     unknown_limit: Limits
@@ -84,7 +84,7 @@ class Policy:
     api_keys: Mapping[bytes, Caller]
     overrides: Mapping[str, Override]
     custom_units: frozenset[str]
-    header_styles: frozenset[str]
+    header_styles: tuple[str, ...]
     reset_as_epoch: bool
     enabled: bool
     shadow: bool

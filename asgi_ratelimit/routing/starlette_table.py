@@ -3,7 +3,8 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Sized
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from starlette.routing import Host, Match, Mount, WebSocketRoute
 
@@ -17,7 +18,8 @@ from .table import AppRoute, Found, RouteTable
 _ANY_PATH = "/{path:path}"
 
 
-class _Entry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Entry:
     regex: re.Pattern[str] | None
     # The route itself, where only its own `matches` can tell: a Host, or a subclass with a will.
     oracle: Any
@@ -80,7 +82,8 @@ class StarletteTable:
             return None
         entry, parameters, rest = matched
         if entry.inner is None:
-            return entry.view.on(request._method), parameters
+            by_method, otherwise = entry.view
+            return by_method.get(request._method, otherwise), parameters
         # A mount is entered and never backed out of.
         found = entry.inner.find(request, rest)
         return (found[0], {**parameters, **found[1]}) if found and parameters else found

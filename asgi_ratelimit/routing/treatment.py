@@ -1,31 +1,20 @@
 """What a rule and an endpoint's marks come to together, worked out once for each pair."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..core.limit import Limit
-from ..core.units import BUILT_IN_UNITS, COST, REQUESTS
+from ..core.units import COST, REQUESTS
 from ..policy.messages import unknown_limit, unknown_unit
 from ..policy.model import Limits, NamedLimit, Policy
 from ..policy.numbers import with_numbers
+from .bill import Bill
 from .endpoints import Endpoint
 from .marks import Amount
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule
-
-
-class Price:
-    """How much of each unit a request takes from the plan's limits, and from the route's."""
-
-    __slots__ = ("of_plan", "of_route")
-
-    def __init__(self, costs: Mapping[str, int]) -> None:
-        self.of_route = {COST: 1, **costs, REQUESTS: 1}
-        self.of_plan = self.of_route
-        if not self.of_route[COST]:  # lifts the plan, but for the units that the route declares
-            self.of_plan = {unit: n for unit, n in costs.items() if unit not in BUILT_IN_UNITS}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,11 +23,22 @@ class Treatment:
     plan: str | None
     costs: Mapping[str, Amount]
     # None if some cost is a function of the request.
-    price: Price | None
+    fixed_costs: Mapping[str, int] | None
     limits: tuple[NamedLimit, ...]
     deferred: bool
     # Why the endpoint's marks cannot take effect under this policy.
     problems: tuple[str, ...]
+    # By plan, for the callers who have no override.
+    bills: dict[str | None, Bill] = field(default_factory=dict)
+
+    def bill(self, policy: Policy, plan: str | None, who: str, costs: Mapping[str, int]) -> Bill:
+        usual = limits = () if plan is None else policy.plans[plan]
+        if plan is not None and self.plan is None:
+            limits = policy.plan_limits(plan, who)
+        bill = Bill(plan, limits + self.route_limits(plan), costs)
+        if limits is usual and self.fixed_costs is not None:
+            self.bills[plan] = bill
+        return bill
 
     def route_limits(self, plan: str | None) -> Limits:
         found: Limits = ()
@@ -68,7 +68,7 @@ def treat(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> Tre
         exempt=exempt,
         plan=rule.plan if rule else None,
         costs=costs,
-        price=Price(fixed) if len(fixed) == len(costs) else None,
+        fixed_costs=fixed if len(fixed) == len(costs) else None,
         limits=tuple(limits.values()),
         deferred=endpoint is not None and endpoint.deferred,
         problems=tuple(problems),

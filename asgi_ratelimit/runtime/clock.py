@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from time import monotonic_ns
 
 from ..core.units import SECOND
 from .io import IO
@@ -12,7 +13,7 @@ _LOOK_AGAIN_SECONDS = 0.002
 class Clock:
     def now(self) -> int:
         """For budgets. All the processes of one boot share it, and it never steps."""
-        return time.monotonic_ns() // 1000
+        return monotonic_ns() // 1000
 
     def epoch(self) -> int:
         """For headers."""

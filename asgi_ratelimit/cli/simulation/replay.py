@@ -33,7 +33,7 @@ class _SilentGate(Gate):
 class Replay:
     def __init__(self, policy: Policy, app: Any) -> None:
         policy, self.skipped_slots = without_slots(policy)
-        policy = replace(policy, enabled=True, header_styles=frozenset())
+        policy = replace(policy, enabled=True, header_styles=())
         self.rehearsal = Rehearsal(policy, app, _SilentGate)
         self.timeline = Timeline()
         self.callers = Callers()
@@ -74,7 +74,7 @@ class Replay:
                 self.without_status += 1
             if time % SECOND:
                 self.has_fractions = True
-            if tab.owes and any(status in limit.refund_on for limit in tab.limits):
+            if tab.owes and any(status in limit.refund_on for limit in tab.bill.limits):
                 tab.status = status
                 await tab.close(ASYNCIO)
 

@@ -1,0 +1,34 @@
+"""Headers as text, which is how WSGI and Django have them."""
+
+from collections.abc import Iterable
+
+from .headers import OUR_NAMES, Headers, spelled
+from .tab import Tab
+
+TextHeaders = list[tuple[str, str]]
+
+_SPELLINGS = {name: spelled(name).decode() for name in OUR_NAMES}
+_OUR_NAMES = frozenset(name.decode() for name in OUR_NAMES)
+
+
+def with_our_headers(tab: Tab, status: int, theirs: Iterable[tuple[str, str]]) -> TextHeaders:
+    """Only those of the app's headers that could clash with ours are looked into."""
+    headers: TextHeaders = []
+    clashing: Headers = []
+    for header in theirs:
+        if header[0].lower() in _OUR_NAMES:
+            clashing += as_bytes([header])
+        else:
+            headers.append(header)
+    for name, value in tab.response_headers(status, clashing):
+        headers.append((_SPELLINGS.get(name) or name.decode(), value.decode()))
+    return headers
+
+
+def as_bytes(headers: Iterable[tuple[str, str]]) -> Headers:
+    """UTF-8, so that whatever the app gave comes back from `as_text` unchanged."""
+    return [(name.encode(), str(value).encode()) for name, value in headers]
+
+
+def as_text(headers: Headers) -> TextHeaders:
+    return [(_SPELLINGS.get(name) or name.decode(), value.decode()) for name, value in headers]

@@ -1,0 +1,17 @@
+import logging
+
+import pytest
+
+from tests.support.pages import Page
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """`read(name, upto)` runs a page's samples, from its top to the end of that section."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RATELIMIT_STORE", raising=False)
+    logger, handlers = logging.getLogger("asgi_ratelimit"), logging.root.handlers[:]
+    level = logger.level
+    yield lambda name, upto=None: Page(name).run(upto)
+    logger.setLevel(level)
+    logging.root.handlers[:] = handlers

@@ -1,0 +1,129 @@
+"""The apps in the guides do what the text beside them says."""
+
+import hmac
+import json
+import os
+import re
+import subprocess
+import sys
+
+from starlette.testclient import TestClient
+
+from asgi_ratelimit import Limiter
+from tests.support.pages import ROOT, Page
+from tests.support.sites import AsgiSite
+
+
+def shown_response(page):
+    head, _, body = Page(page).only("http").partition("\n\n")
+    status, *lines = head.strip().splitlines()
+    return int(status.split()[1]), dict(line.split(": ") for line in lines), body
+
+
+def left_after(response):
+    return int(response.headers["x-ratelimit-remaining"])
+
+
+def test_the_one_liner(read):
+    response = TestClient(read("README.md").app).get("/")
+    assert (response.headers["x-ratelimit-limit"], left_after(response)) == ("100", 99)
+
+
+def test_getting_started_with_fastapi(read):
+    with TestClient(read("docs/getting-started.md", "Add the middleware").app) as client:
+        assert "x-ratelimit-limit" not in client.get("/health").headers
+        assert left_after(client.post("/export", headers={"X-API-Key": "demo-pro"})) == 180
+        first, second = client.post("/export"), client.post("/export")
+    status, headers, _ = shown_response("docs/getting-started.md")
+    assert (first.status_code, second.status_code) == (200, status)
+    assert headers.pop("x-ratelimit-reset") and second.headers["x-ratelimit-reset"]
+    assert {name: second.headers[name] for name in headers} == headers
+
+
+def test_getting_started_with_flask(read):
+    client = read("docs/getting-started.md").app.test_client()
+    assert [client.post("/export").status_code for _ in range(2)] == [200, 429]
+    assert client.get("/health").status_code == 200
+
+
+def test_plans_rules_and_marks(read):
+    page = read("docs/plans-and-routes.md", "Marks")
+    client = TestClient(page.app, headers={"X-API-Key": "demo-free"})
+    assert left_after(client.post("/export")) == 80
+    assert left_after(client.get("/report?format=pdf")) == 70
+    assert left_after(client.get("/search")) == 9
+    assert left_after(client.post("/feedback")) == 4
+    assert left_after(client.post("/signup")) == 2
+    for path in ("/version", "/static", "/static/a/b.css", "/webhooks/bank"):
+        assert "x-ratelimit-limit" not in client.get(path).headers
+    assert left_after(client.get("/search", headers={"X-API-Key": "demo-pro"})) == 99
+    assert left_after(client.get("/report", headers={"X-API-Key": "demo-pro"})) > 4990
+
+
+def test_lookup(read):
+    site = AsgiSite(read("docs/identity.md", "Keys in a database").limiter)
+    assert site.get("/", {"X-API-Key": "key-1"}).remaining == 999
+    assert site.get("/", {"X-API-Key": "made up"}).remaining == 29
+
+
+def test_identify(read):
+    page = read("docs/identity.md", "Tokens and gateways")
+    site, signature = AsgiSite(page.limiter), hmac.new(page.SECRET, b"ann", "sha256").hexdigest()
+    assert site.get("/", {"Cookie": f"session=ann.{signature}"}).remaining == 999
+    assert site.get("/", {"Cookie": f"session=bob.{signature}"}).remaining == 29
+
+
+def test_proxies(read):
+    read("docs/identity.md")
+    site = AsgiSite(Limiter.from_file("ratelimit.toml"))
+
+    def through_proxy(forwarded):
+        return site.get("/", {"X-Forwarded-For": forwarded}, peer="10.0.0.1")
+
+    assert through_proxy("203.0.113.5").remaining == 29
+    assert through_proxy("192.0.2.1, 203.0.113.5").remaining == 28
+    assert "x-ratelimit-limit" not in through_proxy("192.0.2.1").headers
+
+
+def test_header_styles_and_the_refusal(read, make):
+    for style, shown in Page("docs/responses.md").table_under("Every limited response", 1):
+        site = AsgiSite(make({"plans": {"free": "100/minute"}, "headers": style.strip("`")}))
+        headers = site.get().headers
+        lines = [f"{name}: {headers[name]}" for name in ("RateLimit-Policy", "RateLimit")]
+        assert re.findall("`(.*?)`", shown) == lines
+    site = AsgiSite(make({"plans": {"free": "100/minute"}}))
+    refusal = [site.get() for _ in range(101)][-1]
+    status, headers, body = shown_response("docs/responses.md")
+    assert (refusal.status, refusal.json()) == (status, json.loads(body))
+    assert {name: refusal.headers[name] for name in headers} == headers
+
+
+def test_your_own_response(read, make):
+    site = AsgiSite(make("1/minute", on_refused=read("docs/responses.md").on_refused))
+    refusal = [site.get() for _ in range(2)][-1]
+    assert (refusal.status, refusal.json()) == (429, {"error": "slow_down", "wait": 60})
+    assert refusal.headers["retry-after"] == "60"
+
+
+def test_moving_over(read):
+    client = TestClient(read("docs/migrating.md").app)
+    assert [client.post("/feedback").status_code for _ in range(6)] == [200] * 5 + [429]
+    assert left_after(client.get("/nowhere")) == 994
+
+
+SCRAPE = """
+from starlette.testclient import TestClient
+from tests.support.pages import Page
+
+client = TestClient(Page("docs/operating.md").run("Metrics").app)
+client.get("/")
+print(client.get("/metrics").text)
+"""
+
+
+def test_metrics_add_up_over_processes(tmp_path):
+    environment = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    for _ in range(2):
+        command = [sys.executable, "-c", SCRAPE]
+        text = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert 'ratelimit_decisions_total{limit="default",outcome="allowed",plan="default"} 2.0' in text

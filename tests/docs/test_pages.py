@@ -1,0 +1,34 @@
+"""What holds for every page: its samples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from tests.support.pages import PAGES, ROOT, Page
+
+# test_recipes.py runs the files that these pages have the reader save.
+SAVE_FILES = {"docs/recipes/django.md", "docs/recipes/testing.md"}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_samples_run(read, name):
+    read(name)
+    assert any(sample.file for sample in Page(name).samples) == (name in SAVE_FILES)
+
+
+def anchors(page):
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in page.headings]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    page = Page(name)
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.text):
+        target = (page.path.parent / file).resolve() if file else page.path
+        assert target.exists()
+        assert not anchor or anchor in anchors(Page(target))
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [name for name in PAGES[1:] if f"({name})" not in readme] == []

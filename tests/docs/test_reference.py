@@ -1,0 +1,157 @@
+"""The public surface: as released, as the code has it, and as the reference lists it.
+
+Programs depend on each line of RELEASED. Add to it, and change a line only by adding an optional
+argument.
+"""
+
+import inspect
+import re
+from importlib import import_module
+
+import pytest
+
+from asgi_ratelimit import Limiter
+from asgi_ratelimit.policy import schema
+from tests.support.pages import ROOT, Page
+
+OPTIONS = (
+    "store=None, prefix=None, identify=None, lookup=None, on_refused=None, on_decision=None, "
+    "clock=None"
+)
+TRANSPORT = "(limiter, name, *, key='all', cost=None, timeout=None, transport=None)"
+RELEASED = {
+    "asgi_ratelimit": f"""
+        Caller(id, plan=None, attrs=None)
+        Caller.attrs; Caller.id; Caller.plan
+        Caller.from_ip(address); Caller.from_user(id)
+        ConfigError(*problems)
+        Decision; Decision.allowed; Decision.caller; Decision.degraded; Decision.limit
+        Decision.name; Decision.plan; Decision.remaining; Decision.reset_after
+        Decision.retry_after; Decision.unit; Decision.violated; Decision.would_refuse
+        Limiter(policy, *, {OPTIONS})
+        Limiter.from_file(path, *, {OPTIONS})
+        Limiter.acquire(name, key, cost=1, *, timeout=None, **units)
+        Limiter.aacquire(name, key, cost=1, *, timeout=None, **units)
+        Limiter.attempt(name, key)
+        Limiter.check(name, key, cost=1, **units); Limiter.acheck(name, key, cost=1, **units)
+        Limiter.close(); Limiter.aclose()
+        Limiter.peek(name, key); Limiter.apeek(name, key)
+        Limiter.reset(name, key); Limiter.areset(name, key)
+        Limiter.stats(name); Limiter.astats(name)
+        Limiter.validate(app)
+        RateLimitExceeded(decision)
+        RateLimitMiddleware(app, limiter); WSGIRateLimitMiddleware(app, limiter)
+        Request; Request.api_key; Request.cookies; Request.headers; Request.ip; Request.method
+        Request.path; Request.query; Request.raw; Request.user
+        Stats(name, rate, algorithm, allowed, denied, keys)
+        Stats.algorithm; Stats.allowed; Stats.denied; Stats.keys; Stats.name; Stats.rate
+        add_cost(n=0, **units); set_cost(n=None, **units)
+        cost(n=1, **units); exempt(endpoint); limit(name_or_rate)
+    """,
+    "asgi_ratelimit.django": "RateLimitMiddleware(get_response)",
+    "asgi_ratelimit.fastapi": "document_limits(app, limiter); limit_by(dependency, to_caller)",
+    "asgi_ratelimit.httpx": f"""
+        AsyncRateLimitTransport{TRANSPORT}; RateLimitTransport{TRANSPORT}
+        OutboundLimitExceeded(decision, *, request=None)
+    """,
+    "asgi_ratelimit.opentelemetry": "Metrics(*, meter_provider=None)",
+    "asgi_ratelimit.prometheus": "Metrics(*, registry=None)",
+    "asgi_ratelimit.testing": """
+        FakeClock(); FakeClock.advance(seconds); clear(limiter); disabled(limiter)
+    """,
+}
+# Users are given these, and never build them.
+GIVEN = {"Decision", "Request"}
+# What Django looks for on a middleware. Inherited members, such as httpx's, are left out too.
+FOR_DJANGO = {"async_capable", "sync_capable", "process_exception"}
+
+
+def released(module):
+    return sorted(each.strip() for each in re.split(r"[;\n]", RELEASED[module].strip()))
+
+
+def spelled(name, value):
+    if name in GIVEN or not callable(value):
+        return name
+    parameters = [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(value).parameters.values()
+        if each.name != "self"
+    ]
+    return name + str(inspect.Signature(parameters))
+
+
+def in_the_code(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield spelled(name, value)
+        if inspect.isclass(value):
+            inherited = {each for base in value.__bases__ for each in dir(base)}
+            for member in set(dir(value)) - inherited - FOR_DJANGO:
+                if not member.startswith("_"):
+                    yield spelled(f"{name}.{member}", getattr(value, member))
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_the_code_has_exactly_the_released_names(module):
+    assert sorted(in_the_code(import_module(module))) == released(module)
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_the_reference_lists_exactly_the_released_names(module):
+    section = Page("docs/api.md").text.split(f"\n## `{module}`\n")[1].split("\n## ")[0]
+    tables = "".join(re.findall(r"^\| Name \|.*\n(?:\|.*\n)+", section, re.MULTILINE))
+    names = "".join(re.findall(r"^\| (`.*?) \|", tables, re.MULTILINE))
+    assert sorted(re.findall("`(.*?)`", names)) == released(module)
+
+
+def test_no_module_that_says_it_is_public_is_left_out():
+    public = [
+        p for p in (ROOT / "asgi_ratelimit").glob("*.py") if "__all__" in p.read_text("utf-8")
+    ]
+    assert {f"asgi_ratelimit.{p.stem}".removesuffix(".__init__") for p in public} == set(RELEASED)
+
+
+def test_an_attempt_has_only_its_two_members():
+    with Limiter("1/minute").attempt("default", "ann") as attempt:
+        assert [name for name in dir(attempt) if name[0] != "_"] == ["decision", "succeeded"]
+
+
+@pytest.mark.parametrize(
+    ("section", "table", "keys"),
+    [
+        (
+            "Top level",
+            schema.PolicyFile,
+            "$schema customers default_plan enabled fallback_share headers identity limits "
+            "max_keys max_waiters on_store_error plans prefix reload reset_header routes shadow "
+            "store store_timeout",
+        ),
+        (
+            "A limit",
+            schema.LimitTable,
+            "algorithm burst concurrent max_wait per plans rate refund_on refundable shadow unit",
+        ),
+        ("A customer", schema.CustomerTable, "api_keys override plan"),
+        ("A route rule", schema.RouteTable, "cost exempt limits match plan"),
+        (
+            "Identity",
+            schema.IdentityTable,
+            "allow api_key api_key_plan forwarded_header ipv6_prefix lookup_timeout lookup_ttl "
+            "trusted_proxies unknown_limit user_plan",
+        ),
+    ],
+)
+def test_policy_keys(section, table, keys):
+    accepted = sorted(field.alias or name for name, field in table.model_fields.items())
+    listed = sorted(row[0].strip("`") for row in Page("docs/policy.md").table_under(section))
+    assert accepted == listed == keys.split()
+
+
+def test_the_spellings_of_rates_and_durations():
+    rates, durations, _ = (row[1] for row in Page("docs/policy.md").table_under("Values"))
+    limits = [Limiter(rate).peek("default", "ann").limit for rate in re.findall("`(.*?)`", rates)]
+    assert limits == [100, 100, 100, 5, 10, 1000, 10, 20, 10, 0, None]
+    periods = [f"1/{duration}" for duration in re.findall("`(.*?)`", durations)]
+    seconds = [Limiter(rate).check("default", "ann").reset_after for rate in periods]
+    assert seconds == [0.25, 1.5, 900, 7200, 30 * 86400, 7 * 86400]

@@ -1,4 +1,4 @@
-"""The first pass over a policy: `${VAR}` in values, and keys that are repeated or empty."""
+"""The first pass over a policy: `${VAR}` in values, repeated keys, and unreadable values."""
 
 import os
 import re
@@ -8,6 +8,10 @@ from typing import Any
 from .problems import Problems, inside
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_UNICODE = "is not valid Unicode; check its escapes, and that any variable in it is UTF-8"
+# Far above every setting's bound, and below the size at which Python refuses to print a number.
+_MOST_BITS = 2000
 _DEEPEST = 8
 # Where leaving the value out would lift a limit or drop a customer without a word.
 _NEEDS_A_VALUE = ("plans", "limits", "customers")
@@ -16,7 +20,10 @@ _NEEDS_A_VALUE = ("plans", "limits", "customers")
 def expand(value: Any, problems: Problems, path: tuple[str | int, ...] = ()) -> Any:
     """A plain copy of `value` with text keys, variables filled in and null values left out."""
     if isinstance(value, str):
-        return _substitute(value, problems, path) if "${" in value else value
+        text = _substitute(value, problems, path) if "${" in value else value
+        return text if _is_unicode(text) else _unreadable(_NOT_UNICODE, problems, path)
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        return _unreadable("is far too large a number; write a smaller one", problems, path)
     if not isinstance(value, Mapping | list | tuple):
         return value
     if len(path) > _DEEPEST:
@@ -29,6 +36,9 @@ def expand(value: Any, problems: Problems, path: tuple[str | int, ...] = ()) -> 
     repeated = list(getattr(value, "repeated", ()))
     for key, item in value.items():
         name = str(key).strip()
+        if not _is_unicode(name):
+            _unreadable(_NOT_UNICODE, problems, (*path, name))
+            continue
         if name in table:
             repeated.append(name)
         if item is not None or (path and path[-1] in _NEEDS_A_VALUE):
@@ -36,6 +46,17 @@ def expand(value: Any, problems: Problems, path: tuple[str | int, ...] = ()) -> 
     for name in repeated:
         problems.add(_place((*path, name)), "duplicate key; keep one")
     return table
+
+
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def _unreadable(message: str, problems: Problems, path: tuple[str | int, ...]) -> str:
+    """Note the mistake, and give a value that the later passes can handle."""
+    problems.add(_place(path), message)
+    problems.spoil(_place(path))
+    return ""
 
 
 def _substitute(text: str, problems: Problems, path: tuple[str | int, ...]) -> str:

@@ -72,9 +72,11 @@ def _parse_server_url(scheme: str, rest: str, kind: Kind, layout: Layout, tls: b
     authority_end = min((rest.index(mark) for mark in "/?#" if mark in rest), default=len(rest))
     credentials, _, host_list = rest[:authority_end].rpartition("@")
     path, _, query = rest[authority_end:].partition("?")
-    if "#" in rest or (
-        "@" in rest[authority_end:] and ":" in host_list and not credentials and path
-    ):
+    if not rest.isprintable():
+        raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
+    # A slash in a password would push the rest of it into the path, which is logged.
+    cuts_password = "@" in path or ("@" in query and ":" in host_list and not credentials and path)
+    if "#" in rest or (cuts_password and (host_list or scheme != "unix")):
         raise ValueError(f"the URL is malformed; {_ENCODE}")
 
     options: dict[str, str] = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))
@@ -83,8 +85,10 @@ def _parse_server_url(scheme: str, rest: str, kind: Kind, layout: Layout, tls: b
         key: value for key, value in (("username", username), ("password", password)) if value
     }
     if scheme == "unix":
-        if host_list or not path:
+        if host_list or not path or "%00" in path:
             raise ValueError("write the socket's absolute path: 'unix:///run/redis.sock'")
+        if _boolean("ssl", options.pop("ssl", "false")):
+            raise ValueError("a Unix socket has no TLS; remove 'ssl' from the URL")
         checked = _checked_options(options, layout, tls=False)
         return StoreURL(kind, f"unix://{path}", path=unquote(path), options=checked)
 
@@ -108,8 +112,9 @@ def _parse_server_url(scheme: str, rest: str, kind: Kind, layout: Layout, tls: b
 def _parse_host(text: str, layout: Layout) -> tuple[str, int]:
     try:
         parts = urlsplit("//" + text.strip())
-        if parts.hostname and parts.hostname.encode("idna") and " " not in parts.hostname:
-            return parts.hostname, parts.port or (26379 if layout == "sentinel" else 6379)
+        host = parts.hostname
+        if host and host.encode("idna") and " " not in host and parts.port != 0:
+            return host, parts.port or (26379 if layout == "sentinel" else 6379)
     except ValueError:
         pass
     raise ValueError(f"the host or port is malformed; write 'host:6379', and {_ENCODE}")
@@ -127,7 +132,7 @@ def _checked_options(
             raise ValueError(f"an option in the URL is unknown; {suggest(key, known)}")
         if key in _TLS_OPTIONS and not tls:
             raise ValueError(f"{key} needs TLS; use 'rediss://' or 'hotkvs://', or add 'ssl=true'")
-        if key in _TLS_FILES and not Path(value).exists():
+        if key in _TLS_FILES and not _exists(value):
             raise ValueError(f"{key} names {value!r}, which does not exist")
     if "db" in given:
         if not given["db"].isdecimal() or len(given["db"]) > 9:
@@ -142,6 +147,13 @@ def _checked_options(
         if options["ssl_cert_reqs"] not in ("none", "optional", "required"):
             raise ValueError("ssl_cert_reqs must be 'required', 'optional' or 'none'")
     return options
+
+
+def _exists(name: str) -> bool:
+    try:
+        return Path(name).exists()
+    except OSError:  # too long a name, or in a folder that we may not read
+        return False
 
 
 def _boolean(key: str, text: str) -> bool:

@@ -17,6 +17,9 @@ _REPEATED_SLASHES = re.compile("//+")
 
 def canonical_path(path: str) -> str:
     """One spelling for all the paths that some framework serves as the same route."""
+    # Flask serves a PATH_INFO that has no leading slash.
+    if path[:1] != "/":
+        path = "/" + path
     if "//" in path:
         path = _REPEATED_SLASHES.sub("/", path)
     # A route compiled with `$` also matches with a newline after it.

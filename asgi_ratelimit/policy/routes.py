@@ -78,10 +78,17 @@ class RuleTable:
         self.patterns.append((pattern, rule))
 
     def find(self, method: str, path: str) -> tuple[Rule, dict[str, str]] | None:
-        path = canonical_path(path)
-        for _, (pattern, rule) in self._index.candidates(path):
+        canonical = canonical_path(path)
+        candidates = self._index.candidates(canonical)
+        # Newlines after the last slash are either nothing or a parameter's whole value.
+        longer = canonical + "/\n" if "\n" in path and _ends_in_blank_segment(path) else None
+        if longer:
+            candidates = sorted(dict(candidates + self._index.candidates(longer)).items())
+        for _, (pattern, rule) in candidates:
             if pattern.methods is None or method in pattern.methods:
-                parameters = pattern.match(path)
+                parameters = pattern.match(canonical)
+                if parameters is None and longer:
+                    parameters = pattern.match(longer)
                 if parameters is not None:
                     return rule, parameters
         return None
@@ -99,6 +106,10 @@ class RuleTable:
         for _, (earlier, rule) in self._index.candidates(pattern.template):
             if earlier.covers(pattern):
                 yield earlier, rule
+
+
+def _ends_in_blank_segment(path: str) -> bool:
+    return "/\n" in path[len(path.rstrip("/\n")) :]
 
 
 def _parse_methods(text: str) -> frozenset[str] | None:

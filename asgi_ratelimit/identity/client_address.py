@@ -18,6 +18,9 @@ _MOST_HOPS = 64
 _LONGEST_CACHED = 200
 _MOST_CACHED = 16_384
 _FOR = re.compile(r"(?:^|;)\s*for\s*=([^;]*)", re.IGNORECASE)
+# A quoted string, back to front. Read forwards, a client's open quote could swallow a proxy's hop.
+_QUOTED_BACKWARDS = re.compile(r'"(?:[^"]|"\\)*+"?')
+_NO_SEPARATORS = str.maketrans(",;", "__")
 
 
 class ClientAddress(NamedTuple):
@@ -80,10 +83,7 @@ def _doubted(client: ClientAddress) -> ClientAddress:
 def _walk(forwarded: bytes, rules: IdentityRules) -> ClientAddress | None:
     """From the right, to the first hop that is not a trusted proxy. None if the last is junk."""
     client = None
-    for hop in reversed(forwarded[-_LONGEST_TAIL:].decode("latin-1").split(",")[-_MOST_HOPS:]):
-        if rules.forwarded_header == b"forwarded":
-            found = _FOR.search(hop)
-            hop = found[1] if found else ""
+    for hop in reversed(_hops(forwarded[-_LONGEST_TAIL:].decode("latin-1"), rules)):
         earlier, is_trusted = _peer(hop[:200], rules)
         if earlier.number is None:
             return client and _doubted(client)
@@ -94,6 +94,14 @@ def _walk(forwarded: bytes, rules: IdentityRules) -> ClientAddress | None:
 
 
 _cached_walk = lru_cache(maxsize=_MOST_CACHED)(_walk)
+
+
+def _hops(text: str, rules: IdentityRules) -> list[str]:
+    if rules.forwarded_header != b"forwarded":
+        return text.split(",")[-_MOST_HOPS:]
+    # A proxy quotes the client's Host in its own element, so nothing inside quotes may part it.
+    text = _QUOTED_BACKWARDS.sub(lambda found: found[0].translate(_NO_SEPARATORS), text[::-1])[::-1]
+    return [found[1] if (found := _FOR.search(x)) else "" for x in text.split(",")[-_MOST_HOPS:]]
 
 
 def _names(forwarded: bytes, peer: str) -> bool:

@@ -94,8 +94,11 @@ class Outbound:
 
 def _asked_wait(headers: Mapping[str, str]) -> int:
     for name, unit in (("retry-after-ms", MILLISECOND), ("retry-after", SECOND)):
-        with suppress(ValueError, OverflowError):
-            return _bounded(float(headers.get(name, "")) * unit)
+        text = headers.get(name, "")
+        with suppress(ValueError):
+            # Enough digits also read as infinity, and they do ask for a pause.
+            if 0 <= (number := float(text)) < math.inf or text.isdecimal():
+                return _bounded(number * unit)
     with suppress(ValueError, OverflowError):
         until = parsedate_to_datetime(headers.get("retry-after", ""))
         return _bounded(
@@ -105,4 +108,4 @@ def _asked_wait(headers: Mapping[str, str]) -> int:
 
 
 def _bounded(wait: float) -> int:
-    return min(max(0, math.ceil(wait)), _LONGEST_PAUSE)
+    return math.ceil(min(max(0, wait), _LONGEST_PAUSE))

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...core.limit import CONCURRENT, LEAKY_BUCKET, SLIDING_WINDOW, Limit
 from ...core.step import ANY_TICKET, Verdict
-from ...core.units import BUILT_IN_UNITS, MILLISECOND, SECOND, ceil_div
+from ...core.units import BUILT_IN_UNITS, LONGEST_WAIT, MILLISECOND, SECOND, ceil_div
 from ..contract import StoreError, Totals
 from ..redis.endpoint import Command
 from ..redis.script import whole_numbers
@@ -43,7 +43,9 @@ class Gcra:
     def verdict(self, reply: Any, amount: int) -> Verdict:
         denied, _, remaining, retry_ms, reset_ms = whole_numbers(reply, 5)
         wait = _wait(retry_ms, amount * self.period_ms, self.capacity) if denied else 0
-        return wait, max(0, remaining), max(0, reset_ms) * MILLISECOND, 0 if denied else ANY_TICKET
+        remaining = min(max(0, remaining), self.capacity)
+        reset_after = min(max(0, reset_ms) * MILLISECOND, LONGEST_WAIT)
+        return wait, remaining, reset_after, 0 if denied else ANY_TICKET
 
 
 @lru_cache(maxsize=4096)
@@ -112,11 +114,12 @@ def read_totals(reply: Any) -> Totals:
             reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
         )
         fields = dict(pairs)
-        return Totals(
-            *(int(fields[key]) for key in (b"total_allowed", b"total_denied", b"unique_keys"))
-        )
-    except (KeyError, TypeError, ValueError):
-        raise StoreError("its RATELIMIT.STATS reply makes no sense") from None
+        counts = [int(fields[key]) for key in (b"total_allowed", b"total_denied", b"unique_keys")]
+        if min(counts) >= 0:
+            return Totals(*counts)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        pass
+    raise StoreError("its RATELIMIT.STATS reply makes no sense")
 
 
 def _wait(retry_ms: int, longest_dividend: int, longest_divisor: int) -> int:

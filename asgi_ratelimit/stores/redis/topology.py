@@ -31,9 +31,15 @@ class Topology:
         self._start(url.hosts or ((url.path, 0),))
 
     def _start(self, addresses: tuple[Address, ...]) -> None:
-        self._only = self.node_at(addresses[0])
+        self._only = self._node(addresses[0])
 
     def node_at(self, address: Address) -> Node:
+        """The node at an address that a server has named."""
+        if not _is_reachable(address):
+            raise StoreError("it names a node with no usable address; check what nodes announce")
+        return self._node(address)
+
+    def _node(self, address: Address) -> Node:
         if address not in self._nodes:
             self._nodes.setdefault(address, self._new_node(address, self._options))
         return self._nodes[address]
@@ -73,7 +79,7 @@ class Cluster(Topology):
     _REMAP_SECONDS = 1.0
 
     def _start(self, addresses: tuple[Address, ...]) -> None:
-        self._seeds = [self.node_at(address) for address in addresses]
+        self._seeds = [self._node(address) for address in addresses]
         self._owners: list[Node | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
         self._remap_at = 0.0
 
@@ -99,15 +105,20 @@ class Cluster(Topology):
     async def _remap(self, io: IO, sources: Iterable[Node]) -> None:
         self._remap_at = monotonic() + self._REMAP_SECONDS
         for source in _working(sources):
-            with suppress(StoreError, TypeError, ValueError, AttributeError):
+            with suppress(StoreError, TypeError, ValueError, AttributeError, OverflowError):
                 self._adopt(await source.call(io, ("CLUSTER", "SLOTS")), source)
                 return
 
     def _adopt(self, ranges: Any, source: Node) -> None:
+        # Read it all first, so that a map which makes no sense leaves no nodes behind.
+        claims = [
+            (int(first), int(last), (host.decode() if host else source.address[0], int(port)))
+            for first, last, (host, port, *_), *_ in ranges
+        ]
         owners: list[Node | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
-        for first, last, (host, port, *_), *_ in ranges:
-            node = self.node_at((host.decode() if host else source.address[0], int(port)))
-            owners[first : last + 1] = [node] * len(owners[first : last + 1])
+        for first, last, address in claims:
+            if _is_reachable(address):
+                owners[first : last + 1] = [self._node(address)] * len(owners[first : last + 1])
         self._owners = owners
         for node in set(self.nodes()) - set(owners):
             node.outage.end()  # another node has its keys
@@ -149,8 +160,12 @@ class Sentinel(Topology):
                 cause = cause or f"no sentinel answers: {error}"
                 continue
             match reply:
-                case [bytes(host), bytes(port)] if port.isdigit():
-                    master = self.node_at((host.decode(errors="replace"), int(port)))
+                case [bytes(host), bytes(port)] if port.isdigit() and len(port) <= 5:
+                    address = (host.decode(errors="replace"), int(port))
+                    if not _is_reachable(address):
+                        cause = f"the sentinels have no usable address for {service!r}"
+                        continue
+                    master = self._node(address)
                     self._master, self._nodes = master, {master.address: master}
                     return master
                 case ResponseError():
@@ -158,6 +173,12 @@ class Sentinel(Topology):
                 case _:
                     cause = f"the sentinels know no service {service!r}; check the URL"
         raise StoreError(cause)
+
+
+def _is_reachable(address: Address) -> bool:
+    """With port 0, the host would be taken for the path of a Unix socket."""
+    host, port = address
+    return bool(host) and host.isprintable() and 0 < port < 65536
 
 
 def _working(nodes: Iterable[Node]) -> list[Node]:

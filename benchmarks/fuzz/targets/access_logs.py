@@ -1,0 +1,63 @@
+"""Access-log lines, in the common and JSON formats, and their replay."""
+
+import json
+
+from asgi_ratelimit.cli.access_log.reader import LogReader
+from asgi_ratelimit.cli.access_log.record import LoggedRequest, is_method
+from asgi_ratelimit.cli.access_log.times import read_time, spell_time
+from asgi_ratelimit.cli.simulation.replay import Replay
+from asgi_ratelimit.cli.simulation.report import findings
+from asgi_ratelimit.core.units import SECOND
+from asgi_ratelimit.policy.loading import load_value
+
+from ..inputs import stretched, words
+from ..policies import POLICY
+
+_POLICY = load_value(POLICY, {"store": "memory://"})
+_SOUND = '203.0.113.7 - - [02/Mar/2026:10:00:00 +0100] "POST /login HTTP/1.1" 200 5'
+
+SEEDS = [
+    _SOUND.encode() + b' "-" "an \\"agent\\"" "198.51.100.1, 192.0.2.1"',
+    b'site:443 [2001:db8::1] - bob [2026-03-02T09:00:00Z] "GET http://a/b?c HTTP/2.0" - -',
+    b'192.0.2.1, 10.0.0.1 - - [Mon, 02 Mar 2026 09:00:00 GMT] "GET /" 401 0',
+    b'{"time":"2026/3/2 9:00:00 UTC","ip":"::1","method":"GET","path":"/","status":200}',
+    b'{"ts":1772442000.25,"request":{"client_ip":"::1","method":"GET","uri":"/",'
+    b'"headers":{"X-Api-Key":["k"]}},"status":"200 OK","user":7,"plan":"p"}',
+    b'{"msec":"1772442000250","request":"GET / HTTP/1.1","caller":"c","http_x_real_ip":"::1"}',
+]
+WORDS = words(
+    r'"time": "ip": "user": "status": "headers": "api_key": "x_a": null true NaN Infinity 1e999 '
+    r'-1 [] {} \ud800 \u0000 \n \" [ ] " - unix: +2359 -0000 9999 1970 2286 .999999 Z T UTC '
+    "\u0663 \xb2 \ufeff",
+    b"\n",
+)
+
+
+def _read(lines: list[str]) -> tuple[LogReader, list[LoggedRequest]]:
+    reader = LogReader({})
+    return reader, list(reader.requests(lines))
+
+
+def check(data: bytes) -> None:
+    text = stretched(data).decode("utf-8", "backslashreplace")
+    lines = text.split("\n")
+    reader, requests = _read(lines)
+    assert reader.lines == len(requests) + reader.unreadable + reader.too_late, "a line vanished"
+    assert requests == sorted(requests, key=lambda request: request.time)
+    for request in requests:
+        assert is_method(request.method)
+        assert read_time(spell_time(request.time)) == request.time // SECOND * SECOND
+    if requests:
+        _check_replay(reader, requests)
+    (sound,) = _read([_SOUND])[1]
+    assert sound in _read([*lines, _SOUND])[1], "one line spoiled the next"
+    agent = json.dumps(text)  # escaped as servers do it
+    assert _read([f'{_SOUND} "-" {agent}'])[1] == [sound], "the user agent changed the request"
+
+
+def _check_replay(reader: LogReader, requests: list[LoggedRequest]) -> None:
+    """Whatever the reader lets through, `simulate` must be able to charge and report."""
+    replay = Replay(_POLICY, None)
+    replay.run(requests)
+    assert replay.requests == len(requests)
+    json.dumps(findings(replay, reader, 10), allow_nan=False)

@@ -22,6 +22,9 @@ from redis.retry import Retry
 HOST = "127.0.0.1"
 SLOTS = 16384
 _CLUSTER_BUS_OFFSET = 10000
+_NO_SETINFO = (
+    {"driver_info": None} if redis.VERSION >= (7, 2) else {"lib_name": None, "lib_version": None}
+)
 _NOT_INSTALLED = (
     "no redis-server or valkey-server found; install one with `apt-get install redis-server`, "
     "`brew install redis` or `conda install -c conda-forge redis-server`, or set REDIS_SERVER"
@@ -73,15 +76,16 @@ class _Owner:
 class RedisServer(_Owner):
     """One server that persists nothing. `extra_args` go on its command line.
 
-    With `tls` its port speaks only TLS. With `unix` it also listens on `socket_path`, which `url`
-    then names. `url` holds neither credentials nor `ca_file`.
+    With `tls` its port speaks only TLS, with a certificate for `names`. With `unix` it also listens
+    on `socket_path`, which `url` then names. `url` holds neither credentials nor `ca_file`.
     """
 
-    def __init__(self, *extra_args, tls=False, unix=False):
-        self.port = self.socket_path = self.ca_file = None
+    def __init__(self, *extra_args, tls=False, unix=False, names=(HOST, "localhost")):
+        self.port = self.socket_path = self.authority = self.ca_file = None
         self._extra_args = [str(arg) for arg in extra_args]
         self._tls = tls
         self._unix = unix
+        self._names = names
         self._process = None
 
     def _set_up(self, stack):
@@ -92,10 +96,10 @@ class RedisServer(_Owner):
         if self._unix:
             self.socket_path = str(self._folder / "redis.sock")
         if self._tls:
-            authority = trustme.CA()
+            self.authority = authority = trustme.CA()
             self.ca_file = str(self._folder / "ca.pem")
             authority.cert_pem.write_to_path(self.ca_file)
-            certificate = authority.issue_cert(HOST, "localhost")
+            certificate = authority.issue_cert(*self._names)
             certificate.private_key_and_cert_chain_pem.write_to_path(self._folder / "server.pem")
         self.start()
 
@@ -123,15 +127,15 @@ class RedisServer(_Owner):
         defaults = {
             "password": self.password,
             "protocol": 2,
-            "driver_info": None,
             "retry": Retry(NoBackoff(), 0),
             "socket_timeout": 10,
         }
         if self._tls:
-            defaults |= {"ssl": True, "ssl_ca_certs": self.ca_file}
-            # With no command sent on connecting, TLS 1.3 session tickets lie unread, and
-            # redis-py's pool can mistake them for a stale reply: "Connection not ready".
-            del defaults["driver_info"]
+            defaults |= {"ssl": True, "ssl_ca_certs": self.ca_file, "ssl_check_hostname": False}
+        else:
+            # Not under TLS: with no command sent on connecting, TLS 1.3 session tickets lie
+            # unread, and redis-py's pool can mistake them for a stale reply.
+            defaults |= _NO_SETINFO
         return redis.Redis(HOST, self.port, **defaults | options)
 
     def call(self, *command):

@@ -1,8 +1,18 @@
 """Sending a command to whichever node has its key, and noticing outages and their end."""
 
+from contextlib import suppress
 from typing import Any
 
-from redis.exceptions import AskError, MovedError, ResponseError, TryAgainError
+from redis.exceptions import (
+    AskError,
+    ClusterCrossSlotError,
+    MovedError,
+    NoPermissionError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    ResponseError,
+    TryAgainError,
+)
 
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
@@ -16,6 +26,14 @@ from .topology import LAYOUTS
 
 _PROBE_SECONDS = 0.2
 _MOST_ATTEMPTS = 12
+_CLUSTER_ERRORS: dict[str, type[ResponseError]] = {
+    "ASK": AskError,
+    "CROSSSLOT": ClusterCrossSlotError,
+    "MOVED": MovedError,
+    "TRYAGAIN": TryAgainError,
+}
+# redis-py takes these codes out of the message, and older versions keep them nowhere else.
+_CODES = {NoPermissionError: "NOPERM", OutOfMemoryError: "OOM", ReadOnlyError: "READONLY"}
 
 
 class Client:
@@ -46,6 +64,7 @@ class Client:
                     continue
                 if not isinstance(reply, ResponseError):
                     return node, reply
+                reply = _recognised(reply)
                 if isinstance(reply, MovedError):
                     await self.topology.moved(io, node, reply)
                 elif isinstance(reply, AskError):
@@ -64,7 +83,8 @@ class Client:
         if "unauthenticated" in str(cause):  # Redis's answer to a long command before AUTH
             cause = WRONG_PASSWORD
         elif isinstance(cause, ResponseError):
-            cause = f"it answered {getattr(cause, 'status_code', None) or 'ERR'}: {cause!s:.200}"
+            code = getattr(cause, "status_code", None) or _CODES.get(type(cause), "ERR")
+            cause = f"it answered {code}: {cause!s:.200}"
         error = node.fail(str(cause), maybe_applied=True)
         node.outage.begin(error)
         return error
@@ -79,6 +99,14 @@ class Client:
         for node in self.topology.nodes():
             if node.failure is not None:
                 node.probe()
+
+
+def _recognised(error: ResponseError) -> ResponseError:
+    """An older redis-py gives a cluster's errors their classes only in its cluster client."""
+    code, _, detail = str(error).partition(" ")
+    with suppress(KeyError, ValueError):
+        return _CLUSTER_ERRORS[code](detail)
+    return error
 
 
 def _asking(commands: tuple[Command, ...]) -> tuple[Command, ...]:

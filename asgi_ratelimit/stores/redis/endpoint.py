@@ -24,6 +24,13 @@ class Endpoint(NamedTuple):
     tls: bool
     timeout: float
 
+    def tls_options(self) -> dict[str, Any]:
+        """With the defaults spelt out, since redis-py before 6 does not check the host's name."""
+        options = {key: value for key, value in self.options.items() if key.startswith("ssl_")}
+        verifies = options.setdefault("ssl_cert_reqs", "required") != "none"
+        options["ssl_check_hostname"] = verifies and options.get("ssl_check_hostname", True)
+        return options
+
 
 def failure(error: BaseException, sent: bool) -> StoreError:
     if isinstance(error, redis.AuthenticationError):

@@ -1,11 +1,12 @@
 """Calls to one server from one event loop: connecting when needed, and closing with the loop."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
-
-from redis.asyncio.connection import RedisSSLContext
 
 from ...runtime.io import spawn
 from .endpoint import Endpoint, pack
@@ -106,8 +107,27 @@ class LoopLink:
             plain._call_connection_lost(None)
 
 
-def _tls_context(endpoint: Endpoint) -> Any:
+def _tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
     if not endpoint.tls:
         return None
-    given = {k.removeprefix("ssl_"): v for k, v in endpoint.options.items() if k.startswith("ssl_")}
-    return RedisSSLContext(**{"cert_reqs": "required", "check_hostname": True, **given}).get()
+    options = endpoint.tls_options()
+    files = (options.get(key) for key in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"))
+    return _load_tls(tuple(Path(file).stat().st_mtime_ns for file in files if file), **options)
+
+
+@lru_cache(maxsize=16)
+def _load_tls(_modified: tuple[int, ...], **options: Any) -> ssl.SSLContext:
+    """Kept until a file changes, since reading the system's certificates holds up the loop.
+
+    redis-py's own async context lacks `ssl_ca_path` and `ssl_password` in older versions.
+    """
+    context = ssl.create_default_context()
+    context.check_hostname = options["ssl_check_hostname"]
+    context.verify_mode = ssl.VerifyMode[f"CERT_{options['ssl_cert_reqs'].upper()}"]
+    if "ssl_ca_certs" in options or "ssl_ca_path" in options:
+        context.load_verify_locations(options.get("ssl_ca_certs"), options.get("ssl_ca_path"))
+    if "ssl_certfile" in options:
+        context.load_cert_chain(
+            options["ssl_certfile"], options.get("ssl_keyfile"), options.get("ssl_password")
+        )
+    return context

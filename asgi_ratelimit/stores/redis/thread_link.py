@@ -4,9 +4,7 @@ redis-py's clients are left out: they retry commands that may have been applied,
 report a burst as a connection error.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -23,20 +21,7 @@ _FRESH_SECONDS = 0.001
 
 class ThreadLink:
     def __init__(self, endpoint: Endpoint) -> None:
-        host, port = endpoint.address
-        over_tcp = redis.SSLConnection if endpoint.tls else redis.Connection
-        kind: Any = over_tcp if port else redis.UnixDomainSocketConnection
-        self._new_connection: Callable[[], Any] = partial(
-            kind,
-            **({"host": host, "port": port} if port else {"path": host}),
-            **endpoint.options,
-            socket_timeout=endpoint.timeout,
-            socket_connect_timeout=endpoint.timeout,
-            retry=Retry(NoBackoff(), 0),
-            # These two leave nothing to send on connecting but AUTH and SELECT.
-            protocol=2,
-            driver_info=None,
-        )
+        self._endpoint = endpoint
         self._idle: list[tuple[Any, float]] = []
 
     def was_dropped(self) -> bool:
@@ -60,11 +45,12 @@ class ThreadLink:
         """The last reply. An error reply, or a StoreError, is returned and not raised."""
         try:
             connection = self._idle.pop()[0]
+            is_new = False
         except IndexError:
-            connection = self._new_connection()
+            connection, is_new = _new_connection(self._endpoint), True
         sent = False
         try:
-            if not connection.is_connected:
+            if is_new:
                 connection.connect()
             sent = True
             connection.send_packed_command([packed], check_health=False)
@@ -85,3 +71,23 @@ class ThreadLink:
         with suppress(IndexError):
             while True:
                 self._idle.pop()[0].disconnect()
+
+
+def _new_connection(endpoint: Endpoint) -> Any:
+    host, port = endpoint.address
+    over_tcp = redis.SSLConnection if endpoint.tls else redis.Connection
+    kind: Any = over_tcp if port else redis.UnixDomainSocketConnection
+    connection = kind(
+        **({"host": host, "port": port} if port else {"path": host}),
+        **{**endpoint.options, **(endpoint.tls_options() if endpoint.tls else {})},
+        socket_timeout=endpoint.timeout,
+        socket_connect_timeout=endpoint.timeout,
+        retry=Retry(NoBackoff(), 0),
+        protocol=2,
+    )
+    # Leaves nothing to send on connecting but AUTH and SELECT. No argument does so in every
+    # version of redis-py.
+    connection.driver_info = connection.lib_name = connection.lib_version = None
+    # redis-py 5.0 drops this argument for a Unix socket.
+    connection.socket_timeout = endpoint.timeout
+    return connection

@@ -64,7 +64,10 @@ class WebServer:
         with contextlib.closing(connection):
             connection.request("GET", path, headers=headers or {})
             response = connection.getresponse()
-            return Response(response.status, response.headers, response.read())
+            try:
+                return Response(response.status, response.headers, response.read())
+            except http.client.IncompleteRead as error:
+                raise ConnectionError("the worker went away after sending the headers") from error
 
     def _wait_until_booted(self, marker, workers):
         # The log and a bare connection are used because any request could spend a limit's budget.

@@ -16,9 +16,10 @@ VARYING = re.compile(r"(Redis|Valkey) [\d.]+|EVALSHA \w+|(in \d+ min( \d+ s)? *)
 WRONG_LOGINS = """
 from starlette.testclient import TestClient
 from examples.fastapi_app import main
+from tests.support.asgi_calls import seen_from
 
 main.accounts.password_is_right = lambda email, password: False  # hashing them would be slow
-with TestClient(main.app, client=("203.0.113.66", 1)) as client:
+with TestClient(seen_from("203.0.113.66", main.app)) as client:
     for n in range(23):
         client.post("/login", json={"email": f"{n}@example.com", "password": "guess"})
 """

@@ -3,6 +3,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from asgi_ratelimit import Limiter, RateLimitMiddleware
+from tests.support.asgi_calls import seen_from
 from tests.support.hotkv_standin import HotKVStandIn
 
 POLICY = {
@@ -83,7 +84,7 @@ def test_the_command_shown_is_the_one_that_the_middleware_sends(cli, write_polic
     assert cli_redis.call("KEYS", "explained:*") == []
 
     limiter = Limiter.from_file(policy)
-    client = TestClient(RateLimitMiddleware(Response(), limiter), client=("203.0.113.1", 1))
+    client = TestClient(seen_from("203.0.113.1", RateLimitMiddleware(Response(), limiter)))
     with cli_redis.client() as watcher, watcher.monitor() as monitor:
         client.post("/export", headers={"Authorization": "Bearer acme-secret"})
         sent = next(x["command"] for x in monitor.listen() if "EVALSHA" in x["command"])

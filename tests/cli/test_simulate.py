@@ -7,6 +7,7 @@ from starlette.testclient import TestClient
 
 from asgi_ratelimit import Limiter, RateLimitMiddleware
 from asgi_ratelimit.testing import FakeClock
+from tests.support.asgi_calls import seen_from
 
 START = 1_772_442_000
 
@@ -48,7 +49,7 @@ def test_it_refuses_what_the_middleware_refuses(simulate):
     clock, refused = FakeClock(), {"ip:192.0.2.1": 0, "ip:192.0.2.2": 0}
     limited = RateLimitMiddleware(app, Limiter(policy, store="memory://", clock=clock))
     for n, each in enumerate(requests):
-        client = TestClient(limited, client=(each["ip"], 1))
+        client = TestClient(seen_from(each["ip"], limited))
         response = client.get(each["path"], headers={"status": str(each["status"])})
         refused[f"ip:{each['ip']}"] += response.status_code == 429
         clock.advance(n % 2)

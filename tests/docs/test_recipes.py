@@ -15,6 +15,7 @@ from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
 from asgi_ratelimit import Caller, Limiter, RateLimitExceeded, RateLimitMiddleware
+from tests.support.asgi_calls import seen_from
 from tests.support.sites import AsgiSite
 
 ORIGIN = {"Origin": "https://app.example.com"}
@@ -43,7 +44,7 @@ async def test_logins(read):
 @pytest.mark.parametrize("path", ["/summarise", "/chat"])
 def test_settling(read, path):
     page = read("docs/recipes/settling.md", "Costs known afterwards")
-    client = TestClient(page.app, client=("203.0.113.5", 1))
+    client = TestClient(seen_from("203.0.113.5", page.app))
     assert client.post(path, params={"text": "a " * 3000}).is_success
     refusal = page.limiter.check("default", Caller.from_ip("203.0.113.5"), tokens=10_000)
     assert 7000 <= refusal.remaining < 7100  # it refills by 3 a second

@@ -47,6 +47,15 @@ class Call:
         return self.messages[0].get("status")
 
 
+def seen_from(address, app):
+    """`app`, with every request from `address`. An older TestClient has no argument for that."""
+
+    async def relocated(scope, receive, send):
+        await app(scope | {"client": (address, 4000)}, receive, send)
+
+    return relocated
+
+
 async def ok(scope, receive, send):
     await send({"type": "http.response.start", "status": 200})
     await send({"type": "http.response.body", "body": b"ok"})

@@ -22,8 +22,13 @@ def charge(
     record: bytes | None, limit: Limit, now: int, amount: int, patience: int, delay: int
 ) -> tuple[Verdict, bytes | None]:
     count, period, capacity = limit.count, limit.period, limit.capacity
-    level, drain = _read(record, count, now) if record else (0, count)
-    wait = 0
+    level, drain, wait = 0, count, 0
+    if record:
+        _, full_at, written_at, old_count, slack = _unpack(record)
+        if old_count != count or now < written_at:
+            level, drain = _read(record, count, now)
+        elif now < full_at:  # what `_read` comes to for almost every request
+            level = (full_at - now) * count - slack
     remaining = capacity + -level // period
     if remaining < amount or remaining < 1:
         needed = amount or 1
@@ -39,10 +44,9 @@ def charge(
         remaining = max(amount, capacity + -level // period)
         ticket = now + ceil_div(level + amount * period, count)
     remaining -= amount
-    reset_after, overshoot = divmod(level + amount * period + (count - 1), count)
-    spent = how_spent(remaining, capacity)
-    written = _pack(spent, now + reset_after, now, count, count - 1 - overshoot)
-    return (wait, remaining, reset_after, ticket), written
+    since_full, slack = divmod(-level - amount * period, count)
+    written = _pack(how_spent(remaining, capacity), now - since_full, now, count, slack)
+    return (wait, remaining, -since_full, ticket), written
 
 
 def adjust(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes:

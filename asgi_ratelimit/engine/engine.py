@@ -92,12 +92,14 @@ class Engine:
                 return request._client_address().caller
             if caller is not None:
                 return caller
-        looked_up = None
         if session.lookups is not None and (key := request._presented_key()):
             digest = sha256(key).digest()
             if digest not in policy.api_keys:
-                looked_up = await session.lookups.caller(io, digest, request, policy)
-        return caller_of(request, policy, looked_up)
+                caller = await session.lookups.caller(io, digest, request, policy)
+                if caller is not None:
+                    request._known_key = digest
+                    return caller
+        return caller_of(request, policy)
 
     def plan_of(self, caller: Caller, policy: Policy) -> str | None:
         plan = policy.plan_of(caller)

@@ -24,17 +24,14 @@ class Tally:
         self.clear()
 
     def clear(self) -> None:
-        self._allowed: defaultdict[Limit, int] = defaultdict(int)
+        self.allowed: defaultdict[Limit, int] = defaultdict(int)
         self._denied: defaultdict[Limit, int] = defaultdict(int)
 
     def count(self, entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> None:
-        if len(verdicts) == 1 and verdicts[0][3]:  # the usual request
-            self._allowed[entries[0][0]] += 1
-            return
         for position, verdict in enumerate(verdicts):
             entry = entries[position]
             if verdict[3]:
-                self._allowed[entry[0]] += 1
+                self.allowed[entry[0]] += 1
             elif refuses(entry, verdict):
                 self._denied[entry[0]] += 1
                 self._log_refusal(entry[0], entry[1])
@@ -42,7 +39,7 @@ class Tally:
     def unsent(self, limit: Limit) -> tuple[int, int]:
         allowed, denied = (
             sum(count for each, count in list(counts.items()) if each.budget == limit.budget)
-            for counts in (self._allowed, self._denied)
+            for counts in (self.allowed, self._denied)
         )
         return allowed, denied
 
@@ -58,7 +55,7 @@ class Tally:
             await io.sleep(_POLL_SECONDS)
 
     async def _send(self, io: IO) -> None:
-        all_allowed, self._allowed = self._allowed, defaultdict(int)
+        all_allowed, self.allowed = self.allowed, defaultdict(int)
         all_denied, self._denied = self._denied, defaultdict(int)
         for limit in {*all_allowed, *all_denied}:
             allowed, denied = all_allowed[limit], all_denied[limit]
@@ -66,7 +63,7 @@ class Tally:
                 await self._store.add_totals(io, limit, allowed, denied)
             except StoreError as error:
                 if not error.maybe_applied:
-                    self._allowed[limit] += allowed
+                    self.allowed[limit] += allowed
                     self._denied[limit] += denied
 
     def _log_refusal(self, limit: Limit, who: str) -> None:

@@ -14,7 +14,7 @@ from ..identity.hooks import settled
 from ..routing.router import Router
 from ..routing.table import Found
 from ..runtime.io import IO, Work
-from .headers import admission_headers
+from .headers import USUAL_STYLE, admission_headers, figures
 from .replies import misconfigured, refusal
 from .tab import Tab
 
@@ -81,15 +81,13 @@ class Gate:
     def _charge(
         self, io: IO, tab: Tab, caller: Caller, costs: Mapping[str, int]
     ) -> Work[None] | None:
-        policy, treatment = tab.policy, tab.treatment
+        policy = tab.policy
         tab.caller = caller
         who = caller._who or policy.who(caller)
-        plan = treatment.plan or caller.plan
-        if plan not in policy.plans:
-            plan = self.engine.plan_of(caller, policy)
-        bill = treatment.bills.get(plan)
+        bill = tab.treatment.bills.get(caller.plan)
         if bill is None or who in policy.overrides:
-            bill = treatment.bill(policy, plan, who, costs)
+            plan = tab.treatment.plan or self.engine.plan_of(caller, policy)
+            bill = tab.treatment.bill(policy, plan, who, costs)
         tab.bill = bill
         entries = tab.entries = []
         for limit, amount, patience, caller_pays in bill.lines:
@@ -120,13 +118,18 @@ class Gate:
     def _record(self, tab: Tab, outcome: Outcome, seconds: float | None) -> Decision | None:
         """The decision is built only if someone will read it."""
         delay, verdicts, _ = outcome
-        entries = tab.entries
-        tab.session.tally.count(entries, verdicts)
-        if delay != REFUSED:
+        entries, policy, sole = tab.entries, tab.policy, tab.bill.sole_limit
+        if delay == 0 and sole and verdicts and policy.header_styles == USUAL_STYLE:
+            tab.session.tally.allowed[sole] += 1
             tab.verdicts = verdicts
-            tab.headers = admission_headers(entries, verdicts, tab.policy, self.engine.clock)
-            if not self._is_observed:
-                return None
+            tab.headers = figures(sole, verdicts[0], policy, self.engine.clock)
+        else:
+            tab.session.tally.count(entries, verdicts)
+            if delay != REFUSED:
+                tab.verdicts = verdicts
+                tab.headers = admission_headers(entries, verdicts, policy, self.engine.clock)
+        if delay != REFUSED and not self._is_observed:
+            return None
         plan = tab.bill.plan
         decision = make_decision(entries, outcome, plan, tab.caller, plan, seconds)
         if delay == REFUSED:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 from urllib.parse import quote
 
 from ..core.decision import Answer, tightest, time_to_retry
-from ..core.limit import CONCURRENT
+from ..core.limit import CONCURRENT, Limit
 from ..core.step import Entry, Verdict
 from ..core.units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
@@ -19,24 +19,21 @@ OUR_NAMES = _IETF | {
     *(b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset", _EXPOSE),
     *(b"retry-after", b"retry-after-ms", b"x-should-retry", b"cache-control"),
 }
-_USUAL_STYLE = ("x-ratelimit",)
+USUAL_STYLE = ("x-ratelimit",)
 _LARGEST_IETF_INTEGER = 10**15 - 1
 
 
 def admission_headers(
     entries: Sequence[Entry], verdicts: Sequence[Verdict], policy: Policy, clock: Clock
 ) -> Headers:
-    if policy.header_styles != _USUAL_STYLE:
-        answers = [each for each in zip(entries, verdicts, strict=False) if not each[0][0].shadow]
-        speaker = tightest(answers) if policy.header_styles else None
-        return describe(speaker, answers, policy, clock, refused=False)
-    if len(verdicts) == 1:
-        entry, verdict = entries[0], verdicts[0]
-    elif speaker := tightest(zip(entries, verdicts)):  # noqa: B905 - the keyword is slow
-        entry, verdict = speaker
-    else:
+    answers = zip(entries, verdicts)  # noqa: B905 - the keyword is slow
+    if policy.header_styles != USUAL_STYLE:
+        shown = [answer for answer in answers if not answer[0][0].shadow]
+        return describe(tightest(shown), shown, policy, clock, refused=False)
+    speaker = tightest(answers)
+    if speaker is None or speaker[0][0].shadow:
         return []
-    return [] if entry[0].shadow else _figures(entry, verdict, policy, clock)
+    return figures(speaker[0][0], speaker[1], policy, clock)
 
 
 def describe(
@@ -51,16 +48,16 @@ def describe(
     if speaker is None:
         return []
     styles = policy.header_styles
-    headers = _figures(*speaker, policy, clock) if "x-ratelimit" in styles else []
+    headers = figures(speaker[0][0], speaker[1], policy, clock) if "x-ratelimit" in styles else []
     if "ietf-12" in styles or "ietf-10" in styles:
         headers += _ietf(answers, "ietf-12" in styles, refused)
     return headers
 
 
-def _figures(entry: Entry, verdict: Verdict, policy: Policy, clock: Clock) -> Headers:
+def figures(limit: Limit, verdict: Verdict, policy: Policy, clock: Clock) -> Headers:
     reset = verdict[2] + clock.epoch() if policy.reset_as_epoch else verdict[2]
     return [
-        (b"x-ratelimit-limit", entry[0].capacity_text),
+        (b"x-ratelimit-limit", limit.capacity_text),
         (b"x-ratelimit-remaining", b"%d" % verdict[1]),
         (b"x-ratelimit-reset", b"%d" % ((reset + 999_999) // SECOND)),
     ]

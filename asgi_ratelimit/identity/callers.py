@@ -7,18 +7,23 @@ from ..policy.model import Policy
 from .request import Request
 
 
-def caller_of(request: Request, policy: Policy, looked_up: Caller | None = None) -> Caller:
+def caller_of(request: Request, policy: Policy) -> Caller:
     """The first answer wins. A key that nobody knows buys nothing."""
     if key := request._presented_key():
-        digest = sha256(key).digest()
-        caller = policy.api_keys.get(digest, looked_up)
-        if caller is None and policy.identity.api_key_plan:
-            caller = KeyCaller(short_digest(digest), policy.identity.api_key_plan)
-        if caller is not None:
-            request._known_key = digest
+        known = policy.keys_seen.get(key) or _by_digest(key, policy)
+        if known is not None:
+            caller, request._known_key = known
             return caller
     user = request.user
     return request._client_address().caller if user is None else UserCaller(user)
+
+
+def _by_digest(key: bytes, policy: Policy) -> tuple[Caller, bytes] | None:
+    digest = sha256(key).digest()
+    if (customer := policy.api_keys.get(digest)) is not None:
+        return policy.keys_seen.setdefault(key, (customer, digest))
+    plan = policy.identity.api_key_plan
+    return (KeyCaller(short_digest(digest), plan), digest) if plan else None
 
 
 def is_allow_listed(request: Request) -> bool:

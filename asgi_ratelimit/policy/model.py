@@ -90,6 +90,8 @@ class Policy:
     shadow: bool
     reload: bool
     max_waiters: int
+    # The customers' keys that have been presented, so that each is hashed only once.
+    keys_seen: dict[bytes, tuple[Caller, bytes]] = field(default_factory=dict, repr=False)
 
     def who(self, caller: Caller) -> str:
         return caller._who or "ip:" + ipv6_network(caller.id, self.identity.ipv6_prefix)

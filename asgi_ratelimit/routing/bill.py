@@ -8,7 +8,7 @@ from ..policy.model import Limits
 
 
 class Bill:
-    __slots__ = ("amounts", "limits", "lines", "may_hold", "plan")
+    __slots__ = ("amounts", "limits", "lines", "may_hold", "plan", "sole_limit")
 
     def __init__(self, plan: str | None, limits: Limits, costs: Mapping[str, int]) -> None:
         self.plan = plan
@@ -25,6 +25,9 @@ class Bill:
         ]
         # Whether the request may wait, or have something to give back.
         self.may_hold = any(limit.max_wait or limit.returns for limit, _, _, _ in self.lines)
+        # With one limit, and that not a shadow, the headers have none to choose between.
+        is_sole = len(self.lines) == 1 and not self.lines[0][0].shadow
+        self.sole_limit = self.lines[0][0] if is_sole else None
 
 
 NO_BILL = Bill(None, (), {COST: 0})

@@ -32,11 +32,14 @@ class Treatment:
     bills: dict[str | None, Bill] = field(default_factory=dict)
 
     def bill(self, policy: Policy, plan: str | None, who: str, costs: Mapping[str, int]) -> Bill:
-        usual = limits = () if plan is None else policy.plans[plan]
-        if plan is not None and self.plan is None:
-            limits = policy.plan_limits(plan, who)
+        is_usual = self.plan is not None or who not in policy.overrides
+        if is_usual and plan in self.bills:
+            return self.bills[plan]
+        limits: Limits = ()
+        if plan is not None:
+            limits = policy.plans[plan] if is_usual else policy.plan_limits(plan, who)
         bill = Bill(plan, limits + self.route_limits(plan), costs)
-        if limits is usual and self.fixed_costs is not None:
+        if is_usual and self.fixed_costs is not None:
             self.bills[plan] = bill
         return bill
 

@@ -48,37 +48,33 @@ class Ledger(Generic[Key]):
         if op is not Op.RESET:
             return 0, [self._amend(op, entry, now) for entry in entries], False
         for limit, who, _, _ in entries:
-            key = self._table.key(limit, who)
-            if (old := self._table.get(key)) is not None:
+            key, old = self._table.find(limit, who)
+            if old is not None:
                 self._table.delete(key, old)
         return UNLIMITED
 
     def charge(self, entries: Sequence[Entry], now: int) -> Outcome:
-        table, room = self._table, self._room
+        room = self._room
         if not room.swept_at <= now < room.next_sweep:
             room.sweep_if_due(now)
-        # The usual request, in which every budget is known and has room, needs no more than this.
-        verdicts, writes = [], []
-        for limit, who, amount, patience in entries:
-            key = table.key(limit, who)
-            old = table.get(key)
-            if old is None:
+        if len(entries) != 1:
+            return self._charge_together(entries, now)
+        # One known budget that admits, or refuses again, needs no more than this.
+        limit, who, amount, patience = entries[0]
+        key, old = self._table.find(limit, who)
+        if old is None:
+            return self._charge_together(entries, now)
+        algorithm = self._algorithms[limit.algorithm]
+        verdict, new = algorithm.charge(old, limit, now, amount, patience, 0)
+        if new is None:
+            if self._after_refusal(limit, old, now):
                 return self._charge_together(entries, now)
-            verdict, new = self._algorithms[limit.algorithm].charge(
-                old, limit, now, amount, patience, 0
-            )
-            if new is None or verdict[0]:
-                if new is None and len(entries) == 1 and not self._after_refusal(limit, old, now):
-                    return 0 if limit.shadow else REFUSED, (verdict,), False
-                return self._charge_together(entries, now)
-            verdicts.append(verdict)
-            writes.append((limit, key, old, new))
-        for limit, key, old, new in writes:
-            if len(new) == len(old):
-                table.replace(key, new)
-            else:
-                self._put(limit, key, old, new)
-        return 0, verdicts, False
+            return 0 if limit.shadow else REFUSED, (verdict,), False
+        if len(new) == len(old):
+            self._table.replace(key, new)
+        else:
+            self._put(limit, key, old, new)
+        return 0 if limit.shadow else verdict[0], (verdict,), False
 
     def _charge_together(self, entries: Sequence[Entry], now: int) -> Outcome:
         table = self._table
@@ -86,8 +82,7 @@ class Ledger(Generic[Key]):
         writes: list[tuple[Limit, Key, bytes | None, bytes | None]] = []
         all_fit = True
         for limit, who, amount, patience in entries:
-            key = table.key(limit, who)
-            old = table.get(key)
+            key, old = table.find(limit, who)
             if old is None:
                 key, old = self._place(limit, key, amount, now, [write[1] for write in writes])
             algorithm = self._algorithms[limit.algorithm]
@@ -99,7 +94,11 @@ class Ledger(Generic[Key]):
 
         delay = 0 if all_fit else self._reconsider(entries, verdicts, writes, now)
         for limit, key, old, new in writes:
-            if new is not None:
+            if new is None:
+                continue
+            if old is not None and len(new) == len(old):
+                table.replace(key, new)
+            else:
                 self._put(limit, key, old, new)
         return delay, verdicts, False
 
@@ -136,8 +135,7 @@ class Ledger(Generic[Key]):
         table = self._table
         self._room.sweep_if_due(now)
         for limit, who, remaining, detail in entries:
-            key = table.key(limit, who)
-            old = table.get(key)
+            key, old = table.find(limit, who)
             new = self._algorithms[limit.algorithm].raise_to(old, limit, now, remaining, detail)
             if new is None:
                 continue
@@ -149,7 +147,7 @@ class Ledger(Generic[Key]):
 
     def _peek(self, entries: Sequence[Entry], now: int) -> Outcome:
         verdicts = [
-            self._look(self._table.get(self._table.key(limit, who)), limit, now, amount)
+            self._look(self._table.find(limit, who)[1], limit, now, amount)
             for limit, who, amount, _ in entries
         ]
         return REFUSED if _longest_wait(entries, verdicts) else 0, verdicts, False
@@ -160,8 +158,7 @@ class Ledger(Generic[Key]):
     def _amend(self, op: Op, entry: Entry, now: int) -> Verdict:
         limit, who, amount, ticket = entry
         algorithm = self._algorithms[limit.algorithm]
-        key = self._table.key(limit, who)
-        old = self._table.get(key)
+        key, old = self._table.find(limit, who)
         takes = op is Op.ADJUST and amount > 0
         if old is None and takes:
             key, old = self._place(limit, key, amount, now, [])
@@ -181,8 +178,7 @@ class Ledger(Generic[Key]):
         if limit.algorithm == CONCURRENT or self._room.make(now, spent, in_use):
             return key, None
         self._room.warn_of_overflow()
-        key = self._table.key(limit, _OVERFLOW)
-        return key, self._table.get(key)
+        return self._table.find(limit, _OVERFLOW)
 
     def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes) -> None:
         if limit.algorithm == CONCURRENT and len(new) == HEAD.size:

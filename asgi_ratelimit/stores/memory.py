@@ -26,8 +26,9 @@ class MemoryTable:
         self._scanning = 0
         self._unscanned: list[str] = []
 
-    def key(self, limit: Limit, who: str) -> str:
-        return limit.tag + who
+    def find(self, limit: Limit, who: str) -> tuple[str, bytes | None]:
+        key = limit.tag + who
+        return key, self._shards[hash(key) % _SHARDS].get(key)
 
     def get(self, key: str) -> bytes | None:
         return self._shards[hash(key) % _SHARDS].get(key)

@@ -23,7 +23,8 @@ _MOST_BYTES = 2**30
 
 
 class Table(Protocol[Key]):
-    def key(self, limit: Limit, who: str) -> Key: ...
+    def find(self, limit: Limit, who: str) -> tuple[Key, bytes | None]:
+        """A budget's key, and its record if it has one."""
 
     def get(self, key: Key, /) -> bytes | None: ...
 

@@ -38,8 +38,9 @@ class FileTable:
         self.get = transaction.get
         self.replace = transaction.put
 
-    def key(self, limit: Limit, who: str) -> bytes:
-        return blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + unhexlify(limit.tag)
+    def find(self, limit: Limit, who: str) -> tuple[bytes, bytes | None]:
+        key = blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + unhexlify(limit.tag)
+        return key, self.get(key)
 
     def put(self, key: bytes, record: bytes, old: bytes | None) -> None:
         self.replace(key, record)

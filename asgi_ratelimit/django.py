@@ -12,6 +12,7 @@ from .http.headers import cors_headers
 from .http.raised import refusal_in
 from .http.tab import Tab
 from .http.text_headers import as_bytes, as_text, with_our_headers
+from .identity.hooks import is_async, settled
 from .identity.request import WSGIRequest, user_id
 from .limiter import engine_of
 from .policy.model import IdentityRules
@@ -21,7 +22,7 @@ from .routing.endpoints import ViewReader
 from .routing.router import report_bad_marks
 from .routing.table import Found
 from .runtime.extras import needs_extra
-from .runtime.io import ASYNCIO, BLOCKING, run_blocking
+from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 from .runtime.log import Log
 
 with needs_extra("django"):
@@ -34,12 +35,22 @@ with needs_extra("django"):
 
 __all__ = ["RateLimitMiddleware"]
 
+# Where hooks find the HttpRequest, in `request.raw`.
+_REQUEST_KEY = "django.request"
+
 
 class _DjangoRequest(WSGIRequest):
-    """Django builds an environ under ASGI too."""
+    """Django builds an environ under ASGI too.
 
-    def __init__(self, request: HttpRequest, rules: IdentityRules, log: Log) -> None:
+    Plain hooks run where a sync view would, since only there are database connections looked
+    after, and a test's transaction seen.
+    """
+
+    _hosts_lookup = True
+
+    def __init__(self, request: HttpRequest, rules: IdentityRules, log: Log, io: IO) -> None:
         super().__init__(request.META, rules, log)
+        self._on_a_loop = not io.blocking
         self._raw = getattr(request, "scope", request.META)
         self._path = request.path_info
         self._request = request
@@ -48,11 +59,21 @@ class _DjangoRequest(WSGIRequest):
     def user(self) -> str | None:
         return user_id(getattr(self._request, "user", None)) or super().user
 
+    def _call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
+        if not self._on_a_loop or is_async(hook):
+            return hook(*arguments)
+        return _off_the_loop(hook, *arguments)
+
     async def load_user(self) -> None:
         """`request.user` is lazy, and may not touch the database from the event loop."""
         user = getattr(self._request, "user", None)
         if type(user) is SimpleLazyObject and (self._header(b"cookie") or self._presented_key()):
             await asgiref.sync.sync_to_async(user_id)(user)
+
+
+async def _off_the_loop(hook: Callable[..., Any], *arguments: object) -> Any:
+    result = await asgiref.sync.sync_to_async(hook)(*arguments)
+    return await settled(ASYNCIO, "a hook", result)
 
 
 class RateLimitMiddleware:
@@ -63,10 +84,7 @@ class RateLimitMiddleware:
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self._get_response = get_response
-        limiter = getattr(settings, "RATELIMIT_LIMITER", None)
-        if limiter is None:
-            raise ConfigError("settings: set RATELIMIT_LIMITER to a Limiter or its dotted path")
-        self._engine = engine_of(import_string(limiter) if isinstance(limiter, str) else limiter)
+        self._engine = engine_of(_configured_limiter())
         self._gate = Gate(self._engine)
         self._table: DjangoTable | None = None
         self._io = BLOCKING
@@ -94,8 +112,9 @@ class RateLimitMiddleware:
         engine, io = self._engine, self._io
         session = engine.session or engine.start()
         policy = engine.policy
-        tab = Tab(_DjangoRequest(request, policy.identity, engine.log), policy, session)
+        tab = Tab(_DjangoRequest(request, policy.identity, engine.log, io), policy, session)
         request._ratelimit_undecided = tab  # type: ignore[attr-defined]
+        tab.request.raw[_REQUEST_KEY] = request
         token = CURRENT_REQUEST.set(tab)
         streaming = False
         try:
@@ -116,6 +135,7 @@ class RateLimitMiddleware:
             return response
         finally:
             CURRENT_REQUEST.reset(token)
+            tab.request.raw.pop(_REQUEST_KEY, None)  # or the request would hold itself
             if not streaming:
                 await tab.close(io)
 
@@ -141,11 +161,10 @@ class RateLimitMiddleware:
 
     async def _reply(self, tab: Tab, replaced: HttpResponseBase) -> HttpResponseBase:
         assert tab.reply is not None
-        response = await self._gate.own_response(self._io, tab)
-        if not isinstance(response, HttpResponseBase):
-            if response is not None:
-                error = TypeError("under Django, on_refused must return an HttpResponse")
-                self._gate.report_failure("on_refused", error, tab)
+        response: HttpResponseBase | None = await self._gate.own_response(
+            self._io, tab, lambda answer: isinstance(answer, HttpResponseBase)
+        )
+        if response is None:
             headers = dict(as_text(tab.reply.content_headers))
             response = HttpResponse(tab.reply.body, status=tab.reply.status, headers=headers)
         for name, value in as_text(cors_headers(as_bytes(replaced.items()))):
@@ -176,6 +195,17 @@ class RateLimitMiddleware:
             if name.endswith("CorsMiddleware"):
                 message = "MIDDLEWARE: put %s before %s, or browsers may not be able to read a 429"
                 self._engine.log.once(name, logging.WARNING, message, name, ours)
+
+
+def _configured_limiter() -> Any:
+    limiter = getattr(settings, "RATELIMIT_LIMITER", None)
+    fix = "set RATELIMIT_LIMITER to a Limiter or its dotted path, such as 'mysite.limits.limiter'"
+    if limiter is None:
+        raise ConfigError(f"settings: {fix}")
+    try:
+        return import_string(limiter) if isinstance(limiter, str) else limiter
+    except ImportError as error:
+        raise ConfigError(f"settings: {error}; {fix}") from error
 
 
 def _is_answered_preflight(request: HttpRequest, response: HttpResponseBase) -> bool:

@@ -85,8 +85,8 @@ class Engine:
         """Who is calling, with the hooks asked in their turn."""
         if self.hooks.identify is not None:
             try:
-                answer = await settled(io, "identify", self.hooks.identify(request))
-                caller = checked_caller("identify", answer)
+                answer = request._call_hook(self.hooks.identify, request)
+                caller = checked_caller("identify", await settled(io, "identify", answer))
             except Exception as error:
                 self.log.failure("identify", error, request.api_key)
                 return request._client_address().caller

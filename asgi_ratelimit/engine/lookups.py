@@ -89,10 +89,12 @@ class Lookups:
         if flight is not mine:
             await self._refund(io, refund)
             return flight
-        fly = partial(self._fly, digest, request.api_key or "", mine, refund, policy)
+        fly = partial(self._fly, digest, request, mine, refund, policy)
         loop = None if io.blocking else asyncio.get_running_loop()
         if loop and self._is_async:
             spawn(fly(io, loop))
+        elif request._hosts_lookup:
+            await fly(io, loop)
         else:
             self._threads.submit(copy_context().run, run_blocking, fly(BLOCKING, loop))
         return mine
@@ -122,7 +124,7 @@ class Lookups:
     async def _fly(
         self,
         digest: bytes,
-        key: str,
+        request: Request,
         flight: _Flight,
         refund: list[Entry],
         policy: Policy,
@@ -131,9 +133,9 @@ class Lookups:
     ) -> None:
         try:
             try:
-                caller = checked_caller("lookup", await self._call(io, loop, key, policy))
+                caller = checked_caller("lookup", await self._call(io, loop, request, policy))
             except Exception as error:
-                self._log.failure("lookup", error, key)
+                self._log.failure("lookup", error, request.api_key)
             else:
                 self._remember(digest, caller, self._clock.now() + policy.identity.lookup_ttl)
                 if caller is None:
@@ -148,9 +150,9 @@ class Lookups:
             flight.landed.set_result(None)
 
     async def _call(
-        self, io: IO, loop: asyncio.AbstractEventLoop | None, key: str, policy: Policy
+        self, io: IO, loop: asyncio.AbstractEventLoop | None, request: Request, policy: Policy
     ) -> Any:
-        result: Any = self._lookup(key)
+        result = request._call_hook(self._lookup, request.api_key)
         if loop is None or not hasattr(result, "__await__"):
             return await settled(io, "lookup", result)
         # A late answer is still worth caching, but one that never comes must not hold the key.

@@ -1,6 +1,6 @@
 """Admitting or refusing one request. ASGI, WSGI and Django all come through here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -64,13 +64,19 @@ class Gate:
     def refuse(self, tab: Tab, decision: Decision) -> None:
         tab.reply = refusal(decision, tab.policy, self.engine.clock)
 
-    async def own_response(self, io: IO, tab: Tab) -> Any | None:
+    async def own_response(
+        self, io: IO, tab: Tab, is_response: Callable[[object], bool] = callable
+    ) -> Any | None:
         """What `on_refused` would send in place of the tab's reply."""
         on_refused = self.engine.hooks.on_refused
         if on_refused is None or tab.reply is None or tab.reply.status != 429:
             return None
         try:
-            return await settled(io, "on_refused", on_refused(tab.request, tab.reply.decision))
+            answer = tab.request._call_hook(on_refused, tab.request, tab.reply.decision)
+            response = await settled(io, "on_refused", answer)
+            if response is None or is_response(response):
+                return response
+            raise TypeError(f"it must return a response object, not {type(response).__name__}")
         except Exception as error:
             self.report_failure("on_refused", error, tab)
             return None
@@ -161,7 +167,8 @@ class Gate:
         for unit, amount in tab.treatment.costs.items():
             if callable(amount):
                 try:
-                    amount = checked_amount(await settled(io, "@cost", amount(tab.request)), unit)
+                    answer = tab.request._call_hook(amount, tab.request)
+                    amount = checked_amount(await settled(io, "@cost", answer), unit)
                 except Exception as error:
                     self.report_failure("a @cost function, which then counts as 1,", error, tab)
                     amount = 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 from starlette.datastructures import Headers, QueryParams
 from starlette.requests import cookie_parser
@@ -28,6 +28,9 @@ class Request(ABC):
     """What hooks are given."""
 
     __slots__ = ("_client", "_header", "_known_key", "_log", "_method", "_path", "_raw", "_rules")
+
+    # Whether a plain `lookup` belongs on the request's own thread, and not on one of ours.
+    _hosts_lookup: ClassVar[bool] = False
 
     # The first line of a header, which is the one that frameworks read.
     _header: Callable[[bytes], bytes | None]
@@ -90,6 +93,10 @@ class Request(ABC):
 
     def __repr__(self) -> str:
         return f"<Request {self._method!a} {self._path!a:.200}>"
+
+    def _call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
+        """Call the app's code where its framework would. The result may need awaiting."""
+        return hook(*arguments)
 
     def _client_address(self) -> ClientAddress:
         if self._client is None:

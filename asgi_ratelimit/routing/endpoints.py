@@ -79,7 +79,11 @@ class ViewReader:
         """Marks that were surely meant for one of these views, but that no request will meet."""
         suspects = list(self._suspects)
         for marked in list(registry.marked):
-            if any(id(inner) in self._reached for inner in list(_unwrapped(marked))[1:]):
+            chain = list(_unwrapped(marked))
+            # Django's method_decorator marks a new wrapper of the bound method at each call.
+            if any(isinstance(each, partial) and inspect.ismethod(each.func) for each in chain):
+                continue
+            if any(id(inner) in self._reached for inner in chain[1:]):
                 suspects.append(
                     (
                         marked,
@@ -120,7 +124,11 @@ class ViewReader:
     def _defers(self, dependant: Any) -> bool:
         found = False
         for each in dependant.dependencies:
-            if marks_on(each.call):
+            if isinstance(each.call, Marker):
+                self._mistakes.append(
+                    "a mark is inside Depends(); make it the endpoint's decorator"
+                )
+            elif marks_on(each.call):
                 self._suspects.append((each.call, "is on a dependency; move it to the endpoint"))
             found = self._defers(each) or hasattr(each.call, DEFERS) or found
         return found

@@ -1,5 +1,6 @@
 """The URLconf and authentication of the Django tests. Import it once settings are configured."""
 
+import threading
 import types
 
 from django.conf import settings
@@ -111,6 +112,7 @@ urlpatterns = [
     path("page", Page.as_view()),
     path("health", exempt(lambda request: HttpResponse())),
     path("stream", stream),
+    path("thread", lambda request: HttpResponse(threading.current_thread().name)),
     path("login", login),
     re_path(r"^users/(?P<id>\d+)$", limit("each")(lambda request, id: HttpResponse())),
     path("api/function", api_function),

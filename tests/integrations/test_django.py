@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import threading
 
 import django
 import pytest
@@ -6,6 +8,7 @@ from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
 from django.test import AsyncClient, Client, override_settings
+from django.utils.asyncio import async_unsafe
 
 from asgi_ratelimit import Caller, ConfigError, Limiter
 
@@ -127,6 +130,41 @@ def test_on_refused_returns_a_django_response(serve, make):
     assert (answer.content, left(answer)) == (b"own", 0)
 
 
+@pytest.mark.parametrize("hook", ["identify", "lookup"])
+def test_plain_hooks_may_use_the_orm(serve, make, hook):
+    """Django allows that off the event loop, and tends only the connections of its own threads."""
+    threads = []
+
+    @async_unsafe
+    def find(_):
+        threads.append(threading.current_thread())
+        return Caller("ann")
+
+    limiter = make(POLICY | {"identity": {"api_key": "cookie:user"}}, **{hook: find})
+    response = serve(limiter)("/thread", user="a-key")
+    assert [thread.name for thread in threads] == [response.content.decode()]
+    assert limiter.peek("p", "ann").remaining == 99
+
+
+def test_hooks_can_reach_djangos_request(serve, make):
+    @async_unsafe
+    def on_refused(request, decision):
+        return HttpResponse(request.raw["django.request"].user.pk, status=429)
+
+    call = serve(make(POLICY | {"plans": {"p": "0/hour"}}, on_refused=on_refused))
+    assert call("/", user="ann").content == b"ann"
+
+
+def test_a_mark_that_method_decorator_repeats_at_each_call_is_no_mistake(serve, make):
+    gc.disable()  # its wrappers last until they are collected
+    try:
+        serve(limiter := make(POLICY | {"routes": []}))("/page")
+        limiter.validate(WSGIHandler())
+    finally:
+        gc.enable()
+    assert limiter.stats("p")[0].allowed == 1
+
+
 def test_a_bad_mark_is_logged_and_its_route_answers_503(serve, make, logged):
     call = serve(limiter := make("9/hour"))
     assert (call("/").status_code, call("/users/1").status_code) == (200, 503)
@@ -137,6 +175,9 @@ def test_a_bad_mark_is_logged_and_its_route_answers_503(serve, make, logged):
 
 def test_the_setting():
     with pytest.raises(ConfigError, match="set RATELIMIT_LIMITER"):
+        Client().get("/")
+    settings.RATELIMIT_LIMITER = f"{__name__}:BY_DOTTED_PATH"
+    with pytest.raises(ConfigError, match=r"such as 'mysite\.limits\.limiter'"):
         Client().get("/")
     settings.RATELIMIT_LIMITER = f"{__name__}.BY_DOTTED_PATH"
     assert Client().get("/")["X-RateLimit-Limit"] == "3"

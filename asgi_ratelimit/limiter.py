@@ -43,8 +43,10 @@ class Limiter:
         # Not at the top: modules that import only the marks should not pay for pydantic.
         from .policy.loading import PolicySource, load_value
 
-        if clock is not None and not callable(clock):
-            raise ConfigError("clock: expected a FakeClock, or a function that returns seconds")
+        if clock is not None and (not callable(clock) or isinstance(clock, type)):
+            raise ConfigError("clock: expected FakeClock(), or a function that returns seconds")
+        if store is not None and not isinstance(store, str):
+            raise ConfigError("store: expected a URL, such as 'redis://host' or 'file:///var/app'")
         observers = on_decision if isinstance(on_decision, Iterable) else [on_decision]
         hooks = Hooks(identify, lookup, on_refused, tuple(x for x in observers if x is not None))
         overrides = {k: v for k, v in (("store", store), ("prefix", prefix)) if v is not None}
@@ -89,7 +91,8 @@ class Limiter:
 
     def validate(self, app: object) -> None:
         """Raise ConfigError for the marks of `app`, and the rules, that cannot take effect."""
-        validate_app(app, self._engine.policy, self._engine.log)
+        engine = self._engine
+        validate_app(app, engine.policy, engine.log, is_installed=bool(engine.dependants))
 
     def check(self, name: str, key: Key, cost: int = 1, **units: int) -> Decision:
         """Charge the plan or named limit `name` for `key`. Never waits for a turn."""
@@ -144,9 +147,9 @@ class Limiter:
     async def _acquire(
         self, io: IO, name: str, key: Key, cost: int, timeout: float | None, units: dict[str, int]
     ) -> Decision:
-        charged = await Account(self._engine, name, key).charge(
-            io, cost, units, patience_of(timeout)
-        )
+        account = Account(self._engine, name, key)
+        account.warn_if_unshared()
+        charged = await account.charge(io, cost, units, patience_of(timeout))
         if not charged.decision:
             raise RateLimitExceeded(charged.decision)
         return charged.decision

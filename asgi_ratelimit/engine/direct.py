@@ -1,7 +1,9 @@
 """Direct calls: a name and a key in place of a request."""
 
+import logging
 import math
 from collections.abc import Mapping
+from numbers import Real
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
@@ -17,6 +19,7 @@ from ..policy.messages import unknown_unit
 from ..policy.model import Limits, Policy
 from ..runtime.io import IO
 from ..stores.contract import StoreError, Totals
+from ..stores.memory import MemoryStore
 from .engine import Engine
 from .session import Session
 
@@ -51,6 +54,17 @@ class Account:
 
     def who(self, limit: Limit) -> str:
         return who_for_key(limit.per, self._key, self._policy)
+
+    def warn_if_unshared(self) -> None:
+        """For waiting, which is how a partner's quota is kept, often from several scripts."""
+        if self._policy.store.url.kind == "default" and isinstance(self.session.store, MemoryStore):
+            self._engine.log.once(
+                "unshared quota",
+                logging.WARNING,
+                "%r is held for this process alone; if others share the quota, set store to a "
+                "'file://' or 'redis://' URL, and if none do, to 'memory://'",
+                self._name,
+            )
 
     async def charge(
         self, io: IO, cost: Any, units: Mapping[str, Any], patience: int = 0
@@ -94,16 +108,20 @@ class Account:
 
     async def reset(self, io: IO) -> bool:
         """Forget the key on every plan. Slots stay, as their requests do. False in an outage."""
-        named = self._policy.limits.get(self._name)
-        others = named.variants() if named else self._policy.plans[self._name]
         reached = True
-        for limit in dict.fromkeys((*self.limits, *others)):
+        for limit in self.all_limits():
             if limit.algorithm != CONCURRENT:
                 outcome = await self.session.store.step(
                     io, Op.RESET, [(limit, self.who(limit), 0, 0)]
                 )
                 reached = reached and not outcome[2]
         return reached
+
+    def all_limits(self) -> Limits:
+        """Also those that the key would have on another plan, or without its override."""
+        named = self._policy.limits.get(self._name)
+        others = named.variants() if named else self._policy.plans[self._name]
+        return tuple(dict.fromkeys((*self.limits, *others)))
 
     def decision(
         self, entries: list[Entry], outcome: Outcome, seconds: float | None = None
@@ -134,6 +152,11 @@ def checked_units(units: Mapping[str, Any], policy: Policy) -> dict[str, int]:
 
 
 def check_name(policy: Policy, name: str) -> None:
+    if any(limit.name == name for limit in policy.identity.unknown_limit):
+        raise ConfigError(
+            f"{name} is kept by each server for itself, so it cannot be reached by name; it "
+            "refills within its period, and a higher one takes effect at a reload"
+        )
     if name not in policy.plans and name not in policy.limits:
         fix = suggest(str(name), [*policy.plans, *policy.limits])
         raise ConfigError(f"{policy.source}: no plan or named limit is called {name!r:.60}; {fix}")
@@ -142,7 +165,7 @@ def check_name(policy: Policy, name: str) -> None:
 def patience_of(timeout: float | None) -> int:
     if timeout is None:
         return LONGEST_WAIT
-    if math.isnan(timeout) or timeout < 0:
+    if not isinstance(timeout, Real) or math.isnan(timeout) or timeout < 0:
         raise ValueError(f"timeout must be None or a number of seconds from 0, not {timeout!r}")
     return round(min(timeout * SECOND, LONGEST_WAIT))
 

@@ -1,5 +1,6 @@
 """The ASGI middleware."""
 
+import inspect
 from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -26,6 +27,8 @@ class RateLimitMiddleware:
     _is_rate_limiter = True
 
     def __init__(self, app: ASGIApp, limiter: Limiter) -> None:
+        if _takes_an_environ(app):
+            raise ConfigError("app: this is a WSGI app; use WSGIRateLimitMiddleware")
         self.app = app
         self._engine = engine_of(limiter)
         self._gate = Gate(self._engine)
@@ -97,3 +100,10 @@ class RateLimitMiddleware:
                 await send(message)
 
         return checking
+
+
+def _takes_an_environ(app: ASGIApp) -> bool:
+    try:
+        return "start_response" in inspect.signature(app, follow_wrapped=False).parameters
+    except (TypeError, ValueError):
+        return False

@@ -7,7 +7,7 @@ from starlette.types import Message, Receive, Send
 from ..core.errors import RateLimitExceeded
 from ..runtime.io import ASYNCIO
 from .gate import Gate
-from .headers import cors_headers
+from .headers import cors_headers, lacking
 from .tab import Tab
 
 _STARTS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
@@ -71,7 +71,8 @@ class ASGIExchange(Tab):
         async def send(message: Message) -> None:
             kind = message["type"].removeprefix("websocket.")
             if kind == "http.response.start":
-                theirs = [*message.get("headers", ()), *kept]
+                theirs = list(message.get("headers", ()))
+                theirs += lacking(kept, (name for name, _ in theirs))
                 message = {**message, "headers": self.response_headers(message["status"], theirs)}
             await self.server_send({**message, "type": prefix + kind})
 

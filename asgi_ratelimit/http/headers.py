@@ -130,6 +130,12 @@ def spelled(name: bytes) -> bytes:
     return name.title().replace(b"Ratelimit", b"RateLimit")
 
 
+def lacking(kept: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> Headers:
+    """Those of the kept headers that a response has not set itself. Browsers reject a double."""
+    present = {name.lower() for name in names}
+    return [header for header in kept if header[0].lower() not in present]
+
+
 def cors_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """What must carry over when a response is replaced, for a browser to read the new one."""
     return [(n, v) for n, v in headers if n.lower().startswith((b"access-control-", b"vary"))]

@@ -1,5 +1,6 @@
 """What one request has been charged, and what is owed either way when it ends."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Final
 
@@ -24,6 +25,11 @@ from .replies import Reply
 TAB_KEY: Final = "asgi_ratelimit.tab"
 
 _NO_ENTRIES: list[Entry] = []
+_AS_SUCCESS = "on_refused gave the status %d, so clients take a refusal for success; give it 429"
+_UNDECLARED = (
+    "%r settled %s that its route does not declare, so it is charged for them but never refused; "
+    "mark the route with @cost(%s=0)"
+)
 
 
 class Tab:
@@ -66,7 +72,11 @@ class Tab:
     def response_headers(self, status: int, theirs: Iterable[tuple[bytes, bytes]]) -> Headers:
         """Note the status, and add our headers to the response's."""
         self.status = status
-        ours = self.headers if self.reply is None else self.reply.headers
+        ours = self.headers
+        if self.reply is not None:
+            ours = self.reply.headers
+            if status < 300:
+                self.request._log.once(_AS_SUCCESS, logging.WARNING, _AS_SUCCESS, status)
         if not ours:
             return list(theirs)
         if self.outer is not None and (
@@ -94,6 +104,10 @@ class Tab:
             tab._change_own_costs(amounts, add)
 
     def _change_own_costs(self, amounts: dict[str, int], add: bool) -> None:
+        for limit in self.bill.limits:
+            if (unit := limit.unit) in amounts and unit not in self.bill.amounts:
+                topic = (_UNDECLARED, unit, self.treatment)
+                self.request._log.once(topic, logging.ERROR, _UNDECLARED, self.request, unit, unit)
         costs = self._costs or {}
         if add:
             so_far = {**self.bill.amounts, **costs}

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..core.errors import RateLimitExceeded
+from ..core.errors import ConfigError, RateLimitExceeded
+from ..identity.hooks import is_async
 from ..identity.request import WSGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
@@ -25,6 +26,8 @@ class WSGIRateLimitMiddleware:
     _is_rate_limiter = True
 
     def __init__(self, app: WSGIApplication, limiter: Limiter) -> None:
+        if is_async(app):
+            raise ConfigError("app: this is an ASGI app; use RateLimitMiddleware")
         self.app = app
         self._engine = engine_of(limiter)
         self._engine.hooks.require_sync()
@@ -48,6 +51,8 @@ class WSGIRateLimitMiddleware:
         return exchange.run(self.app) if tab.reply is None else exchange.reply()
 
     def _attach(self) -> None:
+        if getattr(self.app, "wsgi_app", None) is self:
+            raise ConfigError("app: the app would call itself; wrap app.wsgi_app, and not app")
         router, log = self._gate.router, self._engine.log
         report_bad_marks(router.attach(partial(AppMap.of, self.app), self._engine.policy), log)
         warn_of_setup(self, router.app_map, log)

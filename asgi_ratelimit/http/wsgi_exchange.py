@@ -11,7 +11,7 @@ from wsgiref.types import StartResponse, WSGIApplication
 from ..core.errors import CURRENT_REQUEST
 from ..runtime.io import BLOCKING, run_blocking
 from .gate import Gate
-from .headers import Headers, cors_headers
+from .headers import Headers, cors_headers, lacking
 from .raised import refusal_in
 from .tab import TAB_KEY, Tab
 from .text_headers import TextHeaders, as_bytes, as_text, with_our_headers
@@ -59,7 +59,8 @@ class WSGIExchange:
         def start(status: str, headers: TextHeaders, error: Any = exc_info, /) -> Any:
             nonlocal started
             started = True
-            return self._send_start(status, [*headers, *as_text(self._kept or [])], error)
+            kept = lacking(self._kept or (), (name.encode() for name, _ in headers))
+            return self._send_start(status, [*headers, *as_text(kept)], error)
 
         if (response := run_blocking(self._gate.own_response(BLOCKING, tab))) is not None:
             try:

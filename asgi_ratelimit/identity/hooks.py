@@ -17,6 +17,13 @@ Lookup: TypeAlias = Callable[[str], Caller | Awaitable[Caller | None] | None]
 OnRefused: TypeAlias = Callable[[Request, Decision], Any]
 OnDecision: TypeAlias = Callable[[Request | None, Decision], object]
 
+_ARGUMENTS = {
+    "identify": ("request",),
+    "lookup": ("api_key",),
+    "on_refused": ("request", "decision"),
+    "on_decision": ("request", "decision"),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Hooks:
@@ -26,8 +33,8 @@ class Hooks:
     on_decision: tuple[OnDecision, ...]
 
     def __post_init__(self) -> None:
-        if wrong := [name for name, hook in self._given() if not callable(hook)]:
-            raise ConfigError(*(f"{name}: expected a function" for name in wrong))
+        if problems := [problem for each in self._given() if (problem := _misfit(*each))]:
+            raise ConfigError(*problems)
 
     def require_sync(self) -> None:
         if wrong := [name for name, hook in self._given() if is_async(hook)]:
@@ -37,6 +44,20 @@ class Hooks:
         named = {"identify": self.identify, "lookup": self.lookup, "on_refused": self.on_refused}
         given: list[tuple[str, object]] = [pair for pair in named.items() if pair[1] is not None]
         return given + [("on_decision", observer) for observer in self.on_decision]
+
+
+def _misfit(name: str, hook: Any) -> str:
+    """Why the hook could never be called, if it could not."""
+    arguments = _ARGUMENTS[name]
+    try:
+        # A decorator may supply some of the arguments of the function that it wraps.
+        inspect.signature(hook, follow_wrapped=False).bind(*arguments)
+    except ValueError:  # a built-in that does not say
+        pass
+    except TypeError:
+        fix = f"; for an instance, write {hook.__name__}()" if isinstance(hook, type) else ""
+        return f"{name}: expected a function of ({', '.join(arguments)}){fix}"
+    return ""
 
 
 def is_async(hook: object) -> bool:

@@ -1,5 +1,6 @@
 """Who a limit charges, given its `per`."""
 
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +14,10 @@ from ..policy.model import Policy
 from .request import Request
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d_]{0,40}(?:\.0*)?\s*")
+_NO_SUCH_ATTRIBUTE = (
+    "per = %r names none of a caller's attrs (%.200s), so that caller has a budget of their own; "
+    "check the spelling, or give the attribute as None"
+)
 
 
 def who_for_request(
@@ -37,6 +42,8 @@ def who_for_request(
         return _chosen(values[0]) if len(values) == 1 and values[0] else policy.who(caller)
     if kind == "path" and parameters.get(name):
         return _chosen(parameters[name])
+    if caller.attrs and kind.startswith("caller.") and kind[7:] not in caller.attrs:
+        request._log.once(per, logging.WARNING, _NO_SUCH_ATTRIBUTE, per, list(caller.attrs))
     return _by_attribute(per, caller, policy)
 
 

@@ -14,7 +14,7 @@ from .endpoints import Endpoint
 from .marks import registry
 from .table import Found
 from .treatment import Treatment, treat
-from .validation import mark_problems, rule_problems
+from .validation import mark_problems, rule_problems, unaffordable_routes
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule
@@ -107,7 +107,8 @@ class Router:
         report_bad_marks(self.attach(self._read_app, policy), self._log)
 
     def _warn_of_rules(self, policy: Policy) -> None:
-        if problems := rule_problems(self.app_map, policy):
+        app_map = self.app_map
+        if problems := rule_problems(app_map, policy) + unaffordable_routes(app_map, policy):
             self._log.once(tuple(problems), logging.WARNING, "%s", ConfigError(*problems))
 
 

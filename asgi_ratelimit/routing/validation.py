@@ -10,10 +10,11 @@ from ..policy.messages import missing_parameter
 from ..policy.model import Policy
 from ..policy.paths import PARAMETER, PathIndex, canonical_path
 from ..runtime.log import Log
+from .bill import Bill
 from .discovery import AppMap
 from .endpoints import Endpoint
 from .marks import registry
-from .placement import placement_warnings
+from .placement import IS_LIMITER, layers, placement_warnings
 from .table import AppRoute
 from .treatment import Treatment, treat
 
@@ -83,6 +84,26 @@ def rule_problems(app_map: AppMap, policy: Policy) -> list[str]:
     ]
 
 
+def unaffordable_routes(app_map: AppMap, policy: Policy) -> list[str]:
+    """A cost above one plan's capacity may be meant. One above them all shuts the route."""
+    plans = [*policy.plans.values(), *(override.limits for override in policy.overrides.values())]
+    warnings = {}
+    for each in served(app_map, policy) if app_map.has_marks or policy.rules.patterns else ():
+        treatment = each.treatment
+        payers = [policy.plans[treatment.plan]] if treatment.plan else plans
+        bills = (Bill(None, limits, treatment.fixed_costs or {}) for limits in payers)
+        if payers and not treatment.exempt and all(map(_never_fits, bills)):
+            warnings[each.template] = (
+                f"{each.method} {each.template}: its cost can never fit any plan, so it always "
+                "answers 429; lower the cost, or raise a plan's burst"
+            )
+    return list(warnings.values())
+
+
+def _never_fits(bill: Bill) -> bool:
+    return any(0 < limit.capacity < amount for limit, amount, _, _ in bill.lines)
+
+
 def _undeclared_unit(name: str, each: Served, policy: Policy) -> str | None:
     units = {limit.unit for limit in policy.limits[name].variants()}
     if not units or units & {*BUILT_IN_UNITS, *each.treatment.costs}:
@@ -103,8 +124,12 @@ def warn_of_setup(app: Any, app_map: AppMap, log: Log) -> None:
         log.once(warning, logging.WARNING, "%s", warning)
 
 
-def validate_app(app: Any, policy: Policy, log: Log) -> None:
+def validate_app(app: Any, policy: Policy, log: Log, *, is_installed: bool) -> None:
     app_map = AppMap.of(app)
+    # Only a warning, since the app may yet be wrapped.
+    if not is_installed and not any(hasattr(layer.cls, IS_LIMITER) for layer in layers(app)):
+        message = "the app has no rate-limiting middleware so far, so nothing in it is limited"
+        log.once(message, logging.WARNING, message)
     warn_of_setup(app, app_map, log)
     if problems := mark_problems(app_map, policy) + rule_problems(app_map, policy):
         raise ConfigError(*problems)

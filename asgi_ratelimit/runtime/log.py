@@ -1,6 +1,7 @@
 """Logging that traffic cannot flood and that never shows an API key."""
 
 import logging
+import re
 import time
 import traceback
 from collections.abc import Hashable
@@ -8,6 +9,7 @@ from collections.abc import Hashable
 logger = logging.getLogger("asgi_ratelimit")
 
 _QUIET_SECONDS = 60.0
+_SHORTEST_REAL_KEY = 6
 
 
 class Log:
@@ -36,10 +38,7 @@ class Log:
         if (suffix := self._take_turn(what)) is None:
             return
         text = "".join(traceback.format_exception(error)).rstrip()
-        if api_key:
-            for spelling in (api_key, repr(api_key)[1:-1], ascii(api_key)[1:-1]):
-                text = text.replace(spelling, "<api key>")
-        logger.error("%s failed%s\n%s", what, suffix, text)
+        logger.error("%s failed%s\n%s", what, suffix, _without(api_key, text) if api_key else text)
 
     def _take_turn(self, topic: Hashable) -> str | None:
         now = time.monotonic()
@@ -49,3 +48,12 @@ class Log:
         self._quiet_until[topic] = now + _QUIET_SECONDS
         held_back = self._held_back.pop(topic, 0)
         return f" (and {held_back} more like it since the last line)" if held_back else ""
+
+
+def _without(api_key: str, text: str) -> str:
+    """A key such as "e" is hidden only as a whole word, or a client could garble the text."""
+    spellings = (ascii(api_key)[1:-1], repr(api_key)[1:-1], api_key)
+    pattern = "|".join(map(re.escape, spellings))
+    if len(api_key) < _SHORTEST_REAL_KEY:
+        pattern = rf"(?<!\w)(?:{pattern})(?!\w)"
+    return re.sub(pattern, "<api key>", text)

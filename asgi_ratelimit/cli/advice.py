@@ -25,7 +25,9 @@ def policy_warnings(policy: Policy) -> list[str]:
     ]
     for pattern, rule in policy.rules.patterns:
         treatment = treat(policy, rule, None)
-        warnings += costs_that_never_fit(f"{rule.place} ({pattern.text})", treatment, policy)
+        where = f"{rule.place} ({pattern.text})"
+        warnings += costs_that_never_fit(where, treatment, policy)
+        warnings += unmetered_plans(where, treatment, policy)
         if is_login(pattern.template):
             logins += guards_of(treatment, policy)
     return [*warnings, *bursting_logins(logins), *_forgetful_quotas(policy)]
@@ -78,6 +80,22 @@ def costs_that_never_fit(where: str, treatment: Treatment, policy: Policy) -> It
                     f"{payer} ({limit.rate}), which holds at most {limit.capacity:,}; lower the "
                     "cost or raise the limit"
                 )
+
+
+def unmetered_plans(where: str, treatment: Treatment, policy: Policy) -> Iterator[str]:
+    """Plans that limit their callers, but not in a unit that this route spends."""
+    for unit in sorted(policy.custom_units & set(treatment.costs)):
+        plans = [
+            repr(plan)
+            for plan in ([treatment.plan] if treatment.plan else policy.plans)
+            if policy.plans[plan]
+            and all(x.unit != unit for x in policy.plans[plan] + treatment.route_limits(plan))
+        ]
+        if plans and not treatment.exempt:
+            yield (
+                f"{where}: it spends {unit}, which {some_of(plans)} may do without limit; give "
+                f"each plan a limit with unit = {unit!r}"
+            )
 
 
 def distinct_overrides(policy: Policy) -> list[tuple[list[str], Limits]]:

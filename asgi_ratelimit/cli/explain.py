@@ -106,6 +106,8 @@ def explain(
         "store": policy.store.url.shown,
         "commands": _commands(policy, entries),
     }
+    if answer["limit_by"] and caller is None:
+        remarks.notes.append("limit_by names this route's caller; give it with --caller and --plan")
     conclude(answer, _show, remarks, as_json=as_json)
 
 
@@ -136,6 +138,7 @@ def _route_facts(rehearsal: Rehearsal, tab: Tab, caller: Caller) -> dict[str, An
         "rule": rule and rule.place,
         "match": [pattern.text for pattern, owner in policy.rules.patterns if owner is rule],
         "endpoint": endpoint and endpoint.label,
+        "limit_by": endpoint is not None and endpoint.deferred,
         **{name: facts[name] for name in ("exempt", "cost", "cost_from")},
     }
 

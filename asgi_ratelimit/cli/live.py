@@ -84,9 +84,12 @@ def reset(
     subject = choose_subject(policy, name, key, ip, user, by_api_key)
     with live_engine(policy) as engine:
         account = SubjectAccount(engine, name, subject, None)
+        was_unspent = _is_unspent(account)
         if not run_blocking(account.reset(BLOCKING)):
             raise StoreError("it did not take the reset; check that it accepts writes")
     remarks = Remarks(warnings=list(account.doubts()))
+    if was_unspent:
+        remarks.warnings.append("nothing had been spent; check the caller, the name and the prefix")
     for limit in account.limits:
         if limit.algorithm == CONCURRENT:
             remarks.notes.append(f"the slots of {limit.rate} stay taken until their requests end")
@@ -150,6 +153,16 @@ def _look(account: Account, limit: Limit, remarks: Remarks) -> dict[str, Any]:
         "retry_after": None if wait == NEVER else wait / SECOND,
         "reset_after": None if limit.algorithm == CONCURRENT else reset_after / SECOND,
     }
+
+
+def _is_unspent(account: Account) -> bool:
+    try:
+        return not any(
+            run_blocking(account.peek(BLOCKING, (limit,))).reset_after
+            for limit in account.all_limits()
+        )
+    except ConfigError:  # a native HotKV limit cannot say
+        return False
 
 
 def _show_peek(answer: Mapping[str, Any]) -> None:

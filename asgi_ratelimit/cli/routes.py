@@ -11,7 +11,14 @@ from ..policy.routes import Pattern, Rule
 from ..routing.discovery import AppMap
 from ..routing.placement import placement_warnings
 from ..routing.validation import Served, mark_problems, rule_problems, served
-from .advice import bursting_logins, costs_that_never_fit, guards_of, is_login, switch_warnings
+from .advice import (
+    bursting_logins,
+    costs_that_never_fit,
+    guards_of,
+    is_login,
+    switch_warnings,
+    unmetered_plans,
+)
 from .arguments import AppFolder, AsJson, IsFactory, Strict
 from .failures import Failure
 from .output import Cell, Remarks, conclude, print_table, say
@@ -56,6 +63,7 @@ def routes(
         methods.append(each.method)
         where = f"{methods[0]} {each.template}"
         remarks.warnings += costs_that_never_fit(where, each.treatment, policy)
+        remarks.warnings += unmetered_plans(where, each.treatment, policy)
         if is_login(each.template):
             remarks.warnings += bursting_logins(guards_of(each.treatment, policy))
     answer = {"app": name, "policy": policy.source, "routes": list(listed.values())}

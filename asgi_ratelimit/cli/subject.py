@@ -16,6 +16,8 @@ from .failures import Misuse
 from .hash_key import read_api_key
 from .redaction import is_listed_key
 
+_AS_LOGGED = {"id": "X", "ip": "--ip X", "user": "--user X"}
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -81,6 +83,8 @@ class SubjectAccount(Account):
         """Where the subject is not the kind of thing that a limit is kept for."""
         key = self._subject.key
         is_address = type(key) is AddressCaller or (isinstance(key, str) and parse_address(key))
+        if isinstance(key, str) and (kind := key.partition(":")[0]) in _AS_LOGGED and ":" in key:
+            yield f"KEY was read as it stands; for the log's {kind}:X, give {_AS_LOGGED[kind]}"
         for limit in self.limits:
             if limit.per == "ip" and not is_address:
                 yield f"{limit.rate} is kept for each address; give --ip to reach it"

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import httpx
 
+from asgi_ratelimit import ConfigError, Limiter
+
 WORKERS = 4
 FREE_PLAN = 100
 REQUESTS = 300
@@ -99,6 +101,10 @@ def main() -> int:
     parser.add_argument("--serve", action="store_true", help="keep the server up afterwards")
     parser.add_argument("--port", type=int, help="a free one by default")
     options = parser.parse_args()
+    try:
+        Limiter.from_file(Path(__file__).with_name("ratelimit.toml"))
+    except ConfigError as error:  # or each worker would print a traceback
+        sys.exit(str(error))
     port = options.port or free_port()
     url = f"http://127.0.0.1:{port}"
     print(f"Starting the example on {WORKERS} workers...")

@@ -108,3 +108,14 @@ def test_connect_finds_a_server_that_refuses_writes(cli, write_policy):
         result = cli("check", write_policy(plans={"p": "1/s"}, store=server.url), "--connect")
     assert result.code == 1
     assert "would not take a charge" in result.out
+
+
+def test_a_plan_that_leaves_a_unit_unmetered(cli, write_policy):
+    metered = ["9/minute", {"rate": "900/minute", "unit": "tokens"}]
+    policy = write_policy(
+        default_plan="guest",
+        plans={"guest": "9/minute", "pro": metered, "staff": "unlimited"},
+        routes=[{"match": "/chat", "cost": {"tokens": 5}}],
+    )
+    [warning] = cli("check", policy, "--json").json["warnings"]
+    assert "it spends tokens, which 'guest' may do without limit" in warning

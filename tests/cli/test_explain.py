@@ -119,3 +119,6 @@ def test_the_marks_of_an_app_apply(cli, write_policy, write_app):
     assert (answer["cost"], answer["charges"][0]["amount"]) == ({"cost": 4}, 4)
     assert "a @cost function" in cli(*arguments, "/rows", "--app", *app).out
     assert "add --app" in cli(*arguments, "/rows?n=4").out
+    assert answer["notes"] == [
+        "limit_by names this route's caller; give it with --caller and --plan"
+    ]

@@ -144,3 +144,13 @@ def test_a_limit_with_no_peek_on_the_stand_in_says_what_to_set(cli, write_policy
 )
 def test_an_unclear_subject_is_a_usage_error(cli, write_policy, arguments):
     assert cli("reset", write_policy(**POLICY), *arguments).code == 2
+
+
+def test_a_reset_that_found_nothing_says_so(cli, policy):
+    spend(policy, "free", "ann")
+    as_logged = cli("reset", policy, "free", "id:ann", "--json").json["warnings"]
+    assert as_logged == [
+        "KEY was read as it stands; for the log's id:X, give X",
+        "nothing had been spent; check the caller, the name and the prefix",
+    ]
+    assert cli("reset", policy, "free", "ann", "--json").json["warnings"] == []

@@ -9,7 +9,7 @@ from tests.support.pages import Page
 def read(tmp_path, monkeypatch):
     """`read(name, upto)` runs a page's samples, from its top to the end of that section."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("RATELIMIT_STORE", raising=False)
+    monkeypatch.setenv("RATELIMIT_STORE", "memory://")
     logger, handlers = logging.getLogger("asgi_ratelimit"), logging.root.handlers[:]
     level = logger.level
     yield lambda name, upto=None: Page(name).run(upto)

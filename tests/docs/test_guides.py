@@ -106,9 +106,17 @@ def test_your_own_response(read, make):
 
 
 def test_moving_over(read):
-    client = TestClient(read("docs/migrating.md").app)
+    page = read("docs/migrating.md")
+    assert left_after(page.create_app().test_client().get("/")) == 999
+    client = TestClient(page.app)
     assert [client.post("/feedback").status_code for _ in range(6)] == [200] * 5 + [429]
     assert left_after(client.get("/nowhere")) == 994
+
+
+def test_metrics_of_one_process(read):
+    client = TestClient(read("docs/operating.md", "Metrics").app)
+    client.get("/")
+    assert "ratelimit_degraded 0.0" in client.get("/metrics").text
 
 
 SCRAPE = """

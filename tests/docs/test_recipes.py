@@ -94,9 +94,9 @@ async def test_outbound(read, monkeypatch):
     assert page.quote("http://partner/") == "busy"
     assert 500 < page.quote("http://partner/")["try_again_in"] <= 600
 
-    assert (await page.llm.post("http://llm/", content=b"x" * 36_000)).is_success
-    with pytest.raises(page.OutboundLimitExceeded, match="9001 tokens can never fit"):
-        await page.llm.post("http://llm/", content=b"x" * 36_004)
+    assert (await page.llm.post("http://llm/", content=b"x" * 4000)).is_success
+    with pytest.raises(page.OutboundLimitExceeded, match="90001 tokens can never fit"):
+        await page.llm.post("http://llm/", content=b"x" * 360_004)
 
     page.send_sms("hello")
     assert page.limiter.stats("partner")[0].allowed == 2
@@ -113,21 +113,30 @@ def test_fastapi(read):
 
 
 REST_OF_THE_SETTINGS = """
+from pathlib import Path
+
+BASE_DIR, TEMPLATES = Path.cwd(), [{"BACKEND": "django.template.backends.django.DjangoTemplates"}]
+TEMPLATES[0]["DIRS"] = [BASE_DIR]
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]  # for speed
 SECRET_KEY, ROOT_URLCONF, ALLOWED_HOSTS = "secret", "mysite.urls", ["*"]
 INSTALLED_APPS = ["django.contrib." + name for name in ("auth", "contenttypes", "sessions")]
+INSTALLED_APPS += ["rest_framework.authtoken"]
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
 """
 VISIT = """
 from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.test import Client
+from rest_framework.authtoken.models import Token
 
 call_command("migrate", verbosity=0)
 client = Client()
 responses = [client.get("/export/"), client.post("/comments/")]
-client.force_login(User.objects.create(username="ann"))
-responses.append(client.get("/export/"))
-print([int(response["X-RateLimit-Remaining"]) for response in responses])
+token = Token.objects.create(user=User.objects.create_user("ann", password="right"))
+logins = [("ann", "right")] + [("ANN", "wrong")] * 6
+tries = [client.post("/login/", {"username": name, "password": word}) for name, word in logins]
+responses.append(Client(headers={"Authorization": f"Token {token.key}"}).get("/export/"))
+print([int(each["X-RateLimit-Remaining"]) for each in responses] + [x.status_code for x in tries])
 """
 
 
@@ -135,8 +144,14 @@ def test_django(read):
     read("docs/recipes/django.md")
     with Path("mysite/settings.py").open("a") as settings:
         settings.write(REST_OF_THE_SETTINGS)
+    Path("registration").mkdir()
+    Path("registration/login.html").touch()
     command = [sys.executable, "-m", "django", "shell", "--settings=mysite.settings", "-c", VISIT]
-    assert json.loads(subprocess.check_output(command).splitlines()[-1]) == [10, 4, 280]
+    anonymous, commenting, by_token, *tries = json.loads(
+        subprocess.check_output(command).splitlines()[-1]
+    )
+    assert (anonymous, commenting, tries) == (10, 4, [302, 200, 200, 200, 200, 200, 429])
+    assert 274 <= by_token < 280  # the same user as the session, which has made six requests
 
 
 @pytest.mark.parametrize("section", ["CORS in Starlette and FastAPI", "Flask-CORS"])
@@ -151,6 +166,14 @@ def test_preflights_are_free_and_a_browser_can_read_the_refusal(read, section):
     assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "30")
     assert refusal.headers["access-control-allow-origin"] == ORIGIN["Origin"]
     assert "Retry-After" in refusal.headers["access-control-expose-headers"]
+
+
+def test_flask_cors_headers_are_not_doubled_on_a_refusal_from_a_view(read):
+    page = read("docs/recipes/frameworks.md", "Flask-CORS")
+    page.app.get("/")(lambda: page.limiter.acquire("default", "ann", 3))
+    refusal = page.app.test_client().get("/", headers=ORIGIN)
+    assert refusal.status_code == 429
+    assert refusal.headers.getlist("Access-Control-Allow-Origin") == [ORIGIN["Origin"]]
 
 
 def test_other_frameworks(read):

@@ -128,7 +128,7 @@ class Rehearsal:
             await rest
         if tab.deferred is not None:  # the app's `limit_by` dependency cannot run here
             tab.deferred = None
-            await self.gate.charge(ASYNCIO, tab)
+            await self.gate.ask_and_charge(ASYNCIO, tab)
         return tab
 
     async def identify(self, tab: Tab) -> Caller:

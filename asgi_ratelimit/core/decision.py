@@ -56,7 +56,6 @@ def refuses(entry: Entry, verdict: Verdict) -> bool:
 
 def tightest(answers: Iterable[Answer]) -> Answer | None:
     """The limit with the fewest such requests left. Tokens and slots speak only when alone."""
-
     best, best_rank = None, None
     for answer in answers:
         (limit, _, amount, _), (_, remaining, reset_after, _) = answer

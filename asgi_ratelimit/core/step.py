@@ -35,6 +35,7 @@ class Op(Enum):
 # For the request path, where looking a member up on its enum is slow enough to show.
 CHARGE: Final = Op.CHARGE
 RAISE: Final = Op.RAISE
+RESET: Final = Op.RESET
 
 # limit, who, amount, detail
 Entry: TypeAlias = tuple[Limit, str, int, int]

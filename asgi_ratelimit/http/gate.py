@@ -1,4 +1,8 @@
-"""Admitting or refusing one request. ASGI, WSGI and Django all come through here."""
+"""Admitting or refusing one request.
+
+Whatever decides that belongs here, so that ASGI, WSGI, Django and the command's replays cannot
+disagree. Nothing here knows a protocol: the result is left on the tab, for an adapter to send.
+"""
 
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -49,16 +53,16 @@ class Gate:
         if treatment.deferred:
             return self._defer(io, tab)
         if self._asks_hooks or treatment.fixed_costs is None:
-            return self.charge(io, tab)
+            return self.ask_and_charge(io, tab)
         return self._charge(io, tab, caller_of(request, policy), treatment.fixed_costs)
 
-    async def charge(self, io: IO, tab: Tab, caller: Caller | None = None) -> None:
+    async def ask_and_charge(self, io: IO, tab: Tab, caller: Caller | None = None) -> None:
         """Ask the hooks whatever is not yet known, and make the request's one store step."""
         caller = caller or await self.engine.identify(io, tab.request, tab.policy, tab.session)
         costs = tab.treatment.fixed_costs
-        if rest := self._charge(
-            io, tab, caller, await self._costs(io, tab) if costs is None else costs
-        ):
+        if costs is None:
+            costs = await self._costs(io, tab)
+        if rest := self._charge(io, tab, caller, costs):
             await rest
 
     def refuse(self, tab: Tab, decision: Decision) -> None:
@@ -154,13 +158,12 @@ class Gate:
         entries = tab.unknown_entries()
         outcome = await tab.session.local.step(io, Op.PEEK, entries)
         if outcome[0] == REFUSED:
-            decision = make_decision(
-                entries, outcome, None, tab.request._client_address().caller, None
-            )
+            address = tab.request._client_address().caller
+            decision = make_decision(entries, outcome, None, address, None)
             self.refuse(tab, decision)
             await self._observe(io, tab, decision)
         else:
-            tab.deferred, tab.owes = self.charge, True
+            tab.deferred, tab.owes = self.ask_and_charge, True
 
     async def _costs(self, io: IO, tab: Tab) -> dict[str, int]:
         costs = {}

@@ -1,6 +1,7 @@
 """The rate-limit headers of a response, and adding them to the app's own."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 from urllib.parse import quote
 
@@ -109,20 +110,20 @@ def merged(
     if not ours:
         return headers
 
-    replaced = {name for name, _ in ours}
+    names = tuple([name for name, _ in ours])
     if cross_origin:
-        exposed = [
-            name.strip()
-            for header, value in headers
-            if header.lower() == _EXPOSE
-            for name in value.split(b",")
-            if name.strip()
-        ]
-        readable = [name for name, _ in ours if name != b"cache-control"] + [b"retry-after"]
-        names = {name.lower(): name for name in [*map(spelled, readable), *exposed]}
-        ours = [*ours, (_EXPOSE, b", ".join(names.values()))]
-        replaced.add(_EXPOSE)
-    return [header for header in headers if header[0].lower() not in replaced] + ours
+        exposed = b",".join([value for name, value in headers if name.lower() == _EXPOSE])
+        ours = [*ours, (_EXPOSE, _readable(names, exposed))]
+        names += (_EXPOSE,)
+    return [header for header in headers if header[0].lower() not in names] + ours
+
+
+@lru_cache(maxsize=64)
+def _readable(ours: tuple[bytes, ...], exposed: bytes) -> bytes:
+    """The headers that a browser may show to a script: ours, and those that the app exposes."""
+    names = [spelled(name) for name in (*ours, b"retry-after") if name != b"cache-control"]
+    names += filter(None, map(bytes.strip, exposed.split(b",")))
+    return b", ".join({name.lower(): name for name in names}.values())
 
 
 def spelled(name: bytes) -> bytes:

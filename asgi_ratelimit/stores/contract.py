@@ -46,7 +46,11 @@ class Store(Protocol):
         """Charge now if that takes no waiting. None means: use `step`."""
 
     def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Work[Outcome]:
-        """Apply `op` to all the entries at once."""
+        """Apply `op` to all the entries, on the store's clock.
+
+        Reading the records, deciding and writing them is one atomic act for everyone who shares
+        the store, and happens at most once. Every promise of the limiter rests on that.
+        """
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
 

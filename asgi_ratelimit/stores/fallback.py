@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import lru_cache, partial
 
 from ..core.limit import CONCURRENT, Limit
-from ..core.step import CHARGE, REFUSED, Entry, Op, Outcome, Verdict
+from ..core.step import CHARGE, REFUSED, RESET, Entry, Op, Outcome, Verdict
 from ..core.units import NEVER, SECOND
 from ..runtime.io import IO, Work
 from .catch_up import CatchUp
@@ -51,7 +51,7 @@ class Guarded:
                 entries = [entry for entry in entries if not entry[3] & self._STANDBY_TICKET]
                 if not entries:
                     return outcome
-        elif op is not CHARGE and op is Op.RESET:
+        elif op is RESET:
             await self._standby.step(io, op, await self._before_standby(io, op, entries))
         try:
             if (op is CHARGE or op is Op.PEEK) and self._catch_up.is_due():
@@ -77,7 +77,7 @@ class Guarded:
 
     async def clear(self, io: IO) -> None:
         self._catch_up.forget()
-        await self._before_standby(io, Op.RESET, ())
+        await self._before_standby(io, RESET, ())
         await self._standby.clear(io)
         await self._primary.clear(io)
 
@@ -128,14 +128,8 @@ class Guarded:
                 if self._share != 1:
                     whole, limit = limit, _part_of(limit, self._share)
                     remaining = remaining * limit.capacity // max(whole.capacity, 1)
-                known.append(
-                    (
-                        limit,
-                        who,
-                        remaining,
-                        ticket if limit.algorithm == CONCURRENT else reset_after,
-                    )
-                )
+                detail = ticket if limit.algorithm == CONCURRENT else reset_after
+                known.append((limit, who, remaining, detail))
         return known
 
 

@@ -7,7 +7,7 @@ from redis.crc import key_slot
 from redis.exceptions import ClusterCrossSlotError, NoScriptError, ResponseError
 
 from ...core.limit import Limit
-from ...core.step import Entry, Op, Outcome
+from ...core.step import RESET, Entry, Op, Outcome
 from ...core.units import DAY, MILLISECOND
 from ...policy.model import StoreSettings
 from ...runtime.io import IO
@@ -63,7 +63,7 @@ class RedisStore:
 
     async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
         keys = [self.key(limit, who) for limit, who, _, _ in entries]
-        command = ("DEL", *keys) if op is Op.RESET else self._script.command(op, keys, entries)
+        command = ("DEL", *keys) if op is RESET else self._script.command(op, keys, entries)
         node, reply = await self._client.call(io, keys[0], command, is_step=True)
         if isinstance(reply, NoScriptError):
             node, reply = await self._client.call(
@@ -71,7 +71,7 @@ class RedisStore:
             )
         if isinstance(reply, ResponseError):
             raise self._script_error(node, reply, entries)
-        if op is Op.RESET:
+        if op is RESET:
             return 0, (), False
         return self._read(node, read_outcome, reply, len(entries))
 

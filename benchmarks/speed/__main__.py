@@ -13,7 +13,16 @@ import pytest
 
 from . import machine
 from .effort import FULL, QUICK, Effort
-from .sections import comparison, footprint, realistic, redis_cpu, served, start_up, window_edge
+from .sections import (
+    comparison,
+    footprint,
+    long_window,
+    realistic,
+    redis_cpu,
+    served,
+    start_up,
+    window_edge,
+)
 from .setups import ADMITTING_QUOTA, InvalidRun
 from .tables import Table
 from .traffic import KEYS
@@ -26,6 +35,7 @@ SECTIONS: dict[str, Callable[[Effort], list[Table]]] = {
     "uvicorn": served.uvicorn,
     "realistic": realistic.realistic,
     "keys": footprint.keys,
+    "long-window": long_window.long_window,
     "redis-cpu": redis_cpu.redis_cpu,
     "import": start_up.import_time,
     "window-edge": window_edge.window_edge,

@@ -73,10 +73,10 @@ def test_a_frozen_server_on_a_unix_socket_times_out():
 
 
 def test_nothing_is_sent_on_connecting():
-    with RedisServer() as server:
+    with RedisServer() as server, server.client() as client:
+        client.config_resetstat()  # forgets this client's own greeting
         assert reached(server.url) == [True, True]
-        with server.client() as client:
-            sent = {name.removeprefix("cmdstat_") for name in client.info("commandstats")}
-            errors = set(client.info("errorstats"))
+        sent = {name.removeprefix("cmdstat_") for name in client.info("commandstats")}
+        errors = set(client.info("errorstats"))
     assert not {name for name in sent if name.startswith(("client", "hello"))}
     assert errors <= {"errorstat_NOSCRIPT"}

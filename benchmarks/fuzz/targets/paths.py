@@ -39,6 +39,7 @@ _METHODS = ["GET", "POST"]
 SEEDS = [
     *(f"GET  {re.sub('{.*}', '7', path)}".encode() for path in _PRICES),
     *(b"POST /api /api/export", b"HEAD /api /export", b"GET  /prices/1.5", b"GET  /files/a/b"),
+    *(b"GET  /names/\n", b"GET  /export\n", b"GET  //export/"),
     b"GET  /things/12345678-1234-5678-1234-567812345678",
 ]
 WORDS = words(

@@ -11,10 +11,13 @@ import asgi_ratelimit.policy.loading  # noqa: F401 - imported late, it would not
 from ..inputs import text_of
 from ..policies import POLICY, POLICY_WORDS, check_works, loaded
 
+_OTHER_KINDS = ("null", "true", "-1", "1.5", "[[]]", '{"a": {}}')
+
 
 def _edits(value: Any, place: str = "") -> Iterator[bytes]:
     if place:
-        yield f"{place[1:]}={value if isinstance(value, str) else json.dumps(value)}".encode()
+        own = value if isinstance(value, str) else json.dumps(value)
+        yield from (f"{place[1:]}={text}".encode() for text in (own, *_OTHER_KINDS))
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _edits(item, f"{place}.{key}")

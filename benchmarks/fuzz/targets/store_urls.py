@@ -36,7 +36,9 @@ def check(data: bytes) -> None:
     if url.kind in ("redis", "hotkv"):
         _check_usable(url)
         if not url.path:
-            assert parse_store_url(url.shown).hosts == url.hosts, "the log names another server"
+            assert parse_store_url(url.shown + "/").hosts == url.hosts, (
+                "the log names another server"
+            )
 
 
 def _check_usable(url: StoreURL) -> None:

@@ -8,7 +8,7 @@ import pytest
 from asgi_ratelimit import Caller, RateLimitExceeded, RateLimitMiddleware
 from tests.support.asgi_calls import Call, ok
 from tests.support.sites import PEER, WsgiSite
-from tests.support.stores import only_on
+from tests.support.stores import on_the_fake_clock, only_on
 from tests.support.waiting import eventually
 
 HOUR = 3600
@@ -41,6 +41,7 @@ async def cancel(*tasks):
     await asyncio.wait(tasks)
 
 
+@on_the_fake_clock
 async def test_waiters_leave_in_arrival_order_without_polling(store, hourly):
     limiter = store.limiter([hourly])
     waiters = await line_up(limiter, 3)
@@ -53,6 +54,7 @@ async def test_waiters_leave_in_arrival_order_without_polling(store, hourly):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+@on_the_fake_clock
 async def test_cancelled_waiters_give_their_turns_back(store, hourly, order):
     limiter = store.limiter([hourly])
     waiters = await line_up(limiter, 3)
@@ -60,6 +62,7 @@ async def test_cancelled_waiters_give_their_turns_back(store, hourly, order):
     assert (await limiter.apeek("default", "a")).retry_after == HOUR
 
 
+@on_the_fake_clock
 async def test_a_cancelled_turn_is_not_given_to_two_callers(store, hourly):
     limiter = store.limiter([hourly])
     first, second = await line_up(limiter, 2)
@@ -80,6 +83,7 @@ def test_acquire_raises_at_once_when_waiting_will_not_do(store, hourly):
     assert limiter.peek("default", "a").retry_after == store.about(HOUR)
 
 
+@on_the_fake_clock
 async def test_a_turn_is_charged_to_every_limit_at_the_time_it_is_used(store):
     limiter = store.limiter([{"rate": rate, "max_wait": "1d"} for rate in ("1/hour", "1/minute")])
     [waiter] = await line_up(limiter, 1)
@@ -102,6 +106,7 @@ def test_a_native_limit_cannot_reserve_so_it_is_tried_again(store):
     assert not limiter.check("default", "a")
 
 
+@on_the_fake_clock
 async def test_max_wait_holds_a_request_and_then_refuses(store, hourly):
     limiter = store.limiter([hourly | {"max_wait": "90m"}])
     app = RateLimitMiddleware(ok, limiter)
@@ -115,6 +120,7 @@ async def test_max_wait_holds_a_request_and_then_refuses(store, hourly):
     assert await held == 200
 
 
+@on_the_fake_clock
 def test_under_wsgi_only_max_waiters_are_held(store, hourly):
     limiter = store.limiter({"plans": {"default": hourly}, "max_waiters": 1})
     app = WsgiSite(limiter)

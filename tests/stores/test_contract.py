@@ -7,6 +7,7 @@ import pytest
 
 from asgi_ratelimit import Caller, ConfigError, RateLimitExceeded
 from asgi_ratelimit.testing import clear
+from tests.support.stores import on_the_fake_clock
 
 ALGORITHMS = ["gcra", "sliding_window", "token_bucket", "leaky_bucket"]
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -225,6 +226,7 @@ def test_a_clock_that_steps_back_neither_refills_nor_locks_out(store, algorithm)
 
 
 @each_algorithm
+@on_the_fake_clock
 def test_huge_numbers_stay_exact(store, algorithm):
     limiter = store.limiter([undoable("999,999,999,999/365 days", algorithm)])
     assert limiter.check("default", "a", cost=999_999_999_998).remaining == 1

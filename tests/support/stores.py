@@ -21,6 +21,10 @@ def only_on(kinds):
     return pytest.mark.parametrize("store", kinds, indirect=True)
 
 
+# For tests that need time to stand still, which a real server's does not.
+on_the_fake_clock = only_on([*SCRIPTED, "hotkv"])
+
+
 class Store:
     def __init__(self, kind, url, clock):
         self.kind = kind

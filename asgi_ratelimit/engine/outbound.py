@@ -36,15 +36,17 @@ class Outbound:
                 engine.log.once(
                     ("bursts", name),
                     logging.WARNING,
-                    "%r (%s) can burst to %d calls in one period; for a strict partner add "
-                    "'burst 1', or use algorithm 'sliding_window'",
+                    "%r (%s) can burst to %d %s in one period; for a strict partner %suse "
+                    "algorithm 'sliding_window'",
                     name,
                     limit.rate,
                     limit.most_in_one_period,
+                    *((limit.unit, "") if limit.is_aside else ("calls", "add 'burst 1', or ")),
                 )
 
     async def take_turn(self, io: IO, amounts: dict[str, Any]) -> Decision:
         account = Account(self._engine, self._name, self._key)
+        account.warn_if_unshared()
         clock = self._engine.clock
         cost = amounts.pop(COST, 1)
         deadline = clock.now() + self._patience

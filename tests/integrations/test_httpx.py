@@ -5,7 +5,7 @@ import time
 import httpx
 import pytest
 
-from asgi_ratelimit import ConfigError
+from asgi_ratelimit import ConfigError, Limiter
 from asgi_ratelimit.httpx import AsyncRateLimitTransport, OutboundLimitExceeded, RateLimitTransport
 
 
@@ -110,6 +110,16 @@ def test_one_warning_when_the_limit_can_burst(make, logged, rate, warnings):
     limiter = make(policy(rate))
     Partner().client(limiter), Partner().async_client(limiter)
     assert len(logged("can burst to 99 calls")) == warnings
+
+
+def test_a_limit_in_tokens_is_not_told_to_take_one_at_a_time(make, logged):
+    Partner().client(make(policy({"rate": "50/second", "unit": "tokens"})))
+    assert "burst 1" not in logged("can burst to 99 tokens")[0]
+
+
+def test_a_warning_when_no_other_script_could_share_the_quota(logged):
+    Partner().client(Limiter(policy("50/second burst 1"))).get("http://partner/")
+    assert len(logged("for this process alone")) == 1
 
 
 def test_an_unknown_name_fails_at_once(make):

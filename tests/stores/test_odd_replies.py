@@ -83,3 +83,8 @@ def test_a_gcra_reply_is_held_to_what_is_possible():
 def test_totals_that_are_not_counts_are_a_store_error(count):
     with pytest.raises(StoreError, match="makes no sense"):
         read_totals([b"total_allowed", count, b"total_denied", 0, b"unique_keys", 0])
+
+
+def test_a_script_reply_beyond_any_real_figure_is_an_outage(check):
+    decision, _ = check("redis://seed.invalid", lambda *_: [0, 0, 7, 2**63 - 1, 1])
+    assert decision.degraded

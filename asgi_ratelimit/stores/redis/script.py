@@ -8,6 +8,7 @@ from typing import Any
 
 from ...core.limit import BUCKETS, CONCURRENT, SLIDING_WINDOW, Limit
 from ...core.step import Entry, Op, Outcome
+from ...core.units import NEVER
 from ..contract import StoreError
 from .endpoint import Command
 
@@ -39,7 +40,7 @@ def _describe(limit: Limit) -> str:
 
 def read_outcome(reply: Any, entry_count: int) -> Outcome:
     delay, *numbers = whole_numbers(reply, 1 + 4 * entry_count)
-    if delay < -1 or min(numbers) < 0:
+    if delay < -1 or min(numbers) < 0 or max(reply) > NEVER:
         raise _nonsense()
     if entry_count == 1:
         return delay, ((numbers[0], numbers[1], numbers[2], numbers[3]),), False

@@ -40,7 +40,7 @@ def charge(
     ticket = ANY_TICKET
     if wait or delay:
         # Spent at the turn, so it may not drain before then.
-        level = min(max(level, max(wait, delay) * count), LONGEST_WAIT * count)
+        level = _bounded(max(level, max(wait, delay) * count), limit)
         remaining = max(amount, capacity + -level // period)
         ticket = now + ceil_div(level + amount * period, count)
     remaining -= amount
@@ -91,7 +91,12 @@ def _read(record: bytes, count: int, now: int) -> tuple[int, int]:
 
 def _write(level: int, limit: Limit, now: int) -> bytes:
     count = limit.count
-    level = max(0, min(level, LONGEST_WAIT * count, _DEEPEST_DEBT * limit.period))
+    level = _bounded(level, limit)
     reset_after = level and -(-level // count)
     spent = how_spent(max(0, limit.capacity + -level // limit.period), limit.capacity)
     return _pack(spent, now + reset_after, now, count, reset_after * count - level)
+
+
+def _bounded(level: int, limit: Limit) -> int:
+    """Beyond these, Lua's doubles could not follow."""
+    return max(0, min(level, LONGEST_WAIT * limit.count, _DEEPEST_DEBT * limit.period))

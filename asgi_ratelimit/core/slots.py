@@ -40,7 +40,7 @@ class Slots:
         held = _read(record, now)
         if amount < 0:
             held.pop(ticket, None)
-        elif ticket in held:  # a renewal that lost a race with the release must not revive it
+        elif amount or ticket in held:
             held[ticket] = now + self._lease
         return _write(held, now)
 

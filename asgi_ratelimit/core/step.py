@@ -20,7 +20,8 @@ class Op(Enum):
     # Say what CHARGE would answer, and change nothing.
     PEEK = "peek"
     # Take `amount` even into debt or, if it is negative, give it back. `detail` is the ticket
-    # of the charge. For a slot, -1 releases it and 0 renews its lease.
+    # of the charge. For a slot, -1 releases it, 0 renews its lease, and 1 also puts it back if
+    # the store has lost it.
     ADJUST = "adjust"
     # Undo a charge of `amount` that was never used, where that cannot break the bound.
     # `detail` is its ticket; the verdict has a ticket only if it was undone.

@@ -143,13 +143,19 @@ def _overspend(log: bytes, total: int, limit: Limit, now: int, amount: int) -> b
 
 
 def _refund(log: bytes, amount: int, ticket: int) -> bytes:
-    """Take `amount` off the item that the ticket's charge went into, else off the newest."""
-    offset = len(log) - _SIZE
-    while offset and _ITEM.unpack_from(log, offset - _SIZE)[0] >= ticket:
-        offset -= _SIZE
-    at, held = _ITEM.unpack_from(log, offset)
-    kept = _ITEM.pack(at, held - amount) if held > amount else b""
-    return log[:offset] + kept + log[offset + _SIZE :]
+    """Take `amount` off the item that the ticket's charge went into, else off the newest.
+
+    Any more than that item holds was taken afterwards, so it comes off those that follow.
+    """
+    start = len(log) - _SIZE
+    while start and _ITEM.unpack_from(log, start - _SIZE)[0] >= ticket:
+        start -= _SIZE
+    end, kept = start, b""
+    while amount > 0 and end < len(log):
+        at, held = _ITEM.unpack_from(log, end)
+        kept = _ITEM.pack(at, held - amount) if held > amount else b""
+        amount, end = amount - held, end + _SIZE
+    return log[:start] + kept + log[end:]
 
 
 def _write(log: bytes, limit: Limit, now: int) -> bytes:

@@ -39,7 +39,9 @@ def some_step(rng, limits, held):
         limit, who, taken, ticket = held.pop(rng.randrange(len(held)))
         if rng.random() < 0.5:
             return Op.CANCEL, [(limit, who, taken, ticket)]
-        return Op.ADJUST, [(limit, who, -rng.randint(0, taken), ticket)]
+        if limit.algorithm == "concurrent":
+            return Op.ADJUST, [(limit, who, rng.randint(-1, 1), ticket)]
+        return Op.ADJUST, [(limit, who, -rng.randint(0, taken * rng.choice([1, 1, 3])), ticket)]
     if roll < 0.22 and first.algorithm != "concurrent":
         return Op.ADJUST, [(first, "a", min(amount(first) * rng.choice([1, 1, 5]), 10**12), 0)]
     if roll < 0.26 and first.algorithm != "concurrent" and first.count:

@@ -45,6 +45,7 @@ local function slots(now)
 
   function S.adjust(s, amount, ticket)
     if amount < 0 then return S.cancel(s, 1, ticket) end
+    if amount > 0 and not s.leases[ticket] then s.leases[ticket], s.held = 0, s.held + 1 end
     if s.leases[ticket] then s.leases[ticket] = now + LEASE end
     return true
   end

@@ -93,12 +93,16 @@ local function window(now)
   end
 
   local function refund(w, amount, ticket)
-    local offset = #w.log - SIZE
-    while offset > 0 and item(w, offset - SIZE) >= ticket do offset = offset - SIZE end
-    local at, held = item(w, offset)
-    local kept = held > amount and struct.pack('<dd', at, held - amount) or ''
-    w.log = w.log:sub(1, offset) .. kept .. w.log:sub(offset + SIZE + 1)
-    w.total = w.total - min(held, amount)
+    local start = #w.log - SIZE
+    while start > 0 and item(w, start - SIZE) >= ticket do start = start - SIZE end
+    local stop, kept = start, ''
+    while amount > 0 and stop < #w.log do
+      local at, held = item(w, stop)
+      kept = held > amount and struct.pack('<dd', at, held - amount) or ''
+      w.total = w.total - min(held, amount)
+      amount, stop = amount - held, stop + SIZE
+    end
+    w.log = w.log:sub(1, start) .. kept .. w.log:sub(stop + 1)
   end
 
   function W.adjust(w, amount, ticket)

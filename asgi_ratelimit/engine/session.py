@@ -50,8 +50,13 @@ class Session:
     async def adjust(self, io: IO, entries: Sequence[Entry]) -> None:
         """Finishes even if the request has been cancelled."""
         self._leases.let_go(entries)
-        work = self.store.step(io, Op.ADJUST, entries)
+        work = self._adjust(io, entries)
         await (work if isinstance(self.store, MemoryStore) else io.shielded(work))
+
+    async def _adjust(self, io: IO, entries: Sequence[Entry]) -> None:
+        _, _, degraded = await self.store.step(io, Op.ADJUST, entries)
+        if degraded:
+            self._leases.release_later(entries)
 
     async def clear(self, io: IO) -> None:
         await self.tally.flush(io)

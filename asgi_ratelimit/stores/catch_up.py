@@ -3,7 +3,7 @@
 Otherwise a store that was frozen, or that restarted empty, would grant a second budget.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf
 from time import monotonic
 
@@ -24,10 +24,9 @@ _MARKER = Limit("(last outage)", 1, _SECONDS * SECOND, 1)
 
 
 class CatchUp:
-    def __init__(self, primary: Store, standby: Store, shared: Callable[[Limit], Limit]) -> None:
+    def __init__(self, primary: Store, standby: Store) -> None:
         self._primary = primary
         self._standby = standby
-        self._shared = shared
         self.forget()
 
     def forget(self) -> None:
@@ -71,13 +70,11 @@ class CatchUp:
                 self._told.clear()
 
     async def _tell(self, io: IO, budgets: Sequence[tuple[Limit, str]]) -> None:
-        looks = [(self._shared(limit), who, 1, 0) for limit, who in budgets]
+        looks = [(limit, who, 1, 0) for limit, who in budgets]
         _, verdicts, _ = await self._standby.step(io, Op.PEEK, looks)
         spent = [
-            (limit, who, limit.capacity - (look[0].capacity - remaining), reset_after)
-            for (limit, who), look, (_, remaining, reset_after, _) in zip(
-                budgets, looks, verdicts, strict=True
-            )
+            (limit, who, remaining, reset_after)
+            for (limit, who), (_, remaining, reset_after, _) in zip(budgets, verdicts, strict=True)
             if reset_after
         ]
         if spent:

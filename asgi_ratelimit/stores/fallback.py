@@ -1,16 +1,14 @@
 """Answering when a store cannot: `on_store_error`, and a standby that knows what was spent."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from fractions import Fraction
-from functools import lru_cache, partial
 
 from ..core.limit import CONCURRENT, Limit
 from ..core.step import CHARGE, REFUSED, RESET, Entry, Op, Outcome, Verdict
-from ..core.units import NEVER, SECOND
+from ..core.units import NEVER
 from ..runtime.io import IO, Work
 from .catch_up import CatchUp
 from .contract import Regroup, Restarted, Store, StoreError, Totals
+from .share import Share
 
 AMENDING = (Op.ADJUST, Op.CANCEL)
 
@@ -26,8 +24,8 @@ class Guarded:
         self._standby = standby
         self._on_error = on_error
         self._falls_back = on_error == "fallback"
-        self._share = share
-        self._catch_up = CatchUp(primary, standby, partial(_part_of, share=share))
+        self._decider = standby if share == 1 else Share(standby, share)
+        self._catch_up = CatchUp(primary, standby)
 
     def reach(self) -> str:
         return self._primary.reach()
@@ -46,13 +44,17 @@ class Guarded:
 
     async def _step_or_fall_back(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
         if op in AMENDING:
-            if issued_by_standby := [e for e in entries if e[3] & self._STANDBY_TICKET]:
+            bit = self._STANDBY_TICKET
+            if issued_by_standby := [entry for entry in entries if entry[3] & bit]:
                 outcome = await self._on_standby(io, op, issued_by_standby)
-                entries = [entry for entry in entries if not entry[3] & self._STANDBY_TICKET]
+                # A slot that outlasts the outage is the store's business too.
+                entries = [
+                    (*e[:3], e[3] & ~bit) for e in entries if _is_slot(e[0]) or not e[3] & bit
+                ]
                 if not entries:
                     return outcome
         elif op is RESET:
-            await self._standby.step(io, op, await self._before_standby(io, op, entries))
+            await self._decider.step(io, op, await self._before_standby(io, op, entries))
         try:
             if (op is CHARGE or op is Op.PEEK) and self._catch_up.is_due():
                 await self._catch_up.before(io, entries)
@@ -107,37 +109,29 @@ class Guarded:
 
     async def _on_standby(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
         bit = self._STANDBY_TICKET
-        shares = [
-            (_part_of(limit, self._share), who, n, detail & ~bit)
+        plain = [
+            # The standby is never given a slot back, since it might not hear of the release.
+            (limit, who, min(n, 0) if op is Op.ADJUST and _is_slot(limit) else n, detail & ~bit)
             for limit, who, n, detail in entries
         ]
-        delay, verdicts, _ = await self._standby.step(io, op, shares)
-        marked = []
-        for entry, (wait, remaining, reset_after, ticket) in zip(entries, verdicts, strict=False):
-            if wait == NEVER and max(entry[2], 1) <= entry[0].capacity:
-                wait = entry[3] + SECOND  # too much for this host's share, but not for ever
-            marked.append((wait, remaining, reset_after, ticket and ticket | bit))
-        return delay, marked, True
-
-    def _as_known(self, entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> list[Entry]:
-        """The RAISE entries that bring the standby level with these verdicts."""
-        known = []
-        for position, (wait, remaining, reset_after, ticket) in enumerate(verdicts):
-            limit, who, _, _ = entries[position]
-            if wait != NEVER:
-                if self._share != 1:
-                    whole, limit = limit, _part_of(limit, self._share)
-                    remaining = remaining * limit.capacity // max(whole.capacity, 1)
-                detail = ticket if limit.algorithm == CONCURRENT else reset_after
-                known.append((limit, who, remaining, detail))
-        return known
+        delay, verdicts, _ = await self._decider.step(io, op, plain)
+        return (
+            delay,
+            [(*verdict[:3], verdict[3] and verdict[3] | bit) for verdict in verdicts],
+            True,
+        )
 
 
-@lru_cache(maxsize=4096)
-def _part_of(limit: Limit, share: float) -> Limit:
-    """Rounded down, but never to nothing: that would refuse everyone."""
-    if share == 1 or not limit.count:
-        return limit
-    exact = Fraction(share).limit_denominator(1_000_000)
-    count, capacity = (max(1, int(number * exact)) for number in (limit.count, limit.capacity))
-    return replace(limit, count=count, capacity=capacity)
+def as_known(entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> list[Entry]:
+    """The RAISE entries that bring the standby level with these verdicts."""
+    known = []
+    for position, (wait, remaining, reset_after, ticket) in enumerate(verdicts):
+        limit, who, _, _ = entries[position]
+        if wait != NEVER:
+            detail = ticket if limit.algorithm == CONCURRENT else reset_after
+            known.append((limit, who, remaining, detail))
+    return known
+
+
+def _is_slot(limit: Limit) -> bool:
+    return limit.algorithm == CONCURRENT

@@ -6,7 +6,7 @@ from typing import Protocol
 from ..core.step import CHARGE, RAISE, Entry, Op, Outcome
 from ..runtime.io import IO
 from .contract import EmbeddedStore
-from .fallback import Guarded
+from .fallback import Guarded, as_known
 
 
 class Recallable(EmbeddedStore, Protocol):
@@ -28,5 +28,5 @@ class GuardedFile(Guarded):
     async def _before_standby(self, io: IO, op: Op, entries: Sequence[Entry]) -> Sequence[Entry]:
         looks = [(limit, who, 1, 0) for limit, who, _, _ in entries]
         if (known := self._primary.recall(looks)) is not None:
-            await self._standby.step(io, RAISE, self._as_known(looks, known[1]))
+            await self._standby.step(io, RAISE, as_known(looks, known[1]))
         return entries

@@ -7,7 +7,7 @@ from ..core.step import CHARGE, RAISE, Entry, Op, Verdict
 from ..core.units import NEVER
 from ..runtime.io import IO, Work
 from .contract import EmbeddedStore, Store
-from .fallback import AMENDING, Guarded
+from .fallback import AMENDING, Guarded, as_known
 from .mirror import Mirror
 
 
@@ -22,7 +22,7 @@ class GuardedNetwork(Guarded):
         self, io: IO, op: Op, entries: Sequence[Entry], verdicts: Sequence[Verdict]
     ) -> Work[None] | None:
         if op is CHARGE and not io.blocking:
-            self._mirror.note(self._as_known(entries, verdicts))
+            self._mirror.note(as_known(entries, verdicts))
             return None
         return self._copy_now(io, op, entries, verdicts)
 
@@ -36,7 +36,7 @@ class GuardedNetwork(Guarded):
                 verdicts = [(*verdict[:3], 0) for verdict in verdicts]
             elif op is not Op.PEEK:
                 return
-        await self._standby.step(io, RAISE, self._as_known(entries, verdicts))
+        await self._standby.step(io, RAISE, as_known(entries, verdicts))
 
     async def _before_standby(self, io: IO, op: Op, entries: Sequence[Entry]) -> Sequence[Entry]:
         await self._mirror.flush(io)
@@ -56,5 +56,5 @@ def _refunds_applied(op: Op, entries: Sequence[Entry], verdicts: Sequence[Verdic
     return [
         _without_time((limit, who, sign * amount, ticket))
         for limit, who, amount, ticket in applied
-        if sign * amount <= 0
+        if sign * amount <= 0 or limit.algorithm == CONCURRENT
     ]

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from asgi_ratelimit import Limiter, RateLimitMiddleware, exempt, set_cost
+from asgi_ratelimit import Limiter, RateLimitMiddleware, WSGIRateLimitMiddleware, exempt, set_cost
 from tests.support.asgi_calls import Call, ok
 from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
 from tests.support.waiting import eventually
@@ -130,6 +130,56 @@ def test_fallback_share_divides_what_was_left(server, on, algorithm):
     server.stop()
     assert (admitted(limiter, "a"), admitted(limiter, "new")) == (2, 5)
     assert limiter.check("p", "large", 10).retry_after == 1
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])
+def test_with_a_share_the_server_is_told_the_whole_of_what_was_spent(server, on, algorithm):
+    limiter = on(server.url, {"rate": "20/day", "algorithm": algorithm}, fallback_share=0.25)
+    assert [admitted(limiter, key, n) for key, n in (("spent", 20), ("half", 12))] == [20, 12]
+    server.stop()
+    assert (admitted(limiter, "spent"), admitted(limiter, "half")) == (0, 2)
+    server.start()
+    recovers(limiter)
+    assert (admitted(limiter, "spent"), admitted(limiter, "half")) == (0, 6)
+
+
+class Held:
+    """A WSGI request that is in flight until `end`."""
+
+    def __init__(self, limiter):
+        def app(environ, start_response):
+            start_response("200 OK", [])
+            return iter([b"a"])
+
+        body = WSGIRateLimitMiddleware(app, limiter)({"REMOTE_USER": "ann"}, lambda *_: None)
+        self.end = body.close
+
+
+def slots_on(server):
+    keys = server.call("KEYS", "*user:ann*concurrent*")
+    return (server.call("STRLEN", keys[0]) - 9) // 16 if keys else 0
+
+
+def test_a_slot_that_ended_in_an_outage_is_returned_before_its_lease_is_up(server, on):
+    limiter = on(server.url, ["99/day", {"concurrent": 1}])
+    request = Held(limiter)
+    server.freeze()
+    assert limiter.check("p", "probe").degraded
+    request.end()
+    server.thaw()
+    eventually(lambda: not slots_on(server), seconds=6)
+
+
+def test_slots_that_outlast_an_outage_are_put_back_on_the_server(server, on):
+    limiter = on(server.url, ["99/day", {"concurrent": 2}])
+    requests = [Held(limiter)]
+    server.stop()
+    requests.append(Held(limiter))
+    server.start()
+    eventually(lambda: slots_on(server) == 2)
+    for request in requests:
+        request.end()
+    eventually(lambda: not slots_on(server), seconds=6)
 
 
 def test_refunds_and_slots_cross_an_outage(site, server, on):

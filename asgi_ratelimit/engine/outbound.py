@@ -85,7 +85,8 @@ class Outbound:
             )
 
     async def _paused_for(self, io: IO, account: Account) -> int:
-        if not account.enabled or self._engine.policy.shadow:
+        is_shadow = self._engine.policy.shadow or {x.shadow for x in account.limits} == {True}
+        if not account.enabled or is_shadow:
             return 0
         _, verdicts, _ = await account.session.store.step(io, Op.PEEK, [self._entry(account, 1, 0)])
         return verdicts[0][0] if verdicts else 0

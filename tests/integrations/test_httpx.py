@@ -125,3 +125,9 @@ def test_a_warning_when_no_other_script_could_share_the_quota(logged):
 def test_an_unknown_name_fails_at_once(make):
     with pytest.raises(ConfigError, match="did you mean 'partner'"):
         RateLimitTransport(make(policy("1/s")), "partnr")
+
+
+def test_a_shadow_limit_never_pauses(make):
+    partner = Partner(httpx.Response(429, headers={"Retry-After": "30"}))
+    client = partner.client(make(policy({"rate": "9/hour", "shadow": True})), timeout=0)
+    assert [client.get("/").status_code for _ in range(2)] == [429, 200]

@@ -9,6 +9,7 @@ from .core.errors import CURRENT_REQUEST, ConfigError
 from .http.django_streams import settle_after_stream
 from .http.gate import Gate
 from .http.headers import cors_headers
+from .http.nesting import outer_tab
 from .http.raised import refusal_in
 from .http.tab import Tab
 from .http.text_headers import as_bytes, as_text, with_our_headers
@@ -103,7 +104,7 @@ class RateLimitMiddleware:
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         """Spares Django from logging a refusal as an error. `_serve` sends the real response."""
         refusal, tab = refusal_in(error), CURRENT_REQUEST.get(None)
-        if refusal is None or not isinstance(tab, Tab):
+        if refusal is None or not isinstance(tab, Tab) or type(tab.request) is not _DjangoRequest:
             return None
         self._gate.refuse(tab, refusal.decision)
         return HttpResponse(status=429)
@@ -112,14 +113,17 @@ class RateLimitMiddleware:
         engine, io = self._engine, self._io
         session = engine.session or engine.start()
         policy = engine.policy
-        tab = Tab(_DjangoRequest(request, policy.identity, engine.log, io), policy, session)
+        view = _DjangoRequest(request, policy.identity, engine.log, io)
+        outer = outer_tab(view.raw)
+        if outer is not None and outer.session is session:  # it also wraps the whole application
+            return await self._respond(request)
+        tab = Tab(view, policy, session, outer)
         request._ratelimit_undecided = tab  # type: ignore[attr-defined]
         tab.request.raw[_REQUEST_KEY] = request
         token = CURRENT_REQUEST.set(tab)
         streaming = False
         try:
-            answer = self._get_response(request)
-            response: HttpResponseBase = answer if io.blocking else await answer
+            response = await self._respond(request)
             # No view was reached: a 404, or another middleware answered. Those are charged too.
             if not _is_answered_preflight(request, response):
                 await self._admit(request, None)
@@ -130,7 +134,7 @@ class RateLimitMiddleware:
             for name, value in with_our_headers(tab, response.status_code, response.items()):
                 response[name] = value
             if isinstance(response, StreamingHttpResponse):
-                settle_after_stream(tab, response)
+                settle_after_stream(tab, request, response)
                 streaming = True
             return response
         finally:
@@ -138,6 +142,11 @@ class RateLimitMiddleware:
             tab.request.raw.pop(_REQUEST_KEY, None)  # or the request would hold itself
             if not streaming:
                 await tab.close(io)
+
+    async def _respond(self, request: HttpRequest) -> HttpResponseBase:
+        answer = self._get_response(request)
+        response: HttpResponseBase = answer if self._io.blocking else await answer
+        return response
 
     def _process_view_blocking(self, *arguments: Any) -> HttpResponse | None:
         return run_blocking(self._process_view(*arguments))

@@ -41,10 +41,9 @@ def limit_by(
             message = "limit_by does nothing without RateLimitMiddleware; add it to the app"
             _log.once("no middleware", logging.WARNING, message)
             return
-        while tab.deferred is None:
-            if tab.outer is None:
-                return
-            tab = tab.outer
+        deferred = tab.take_deferred()
+        if not deferred:
+            return
         try:
             caller = checked_caller(
                 "to_caller", await settled(ASYNCIO, "to_caller", to_caller(ratelimit_subject))
@@ -52,11 +51,11 @@ def limit_by(
         except Exception as error:
             tab.request._log.failure("limit_by's to_caller", error, tab.request.api_key)
             caller = None
-        charge, tab.deferred = tab.deferred, None
-        await charge(ASYNCIO, tab, caller or tab.request._client_address().caller)
-        reply, tab.reply = tab.reply, None
-        if reply is not None:
-            raise RateLimitExceeded(reply.decision)
+        for tab, charge in deferred:
+            await charge(ASYNCIO, tab, caller or tab.request._client_address().caller)
+            reply, tab.reply = tab.reply, None
+            if reply is not None:
+                raise RateLimitExceeded(reply.decision)
 
     setattr(charge_caller, DEFERS, True)
     registry.in_use = True

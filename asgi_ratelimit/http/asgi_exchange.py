@@ -38,6 +38,10 @@ class ASGIExchange(Tab):
         elif self.owes and kind == "http.response.body" and not message.get("more_body"):
             # Before the client can see the end, or its next request might find no free slot.
             await self.settle(ASYNCIO, costs=False)
+        elif kind == "websocket.close":  # nothing may follow it, not even a refusal
+            await self.server_send(message)
+            self.server_send = _discard
+            return
         await self.server_send(message)
 
     async def answer(self, refusal: RateLimitExceeded) -> bool:
@@ -88,3 +92,7 @@ class ASGIExchange(Tab):
 
     async def _close_socket(self) -> None:
         await self.server_send({"type": "websocket.close", "code": _TRY_AGAIN_LATER})
+
+
+async def _discard(message: Message) -> None:
+    pass

@@ -9,7 +9,7 @@ from ..runtime.io import ASYNCIO, BLOCKING, run_blocking, run_soon
 from .tab import Tab
 
 
-def settle_after_stream(tab: Tab, response: Any) -> None:
+def settle_after_stream(tab: Tab, request: Any, response: Any) -> None:
     """Make the tab current for each chunk, and close it however the stream ends."""
 
     def chunks(content: Iterator[bytes]) -> Iterator[bytes]:
@@ -54,3 +54,13 @@ def settle_after_stream(tab: Tab, response: Any) -> None:
             run_soon(tab.close)
 
     response._resource_closers[:] = [close]
+
+    # Middleware further out may drop this response unclosed. Django always closes the request.
+    def close_request() -> None:
+        del request.close
+        try:
+            request.close()
+        finally:
+            run_soon(tab.close)
+
+    request.close = close_request

@@ -1,14 +1,15 @@
-"""What one request has been charged, and what is owed either way when it ends."""
+"""What one request has been charged, kept until its response ends and it is settled."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Final
 
 from ..core.caller import Caller
 from ..core.errors import RateLimitExceeded
-from ..core.limit import CONCURRENT, Limit
+from ..core.limit import Limit
 from ..core.step import CHARGE, Entry, Verdict
-from ..core.units import COST, NEVER, checked_amount
+from ..core.units import COST
 from ..engine.direct import checked_units
 from ..engine.session import Session
 from ..identity.per import who_for_request
@@ -20,11 +21,16 @@ from ..runtime.io import IO, Work, run_soon
 from .headers import Headers, merged
 from .raised import reached_framework
 from .replies import Reply
+from .settlement import Settlement
 
 # Where a tab is kept in the scope or environ, for a limiter further in to find.
 TAB_KEY: Final = "asgi_ratelimit.tab"
 
+_Deferred = Callable[[IO, "Tab", Caller], Work[None]]
+
 _NO_ENTRIES: list[Entry] = []
+# A request may report costs from several threads. One lock serves all, as it is held so briefly.
+_settling = threading.Lock()
 _AS_SUCCESS = "on_refused gave the status %d, so clients take a refusal for success; give it 429"
 _UNDECLARED = (
     "%r settled %s that its route does not declare, so it is charged for them but never refused; "
@@ -36,7 +42,7 @@ class Tab:
     __slots__ = (
         *("request", "policy", "session", "treatment", "parameters", "caller", "bill", "entries"),
         *("verdicts", "headers", "reply", "deferred", "outer", "status", "closed", "owes"),
-        *("raised", "_costs", "_taken"),
+        *("raised", "_settlement"),
     )
 
     # Set by the gate, if the request is limited.
@@ -58,13 +64,12 @@ class Tab:
         self.headers: Headers | None = None
         self.reply: Reply | None = None
         # While `limit_by` has yet to charge the request: how it does that.
-        self.deferred: Callable[[IO, Tab, Caller], Work[None]] | None = None
+        self.deferred: _Deferred | None = None
         self.raised: RateLimitExceeded | None = None
         self.status = 0
         # Whether `settle` may have something to do.
         self.owes = self.closed = False
-        self._costs: dict[str, int] | None = None
-        self._taken: dict[Limit, tuple[str, int, int]] | None = None
+        self._settlement: Settlement | None = None
 
     def who(self, limit: Limit) -> str:
         return who_for_request(limit.per, self.request, self.caller, self.parameters, self.policy)
@@ -93,10 +98,15 @@ class Tab:
             else None
         )
 
+    def take_deferred(self) -> list[tuple["Tab", _Deferred]]:
+        """Each limiter's charge that is waiting for `limit_by`, which must now make them."""
+        waiting = [(tab, tab.deferred) for tab in self._outside_in() if tab.deferred is not None]
+        for tab, _ in waiting:
+            tab.deferred = None
+        return waiting
+
     def change_costs(self, amounts: dict[str, int], *, add: bool) -> None:
-        tabs = [self]
-        while tabs[-1].outer is not None:
-            tabs.append(tabs[-1].outer)
+        tabs = self._outside_in()
         for unit, amount in amounts.items():
             if unit != COST and not any(unit in tab.policy.custom_units for tab in tabs):
                 checked_units({unit: amount}, self.policy)
@@ -108,12 +118,10 @@ class Tab:
             if (unit := limit.unit) in amounts and unit not in self.bill.amounts:
                 topic = (_UNDECLARED, unit, self.treatment)
                 self.request._log.once(topic, logging.ERROR, _UNDECLARED, self.request, unit, unit)
-        costs = self._costs or {}
-        if add:
-            so_far = {**self.bill.amounts, **costs}
-            amounts = {u: checked_amount(so_far.get(u, 0) + n, u) for u, n in amounts.items()}
-        self._costs = costs | amounts
-        self.owes = True
+        with _settling:
+            settlement = self._settlement = self._settlement or Settlement()
+            (settlement.add if add else settlement.set)(amounts)
+            self.owes = True
         if self.closed:  # a task has outlived its request
             run_soon(self.settle)
 
@@ -125,8 +133,10 @@ class Tab:
         if self.deferred:
             self.deferred = None
             await self.session.local.step(io, CHARGE, self.unknown_entries())
-        due = self._due((self._costs or {}) if costs else {})
-        self.owes = not costs and self._costs is not None
+        with _settling:
+            settlement = self._settlement = self._settlement or Settlement()
+            due = settlement.due(self, costs=costs)
+            self.owes = not costs and settlement.has_costs
         if due:
             await self.session.adjust(io, due)
 
@@ -140,29 +150,11 @@ class Tab:
         who = self.policy.who(self.request._client_address().caller)
         return [(limit, who, 1, 0) for limit in self.policy.identity.unknown_limit]
 
-    def _due(self, costs: Mapping[str, int]) -> list[Entry]:
-        if self._taken is None:
-            tickets = [verdict[3] for verdict in self.verdicts] or [0] * len(self.entries)
-            self._taken = {
-                e[0]: (e[1], e[2], t) for e, t in zip(self.entries, tickets, strict=True)
-            }
-        due = []
-        for limit in self.bill.limits:
-            who, taken, ticket = self._taken.get(limit, ("", 0, 0))
-            if limit.algorithm == CONCURRENT or self.status in limit.refund_on:
-                owed = 0
-            else:
-                owed = costs.get(limit.unit, taken)
-            # No ticket, nothing taken: the store was down, or a shadow would have refused.
-            if owed == taken or (who and not ticket and (owed < taken or limit.shadow)):
-                continue
-            who = who or self.who(limit)
-            due.append((limit, who, owed - taken, ticket if owed < taken else 0))
-            self._taken[limit] = (who, owed, ticket or NEVER)
-        return due
+    def _outside_in(self) -> list["Tab"]:
+        return [self] if self.outer is None else [*self.outer._outside_in(), self]
 
-    def _fewest_left(self) -> float:
+    def _fewest_left(self) -> tuple[bool, float]:
+        """Ranked as the limits of one limiter are: tokens and slots speak only when alone."""
         answers = zip(self.entries, self.verdicts, strict=False)
-        return min(
-            (v[1] // (e[2] or 1) for e, v in answers if not e[0].shadow), default=float("inf")
-        )
+        ranks = ((e[0].is_aside, v[1] // (e[2] or 1)) for e, v in answers if not e[0].shadow)
+        return min(ranks, default=(True, float("inf")))

@@ -16,7 +16,8 @@ from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import BLOCKING, run_blocking
 from .gate import Gate
-from .tab import TAB_KEY, Tab
+from .nesting import outer_tab
+from .tab import Tab
 from .wsgi_exchange import WSGIExchange
 
 
@@ -40,7 +41,7 @@ class WSGIRateLimitMiddleware:
         if not self._attached:
             self._attach()
         session = engine.session or engine.start()
-        outer = environ.get(TAB_KEY)
+        outer = outer_tab(environ)
         if outer is not None and outer.session is session:  # on an app, and on one inside it
             return self.app(environ, start_response)
         policy = engine.policy

@@ -42,7 +42,8 @@ class WSGIExchange:
             return self._recover(error)
         finally:
             CURRENT_REQUEST.reset(token)
-            environ[TAB_KEY] = tab.outer
+            if tab.status:  # else the app is a generator, and has yet to run
+                environ[TAB_KEY] = tab.outer
         if self._kept is not None:
             return self._replace()
         if type(body) is list or type(body) is tuple:
@@ -155,7 +156,7 @@ class WSGIExchange:
         ):
             return False
         if not self._tab.owes:
-            self._tab.closed = True
+            self._finish()
             return True
         with suppress(AttributeError):
             body.close = partial(self._close, getattr(body, "close", None))
@@ -167,6 +168,8 @@ class WSGIExchange:
         return next(lengths, None) == str(sent)
 
     def _finish(self) -> None:
-        self._tab.closed = True
-        if self._tab.owes:
-            run_blocking(self._tab.settle(BLOCKING))
+        tab = self._tab
+        tab.request._raw[TAB_KEY] = tab.outer
+        tab.closed = True
+        if tab.owes:
+            run_blocking(tab.settle(BLOCKING))

@@ -256,3 +256,16 @@ async def test_async_hooks(make):
 
     limiter = make("0/hour", identify=identify, on_refused=on_refused, on_decision=on_decision)
     assert (await Call(RateLimitMiddleware(ok, limiter)), seen) == (200, [Caller("a")])
+
+
+async def test_a_refusal_after_the_app_closed_its_socket_sends_nothing_more(make):
+    limiter = make({"limits": {"never": "0/hour"}})
+
+    async def app(scope, receive, send):
+        await send({"type": "websocket.accept"})
+        await send({"type": "websocket.close"})
+        limiter.attempt("never", "ann").__enter__()
+
+    call = Call(RateLimitMiddleware(app, limiter), type="websocket")
+    await call
+    assert [message["type"] for message in call.messages] == ["websocket.accept", "websocket.close"]

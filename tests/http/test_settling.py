@@ -1,6 +1,19 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
 import pytest
 
-from asgi_ratelimit import Caller, ConfigError, RateLimitExceeded, add_cost, cost, limit, set_cost
+from asgi_ratelimit import (
+    Caller,
+    ConfigError,
+    RateLimitExceeded,
+    WSGIRateLimitMiddleware,
+    add_cost,
+    cost,
+    limit,
+    set_cost,
+)
 from tests.support.sites import PEER
 from tests.support.stores import only_on
 
@@ -115,3 +128,39 @@ def test_a_refusal_that_the_app_caught_does_not_hide_a_later_500(site, make):
 
     limiter = make(CLOSED)
     assert site(limiter).route("/x", limit("5/hour"), handler=handler).get("/x").status == 500
+
+
+def test_threads_of_one_request_lose_no_cost(make, site):
+    def spend():
+        for _ in range(5000):
+            add_cost(1)
+
+    def handler():
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(4):
+                pool.submit(copy_context().run, spend)
+        return 200
+
+    limiter, interval = make("30000/hour"), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        site(limiter).route("/x", handler=handler).get("/x")
+    finally:
+        sys.setswitchinterval(interval)
+    assert left(limiter) == 30_000 - 20_001
+
+
+def test_a_cost_lowered_after_it_was_raised_and_settled(store, limiter):
+    contexts = []
+
+    def app(environ, start_response):
+        contexts.append(copy_context())
+        store.advance(1)
+        set_cost(50)
+        start_response("200 OK", [])
+        return []
+
+    WSGIRateLimitMiddleware(app, limiter)({"REMOTE_ADDR": PEER}, lambda *_: None)
+    assert left(limiter) == 50
+    contexts[0].run(set_cost, 2)
+    assert left(limiter) == 98

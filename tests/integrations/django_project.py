@@ -29,6 +29,13 @@ class Authenticate(MiddlewareMixin):
         request.user = SimpleLazyObject(async_unsafe(load) if name else load)
 
 
+class NotModified(MiddlewareMixin):
+    """Like ConditionalGetMiddleware, it drops a response without closing it."""
+
+    def process_response(self, request, response):
+        return HttpResponse(status=304) if response.streaming else response
+
+
 def plain(request, **parameters):
     return HttpResponse("ok")
 

@@ -4,13 +4,14 @@ import threading
 
 import django
 import pytest
+import werkzeug.test
 from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
 from django.test import AsyncClient, Client, override_settings
 from django.utils.asyncio import async_unsafe
 
-from asgi_ratelimit import Caller, ConfigError, Limiter
+from asgi_ratelimit import Caller, ConfigError, Limiter, WSGIRateLimitMiddleware
 
 PROJECT = "tests.integrations.django_project"
 POLICY = {
@@ -122,6 +123,18 @@ def test_a_dropped_stream_returns_its_slot(store):
     assert client.get("/").status_code == 429
     stream.close()
     assert left(client.get("/")) == 88
+
+
+def test_a_stream_that_other_middleware_drops_returns_its_slot(serve, make):
+    with override_settings(MIDDLEWARE=[f"{PROJECT}.NotModified", *settings.MIDDLEWARE]):
+        call = serve(make(POLICY))
+        assert [call("/stream").status_code for _ in range(2)] == [304, 304]
+
+
+def test_a_limiter_that_also_wraps_the_application_charges_once(make):
+    settings.RATELIMIT_LIMITER = limiter = make(POLICY)
+    response = werkzeug.test.Client(WSGIRateLimitMiddleware(WSGIHandler(), limiter)).get("/")
+    assert (response.status_code, response.headers["X-RateLimit-Remaining"]) == (200, "99")
 
 
 def test_on_refused_returns_a_django_response(serve, make):

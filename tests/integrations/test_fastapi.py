@@ -5,7 +5,7 @@ from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException
 from starlette.responses import StreamingResponse
 from starlette.testclient import TestClient
 
-from asgi_ratelimit import Caller, RateLimitMiddleware, cost, exempt, limit, set_cost
+from asgi_ratelimit import Caller, RateLimitMiddleware, add_cost, cost, exempt, limit, set_cost
 from asgi_ratelimit.fastapi import document_limits, limit_by
 
 pytestmark = pytest.mark.fastapi
@@ -108,3 +108,12 @@ def test_the_schema_gains_costs_and_the_429(make):
     reference = file["responses"]["429"]["content"]["application/problem+json"]["schema"]["$ref"]
     assert reference.rpartition("/")[2] in schema["components"]["schemas"]
     assert "429" not in health["responses"]
+
+
+def test_a_cost_added_before_limit_by_adds_to_the_routes(make):
+    app = FastAPI()
+    app.add_middleware(RateLimitMiddleware, limiter=(limiter := make(POLICY)))
+    by_user = limit_by(lambda: add_cost(2), lambda _: Caller("ann", "pro"))
+    app.get("/", dependencies=[by_user])(cost(4)(lambda: "ok"))
+    TestClient(app).get("/")
+    assert limiter.peek("pro", "ann").remaining == 4

@@ -141,7 +141,7 @@ class RateLimitMiddleware:
             CURRENT_REQUEST.reset(token)
             tab.request.raw.pop(_REQUEST_KEY, None)  # or the request would hold itself
             if not streaming:
-                await tab.close(io)
+                await tab.end(io)
 
     async def _respond(self, request: HttpRequest) -> HttpResponseBase:
         answer = self._get_response(request)

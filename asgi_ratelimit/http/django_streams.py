@@ -20,7 +20,7 @@ def settle_after_stream(tab: Tab, request: Any, response: Any) -> None:
             finally:
                 CURRENT_REQUEST.reset(token)
             if chunk is None:
-                return run_blocking(tab.close(BLOCKING))
+                return run_blocking(tab.end(BLOCKING))
             yield chunk
 
     async def async_chunks(content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -35,7 +35,7 @@ def settle_after_stream(tab: Tab, request: Any, response: Any) -> None:
                     return
                 yield chunk
         finally:
-            await tab.close(ASYNCIO)
+            await tab.end(ASYNCIO)
 
     if getattr(response, "file_to_stream", None) is None:  # wrapping a file would lose sendfile
         wrap = async_chunks if response.is_async else chunks
@@ -51,7 +51,7 @@ def settle_after_stream(tab: Tab, request: Any, response: Any) -> None:
                     closer()
         finally:
             CURRENT_REQUEST.reset(token)
-            run_soon(tab.close)
+            run_soon(tab.end)
 
     response._resource_closers[:] = [close]
 
@@ -61,6 +61,6 @@ def settle_after_stream(tab: Tab, request: Any, response: Any) -> None:
         try:
             request.close()
         finally:
-            run_soon(tab.close)
+            run_soon(tab.end)
 
     request.close = close_request

@@ -150,7 +150,7 @@ class Gate:
         try:
             await self.engine.observe(io, tab.request, decision)
         except BaseException:  # cancelled inside an async observer, with a slot perhaps in hand
-            await tab.close(io)
+            await tab.end(io)
             raise
 
     async def _defer(self, io: IO, tab: Tab) -> None:

@@ -140,7 +140,7 @@ class Tab:
         if due:
             await self.session.adjust(io, due)
 
-    async def close(self, io: IO) -> None:
+    async def end(self, io: IO) -> None:
         self.closed = True
         if self.owes:
             await self.settle(io)

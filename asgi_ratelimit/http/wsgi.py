@@ -17,7 +17,6 @@ from ..routing.validation import warn_of_setup
 from ..runtime.io import BLOCKING, run_blocking
 from .gate import Gate
 from .nesting import outer_tab
-from .tab import Tab
 from .wsgi_exchange import WSGIExchange
 
 
@@ -45,11 +44,12 @@ class WSGIRateLimitMiddleware:
         if outer is not None and outer.session is session:  # on an app, and on one inside it
             return self.app(environ, start_response)
         policy = engine.policy
-        tab = Tab(WSGIRequest(environ, policy.identity, engine.log), policy, session, outer)
+        request = WSGIRequest(environ, policy.identity, engine.log)
+        tab = WSGIExchange(request, policy, session, outer)
+        tab.gate, tab.start_response = self._gate, start_response
         if rest := self._gate.admit(BLOCKING, tab):
             run_blocking(rest)
-        exchange = WSGIExchange(self._gate, tab, start_response)
-        return exchange.run(self.app) if tab.reply is None else exchange.reply()
+        return tab.run(self.app)
 
     def _attach(self) -> None:
         if getattr(self.app, "wsgi_app", None) is self:

@@ -1,10 +1,15 @@
 """Who the policy says is calling. This needs no waiting; the engine asks the hooks first."""
 
+from functools import lru_cache
 from hashlib import sha256
 
 from ..core.caller import Caller, KeyCaller, UserCaller, short_digest
 from ..policy.model import Policy
 from .request import Request
+
+# Building a caller takes longer than charging one.
+_MOST_CACHED = 16_384
+_user = lru_cache(maxsize=_MOST_CACHED)(UserCaller)
 
 
 def caller_of(request: Request, policy: Policy) -> Caller:
@@ -15,7 +20,7 @@ def caller_of(request: Request, policy: Policy) -> Caller:
             caller, request._known_key = known
             return caller
     user = request.user
-    return request._client_address().caller if user is None else UserCaller(user)
+    return request._client_address().caller if user is None else _user(user)
 
 
 def _by_digest(key: bytes, policy: Policy) -> tuple[Caller, bytes] | None:
@@ -23,7 +28,12 @@ def _by_digest(key: bytes, policy: Policy) -> tuple[Caller, bytes] | None:
     if (customer := policy.api_keys.get(digest)) is not None:
         return policy.keys_seen.setdefault(key, (customer, digest))
     plan = policy.identity.api_key_plan
-    return (KeyCaller(short_digest(digest), plan), digest) if plan else None
+    return (_verified(digest, plan), digest) if plan else None
+
+
+@lru_cache(maxsize=_MOST_CACHED)
+def _verified(digest: bytes, plan: str) -> Caller:
+    return KeyCaller(short_digest(digest), plan)
 
 
 def is_allow_listed(request: Request) -> bool:

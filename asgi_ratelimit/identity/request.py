@@ -6,7 +6,7 @@ Only what is asked for is parsed. The underscored members are for the rest of th
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -180,7 +180,6 @@ class WSGIRequest(Request):
 
     def __init__(self, environ: MutableMapping[str, Any], rules: IdentityRules, log: Log) -> None:
         self._raw = self._environ = environ
-        self._header = partial(_environ_header, environ)
         self._rules = rules
         self._log = log
         self._client = self._known_key = None
@@ -191,6 +190,10 @@ class WSGIRequest(Request):
     @property
     def user(self) -> str | None:
         return user_id(self._environ.get("REMOTE_USER"))
+
+    def _header(self, name: bytes) -> bytes | None:
+        value = self._environ.get(_environ_key(name))
+        return None if value is None else _bytes_of(value)
 
     def _joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
         return self._header(name)  # the server has joined them
@@ -223,11 +226,6 @@ def user_id(user: Any) -> str | None:
                 if value not in (None, ""):
                     return str(value)
     return None
-
-
-def _environ_header(environ: Mapping[str, Any], name: bytes) -> bytes | None:
-    value = environ.get(_environ_key(name))
-    return None if value is None else _bytes_of(value)
 
 
 @lru_cache(maxsize=256)

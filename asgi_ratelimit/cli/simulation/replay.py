@@ -76,7 +76,7 @@ class Replay:
                 self.has_fractions = True
             if tab.owes and any(status in limit.refund_on for limit in tab.bill.limits):
                 tab.status = status
-                await tab.close(ASYNCIO)
+                await tab.end(ASYNCIO)
 
     def _with_key(self, key: str, target: str, headers: Headers) -> tuple[str, Headers]:
         """Put a logged API key where the policy looks for one."""

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asgi_ratelimit import Limiter, limit
+from asgi_ratelimit import Caller, Limiter, add_cost, limit
 from tests.support.hotkv_standin import CONTRARY, LIKELY, HotKVStandIn, HotKVStandInCluster
-from tests.support.sites import AsgiSite
+from tests.support.sites import PEER, AsgiSite
 
 NAMED = ["sliding_window", "token_bucket", "leaky_bucket"]
 READINGS = {
@@ -194,3 +194,31 @@ def test_an_outage_hands_out_no_fresh_budget(hotkv, algorithm):
     hotkv.stop()
     assert sum(bool(limiter.check("p", "a")) for _ in range(9)) == 2
     limiter.close()
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", *NAMED])
+def test_a_cost_added_to_a_native_limit_is_not_handed_out_again_in_an_outage(algorithm):
+    with HotKVStandIn() as server:
+        plan = {"rate": "10/day", "algorithm": algorithm}
+        limiter = on(server.url, plan, on_store_error="fallback")
+        AsgiSite(limiter).route("/x", handler=lambda: add_cost(9) or 200).get("/x")
+    decision = limiter.check("p", Caller.from_ip(PEER))
+    assert (decision.allowed, decision.degraded) == (False, True)
+
+
+def test_a_limiter_that_cannot_be_created_affects_no_other_limit(logged):
+    window = {"rate": "5/day", "algorithm": "sliding_window"}
+    with HotKVStandIn(max_limiters=1) as server:
+        limiter = on(server.url, "9/day", limits={"first": window, "second": window})
+        names = ("first", "second", "p", "first", "second")
+        assert [name for name in names if limiter.check(name, "a").degraded] == ["second"] * 2
+    assert len(logged("would not create")) == 1
+
+
+def test_a_new_process_can_reset_a_window_that_became_a_gcra():
+    window = {"rate": "10/day", "algorithm": "sliding_window"}
+    with HotKVStandIn(licensed=False) as server:
+        limiter = on(server.url, window)
+        assert admitted(limiter, 10) == 5
+        on(server.url, window).reset("p", "a")
+        assert admitted(limiter, 10) == 5

@@ -1,10 +1,14 @@
 """Using HotKV's named limiters, which must be created first and may later be lost."""
 
+import logging
+from time import monotonic
 from typing import Any
 
 from redis.exceptions import ResponseError
 
 from ...runtime.io import IO
+from ...runtime.log import Log
+from ..contract import StoreError
 from ..redis.client import Client
 from ..redis.endpoint import Command
 from ..redis.node import Node
@@ -12,6 +16,7 @@ from .native import Named
 
 _LOCK_MS = 1000
 _POLL_SECONDS = 0.01
+_RETRY_SECONDS = 0.2
 
 
 class NoLicense(Exception):
@@ -19,8 +24,11 @@ class NoLicense(Exception):
 
 
 class Limiters:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, log: Log) -> None:
         self._client = client
+        self._log = log
+        # For each limiter that the server would not create: why, and when to ask again.
+        self._denied: dict[str, tuple[str, float]] = {}
         self._created: set[str] = set()
 
     async def ask(self, io: IO, limiter: Named, command: Command) -> tuple[Node, Any]:
@@ -52,6 +60,9 @@ class Limiters:
 
     async def _ensure(self, io: IO, limiter: Named) -> None:
         """CREATE on an existing name might wipe it, so one worker at a time looks and creates."""
+        cause, ask_at = self._denied.get(limiter.name, ("", 0.0))
+        if monotonic() < ask_at:
+            raise StoreError(cause)
         lock = f"{limiter.name}:creating"
         for _ in range(round(1.5 * _LOCK_MS / 1000 / _POLL_SECONDS)):
             if await self.stats(io, limiter):
@@ -68,9 +79,13 @@ class Limiters:
     async def _create(self, io: IO, limiter: Named) -> None:
         if await self.stats(io, limiter):
             return
-        node, reply = await self.call(io, limiter.name, limiter.create)
+        _, reply = await self.call(io, limiter.name, limiter.create)
         if isinstance(reply, ResponseError) and not await self.stats(io, limiter):
-            raise self._client.reject(node, f"it would not create {limiter.name}: {reply!s:.200}")
+            # The breaker stays closed, since the other limits still work.
+            cause = f"HotKV would not create {limiter.name}: {reply!s:.200}"
+            self._denied[limiter.name] = cause, monotonic() + _RETRY_SECONDS
+            self._log.sparingly(limiter.name, logging.ERROR, "%s; on_store_error applies", cause)
+            raise StoreError(cause)
 
 
 def is_unknown_command(reply: ResponseError) -> bool:

@@ -26,7 +26,7 @@ _NOTHING_KNOWN: Outcome = (0, (), False)
 class HotKVStore(RedisStore):
     def __init__(self, settings: StoreSettings, log: Log) -> None:
         super().__init__(settings, log)
-        self._limiters = Limiters(self._client)
+        self._limiters = Limiters(self._client, log)
         self._licensed = True
         self._has_lua = True
         self._gcra_suffix = ":native"
@@ -73,6 +73,9 @@ class HotKVStore(RedisStore):
         if len(entries) > 1 and any(self.native(entry[0]) for entry in entries):
             raise Regroup  # another request has just found that the server has no Lua
         if native is None:
+            if op is Op.RESET and not needs_script(limit := entries[0][0]):
+                # DEL does not show whether the server has Lua, and so which form is in use.
+                await self._reset(io, as_gcra(limit), limit, entries[0][1])
             return await super().step(io, op, entries)
         try:
             return await self._native_step(io, op, native, entries[0])
@@ -85,11 +88,10 @@ class HotKVStore(RedisStore):
         if op is Op.RESET:
             await self._reset(io, native, limit, who)
         elif op is Op.ADJUST and amount > 0 and native.capacity:
-            wait, remaining, _, _ = await self._ask(
-                io, native, limit, who, min(amount, native.capacity)
-            )
-            if wait and remaining:
-                await self._ask(io, native, limit, who, remaining)
+            verdict = await self._ask(io, native, limit, who, min(amount, native.capacity))
+            if verdict[0] and verdict[1]:
+                verdict = await self._ask(io, native, limit, who, verdict[1])
+            return 0, [verdict], False
         elif op is Op.ADJUST and amount < 0:
             self._log.sparingly(
                 ("native refund", limit.budget),

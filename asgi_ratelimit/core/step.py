@@ -29,6 +29,9 @@ class Op(Enum):
     # Spend at least as much as another store reported: `amount` is what remained there, and
     # `detail` the time until it was full (for a slot, the ticket).
     RAISE = "raise"
+    # For embedded stores: as RAISE, but a record that shows more spent gives way, unless it is so
+    # new that the report may be the older of the two.
+    FOLLOW = "follow"
     # Forget the budget.
     RESET = "reset"
 
@@ -36,6 +39,7 @@ class Op(Enum):
 # For the request path, where looking a member up on its enum is slow enough to show.
 CHARGE: Final = Op.CHARGE
 RAISE: Final = Op.RAISE
+FOLLOW: Final = Op.FOLLOW
 RESET: Final = Op.RESET
 
 # limit, who, amount, detail

@@ -1,6 +1,8 @@
 """After an outage, telling a store what each returning caller spent without it.
 
-Otherwise a store that was frozen, or that restarted empty, would grant a second budget.
+Otherwise a store that was frozen, or that restarted empty, would grant a second budget. The
+standby's figures err on the high side, so a store that has kept its own is told only of the
+budgets that were charged in its absence.
 """
 
 from collections.abc import Sequence
@@ -8,10 +10,11 @@ from math import inf
 from time import monotonic
 
 from ..core.limit import CONCURRENT, Limit
-from ..core.step import Entry, Op
-from ..core.units import SECOND
+from ..core.step import RAISE, Entry, Op, Verdict
+from ..core.units import LONGEST_WAIT, SECOND
 from ..runtime.io import IO
 from .contract import Store
+from .share import Share
 
 _SECONDS = 600
 # Workers return to the store one by one. Until all have, a caller may need telling again.
@@ -21,16 +24,21 @@ _MOST_REMEMBERED = 100_000
 # A budget in the standby that is emptied by each outage. How far it has refilled tells a worker
 # that was idle, or not yet started, how long ago that was.
 _MARKER = Limit("(last outage)", 1, _SECONDS * SECOND, 1)
+# One for each budget that the standby has charged, lasting until that is full again. It is barely
+# spent, so that a full standby can drop it.
+_CHARGED = Limit("(charged in an outage)", 1, LONGEST_WAIT, 1000)
 
 
 class CatchUp:
-    def __init__(self, primary: Store, standby: Store) -> None:
+    def __init__(self, primary: Store, standby: Store, share: Share | None) -> None:
         self._primary = primary
         self._standby = standby
+        self._share = share
         self.forget()
 
     def forget(self) -> None:
-        self._last_outage = -inf
+        # Of the outages that are less than _SECONDS apart.
+        self._first_outage = self._last_outage = -inf
         self._told: set[str] = set()
         self._look_at = 0.0
         # Whether `before` has any budgets to compare.
@@ -39,10 +47,23 @@ class CatchUp:
     def is_due(self) -> bool:
         return self.active or monotonic() >= self._look_at
 
-    async def note_outage(self, io: IO) -> None:
-        self._last_outage, self.active = monotonic(), True
-        self._told.clear()
-        await self._standby.step(io, Op.RAISE, [(_MARKER, "", 0, _MARKER.period)])
+    async def note_outage(self, io: IO, since: float = inf) -> None:
+        self._learn_of_outage(monotonic())
+        self._first_outage, self.active = min(self._first_outage, since), True
+        await self._standby.step(io, RAISE, [(_MARKER, "", 0, _MARKER.period)])
+
+    async def note_charges(
+        self, io: IO, entries: Sequence[Entry], verdicts: Sequence[Verdict]
+    ) -> None:
+        flags = [
+            (_CHARGED, limit.tag + who, _CHARGED.capacity - 1, reset_after)
+            for (limit, who, _, _), (_, _, reset_after, ticket) in zip(
+                entries, verdicts, strict=False
+            )
+            if ticket and reset_after and limit.algorithm != CONCURRENT
+        ]
+        if flags:
+            await self._standby.step(io, RAISE, flags)
 
     async def before(self, io: IO, entries: Sequence[Entry]) -> None:
         if monotonic() >= self._look_at:
@@ -52,13 +73,22 @@ class CatchUp:
         if not _RETURN_SECONDS < age < _SECONDS or len(self._told) >= _MOST_REMEMBERED:
             self._told.clear()
         untold = {
-            limit.tag + who: (limit, who)
+            limit.tag + who: (limit, who, 1, 0)
             for limit, who, _, _ in entries
             if self.active and limit.algorithm != CONCURRENT and limit.tag + who not in self._told
         }
         if untold:
             await self._tell(io, list(untold.values()))
-            self._told.update(untold if age > _RETURN_SECONDS else ())
+            if age > _RETURN_SECONDS:
+                self._told.update(untold)
+                if self._share is not None:
+                    await self._share.start_afresh(io, list(untold.values()))
+
+    def _learn_of_outage(self, when: float) -> None:
+        if when - self._last_outage > _SECONDS:
+            self._first_outage = when
+        self._last_outage = when
+        self._told.clear()
 
     async def _read_marker(self, io: IO) -> None:
         self._look_at = monotonic() + _LOOK_SECONDS
@@ -66,16 +96,19 @@ class CatchUp:
         if refills_in := verdicts[0][2] / SECOND:
             happened = monotonic() - (_SECONDS - refills_in)
             if happened > self._last_outage + _LOOK_SECONDS:
-                self._last_outage = happened
-                self._told.clear()
+                self._learn_of_outage(happened)
 
-    async def _tell(self, io: IO, budgets: Sequence[tuple[Limit, str]]) -> None:
-        looks = [(limit, who, 1, 0) for limit, who in budgets]
-        _, verdicts, _ = await self._standby.step(io, Op.PEEK, looks)
+    async def _tell(self, io: IO, looks: Sequence[Entry]) -> None:
+        started_at = await self._primary.started_at(io, looks[0])
+        has_forgotten = started_at > self._first_outage - _RETURN_SECONDS
+        flags = [(_CHARGED, limit.tag + who, 1, 0) for limit, who, _, _ in looks]
+        _, verdicts, _ = await self._standby.step(io, Op.PEEK, [*looks, *flags])
         spent = [
             (limit, who, remaining, reset_after)
-            for (limit, who), (_, remaining, reset_after, _) in zip(budgets, verdicts, strict=True)
-            if reset_after
+            for (limit, who, _, _), (_, remaining, reset_after, _), flag in zip(
+                looks, verdicts, verdicts[len(looks) :], strict=False
+            )
+            if reset_after and (has_forgotten or flag[2])
         ]
         if spent:
-            await self._primary.step(io, Op.RAISE, spent)
+            await self._primary.step(io, RAISE, spent)

@@ -24,6 +24,9 @@ class Regroup(Exception):
 class Restarted(Exception):
     """The server has restarted since it last answered. The step was not sent, and may be."""
 
+    def __init__(self, started_at: float) -> None:
+        self.started_at = started_at
+
 
 class Totals(NamedTuple):
     allowed: int
@@ -51,6 +54,9 @@ class Store(Protocol):
         Reading the records, deciding and writing them is one atomic act for everyone who shares
         the store, and happens at most once. Every promise of the limiter rests on that.
         """
+
+    async def started_at(self, io: IO, entry: Entry) -> float:
+        """When, on the monotonic clock, whatever holds this budget last began from nothing."""
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
 

@@ -24,8 +24,9 @@ class Guarded:
         self._standby = standby
         self._on_error = on_error
         self._falls_back = on_error == "fallback"
-        self._decider = standby if share == 1 else Share(standby, share)
-        self._catch_up = CatchUp(primary, standby)
+        part = None if share == 1 else Share(standby, share)
+        self._decider = part or standby
+        self._catch_up = CatchUp(primary, standby, part)
 
     def reach(self) -> str:
         return self._primary.reach()
@@ -61,15 +62,20 @@ class Guarded:
             outcome = await self._primary.step(io, op, entries)
         except Regroup:
             return await self.step(io, op, entries)
-        except Restarted:
-            await self._catch_up.note_outage(io)
+        except Restarted as restart:
+            await self._catch_up.note_outage(io, since=restart.started_at)
             return await self.step(io, op, entries)
         except StoreError:
             await self._catch_up.note_outage(io)
-            return await self._on_standby(io, op, await self._before_standby(io, op, entries))
+            outcome = await self._on_standby(io, op, await self._before_standby(io, op, entries))
+            await self._catch_up.note_charges(io, entries, outcome[1])
+            return outcome
         if copying := self._after_primary(io, op, entries, outcome[1]):
             await copying
         return outcome
+
+    async def started_at(self, io: IO, entry: Entry) -> float:
+        return await self._primary.started_at(io, entry)
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         await self._primary.add_totals(io, limit, allowed, denied)

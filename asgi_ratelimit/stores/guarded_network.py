@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..core.limit import CONCURRENT
-from ..core.step import CHARGE, RAISE, Entry, Op, Verdict
+from ..core.step import CHARGE, Entry, Op, Verdict
 from ..core.units import NEVER
 from ..runtime.io import IO, Work
 from .contract import EmbeddedStore, Store
@@ -16,7 +16,7 @@ class GuardedNetwork(Guarded):
 
     def __init__(self, primary: Store, standby: EmbeddedStore, on_error: str, share: float) -> None:
         super().__init__(primary, standby, on_error, share)
-        self._mirror = Mirror(standby)
+        self._mirror = Mirror(standby, self._catch_up)
 
     def _after_primary(
         self, io: IO, op: Op, entries: Sequence[Entry], verdicts: Sequence[Verdict]
@@ -36,7 +36,7 @@ class GuardedNetwork(Guarded):
                 verdicts = [(*verdict[:3], 0) for verdict in verdicts]
             elif op is not Op.PEEK:
                 return
-        await self._standby.step(io, RAISE, as_known(entries, verdicts))
+        await self._standby.step(io, self._mirror.op(), as_known(entries, verdicts))
 
     async def _before_standby(self, io: IO, op: Op, entries: Sequence[Entry]) -> Sequence[Entry]:
         await self._mirror.flush(io)

@@ -13,6 +13,7 @@ from ..core.slots import Slots
 from ..core.step import (
     ANY_TICKET,
     CHARGE,
+    FOLLOW,
     LOOK_ONLY,
     RAISE,
     REFUSED,
@@ -22,10 +23,12 @@ from ..core.step import (
     Outcome,
     Verdict,
 )
+from ..core.units import SECOND
 from .room import Key, Room, Table
 
 # Who is charged in place of a new key when the table is full.
 _OVERFLOW = "overflow"
+_SLOWEST_REPORT = SECOND
 
 
 class Ledger(Generic[Key]):
@@ -41,8 +44,8 @@ class Ledger(Generic[Key]):
     def step(self, op: Op, entries: Sequence[Entry], now: int) -> Outcome:
         if op is CHARGE:
             return self.charge(entries, now)
-        if op is RAISE:
-            return self._raise(entries, now)
+        if op is FOLLOW or op is RAISE:
+            return self._raise(entries, now, may_lower=op is FOLLOW)
         if op is Op.PEEK:
             return self._peek(entries, now)
         if op is not Op.RESET:
@@ -131,12 +134,16 @@ class Ledger(Generic[Key]):
             return protected(self._algorithms[limit.algorithm].adjust(record, limit, now, 0, 0))
         return None if spent == PROTECTED else protected(record)
 
-    def _raise(self, entries: Sequence[Entry], now: int) -> Outcome:
+    def _raise(self, entries: Sequence[Entry], now: int, may_lower: bool) -> Outcome:
         table = self._table
         self._room.sweep_if_due(now)
         for limit, who, remaining, detail in entries:
             key, old = table.find(limit, who)
-            new = self._algorithms[limit.algorithm].raise_to(old, limit, now, remaining, detail)
+            algorithm = self._algorithms[limit.algorithm]
+            new = algorithm.raise_to(old, limit, now, remaining, detail)
+            if new is None and may_lower and old and self._is_outdated(old, limit, now, remaining):
+                self._table.delete(key, old)
+                old, new = None, algorithm.raise_to(None, limit, now, remaining, detail)
             if new is None:
                 continue
             if old is not None and len(new) == len(old):
@@ -144,6 +151,13 @@ class Ledger(Generic[Key]):
             elif old is not None or self._room.make(now, new[0], ()):
                 self._put(limit, key, old, new)
         return UNLIMITED
+
+    def _is_outdated(self, record: bytes, limit: Limit, now: int, remaining: int) -> bool:
+        return (
+            limit.algorithm != CONCURRENT
+            and now - HEAD.unpack_from(record)[2] > _SLOWEST_REPORT
+            and self._look(record, limit, now, 1)[1] < remaining
+        )
 
     def _peek(self, entries: Sequence[Entry], now: int) -> Outcome:
         verdicts = [

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from math import inf
 
 from ..core.limit import TAG_LENGTH, Limit
 from ..core.step import Entry, Op, Outcome
@@ -103,6 +104,9 @@ class MemoryStore:
 
     async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
         return self.try_step(op, entries)
+
+    async def started_at(self, io: IO, entry: Entry) -> float:
+        return -inf
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         with self._lock:

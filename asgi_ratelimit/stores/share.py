@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
+from math import ceil
 
 from ..core.limit import CONCURRENT, Limit
 from ..core.step import CHARGE, RAISE, Entry, Op, Outcome, Verdict
-from ..core.units import NEVER, SECOND
+from ..core.units import LONGEST_WAIT, NEVER, SECOND
 from ..runtime.io import IO
 from .contract import Store
 
@@ -40,6 +41,11 @@ class Share:
             await self._standby.step(io, op, rates)
         return delay, list(map(_not_for_ever, entries, verdicts)), degraded
 
+    async def start_afresh(self, io: IO, entries: Sequence[Entry]) -> None:
+        """Once the server knows what was spent, the next outage has a share of what is left."""
+        parts = [(_part_of(limit, self._share), who, 0, 0) for limit, who, _, _ in entries]
+        await self._standby.step(io, Op.RESET, parts)
+
     async def _start_parts(self, io: IO, rates: Sequence[Entry]) -> None:
         """Safe to repeat: what is charged to both always leaves the part the tighter."""
         looks = [(limit, who, 1, 0) for limit, who, _, _ in rates]
@@ -62,8 +68,13 @@ def _not_for_ever(entry: Entry, verdict: Verdict) -> Verdict:
 
 @lru_cache(maxsize=4096)
 def _part_of(limit: Limit, share: float) -> Limit:
-    """Rounded down, but never to nothing: that would refuse everyone."""
+    """Rounded down, but never to nothing: less than one is one in a longer period."""
     exact = Fraction(share).limit_denominator(1_000_000)
     count, capacity = (n and max(1, int(n * exact)) for n in (limit.count, limit.capacity))
-    name = limit.name if limit.algorithm == CONCURRENT else f"{limit.name} (this host's part)"
-    return replace(limit, name=name, count=count, capacity=capacity)
+    if limit.algorithm == CONCURRENT:
+        return replace(limit, count=count, capacity=capacity)
+    period = limit.period
+    if 0 < limit.count * exact < 1:
+        period = min(ceil(period / (limit.count * exact)), LONGEST_WAIT)
+    name = f"{limit.name} (this host's part)"
+    return replace(limit, name=name, count=count, period=period, capacity=capacity)

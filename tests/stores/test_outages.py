@@ -1,6 +1,7 @@
 import asyncio
 import socket
 import time
+from contextlib import closing
 
 import pytest
 
@@ -141,6 +142,48 @@ def test_with_a_share_the_server_is_told_the_whole_of_what_was_spent(server, on,
     server.start()
     recovers(limiter)
     assert (admitted(limiter, "spent"), admitted(limiter, "half")) == (0, 6)
+
+
+def test_a_second_outage_has_its_share_of_what_is_then_left(server, on):
+    limiter = on(server.url, "100/day", fallback_share=0.25)
+    server.stop()
+    assert admitted(limiter, "a", 30) == 25
+    server.start()
+    recovers(limiter)
+    time.sleep(2.1)  # until every worker must have returned
+    assert limiter.check("p", "a").remaining == 74
+    server.stop()
+    assert admitted(limiter, "a", 30) == 18
+
+
+def test_a_share_of_less_than_one_call_takes_a_longer_period(server, on):
+    server.stop()
+    limiter = on(server.url, "2/hour burst 1", fallback_share=0.25)
+    assert limiter.check("p", "a").reset_after == 2 * 3600
+
+
+def test_the_fallback_follows_a_reset_made_elsewhere(server, clock):
+    with closing(Limiter("5/day", store=server.url, clock=clock)) as limiter:
+        assert limiter.check("default", "a", 5)
+        server.call("FLUSHALL")
+        clock.advance(2)
+        assert limiter.check("default", "a").remaining == 4
+        server.stop()
+        assert limiter.peek("default", "a").remaining == 4
+
+
+def test_a_server_that_kept_its_data_is_told_only_of_what_it_missed(server, on):
+    here, elsewhere = on(server.url), on(server.url)
+    with server.client() as client:  # a younger server counts as having restarted
+        eventually(lambda: client.info("server")["uptime_in_seconds"] > 3)
+    assert (admitted(here, "idle"), admitted(here, "busy", 1)) == (5, 1)
+    elsewhere.reset("p", "idle")
+    server.freeze()
+    assert here.check("p", "probe").degraded
+    assert admitted(here, "busy", 3) == 3
+    server.thaw()
+    recovers(here)
+    assert (admitted(here, "idle"), admitted(here, "busy")) == (5, 1)
 
 
 class Held:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from math import inf
 from time import monotonic
 from typing import TypeVar
 
@@ -93,6 +94,9 @@ class FileStore:
                     table.use(transaction)
                     return ledger.step(Op.PEEK, entries, self._now())
         return None
+
+    async def started_at(self, io: IO, entry: Entry) -> float:
+        return -inf
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         await self._transact(io, lambda: self._table.add_totals(limit, allowed, denied))

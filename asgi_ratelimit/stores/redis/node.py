@@ -4,6 +4,7 @@ import asyncio
 import re
 import weakref
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -25,6 +26,7 @@ class Node:
         self.failure: str | None = None
         # Set when the server turns out to have restarted between two calls.
         self._restarted = False
+        self._started_at: float | None = None
         self._endpoint = endpoint
         self._answered_at = monotonic()
         self._thread_link = ThreadLink(endpoint)
@@ -44,7 +46,7 @@ class Node:
             await self._ask_if_restarted(io)
         if self._restarted and is_step:
             self._restarted = False
-            raise Restarted
+            raise Restarted(self._started_at or monotonic())
         reply = link.call(b"".join(map(pack, commands)), len(commands))
         if not io.blocking:
             reply = await reply
@@ -57,7 +59,7 @@ class Node:
         """Open the breaker, and return the error to raise."""
         if len(password := self._endpoint.options.get("password", "")) > 3:
             cause = cause.replace(password, "***")
-        self.failure = cause
+        self.failure, self._started_at = cause, None
         self._thread_link.close()
         for link in list(self._loop_links.values()):
             link.stale = True
@@ -73,12 +75,18 @@ class Node:
             await link.aclose()
         self._close_links()
 
+    async def started_at(self, io: IO) -> float:
+        """On our monotonic clock, and late by up to a second. Infinity if it will not say."""
+        if self._started_at is None:
+            reply = await self.call(io, ("INFO", "server"))
+            found = isinstance(reply, bytes) and re.search(rb"uptime_in_seconds:(\d{1,12})", reply)
+            self._started_at = monotonic() - int(found[1]) if found else inf
+        return self._started_at
+
     async def _ask_if_restarted(self, io: IO) -> None:
         """Most dropped connections were merely idle, and then nothing has been forgotten."""
-        silence = monotonic() - self._answered_at
-        reply = await self.call(io, ("INFO", "server"))
-        uptime = isinstance(reply, bytes) and re.search(rb"uptime_in_seconds:(\d{1,12})", reply)
-        if uptime and int(uptime[1]) <= silence + 1:
+        answered_at, self._started_at = self._answered_at, None
+        if answered_at - 1 <= await self.started_at(io) < inf:
             self._restarted = True
 
     def _new_loop_link(self) -> LoopLink:

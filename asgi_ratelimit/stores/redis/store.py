@@ -1,6 +1,7 @@
 """`redis://` and its kin: each step is one call of one script."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import Any, TypeVar
 
 from redis.crc import key_slot
@@ -95,6 +96,13 @@ class RedisStore:
         if node.outage.ongoing:
             node.outage.end()
         return result
+
+    async def started_at(self, io: IO, entry: Entry) -> float:
+        node = self._client.topology.node_for(self.key(entry[0], entry[1]))
+        try:
+            return await node.started_at(io) if node else inf
+        except StoreError:  # the step that follows will fail too, and say why
+            return inf
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         key = self._totals_key(limit)

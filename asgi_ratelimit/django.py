@@ -104,7 +104,7 @@ class RateLimitMiddleware:
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         """Spares Django from logging a refusal as an error. `_serve` sends the real response."""
         refusal, tab = refusal_in(error), CURRENT_REQUEST.get(None)
-        if refusal is None or not isinstance(tab, Tab) or type(tab.request) is not _DjangoRequest:
+        if refusal is None or not isinstance(tab, Tab):
             return None
         self._gate.refuse(tab, refusal.decision)
         return HttpResponse(status=429)
@@ -114,16 +114,14 @@ class RateLimitMiddleware:
         session = engine.session or engine.start()
         policy = engine.policy
         view = _DjangoRequest(request, policy.identity, engine.log, io)
-        outer = outer_tab(view.raw)
-        if outer is not None and outer.session is session:  # it also wraps the whole application
-            return await self._respond(request)
-        tab = Tab(view, policy, session, outer)
+        tab = Tab(view, policy, session, outer_tab(view.raw))
         request._ratelimit_undecided = tab  # type: ignore[attr-defined]
         tab.request.raw[_REQUEST_KEY] = request
         token = CURRENT_REQUEST.set(tab)
         streaming = False
         try:
-            response = await self._respond(request)
+            answer = self._get_response(request)
+            response: HttpResponseBase = answer if io.blocking else await answer
             # No view was reached: a 404, or another middleware answered. Those are charged too.
             if not _is_answered_preflight(request, response):
                 await self._admit(request, None)
@@ -142,11 +140,6 @@ class RateLimitMiddleware:
             tab.request.raw.pop(_REQUEST_KEY, None)  # or the request would hold itself
             if not streaming:
                 await tab.end(io)
-
-    async def _respond(self, request: HttpRequest) -> HttpResponseBase:
-        answer = self._get_response(request)
-        response: HttpResponseBase = answer if self._io.blocking else await answer
-        return response
 
     def _process_view_blocking(self, *arguments: Any) -> HttpResponse | None:
         return run_blocking(self._process_view(*arguments))

@@ -47,7 +47,8 @@ class Limiter:
             raise ConfigError("clock: expected FakeClock(), or a function that returns seconds")
         if store is not None and not isinstance(store, str):
             raise ConfigError("store: expected a URL, such as 'redis://host' or 'file:///var/app'")
-        observers = on_decision if isinstance(on_decision, Iterable) else [on_decision]
+        is_list = isinstance(on_decision, Iterable) and not callable(on_decision)
+        observers: Any = on_decision if is_list else [on_decision]
         hooks = Hooks(identify, lookup, on_refused, tuple(x for x in observers if x is not None))
         overrides = {k: v for k, v in (("store", store), ("prefix", prefix)) if v is not None}
         follower = None

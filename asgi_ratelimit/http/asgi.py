@@ -9,7 +9,7 @@ from ..core.errors import CURRENT_REQUEST, ConfigError
 from ..identity.request import ASGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
-from ..routing.placement import IS_LIMITER, has_cors, layers
+from ..routing.placement import IS_LIMITER, has_cors, inwards, layers
 from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import ASYNCIO
@@ -33,6 +33,8 @@ class RateLimitMiddleware:
         self._engine = engine_of(limiter)
         self._gate = Gate(self._engine)
         self._attached = False
+        roots = (getattr(each, "root_path", None) for each in inwards(app))
+        self._root_path = next((root for root in roots if isinstance(root, str)), "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in _LIMITED:
@@ -44,9 +46,8 @@ class RateLimitMiddleware:
             report_bad_marks(self._attach(scope), engine.log)
         session = engine.session or engine.start()
         outer = scope.get(TAB_KEY)
-        if outer is not None and outer.session is session:  # on an app, and on one that it mounts
-            await self.app(scope, receive, send)
-            return
+        if self._root_path:  # as the FastAPI inside us is about to
+            scope["root_path"] = self._root_path
         policy = engine.policy
         tab = ASGIExchange(ASGIRequest(scope, policy.identity, engine.log), policy, session, outer)
         tab.gate, tab.receive, tab.server_send = self._gate, receive, send

@@ -15,6 +15,7 @@ from ..core.units import checked_amount
 from ..engine.engine import Engine
 from ..identity.callers import caller_of, is_allow_listed
 from ..identity.hooks import settled
+from ..routing.bill import NO_BILL, Bill
 from ..routing.router import Router
 from ..routing.table import Found
 from ..runtime.io import IO, Work
@@ -50,6 +51,8 @@ class Gate:
             return None
         if treatment.exempt or (policy.identity.allow is not None and is_allow_listed(request)):
             return None
+        if tab.outer is not None and (earlier := tab.earlier_passes()):
+            return self._charge_the_rest(io, tab, earlier)
         if treatment.deferred:
             return self._defer(io, tab)
         if self._asks_hooks or treatment.fixed_costs is None:
@@ -109,6 +112,24 @@ class Gate:
                 self._record(tab, outcome, None)
                 return None
         return self._charge_in_time(io, tab)
+
+    async def _charge_the_rest(self, io: IO, tab: Tab, earlier: list[Tab]) -> None:
+        """The request has met this limiter further out, where these routes may have been hidden."""
+        first = earlier[0]
+        if first.bill is NO_BILL:  # it was exempt there, or is left to `limit_by`
+            return
+        paid = {limit.budget for each in earlier for limit in each.bill.limits}
+        limits = tuple(
+            x for x in tab.treatment.route_limits(first.bill.plan) if x.budget not in paid
+        )
+        unseen = tab.treatment.costs.keys() - first.treatment.costs.keys()
+        costs = await self._costs(io, tab) if limits or unseen else {}
+        if unseen:
+            first.change_own_costs({unit: costs[unit] for unit in unseen}, add=False)
+        if limits:
+            tab.caller, tab.bill = first.caller, Bill(first.bill.plan, limits, costs)
+            tab.entries = [(x, tab.who(x), n, patience) for x, n, patience, _ in tab.bill.lines]
+            await self._charge_in_time(io, tab)
 
     async def _charge_in_time(self, io: IO, tab: Tab) -> None:
         session, entries = tab.session, tab.entries

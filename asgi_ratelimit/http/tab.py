@@ -56,7 +56,7 @@ class Tab:
         self.request = request
         self.policy = policy
         self.session = session
-        # The tab of another limiter, further out.
+        # The tab of another middleware, further out.
         self.outer = outer
         self.bill = NO_BILL
         self.entries: list[Entry] = _NO_ENTRIES
@@ -98,6 +98,10 @@ class Tab:
             else None
         )
 
+    def earlier_passes(self) -> list["Tab"]:
+        """The tabs that this same limiter has opened further out, outermost first."""
+        return [tab for tab in self._outside_in()[:-1] if tab.session is self.session]
+
     def take_deferred(self) -> list[tuple["Tab", _Deferred]]:
         """Each limiter's charge that is waiting for `limit_by`, which must now make them."""
         waiting = [(tab, tab.deferred) for tab in self._outside_in() if tab.deferred is not None]
@@ -111,9 +115,9 @@ class Tab:
             if unit != COST and not any(unit in tab.policy.custom_units for tab in tabs):
                 checked_units({unit: amount}, self.policy)
         for tab in tabs:
-            tab._change_own_costs(amounts, add)
+            tab.change_own_costs(amounts, add=add)
 
-    def _change_own_costs(self, amounts: dict[str, int], add: bool) -> None:
+    def change_own_costs(self, amounts: dict[str, int], *, add: bool) -> None:
         for limit in self.bill.limits:
             if (unit := limit.unit) in amounts and unit not in self.bill.amounts:
                 topic = (_UNDECLARED, unit, self.treatment)

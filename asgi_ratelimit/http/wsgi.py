@@ -11,6 +11,7 @@ from ..identity.hooks import is_async
 from ..identity.request import WSGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
+from ..routing.flask_table import is_flask
 from ..routing.placement import inwards
 from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
@@ -40,12 +41,9 @@ class WSGIRateLimitMiddleware:
         if not self._attached:
             self._attach()
         session = engine.session or engine.start()
-        outer = outer_tab(environ)
-        if outer is not None and outer.session is session:  # on an app, and on one inside it
-            return self.app(environ, start_response)
         policy = engine.policy
         request = WSGIRequest(environ, policy.identity, engine.log)
-        tab = WSGIExchange(request, policy, session, outer)
+        tab = WSGIExchange(request, policy, session, outer_tab(environ))
         tab.gate, tab.start_response = self._gate, start_response
         if rest := self._gate.admit(BLOCKING, tab):
             run_blocking(rest)
@@ -62,7 +60,7 @@ class WSGIRateLimitMiddleware:
 
 def _keep_refusals_out_of_flasks_log(app: Any) -> None:
     """Unhandled, each would be logged with a traceback. The 500 is replaced on its way out."""
-    flask = next((each for each in inwards(app) if hasattr(each, "error_handler_spec")), None)
+    flask = next(filter(is_flask, inwards(app)), None)
     if flask is not None and RateLimitExceeded not in flask.error_handler_spec[None][None]:
         with suppress(AssertionError):  # it has already served a request
             flask.register_error_handler(RateLimitExceeded, lambda error: ("", 500))

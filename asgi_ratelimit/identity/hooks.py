@@ -49,21 +49,27 @@ class Hooks:
 def _misfit(name: str, hook: Any) -> str:
     """Why the hook could never be called, if it could not."""
     arguments = _ARGUMENTS[name]
+    expected = f"{name}: expected a function of ({', '.join(arguments)})"
     try:
         # A decorator may supply some of the arguments of the function that it wraps.
-        inspect.signature(hook, follow_wrapped=False).bind(*arguments)
-    except ValueError:  # a built-in that does not say
-        pass
+        signature = inspect.signature(hook, follow_wrapped=False)
+    except Exception:  # a built-in, a mock or a lazy proxy may not say
+        return "" if callable(hook) else expected
+    try:
+        signature.bind(*arguments)
     except TypeError:
-        fix = f"; for an instance, write {hook.__name__}()" if isinstance(hook, type) else ""
-        return f"{name}: expected a function of ({', '.join(arguments)}){fix}"
+        is_class = isinstance(hook, type)
+        return f"{expected}; for an instance, write {hook.__name__}()" if is_class else expected
     return ""
 
 
 def is_async(hook: object) -> bool:
     while isinstance(hook, partial):
         hook = hook.func
-    return inspect.iscoroutinefunction(hook) or inspect.iscoroutinefunction(type(hook).__call__)
+    try:
+        return any(map(inspect.iscoroutinefunction, (hook, type(hook).__call__)))
+    except TypeError:  # a mock that only poses as a function
+        return False
 
 
 def needs_sync(name: str) -> str:

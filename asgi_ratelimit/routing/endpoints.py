@@ -51,6 +51,7 @@ class ViewReader:
     def __init__(self) -> None:
         self._named: dict[str, list[object]] = {}
         self._reached: dict[int, object] = {}
+        self._served_with: set[tuple[int, object]] = set()
         self._suspects: list[tuple[object, str]] = []
         self._mistakes: list[str] = []
 
@@ -75,6 +76,9 @@ class ViewReader:
             general = Endpoint(label, general.marks, general.owners, deferred=True)
         return View(by_method, general)
 
+    def note_mistake(self, mistake: str) -> None:
+        self._mistakes.append(mistake)
+
     def strays(self) -> list[str]:
         """Marks that were surely meant for one of these views, but that no request will meet."""
         suspects = list(self._suspects)
@@ -82,6 +86,10 @@ class ViewReader:
             chain = list(_unwrapped(marked))
             # Django's method_decorator marks a new wrapper of the bound method at each call.
             if any(isinstance(each, partial) and inspect.ismethod(each.func) for each in chain):
+                continue
+            # An app factory marks a new wrapper of a shared view for each app that it builds.
+            shape = _shape(marks_on(marked))
+            if any((id(inner), shape) in self._served_with for inner in chain[1:]):
                 continue
             if any(id(inner) in self._reached for inner in chain[1:]):
                 suspects.append(
@@ -106,6 +114,7 @@ class ViewReader:
             self._suspect_closure(chain[-1])
         if marks is None:
             return general or Endpoint(label)
+        self._served_with.update((id(each), _shape(marks)) for each in chain)
         owners = dict.fromkeys(marks.limits, label)
         if general is None:
             return Endpoint(label, marks, owners)
@@ -151,6 +160,11 @@ class ViewReader:
             self._suspects += [
                 (x, why) for x in vars(cls).values() if inspect.isfunction(x) and marks_on(x)
             ]
+
+
+def _shape(marks: Marks | None) -> object:
+    """Without the amounts, since a factory makes its cost functions anew."""
+    return marks and (frozenset(marks.costs), marks.exempt, frozenset(marks.limits))
 
 
 def _unwrapped(target: Any) -> Iterator[Any]:

@@ -35,6 +35,8 @@ class _Registry:
     def __init__(self) -> None:
         # Until some mark is made, no request needs its endpoint found.
         self.in_use = False
+        # Counts the marks made. A new one hints that a route has been added.
+        self.made = 0
         self.marked: WeakSet[Any] = WeakSet()
 
 
@@ -47,9 +49,13 @@ class Marker:
     def __init__(self, marks: Marks) -> None:
         self._marks = marks
         registry.in_use = True
+        registry.made += 1
 
     def __call__(self, endpoint: Marked) -> Marked:
-        if not callable(endpoint) or isinstance(getattr(endpoint, "routes", None), list):
+        is_app = isinstance(getattr(endpoint, "routes", None), list) or isinstance(
+            getattr(endpoint, "view_functions", None), dict
+        )
+        if is_app or not callable(endpoint):
             raise ConfigError(
                 f"a mark goes on an endpoint, not on a {type(endpoint).__name__}; to cover many "
                 "routes, write a rule such as match = '/admin/{path:path}'"

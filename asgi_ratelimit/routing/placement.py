@@ -40,9 +40,8 @@ def layers(app: Any) -> list[Layer]:
     found = []
     for each in inwards(app):
         found.append(Layer(type(each), {}))
-        found += [
-            Layer(m.cls, getattr(m, "kwargs", {})) for m in getattr(each, "user_middleware", ())
-        ]
+        if isinstance(added := getattr(each, "user_middleware", None), list):
+            found += [Layer(m.cls, getattr(m, "kwargs", {})) for m in added]
     return found
 
 

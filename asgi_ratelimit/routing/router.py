@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from ..policy.routes import Rule
 
 _NO_PARAMETERS: Mapping[str, str] = {}
-# A route added late is seen at once if its path matched nothing, else within this many requests.
+# A route added late is seen at once if its path matched nothing or its marks are new, else within
+# this many requests.
 _RECHECK_EVERY = 64
 
 
@@ -41,6 +42,7 @@ class Router:
         self._read_app: Callable[[], AppMap] = AppMap.of
         self._lock = threading.Lock()
         self._until_recheck = _RECHECK_EVERY
+        self._marks_seen = 0
         self.app_map = AppMap.of()
 
     def attach(self, read_app: Callable[[], AppMap], policy: Policy) -> list[str]:
@@ -91,13 +93,14 @@ class Router:
     def _find(self, request: Request, policy: Policy) -> Found | None:
         app_map = self.app_map
         found = None
+        has_new_marks = self._marks_seen != registry.made
         if app_map.has_marks and app_map.table is not None:
             found = app_map.table.find(request, request._path)
             self._until_recheck -= 1
-            if found is not None and self._until_recheck > 0:
+            if found is not None and self._until_recheck > 0 and not has_new_marks:
                 return found
-            self._until_recheck = _RECHECK_EVERY
-        if not app_map.is_stale():
+        self._until_recheck, self._marks_seen = _RECHECK_EVERY, registry.made
+        if not app_map.is_stale(closely=has_new_marks):
             return found
         self._read_again(policy)
         table = self.app_map.table

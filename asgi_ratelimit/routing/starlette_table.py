@@ -12,7 +12,8 @@ from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.paths import WEBSOCKET, PathIndex
 from .endpoints import View, ViewReader
-from .placement import has_cors
+from .marks import marks_on
+from .placement import has_cors, inwards
 from .table import AppRoute, Found, RouteTable
 
 _ANY_PATH = "/{path:path}"
@@ -24,7 +25,7 @@ class _Entry:
     # The route itself, where only its own `matches` can tell: a Host, or a subclass with a will.
     oracle: Any
     methods: frozenset[str] | None
-    # For a mount or a host, what is inside it if that can be read, and whether CORS wraps it.
+    # For a mount or a host, what is inside it if that can be read.
     is_mount: bool
     inner: RouteTable | None
     has_cors: bool
@@ -52,7 +53,8 @@ class StarletteTable:
         template = getattr(route, "path", None) or _ANY_PATH
         is_stock = type(original).matches.__module__ in ("starlette.routing", "fastapi.routing")
         regex, oracle = (route.path_regex, None) if is_stock else (None, route)
-        entry = _Entry(regex, oracle, methods or None, False, None, False, view)
+        own_cors = has_cors(getattr(original, "app", None))
+        entry = _Entry(regex, oracle, methods or None, False, None, own_cors, view)
         self._index.add(template if is_stock else _ANY_PATH, entry)
         self.routes.append(AppRoute(template, methods or None, view))
 
@@ -64,7 +66,13 @@ class StarletteTable:
         read_app: Callable[[Any], RouteTable | None],
     ) -> None:
         inner = read_app(route.app) or read_app(getattr(original, "_base_app", None))
-        view = reader.read(route.app)
+        marked = next((each for each in inwards(route.app) if marks_on(each)), None)
+        view = reader.read(route.app if marked is None else marked)
+        if marked is not None and inner is not None:
+            reader.note_mistake(
+                f"the mount at {getattr(route, 'path', '')!r} has routes of its own, so its mark "
+                "would do nothing; cover them with a rule such as match = '/admin/{path:path}'"
+            )
         is_host = isinstance(original, Host)
         prefix = "" if is_host else route.path
         regex, oracle = (None, route) if is_host else (route.path_regex, None)

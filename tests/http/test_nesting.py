@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from starlette.testclient import TestClient
 from werkzeug.test import Client
 
-from asgi_ratelimit import Caller, RateLimitMiddleware, WSGIRateLimitMiddleware
+from asgi_ratelimit import Caller, RateLimitMiddleware, WSGIRateLimitMiddleware, cost, limit
 from asgi_ratelimit.fastapi import limit_by
 from tests.support.asgi_calls import ok
 
@@ -63,3 +63,14 @@ def test_limit_by_charges_both_limiters(make, rates):
         app.add_middleware(RateLimitMiddleware, limiter=make(policy))
     answers = [figures(TestClient(app).get("/")) for _ in range(4)]
     assert answers == [(200, 2, 1), (200, 2, 0), (429, 2, 0), (429, 2, 0)]
+
+
+def test_an_inner_pass_adds_the_marks_that_the_outer_could_not_see(make):
+    limiter, app = make(ONE_AT_A_TIME), flask.Flask(__name__)
+    app.get("/")(cost(4)(limit("1/hour")(lambda: "ok")))
+    app.wsgi_app = WSGIRateLimitMiddleware(app.wsgi_app, limiter)
+    hidden = WsgiToAsgi(lambda environ, start_response: app(environ, start_response))
+    client = TestClient(RateLimitMiddleware(hidden, limiter))
+    assert figures(client.get("/")) == (200, 1, 0)
+    assert figures(client.get("/nowhere")) == (404, 10, 5)
+    assert figures(client.get("/")) == (429, 1, 0)

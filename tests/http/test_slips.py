@@ -1,6 +1,7 @@
 """Slips that are easy to make in code. Each is named, with its fix."""
 
 from pathlib import Path
+from unittest import mock
 
 import fastapi
 import flask
@@ -144,3 +145,10 @@ def test_waiting_on_a_store_that_no_other_script_shares(logged, store, warnings)
     limiter = Limiter("9/minute", store=store)
     assert limiter.acquire("default", "all") and limiter.acquire("default", "all")
     assert len(logged("for this process alone")) == warnings
+
+
+def test_mocks_are_no_slip(make):
+    observer, lookup = mock.MagicMock(), mock.Mock(spec=lambda api_key: None, return_value=None)
+    limiter = make("9/minute", on_decision=observer, lookup=lookup)
+    WSGIRateLimitMiddleware(mock.Mock(return_value=[]), limiter)({"HTTP_X_API_KEY": "k"}, print)
+    assert (observer.call_count, lookup.call_count) == (1, 1)

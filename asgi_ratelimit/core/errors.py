@@ -40,7 +40,7 @@ class RequestInFlight(Protocol):
     def change_costs(self, amounts: dict[str, int], *, add: bool) -> None: ...
 
 
-CURRENT_REQUEST: ContextVar[RequestInFlight] = ContextVar("asgi_ratelimit.request")
+CURRENT_REQUEST: ContextVar[RequestInFlight | None] = ContextVar("asgi_ratelimit.request")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

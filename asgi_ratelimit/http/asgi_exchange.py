@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from starlette.types import Message, Receive, Send
 
-from ..core.errors import RateLimitExceeded
+from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
 from ..runtime.io import ASYNCIO
 from .gate import Gate
 from .headers import cors_headers, lacking
@@ -35,9 +35,17 @@ class ASGIExchange(Tab):
                 await self.send_reply(cors_headers(theirs))
                 return
             message = {**message, "headers": self.response_headers(status, theirs)}
-        elif self.owes and kind == "http.response.body" and not message.get("more_body"):
-            # Before the client can see the end, or its next request might find no free slot.
-            await self.settle(ASYNCIO, costs=False)
+        elif kind == "http.response.body" and not message.get("more_body"):
+            if self.owes:  # before the client can see the end, and ask again for a slot
+                await self.settle(ASYNCIO, costs=False)
+            # The server now starts its keep-alive timer, in a copy of this context. Left in that,
+            # each request would outlive its response and keep the garbage collector busy.
+            token = CURRENT_REQUEST.set(None)
+            try:
+                await self.server_send(message)
+            finally:
+                CURRENT_REQUEST.reset(token)
+            return
         elif kind == "websocket.close":  # nothing may follow it, not even a refusal
             await self.server_send(message)
             self.server_send = _discard

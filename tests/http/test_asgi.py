@@ -1,4 +1,6 @@
 import asyncio
+import contextvars
+import weakref
 
 import pytest
 from fastapi import BackgroundTasks, FastAPI, WebSocket
@@ -9,7 +11,7 @@ from starlette.testclient import TestClient, WebSocketDenialResponse
 from starlette.websockets import WebSocketDisconnect
 
 from asgi_ratelimit import Caller, RateLimitMiddleware, add_cost, cost, set_cost
-from tests.support.asgi_calls import Call, ok
+from tests.support.asgi_calls import Call, ok, scope_for
 from tests.support.sites import PEER
 from tests.support.stores import only_on
 
@@ -269,3 +271,18 @@ async def test_a_refusal_after_the_app_closed_its_socket_sends_nothing_more(make
     call = Call(RateLimitMiddleware(app, limiter), type="websocket")
     await call
     assert [message["type"] for message in call.messages] == ["websocket.accept", "websocket.close"]
+
+
+async def test_a_servers_keep_alive_timer_does_not_keep_the_request_alive(make):
+    timers, scopes = [], []
+
+    def identify(request):
+        scopes.append(weakref.ref(request.raw["marker"]))
+
+    async def send(message):
+        if message["type"] == "http.response.body":
+            timers.append(contextvars.copy_context())
+
+    app = RateLimitMiddleware(ok, make("9/hour", identify=identify))
+    await app(scope_for(marker=asyncio.Event()), None, send)
+    assert (len(timers), scopes[0]()) == (1, None)

@@ -40,9 +40,13 @@ class Folder:
         self._inode = 0
         self._check_at = 0.0
 
-    def try_turn(self) -> lmdb.Environment | None:
-        """Take the turn if nobody has it. The caller must then `end_turn`."""
-        if not self._thread_lock.acquire(False):
+    def try_turn(self, seconds: float = 0) -> lmdb.Environment | None:
+        """Take the turn if nobody has it. The caller must then `end_turn`.
+
+        A thread that only polled could starve, since a busy one lets go of the GIL only within
+        its turns. So it may wait `seconds` for the other threads of this process.
+        """
+        if not self._thread_lock.acquire(True, seconds):
             return None
         try:
             if self._turn_file < 0:

@@ -142,7 +142,7 @@ class FileStore:
         seen, unchanged = self._folder.turns_taken(), 0
         for _ in range(polls * _BUSY_PATIENCE + 1):
             for _ in range(_QUICK_TRIES if unchanged < 2 else 1):
-                if (env := self._folder.try_turn()) is not None:
+                if (env := self._folder.try_turn(_POLL_SECONDS if io.blocking else 0)) is not None:
                     return env
                 os.sched_yield()
             turns = self._folder.turns_taken()

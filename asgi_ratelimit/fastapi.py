@@ -58,7 +58,7 @@ def limit_by(
                 raise RateLimitExceeded(reply.decision)
 
     setattr(charge_caller, DEFERS, True)
-    registry.in_use = True
+    registry.made += 1
     return params.Depends(charge_caller)
 
 

@@ -73,13 +73,12 @@ def costs_that_never_fit(where: str, treatment: Treatment, policy: Policy) -> It
         for limit in named.variants()
     ]
     for payer, limits in payers:
-        for limit, amount, _, _ in Bill(None, limits, costs).lines:
-            if 0 < limit.capacity < amount:  # a limit of 0 refuses on purpose
-                yield (
-                    f"{where}: a cost of {spell_costs({limit.unit: amount})} can never fit "
-                    f"{payer} ({limit.rate}), which holds at most {limit.capacity:,}; lower the "
-                    "cost or raise the limit"
-                )
+        for limit, amount in Bill(None, limits, costs).never_fitting():
+            yield (
+                f"{where}: a cost of {spell_costs({limit.unit: amount})} can never fit "
+                f"{payer} ({limit.rate}), which holds at most {limit.capacity:,}; lower the "
+                "cost or raise the limit"
+            )
 
 
 def unmetered_plans(where: str, treatment: Treatment, policy: Policy) -> Iterator[str]:

@@ -11,8 +11,7 @@ from ..identity.hooks import is_async
 from ..identity.request import WSGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
-from ..routing.flask_table import is_flask
-from ..routing.placement import inwards
+from ..routing.placement import inwards, is_flask
 from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import BLOCKING, run_blocking

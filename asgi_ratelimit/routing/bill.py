@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..core.limit import PER_CALLER
+from ..core.limit import PER_CALLER, Limit
 from ..core.units import BUILT_IN_UNITS, COST, REQUESTS
 from ..policy.model import Limits
 
@@ -28,6 +28,10 @@ class Bill:
         # With one limit, and that not a shadow, the headers have none to choose between.
         is_sole = len(self.lines) == 1 and not self.lines[0][0].shadow
         self.sole_limit = self.lines[0][0] if is_sole else None
+
+    def never_fitting(self) -> list[tuple[Limit, int]]:
+        """The amounts above their limit's capacity. A limit of 0 refuses on purpose."""
+        return [(limit, n) for limit, n, _, _ in self.lines if 0 < limit.capacity < n]
 
 
 NO_BILL = Bill(None, (), {COST: 0})

@@ -7,8 +7,8 @@ from operator import is_not
 from typing import Any
 
 from .endpoints import ViewReader
-from .flask_table import DispatcherTable, FlaskTable, is_flask
-from .placement import inwards
+from .flask_table import DispatcherTable, FlaskTable
+from .placement import inwards, is_flask
 from .table import RouteTable
 
 

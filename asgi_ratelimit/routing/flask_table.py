@@ -8,10 +8,6 @@ from .endpoints import ViewReader
 from .table import AppRoute, Found, RouteTable, from_angle_brackets
 
 
-def is_flask(app: object) -> bool:
-    return hasattr(app, "url_map") and isinstance(getattr(app, "view_functions", None), dict)
-
-
 class FlaskTable:
     def __init__(self, app: Any, reader: ViewReader) -> None:
         self._app = app

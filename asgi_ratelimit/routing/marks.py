@@ -9,6 +9,7 @@ from weakref import WeakSet
 from ..core.errors import ConfigError
 from ..core.units import COST, checked_amount
 from ..identity.request import Request
+from .placement import is_flask
 
 Marked = TypeVar("Marked", bound=Callable[..., Any])
 Amount: TypeAlias = int | Callable[[Request], Any]
@@ -33,9 +34,8 @@ class Marks:
 
 class _Registry:
     def __init__(self) -> None:
-        # Until some mark is made, no request needs its endpoint found.
-        self.in_use = False
-        # Counts the marks made. A new one hints that a route has been added.
+        # Until some mark is made, no request needs its endpoint found. Each new one hints that a
+        # route has been added.
         self.made = 0
         self.marked: WeakSet[Any] = WeakSet()
 
@@ -48,13 +48,10 @@ class Marker:
 
     def __init__(self, marks: Marks) -> None:
         self._marks = marks
-        registry.in_use = True
         registry.made += 1
 
     def __call__(self, endpoint: Marked) -> Marked:
-        is_app = isinstance(getattr(endpoint, "routes", None), list) or isinstance(
-            getattr(endpoint, "view_functions", None), dict
-        )
+        is_app = is_flask(endpoint) or isinstance(getattr(endpoint, "routes", None), list)
         if is_app or not callable(endpoint):
             raise ConfigError(
                 f"a mark goes on an endpoint, not on a {type(endpoint).__name__}; to cover many "

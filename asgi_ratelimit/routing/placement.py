@@ -45,6 +45,10 @@ def layers(app: Any) -> list[Layer]:
     return found
 
 
+def is_flask(app: object) -> bool:
+    return hasattr(app, "url_map") and isinstance(getattr(app, "view_functions", None), dict)
+
+
 def has_cors(app: Any) -> bool:
     return any(layer.is_a("CORSMiddleware") for layer in layers(app))
 

@@ -68,7 +68,7 @@ class Router:
         self, request: Request, policy: Policy, found: Found | None = None
     ) -> tuple[Treatment, Mapping[str, str]]:
         """The treatment and the path parameters. Django passes the endpoint that it has `found`."""
-        if found is None and registry.in_use:
+        if found is None and registry.made:
             found = self._find(request, policy)
         treatments = self._treatments
         if treatments.policy is not policy:

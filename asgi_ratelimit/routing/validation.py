@@ -86,22 +86,18 @@ def rule_problems(app_map: AppMap, policy: Policy) -> list[str]:
 
 def unaffordable_routes(app_map: AppMap, policy: Policy) -> list[str]:
     """A cost above one plan's capacity may be meant. One above them all shuts the route."""
-    plans = [*policy.plans.values(), *(override.limits for override in policy.overrides.values())]
+    plans = [*policy.plans.values(), *{override.limits for override in policy.overrides.values()}]
     warnings = {}
     for each in served(app_map, policy) if app_map.has_marks or policy.rules.patterns else ():
         treatment = each.treatment
         payers = [policy.plans[treatment.plan]] if treatment.plan else plans
         bills = (Bill(None, limits, treatment.fixed_costs or {}) for limits in payers)
-        if payers and not treatment.exempt and all(map(_never_fits, bills)):
+        if payers and not treatment.exempt and all(map(Bill.never_fitting, bills)):
             warnings[each.template] = (
                 f"{each.method} {each.template}: its cost can never fit any plan, so it always "
                 "answers 429; lower the cost, or raise a plan's burst"
             )
     return list(warnings.values())
-
-
-def _never_fits(bill: Bill) -> bool:
-    return any(0 < limit.capacity < amount for limit, amount, _, _ in bill.lines)
 
 
 def _undeclared_unit(name: str, each: Served, policy: Policy) -> str | None:
@@ -114,7 +110,7 @@ def _undeclared_unit(name: str, each: Served, policy: Policy) -> str | None:
 
 def warn_of_setup(app: Any, app_map: AppMap, log: Log) -> None:
     warnings = placement_warnings(app)
-    if app_map.table is None and registry.in_use:
+    if app_map.table is None and registry.made:
         warnings.append(
             "no Starlette, FastAPI or Flask router was found inside the middleware, so any @cost, "
             "@limit and @exempt in this app are ignored; use route rules, or for Django "

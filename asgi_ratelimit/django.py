@@ -21,7 +21,7 @@ from .routing.discovery import AppMap
 from .routing.django_table import DjangoTable
 from .routing.endpoints import ViewReader
 from .routing.router import report_bad_marks
-from .routing.table import Found
+from .routing.table import RouteMatch
 from .runtime.extras import needs_extra
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 from .runtime.log import Log
@@ -47,7 +47,7 @@ class _DjangoRequest(WSGIRequest):
     after, and a test's transaction seen.
     """
 
-    _hosts_lookup = True
+    hosts_lookup = True
 
     def __init__(self, request: HttpRequest, rules: IdentityRules, log: Log, io: IO) -> None:
         super().__init__(request.META, rules, log)
@@ -60,7 +60,7 @@ class _DjangoRequest(WSGIRequest):
     def user(self) -> str | None:
         return user_id(getattr(self._request, "user", None)) or super().user
 
-    def _call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
+    def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         if not self._on_a_loop or is_async(hook):
             return hook(*arguments)
         return _off_the_loop(hook, *arguments)
@@ -68,7 +68,7 @@ class _DjangoRequest(WSGIRequest):
     async def load_user(self) -> None:
         """`request.user` is lazy, and may not touch the database from the event loop."""
         user = getattr(self._request, "user", None)
-        if type(user) is SimpleLazyObject and (self._header(b"cookie") or self._presented_key()):
+        if type(user) is SimpleLazyObject and (self.header(b"cookie") or self.presented_key()):
             await asgiref.sync.sync_to_async(user_id)(user)
 
 
@@ -147,11 +147,11 @@ class RateLimitMiddleware:
     async def _process_view(
         self, request: HttpRequest, view: Any, args: Any, kwargs: dict[str, Any]
     ) -> HttpResponse | None:
-        endpoint = self._routes().view(view).on(str(request.method))
-        tab = await self._admit(request, (endpoint, {k: str(v) for k, v in kwargs.items()}))
+        found = self._routes().match(request.resolver_match, str(request.method))
+        tab = await self._admit(request, found)
         return HttpResponse(status=tab.reply.status) if tab and tab.reply else None
 
-    async def _admit(self, request: HttpRequest, found: Found | None) -> Tab | None:
+    async def _admit(self, request: HttpRequest, found: RouteMatch | None) -> Tab | None:
         tab: Tab | None = vars(request).pop("_ratelimit_undecided", None)
         if tab is not None:
             self._routes()

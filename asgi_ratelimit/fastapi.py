@@ -49,10 +49,10 @@ def limit_by(
                 "to_caller", await settled(ASYNCIO, "to_caller", to_caller(ratelimit_subject))
             )
         except Exception as error:
-            tab.request._log.failure("limit_by's to_caller", error, tab.request.api_key)
+            tab.request.log.failure("limit_by's to_caller", error, tab.request.api_key)
             caller = None
         for tab, charge in deferred:
-            await charge(ASYNCIO, tab, caller or tab.request._client_address().caller)
+            await charge(ASYNCIO, tab, caller or tab.request.client_address().caller)
             reply, tab.reply = tab.reply, None
             if reply is not None:
                 raise RateLimitExceeded(reply.decision)

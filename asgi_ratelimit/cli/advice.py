@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from ..core.limit import CONCURRENT, Limit, spell_period
 from ..core.units import DAY, HOUR
 from ..policy.model import Limits, Policy
-from ..routing.bill import Bill
-from ..routing.treatment import Treatment, treat
+from ..routing.route_policy import RoutePolicy, route_policy_for
 from .wording import spell_costs
 
 _LOGIN = re.compile(
@@ -24,12 +23,12 @@ def policy_warnings(policy: Policy) -> list[str]:
         x for name, named in policy.limits.items() if is_login(name) for x in named.variants()
     ]
     for pattern, rule in policy.rules.patterns:
-        treatment = treat(policy, rule, None)
+        route_policy = route_policy_for(policy, rule, None)
         where = f"{rule.place} ({pattern.text})"
-        warnings += costs_that_never_fit(where, treatment, policy)
-        warnings += unmetered_plans(where, treatment, policy)
+        warnings += costs_that_never_fit(where, route_policy, policy)
+        warnings += unmetered_plans(where, route_policy, policy)
         if is_login(pattern.template):
-            logins += guards_of(treatment, policy)
+            logins += guards_of(route_policy, policy)
     return [*warnings, *bursting_logins(logins), *_forgetful_quotas(policy)]
 
 
@@ -43,10 +42,10 @@ def is_login(text: str) -> bool:
     return bool(_LOGIN.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))
 
 
-def guards_of(treatment: Treatment, policy: Policy) -> list[Limit]:
+def guards_of(route_policy: RoutePolicy, policy: Policy) -> list[Limit]:
     """The limits that were put on this route in particular."""
-    own_plan = policy.plans[treatment.plan] if treatment.plan else ()
-    return [*own_plan, *(limit for named in treatment.limits for limit in named.variants())]
+    own_plan = policy.plans[route_policy.plan] if route_policy.plan else ()
+    return [*own_plan, *(limit for named in route_policy.limits for limit in named.variants())]
 
 
 def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
@@ -59,21 +58,20 @@ def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
             )
 
 
-def costs_that_never_fit(where: str, treatment: Treatment, policy: Policy) -> Iterator[str]:
-    if treatment.exempt:
+def costs_that_never_fit(where: str, route_policy: RoutePolicy, policy: Policy) -> Iterator[str]:
+    if route_policy.exempt:
         return
-    costs = {unit: n for unit, n in treatment.costs.items() if isinstance(n, int)}
-    if treatment.plan:
-        payers = [(f"the plan {treatment.plan!r}", policy.plans[treatment.plan])]
+    if route_policy.plan:
+        payers = [(f"the plan {route_policy.plan!r}", policy.plans[route_policy.plan])]
     else:
         payers = list(_plans_and_overrides(policy))
     payers += [
         (f"the limit {limit.name!r}", (limit,))
-        for named in treatment.limits
+        for named in route_policy.limits
         for limit in named.variants()
     ]
     for payer, limits in payers:
-        for limit, amount in Bill(None, limits, costs).never_fitting():
+        for limit, amount in route_policy.never_fitting(limits):
             yield (
                 f"{where}: a cost of {spell_costs({limit.unit: amount})} can never fit "
                 f"{payer} ({limit.rate}), which holds at most {limit.capacity:,}; lower the "
@@ -81,16 +79,16 @@ def costs_that_never_fit(where: str, treatment: Treatment, policy: Policy) -> It
             )
 
 
-def unmetered_plans(where: str, treatment: Treatment, policy: Policy) -> Iterator[str]:
+def unmetered_plans(where: str, route_policy: RoutePolicy, policy: Policy) -> Iterator[str]:
     """Plans that limit their callers, but not in a unit that this route spends."""
-    for unit in sorted(policy.custom_units & set(treatment.costs)):
+    for unit in sorted(policy.custom_units & set(route_policy.costs)):
         plans = [
             repr(plan)
-            for plan in ([treatment.plan] if treatment.plan else policy.plans)
+            for plan in ([route_policy.plan] if route_policy.plan else policy.plans)
             if policy.plans[plan]
-            and all(x.unit != unit for x in policy.plans[plan] + treatment.route_limits(plan))
+            and all(x.unit != unit for x in policy.plans[plan] + route_policy.route_limits(plan))
         ]
-        if plans and not treatment.exempt:
+        if plans and not route_policy.exempt:
             yield (
                 f"{where}: it spends {unit}, which {some_of(plans)} may do without limit; give "
                 f"each plan a limit with unit = {unit!r}"

@@ -16,7 +16,7 @@ from ..identity.callers import is_allow_listed
 from ..policy.limits import HEADER_NAME
 from ..policy.model import Policy
 from ..routing.bill import NO_BILL
-from ..routing.treatment import treat
+from ..routing.route_policy import route_policy_for
 from ..runtime.log import Log
 from .advice import switch_warnings
 from .arguments import (
@@ -33,7 +33,7 @@ from .arguments import (
 )
 from .failures import Misuse
 from .output import Remarks, conclude, print_facts, print_table, say
-from .provenance import treatment_facts
+from .provenance import route_facts
 from .rehearsal import NO_MARKS, Rehearsal, origin_form
 from .user_app import import_app
 from .wording import limit_facts, spell_costs, spell_limit
@@ -84,7 +84,7 @@ def explain(
 
     request, entries = tab.request, rehearsal.store.entries
     remarks = Remarks(warnings=switch_warnings(policy) + rehearsal.warnings)
-    if request.api_key and not request._known_key:
+    if request.api_key and not request.known_key:
         remarks.notes.append(_UNKNOWN_KEY)
     if app is None:
         remarks.notes.append(NO_MARKS)
@@ -127,7 +127,7 @@ def _route_facts(rehearsal: Rehearsal, tab: Tab, caller: Caller) -> dict[str, An
     request, policy = tab.request, tab.policy
     rule, _ = policy.rules.find(request.method, request.path) or (None, None)
     endpoint, _ = rehearsal.endpoint_of(request) or (None, None)
-    facts = treatment_facts(treat(policy, rule, endpoint), rule, endpoint, policy)
+    facts = route_facts(route_policy_for(policy, rule, endpoint), rule, endpoint, policy)
     if tab.bill is not NO_BILL:  # with what any @cost function returned
         facts["cost"] = {unit: tab.bill.amounts[unit] for unit in facts["cost"]}
     plan = facts["plan"] or policy.plan_of(caller)

@@ -6,27 +6,27 @@ from ..core.units import COST
 from ..policy.model import Policy
 from ..policy.routes import Rule
 from ..routing.endpoints import Endpoint
-from ..routing.treatment import Treatment
+from ..routing.route_policy import RoutePolicy
 from .wording import limit_facts
 
 
-def treatment_facts(
-    treatment: Treatment, rule: Rule | None, endpoint: Endpoint | None, policy: Policy
+def route_facts(
+    route_policy: RoutePolicy, rule: Rule | None, endpoint: Endpoint | None, policy: Policy
 ) -> dict[str, Any]:
-    if treatment.exempt:
+    if route_policy.exempt:
         source = rule.place if rule and rule.exempt else "@exempt"
         return {"exempt": True, "cost": {}, "cost_from": [source], "plan": None, "limits": []}
     marked = endpoint.marks.costs if endpoint else {}
     sources = [
         rule.place if rule and unit in rule.cost else "@cost" if unit in marked else "@exempt"
-        for unit in treatment.costs
+        for unit in route_policy.costs
     ]
-    costs = {COST: 1, **treatment.costs}
+    costs = {COST: 1, **route_policy.costs}
     return {
         "exempt": False,
         "cost": {unit: n if isinstance(n, int) else None for unit, n in costs.items()},
         "cost_from": list(dict.fromkeys(sources)) or ["default"],
-        "plan": treatment.plan,
+        "plan": route_policy.plan,
         "limits": [
             limit_facts(limit)
             | {
@@ -34,7 +34,7 @@ def treatment_facts(
                 "inline": limit.name not in policy.limits,
                 "from": rule.place if rule and limit.name in rule.limits else "@limit",
             }
-            for named in treatment.limits
+            for named in route_policy.limits
             for plan in (None, *named.by_plan)
             for limit in named.on_plan(plan)
         ],

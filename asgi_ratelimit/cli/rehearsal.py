@@ -20,12 +20,12 @@ from ..http.gate import Gate
 from ..http.tab import Tab
 from ..identity.callers import caller_of
 from ..identity.hooks import Hooks
-from ..identity.request import ASGIRequest, Request
+from ..identity.request import ASGIRequest, RequestView
 from ..policy.model import Policy
 from ..policy.store_url import parse_store_url
 from ..routing.django_table import DjangoTable
 from ..routing.placement import has_cors
-from ..routing.table import Found
+from ..routing.table import RouteMatch
 from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Work
 from ..runtime.log import logger
@@ -134,21 +134,21 @@ class Rehearsal:
     async def identify(self, tab: Tab) -> Caller:
         return await self._engine.identify(ASYNCIO, tab.request, self.policy, self._session)
 
-    def endpoint_of(self, request: Request) -> Found | None:
+    def endpoint_of(self, request: RequestView) -> RouteMatch | None:
         if self._django:
             return self._django_view(request)
         table = self.gate.router.app_map.table
         return table.find(request, request.path) if table else None
 
-    def _as_briefed(self, request: Request) -> Caller | None:
+    def _as_briefed(self, request: Any) -> Caller | None:
         """What the app's hooks would have answered, as told, since a policy file has none."""
         caller_id, plan = self._briefing
         if caller_id is None and plan is None:
             return None
         caller = caller_of(request, self.policy)
-        if request._known_key is None and (key := request._presented_key()):
-            request._known_key = sha256(key).digest()
-            caller = KeyCaller(short_digest(request._known_key))
+        if request.known_key is None and (key := request.presented_key()):
+            request.known_key = sha256(key).digest()
+            caller = KeyCaller(short_digest(request.known_key))
         return type(caller)(caller.id, plan) if caller_id is None else Caller(caller_id, plan)
 
     def _attach(self, app: Any) -> None:
@@ -161,15 +161,14 @@ class Rehearsal:
         if isinstance(app_map.table, DjangoTable):
             self._django = app_map.table
 
-    def _django_view(self, request: Request) -> Found | None:
+    def _django_view(self, request: RequestView) -> RouteMatch | None:
         assert self._django is not None
         urls = import_module("django.urls")
         try:
             match = urls.resolve(request.path)
         except urls.Resolver404:
             return None
-        parameters = {name: str(value) for name, value in match.kwargs.items()}
-        return self._django.view(match.func).on(request.method), parameters
+        return self._django.match(match, request.method)
 
 
 class _Listener(logging.Handler):

@@ -22,7 +22,7 @@ from .advice import (
 from .arguments import AppFolder, AsJson, IsFactory, Strict
 from .failures import Failure
 from .output import Cell, Remarks, conclude, print_table, say
-from .provenance import treatment_facts
+from .provenance import route_facts
 from .user_app import django_order_warnings, engines_in, import_app, read_routes
 from .wording import counted, spell_costs, spell_limit
 
@@ -62,10 +62,10 @@ def routes(
         methods = listed.setdefault(repr(facts), {"methods": [], **facts})["methods"]
         methods.append(each.method)
         where = f"{methods[0]} {each.template}"
-        remarks.warnings += costs_that_never_fit(where, each.treatment, policy)
-        remarks.warnings += unmetered_plans(where, each.treatment, policy)
+        remarks.warnings += costs_that_never_fit(where, each.route_policy, policy)
+        remarks.warnings += unmetered_plans(where, each.route_policy, policy)
         if is_login(each.template):
-            remarks.warnings += bursting_logins(guards_of(each.treatment, policy))
+            remarks.warnings += bursting_logins(guards_of(each.route_policy, policy))
     answer = {"app": name, "policy": policy.source, "routes": list(listed.values())}
     conclude(answer, _show, remarks, as_json=as_json, strict=strict)
 
@@ -75,8 +75,8 @@ def _facts(each: Served, policy: Policy) -> dict[str, Any]:
         "path": each.template,
         "endpoint": each.endpoint.label,
         "rule": each.rule and each.rule.place,
-        "limit_by": each.treatment.deferred,
-        **treatment_facts(each.treatment, each.rule, each.endpoint, policy),
+        "limit_by": each.route_policy.deferred,
+        **route_facts(each.route_policy, each.rule, each.endpoint, policy),
     }
 
 

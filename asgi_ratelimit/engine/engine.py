@@ -10,13 +10,13 @@ from ..core.caller import Caller
 from ..core.decision import Decision
 from ..identity.callers import caller_of
 from ..identity.hooks import Hooks, checked_caller, settled
-from ..identity.request import Request
+from ..identity.request import RequestView
 from ..policy.model import Policy
-from ..runtime.chore import Chore
 from ..runtime.clock import Clock
 from ..runtime.forks import follow_forks
 from ..runtime.io import ASYNCIO, IO, run_on_a_loop
 from ..runtime.log import Log
+from ..runtime.periodic import PeriodicTask
 from ..stores.opening import StoreOpener
 from .reloading import POLL_SECONDS, Follower
 from .session import Session
@@ -49,7 +49,7 @@ class Engine:
 
     def _reset_threads(self) -> None:
         self._starting = threading.Lock()
-        self._reloading = Chore("reload", POLL_SECONDS, self._reload, self.log)
+        self._reloading = PeriodicTask("reload", POLL_SECONDS, self._reload, self.log)
 
     def after_fork(self) -> None:
         if self._opened is not None:
@@ -81,23 +81,25 @@ class Engine:
     def _objections(self, policy: Policy) -> list[str]:
         return [problem for each in list(self.dependants) for problem in each.objections_to(policy)]
 
-    async def identify(self, io: IO, request: Request, policy: Policy, session: Session) -> Caller:
+    async def identify(
+        self, io: IO, request: RequestView, policy: Policy, session: Session
+    ) -> Caller:
         """Who is calling, with the hooks asked in their turn."""
         if self.hooks.identify is not None:
             try:
-                answer = request._call_hook(self.hooks.identify, request)
+                answer = request.call_hook(self.hooks.identify, request)
                 caller = checked_caller("identify", await settled(io, "identify", answer))
             except Exception as error:
                 self.log.failure("identify", error, request.api_key)
-                return request._client_address().caller
+                return request.client_address().caller
             if caller is not None:
                 return caller
-        if session.lookups is not None and (key := request._presented_key()):
+        if session.lookups is not None and (key := request.presented_key()):
             digest = sha256(key).digest()
             if digest not in policy.api_keys:
                 caller = await session.lookups.caller(io, digest, request, policy)
                 if caller is not None:
-                    request._known_key = digest
+                    request.known_key = digest
                     return caller
         return caller_of(request, policy)
 
@@ -114,7 +116,7 @@ class Engine:
         )
         return policy.default_plan
 
-    async def observe(self, io: IO, request: Request | None, decision: Decision) -> None:
+    async def observe(self, io: IO, request: RequestView | None, decision: Decision) -> None:
         for observer in self.hooks.on_decision:
             try:
                 result = observer(request, decision)
@@ -128,7 +130,7 @@ class Engine:
                 else:
                     await finishing
 
-    async def _finish_observing(self, result: object, request: Request | None) -> None:
+    async def _finish_observing(self, result: object, request: RequestView | None) -> None:
         try:
             await settled(ASYNCIO, "on_decision", result)
         except Exception as error:

@@ -14,7 +14,7 @@ from ..core.caller import Caller
 from ..core.step import CHARGE, REFUSED, Entry, Op, undoing
 from ..core.units import SECOND
 from ..identity.hooks import Lookup, checked_caller, is_async, settled
-from ..identity.request import Request
+from ..identity.request import RequestView
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, run_blocking, spawn
@@ -50,7 +50,7 @@ class Lookups:
         self._threads = ThreadPoolExecutor(_THREADS, "ratelimit-lookup")
 
     async def caller(
-        self, io: IO, digest: bytes, request: Request, policy: Policy
+        self, io: IO, digest: bytes, request: RequestView, policy: Policy
     ) -> Caller | None:
         cached = self._hits.get(digest) or self._misses.get(digest)
         if cached is not None and self._clock.now() < cached[1]:
@@ -72,9 +72,9 @@ class Lookups:
             self._misses.clear()
 
     async def _take_off(
-        self, io: IO, digest: bytes, request: Request, policy: Policy
+        self, io: IO, digest: bytes, request: RequestView, policy: Policy
     ) -> _Flight | None:
-        address = policy.who(request._client_address().caller)
+        address = policy.who(request.client_address().caller)
         timeout = policy.identity.lookup_timeout / SECOND
         # Charged first and refunded later, or made-up keys sent in parallel would all get through.
         refund = [] if digest in self._hits else await self._ration(io, address, policy, timeout)
@@ -93,7 +93,7 @@ class Lookups:
         loop = None if io.blocking else asyncio.get_running_loop()
         if loop and self._is_async:
             spawn(fly(io, loop))
-        elif request._hosts_lookup:
+        elif request.hosts_lookup:
             await fly(io, loop)
         else:
             self._threads.submit(copy_context().run, run_blocking, fly(BLOCKING, loop))
@@ -124,7 +124,7 @@ class Lookups:
     async def _fly(
         self,
         digest: bytes,
-        request: Request,
+        request: RequestView,
         flight: _Flight,
         refund: list[Entry],
         policy: Policy,
@@ -150,9 +150,9 @@ class Lookups:
             flight.landed.set_result(None)
 
     async def _call(
-        self, io: IO, loop: asyncio.AbstractEventLoop | None, request: Request, policy: Policy
+        self, io: IO, loop: asyncio.AbstractEventLoop | None, request: RequestView, policy: Policy
     ) -> Any:
-        result = request._call_hook(self._lookup, request.api_key)
+        result = request.call_hook(self._lookup, request.api_key)
         if loop is None or not hasattr(result, "__await__"):
             return await settled(io, "lookup", result)
         # A late answer is still worth caching, but one that never comes must not hold the key.

@@ -7,10 +7,10 @@ from weakref import WeakSet
 
 from ..core.step import CHARGE, Entry, Op, Outcome
 from ..identity.hooks import Lookup
-from ..runtime.chore import Chore
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
+from ..runtime.periodic import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
 from .leases import Leases
@@ -30,7 +30,9 @@ class Session:
         self.lookups = None if lookup is None else Lookups(lookup, self.local, clock, log)
         self._leases = Leases(self.store)
         self.turns = Turns(self.store, self._leases, clock)
-        self._housekeeping = Chore("housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log)
+        self._housekeeping = PeriodicTask(
+            "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
+        )
         log.once("reach", logging.INFO, "the store is %s", self.store.reach())
 
     def resume(self) -> None:

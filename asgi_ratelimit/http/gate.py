@@ -17,7 +17,7 @@ from ..identity.callers import caller_of, is_allow_listed
 from ..identity.hooks import settled
 from ..routing.bill import NO_BILL, Bill
 from ..routing.router import Router
-from ..routing.table import Found
+from ..routing.table import RouteMatch
 from ..runtime.io import IO, Work
 from .headers import USUAL_STYLE, admission_headers, figures
 from .replies import misconfigured, refusal
@@ -34,7 +34,7 @@ class Gate:
         self._is_observed = bool(engine.hooks.on_decision)
         engine.dependants.add(self.router)
 
-    def admit(self, io: IO, tab: Tab, found: Found | None = None) -> Work[None] | None:
+    def admit(self, io: IO, tab: Tab, found: RouteMatch | None = None) -> Work[None] | None:
         """Fill in the tab, or return the work that will. A `reply` on it is then the response.
 
         Most requests on an embedded store need no waiting, and are spared the coroutines.
@@ -42,27 +42,27 @@ class Gate:
         request, policy = tab.request, tab.policy
         if not policy.enabled or self.engine.suspended:
             return None
-        treatment, tab.parameters = self.router.route(request, policy, found)
-        tab.treatment = treatment
-        if request._method == "OPTIONS" and self._is_free_preflight(tab):
+        route_policy, tab.parameters = self.router.route(request, policy, found)
+        tab.route_policy = route_policy
+        if request.method == "OPTIONS" and self._is_free_preflight(tab):
             return None
-        if treatment.problems:
+        if route_policy.problems:
             tab.reply = misconfigured()
             return None
-        if treatment.exempt or (policy.identity.allow is not None and is_allow_listed(request)):
+        if route_policy.exempt or (policy.identity.allow is not None and is_allow_listed(request)):
             return None
         if tab.outer is not None and (earlier := tab.earlier_passes()):
             return self._charge_the_rest(io, tab, earlier)
-        if treatment.deferred:
+        if route_policy.deferred:
             return self._defer(io, tab)
-        if self._asks_hooks or treatment.fixed_costs is None:
+        if self._asks_hooks or route_policy.fixed_costs is None:
             return self.ask_and_charge(io, tab)
-        return self._charge(io, tab, caller_of(request, policy), treatment.fixed_costs)
+        return self._charge(io, tab, caller_of(request, policy), route_policy.fixed_costs)
 
     async def ask_and_charge(self, io: IO, tab: Tab, caller: Caller | None = None) -> None:
         """Ask the hooks whatever is not yet known, and make the request's one store step."""
         caller = caller or await self.engine.identify(io, tab.request, tab.policy, tab.session)
-        costs = tab.treatment.fixed_costs
+        costs = tab.route_policy.fixed_costs
         if costs is None:
             costs = await self._costs(io, tab)
         if rest := self._charge(io, tab, caller, costs):
@@ -79,7 +79,7 @@ class Gate:
         if on_refused is None or tab.reply is None or tab.reply.status != 429:
             return None
         try:
-            answer = tab.request._call_hook(on_refused, tab.request, tab.reply.decision)
+            answer = tab.request.call_hook(on_refused, tab.request, tab.reply.decision)
             response = await settled(io, "on_refused", answer)
             if response is None or is_response(response):
                 return response
@@ -97,10 +97,10 @@ class Gate:
         policy = tab.policy
         tab.caller = caller
         who = caller._who or policy.who(caller)
-        bill = tab.treatment.bills.get(caller.plan)
+        bill = tab.route_policy.bills.get(caller.plan)
         if bill is None or who in policy.overrides:
-            plan = tab.treatment.plan or self.engine.plan_of(caller, policy)
-            bill = tab.treatment.bill(policy, plan, who, costs)
+            plan = tab.route_policy.plan or self.engine.plan_of(caller, policy)
+            bill = tab.route_policy.bill(policy, plan, who, costs)
         tab.bill = bill
         entries = tab.entries = []
         for limit, amount, patience, caller_pays in bill.lines:
@@ -120,9 +120,9 @@ class Gate:
             return
         paid = {limit.budget for each in earlier for limit in each.bill.limits}
         limits = tuple(
-            x for x in tab.treatment.route_limits(first.bill.plan) if x.budget not in paid
+            x for x in tab.route_policy.route_limits(first.bill.plan) if x.budget not in paid
         )
-        unseen = tab.treatment.costs.keys() - first.treatment.costs.keys()
+        unseen = tab.route_policy.costs.keys() - first.route_policy.costs.keys()
         costs = await self._costs(io, tab) if limits or unseen else {}
         if unseen:
             first.change_own_costs({unit: costs[unit] for unit in unseen}, add=False)
@@ -179,7 +179,7 @@ class Gate:
         entries = tab.unknown_entries()
         outcome = await tab.session.local.step(io, Op.PEEK, entries)
         if outcome[0] == REFUSED:
-            address = tab.request._client_address().caller
+            address = tab.request.client_address().caller
             decision = make_decision(entries, outcome, None, address, None)
             self.refuse(tab, decision)
             await self._observe(io, tab, decision)
@@ -188,10 +188,10 @@ class Gate:
 
     async def _costs(self, io: IO, tab: Tab) -> dict[str, int]:
         costs = {}
-        for unit, amount in tab.treatment.costs.items():
+        for unit, amount in tab.route_policy.costs.items():
             if callable(amount):
                 try:
-                    answer = tab.request._call_hook(amount, tab.request)
+                    answer = tab.request.call_hook(amount, tab.request)
                     amount = checked_amount(await settled(io, "@cost", answer), unit)
                 except Exception as error:
                     self.report_failure("a @cost function, which then counts as 1,", error, tab)
@@ -200,7 +200,7 @@ class Gate:
         return costs
 
     def _is_free_preflight(self, tab: Tab) -> bool:
-        header = tab.request._header
+        header = tab.request.header
         if header(b"origin") is None or header(b"access-control-request-method") is None:
             return False
         return self.cors_inside or self.router.answers_preflight(tab.request, tab.policy)

@@ -7,7 +7,7 @@ from ..core.units import BUILT_IN_UNITS, COST
 from ..policy.model import Policy
 from ..policy.paths import PARAMETER
 from ..routing.discovery import AppMap
-from ..routing.treatment import Treatment
+from ..routing.route_policy import RoutePolicy
 from ..routing.validation import served
 
 _PROBLEM = {
@@ -35,17 +35,17 @@ def add_limits(plain: dict[str, Any], app_map: AppMap, policy: Policy) -> dict[s
         operation = schema.get("paths", {}).get(path, {}).get(each.method.lower())
         if operation is None or "x-ratelimit" in operation:
             continue
-        treatment = each.treatment
-        if treatment.exempt or not (treatment.limits or _has_plan(treatment, policy)):
+        route_policy = each.route_policy
+        if route_policy.exempt or not (route_policy.limits or _has_plan(route_policy, policy)):
             operation["x-ratelimit"] = {"exempt": True}
             continue
         costs = {
             unit: n if isinstance(n, int) else "variable"
-            for unit, n in {COST: 1, **treatment.costs}.items()
+            for unit, n in {COST: 1, **route_policy.costs}.items()
         }
         limits = [
             limit.rate + ("" if limit.unit in BUILT_IN_UNITS else f" {limit.unit}")
-            for limit in treatment.route_limits(treatment.plan)
+            for limit in route_policy.route_limits(route_policy.plan)
             if not limit.shadow
         ]
         operation["x-ratelimit"] = {**costs, "limits": limits}
@@ -57,10 +57,10 @@ def add_limits(plain: dict[str, Any], app_map: AppMap, policy: Policy) -> dict[s
     return schema
 
 
-def _has_plan(treatment: Treatment, policy: Policy) -> bool:
-    if treatment.fixed_costs == {COST: 0}:
+def _has_plan(route_policy: RoutePolicy, policy: Policy) -> bool:
+    if route_policy.fixed_costs == {COST: 0}:
         return False
-    return bool(policy.plans[treatment.plan] if treatment.plan else policy.plans)
+    return bool(policy.plans[route_policy.plan] if route_policy.plan else policy.plans)
 
 
 def _sentence(costs: dict[str, Any], limits: list[str]) -> str:

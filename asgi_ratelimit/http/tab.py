@@ -13,10 +13,10 @@ from ..core.units import COST
 from ..engine.direct import checked_units
 from ..engine.session import Session
 from ..identity.per import who_for_request
-from ..identity.request import Request
+from ..identity.request import RequestView
 from ..policy.model import Policy
 from ..routing.bill import NO_BILL
-from ..routing.treatment import Treatment
+from ..routing.route_policy import RoutePolicy
 from ..runtime.io import IO, Work, run_soon
 from .headers import Headers, merged
 from .raised import reached_framework
@@ -40,18 +40,27 @@ _UNDECLARED = (
 
 class Tab:
     __slots__ = (
-        *("request", "policy", "session", "treatment", "parameters", "caller", "bill", "entries"),
+        *(
+            "request",
+            "policy",
+            "session",
+            "route_policy",
+            "parameters",
+            "caller",
+            "bill",
+            "entries",
+        ),
         *("verdicts", "headers", "reply", "deferred", "outer", "status", "closed", "owes"),
         *("raised", "_settlement"),
     )
 
     # Set by the gate, if the request is limited.
-    treatment: Treatment
+    route_policy: RoutePolicy
     parameters: Mapping[str, str]
     caller: Caller
 
     def __init__(
-        self, request: Request, policy: Policy, session: Session, outer: "Tab | None" = None
+        self, request: RequestView, policy: Policy, session: Session, outer: "Tab | None" = None
     ) -> None:
         self.request = request
         self.policy = policy
@@ -81,14 +90,14 @@ class Tab:
         if self.reply is not None:
             ours = self.reply.headers
             if status < 300:
-                self.request._log.once(_AS_SUCCESS, logging.WARNING, _AS_SUCCESS, status)
+                self.request.log.once(_AS_SUCCESS, logging.WARNING, _AS_SUCCESS, status)
         if not ours:
             return list(theirs)
         if self.outer is not None and (
             self.reply or self._fewest_left() <= self.outer._fewest_left()
         ):
             self.outer.headers = None  # two limiters: the tighter one speaks
-        return merged(theirs, ours, status, self.request._header(b"origin") is not None)
+        return merged(theirs, ours, status, self.request.header(b"origin") is not None)
 
     def swallowed_refusal(self, status: int) -> RateLimitExceeded | None:
         """The refusal that the framework has turned into this response, if any."""
@@ -120,8 +129,8 @@ class Tab:
     def change_own_costs(self, amounts: dict[str, int], *, add: bool) -> None:
         for limit in self.bill.limits:
             if (unit := limit.unit) in amounts and unit not in self.bill.amounts:
-                topic = (_UNDECLARED, unit, self.treatment)
-                self.request._log.once(topic, logging.ERROR, _UNDECLARED, self.request, unit, unit)
+                topic = (_UNDECLARED, unit, self.route_policy)
+                self.request.log.once(topic, logging.ERROR, _UNDECLARED, self.request, unit, unit)
         with _settling:
             settlement = self._settlement = self._settlement or Settlement()
             (settlement.add if add else settlement.set)(amounts)
@@ -151,7 +160,7 @@ class Tab:
 
     def unknown_entries(self) -> list[Entry]:
         """What a request costs its address if it never gets as far as `limit_by`."""
-        who = self.policy.who(self.request._client_address().caller)
+        who = self.policy.who(self.request.client_address().caller)
         return [(limit, who, 1, 0) for limit in self.policy.identity.unknown_limit]
 
     def _outside_in(self) -> list["Tab"]:

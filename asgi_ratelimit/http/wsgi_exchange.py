@@ -33,7 +33,7 @@ class WSGIExchange(Tab):
         self._body, self._app_headers, self._kept = (), (), None
         if self.reply is not None:
             return self._send_reply()
-        environ: Any = self.request._raw
+        environ: Any = self.request.raw
         environ[TAB_KEY] = self
         token = CURRENT_REQUEST.set(self)
         try:
@@ -167,7 +167,7 @@ class WSGIExchange(Tab):
         return next(lengths, None) == str(sent)
 
     def _finish(self) -> None:
-        self.request._raw[TAB_KEY] = self.outer
+        self.request.raw[TAB_KEY] = self.outer
         self.closed = True
         if self.owes:
             run_blocking(self.settle(BLOCKING))

@@ -5,22 +5,22 @@ from hashlib import sha256
 
 from ..core.caller import Caller, KeyCaller, UserCaller, short_digest
 from ..policy.model import Policy
-from .request import Request
+from .request import RequestView
 
 # Building a caller takes longer than charging one.
 _MOST_CACHED = 16_384
 _user = lru_cache(maxsize=_MOST_CACHED)(UserCaller)
 
 
-def caller_of(request: Request, policy: Policy) -> Caller:
+def caller_of(request: RequestView, policy: Policy) -> Caller:
     """The first answer wins. A key that nobody knows buys nothing."""
-    if key := request._presented_key():
+    if key := request.presented_key():
         known = policy.keys_seen.get(key) or _by_digest(key, policy)
         if known is not None:
-            caller, request._known_key = known
+            caller, request.known_key = known
             return caller
     user = request.user
-    return request._client_address().caller if user is None else _user(user)
+    return request.client_address().caller if user is None else _user(user)
 
 
 def _by_digest(key: bytes, policy: Policy) -> tuple[Caller, bytes] | None:
@@ -36,6 +36,6 @@ def _verified(digest: bytes, plan: str) -> Caller:
     return KeyCaller(short_digest(digest), plan)
 
 
-def is_allow_listed(request: Request) -> bool:
-    number, allow = request._client_address().number, request._rules.allow
+def is_allow_listed(request: RequestView) -> bool:
+    number, allow = request.client_address().number, request.rules.allow
     return number is not None and allow is not None and allow.holds(number)

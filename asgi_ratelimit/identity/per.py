@@ -11,7 +11,7 @@ from ..core.address import parse_address
 from ..core.caller import EVERYONE, Caller, hashed, key_safe, short_digest
 from ..core.limit import PER_CALLER
 from ..policy.model import Policy
-from .request import Request
+from .request import RequestView
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d_]{0,40}(?:\.0*)?\s*")
 _NO_SUCH_ATTRIBUTE = (
@@ -21,29 +21,29 @@ _NO_SUCH_ATTRIBUTE = (
 
 
 def who_for_request(
-    per: str, request: Request, caller: Caller, parameters: Mapping[str, str], policy: Policy
+    per: str, request: RequestView, caller: Caller, parameters: Mapping[str, str], policy: Policy
 ) -> str:
     """A value that is missing or repeated falls back to the caller."""
     if per == "ip":
-        return policy.who(request._client_address().caller)
+        return policy.who(request.client_address().caller)
     if per == PER_CALLER:
         return policy.who(caller)
     if per == "all":
         return EVERYONE
     if per == "api_key":
-        return _key(request._known_key) if request._known_key else policy.who(caller)
+        return _key(request.known_key) if request.known_key else policy.who(caller)
     kind, _, name = per.partition(":")
     if kind == "header":
-        value = (request._joined_header(name.encode()) or b"").decode("latin-1").strip()
+        value = (request.joined_header(name.encode()) or b"").decode("latin-1").strip()
         # A WSGI server joins repeated lines with a comma, so a comma is what shows them.
         return _chosen(value) if value and "," not in value else policy.who(caller)
     if kind == "query":
-        values = request._query().getlist(name)
+        values = request.query.getlist(name)
         return _chosen(values[0]) if len(values) == 1 and values[0] else policy.who(caller)
     if kind == "path" and parameters.get(name):
         return _chosen(parameters[name])
     if caller.attrs and kind.startswith("caller.") and kind[7:] not in caller.attrs:
-        request._log.once(per, logging.WARNING, _NO_SUCH_ATTRIBUTE, per, list(caller.attrs))
+        request.log.once(per, logging.WARNING, _NO_SUCH_ATTRIBUTE, per, list(caller.attrs))
     return _by_attribute(per, caller, policy)
 
 

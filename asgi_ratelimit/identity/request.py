@@ -1,6 +1,7 @@
 """One read-only view of a request, whether it came by ASGI or by WSGI.
 
-Only what is asked for is parsed. The underscored members are for the rest of this package.
+Only what is asked for is parsed. Headers are kept as the bytes that the client sent, so an API
+key is the same key under both protocols.
 """
 
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, ClassVar
+from urllib.parse import parse_qsl
 
 from starlette.datastructures import Headers, QueryParams
 from starlette.requests import cookie_parser
@@ -27,21 +29,11 @@ _USER_ID_ATTRIBUTES = ("pk", "identity", "id", "username", "display_name")
 class Request(ABC):
     """What hooks are given."""
 
-    __slots__ = ("_client", "_header", "_known_key", "_log", "_method", "_path", "_raw", "_rules")
+    __slots__ = ("_method", "_path", "_raw")
 
-    # Whether a plain `lookup` belongs on the request's own thread, and not on one of ours.
-    _hosts_lookup: ClassVar[bool] = False
-
-    # The first line of a header, which is the one that frameworks read.
-    _header: Callable[[bytes], bytes | None]
     _raw: MutableMapping[str, Any]
     _method: str
     _path: str
-    _rules: IdentityRules
-    _log: Log
-    _client: ClientAddress | None
-    # The digest of the API key, once a customer, `lookup` or a gateway has vouched for it.
-    _known_key: bytes | None
 
     @property
     def raw(self) -> MutableMapping[str, Any]:
@@ -59,73 +51,105 @@ class Request(ABC):
         return self._path
 
     @property
+    @abstractmethod
     def headers(self) -> Mapping[str, str]:
         """Names are case-insensitive."""
-        return Headers(raw=self._header_lines())
 
     @property
-    def query(self) -> Mapping[str, str]:
-        return self._query()
+    @abstractmethod
+    def query(self) -> Mapping[str, str]: ...
 
     @property
-    def cookies(self) -> Mapping[str, str]:
-        text = (self._joined_header(b"cookie", b"; ") or b"").decode("latin-1")
-        return MappingProxyType(cookie_parser(text) if len(text) <= _LONGEST_PARSED else {})
+    @abstractmethod
+    def cookies(self) -> Mapping[str, str]: ...
 
     @property
+    @abstractmethod
     def ip(self) -> str | None:
         """The client's address, seen through trusted proxies. None if the server gives none."""
-        return self._client_address().text
 
     @property
+    @abstractmethod
     def api_key(self) -> str | None:
         """The key that the request presents, whether or not anyone knows it."""
-        key = self._presented_key()
-        try:
-            return key.decode() if key else None
-        except UnicodeDecodeError as error:
-            return error.object.decode("latin-1")
 
     @property
+    @abstractmethod
     def user(self) -> str | None:
         """The id of the user whom the app's authentication middleware has accepted."""
-        return None
 
     def __repr__(self) -> str:
         return f"<Request {self._method!a} {self._path!a:.200}>"
 
-    def _call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
+
+class RequestView(Request):
+    """A `Request`, with what the rest of this package needs from it."""
+
+    __slots__ = ("_client", "header", "known_key", "log", "rules")
+
+    # Whether a plain `lookup` runs on the request's own thread, and not in the limiter's pool.
+    hosts_lookup: ClassVar[bool] = False
+
+    # Gives the first line of a header, which is the one that frameworks read.
+    header: Callable[[bytes], bytes | None]
+    rules: IdentityRules
+    log: Log
+    known_key: bytes | None
+    _client: ClientAddress | None
+
+    @property
+    def query(self) -> QueryParams:
+        return QueryParams(self._bounded_query_string())
+
+    @property
+    def cookies(self) -> Mapping[str, str]:
+        text = (self.joined_header(b"cookie", b"; ") or b"").decode("latin-1")
+        return MappingProxyType(cookie_parser(text) if len(text) <= _LONGEST_PARSED else {})
+
+    @property
+    def ip(self) -> str | None:
+        return self.client_address().text
+
+    @property
+    def api_key(self) -> str | None:
+        key = self.presented_key()
+        return key_text(key) if key else None
+
+    def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         """Call the app's code where its framework would. The result may need awaiting."""
         return hook(*arguments)
 
-    def _client_address(self) -> ClientAddress:
+    def client_address(self) -> ClientAddress:
         if self._client is None:
-            self._client = find_client(self._peer(), self._joined_header, self._rules, self._log)
+            self._client = find_client(self._peer(), self.joined_header, self.rules, self.log)
         return self._client
 
-    def _presented_key(self) -> bytes | None:
-        for kind, name in self._rules.key_sources:
+    def presented_key(self) -> bytes | None:
+        for kind, name in self.rules.key_sources:
             if kind == "header":
-                key = self._header(name)
+                key = self.header(name)
             elif kind == "bearer":
-                key = self._header(name)
+                key = self.header(name)
                 key = key[7:] if key and key[:7].lower() == b"bearer " else None
             else:
-                values = self._query() if kind == "query" else self.cookies
-                key = values.get(name.decode(), "").encode("utf-8", "replace")
+                values = self._undecoded_query() if kind == "query" else self.cookies
+                key = _bytes_of(values.get(name.decode("latin-1"), ""))
             if key and len(key) <= LONGEST_API_KEY and (key := key.strip()):
                 return key
         return None
 
-    def _query(self) -> QueryParams:
+    @abstractmethod
+    def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
+        """All the lines of a header, as one."""
+
+    def _undecoded_query(self) -> Mapping[str, str]:
+        """As Latin-1, like headers and cookies, so that each character stands for one byte."""
+        query_string = self._bounded_query_string()
+        return dict(parse_qsl(query_string, keep_blank_values=True, encoding="latin-1"))
+
+    def _bounded_query_string(self) -> str:
         text = self._query_string()
-        return QueryParams(text if len(text) <= _LONGEST_PARSED else "")
-
-    @abstractmethod
-    def _joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None: ...
-
-    @abstractmethod
-    def _header_lines(self) -> list[tuple[bytes, bytes]]: ...
+        return text if len(text) <= _LONGEST_PARSED else ""
 
     @abstractmethod
     def _query_string(self) -> str: ...
@@ -134,14 +158,14 @@ class Request(ABC):
     def _peer(self) -> str | None: ...
 
 
-class ASGIRequest(Request):
+class ASGIRequest(RequestView):
     __slots__ = ("_first_lines",)
 
     def __init__(self, scope: MutableMapping[str, Any], rules: IdentityRules, log: Log) -> None:
         self._raw = scope
-        self._rules = rules
-        self._log = log
-        self._client = self._known_key = None
+        self.rules = rules
+        self.log = log
+        self._client = self.known_key = None
         self._method = scope.get("method", WEBSOCKET).upper()
         path = scope["path"]
         # Some servers include root_path in the path, and some do not.
@@ -149,67 +173,74 @@ class ASGIRequest(Request):
             path = path[len(root) :]
         self._path = path
         lines = scope.get("headers", ())
-        if type(lines) is not list:  # any iterable is allowed, even one that can be read only once
+        if type(lines) is not list:  # ASGI allows any iterable, even one that can be read only once
             lines = scope["headers"] = list(lines)
         self._first_lines: dict[bytes, bytes] = dict(reversed(lines))
-        self._header = self._first_lines.get
+        self.header = self._first_lines.get
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return Headers(raw=[(name, value) for name, value in self._raw["headers"]])
 
     @property
     def user(self) -> str | None:
         return user_id(self._raw.get("user"))
 
-    def _joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
+    def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
         lines = self._raw["headers"]
         if name not in self._first_lines or len(lines) == len(self._first_lines):
             return self._first_lines.get(name)
         return separator.join([value for key, value in lines if key == name])
 
-    def _header_lines(self) -> list[tuple[bytes, bytes]]:
-        return [(name, value) for name, value in self._raw["headers"]]
-
     def _query_string(self) -> str:
         return bytes(self._raw.get("query_string", b"")).decode("latin-1")
 
     def _peer(self) -> str | None:
-        client = self._raw.get("client")
-        return client[0] if client else None
+        host, *_ = self._raw.get("client") or (None,)
+        return host
 
 
-class WSGIRequest(Request):
+class WSGIRequest(RequestView):
     __slots__ = ("_environ",)
 
     def __init__(self, environ: MutableMapping[str, Any], rules: IdentityRules, log: Log) -> None:
         self._raw = self._environ = environ
-        self._rules = rules
-        self._log = log
-        self._client = self._known_key = None
+        self.rules = rules
+        self.log = log
+        self._client = self.known_key = None
         self._method = environ.get("REQUEST_METHOD", "GET").upper()
-        path = environ.get("PATH_INFO") or "/"
-        self._path = path if path.isascii() else _bytes_of(path).decode("utf-8", "replace")
+        self._path = _bytes_of(environ.get("PATH_INFO") or "/").decode("utf-8", "replace")
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        lines = [
+            (_bytes_of(key.removeprefix("HTTP_").replace("_", "-").lower()), _bytes_of(str(value)))
+            for key, value in self._environ.items()
+            if key.startswith("HTTP_") or (key in ("CONTENT_TYPE", "CONTENT_LENGTH") and value)
+        ]
+        return Headers(raw=lines)
 
     @property
     def user(self) -> str | None:
         return user_id(self._environ.get("REMOTE_USER"))
 
-    def _header(self, name: bytes) -> bytes | None:
+    def header(self, name: bytes) -> bytes | None:
         value = self._environ.get(_environ_key(name))
         return None if value is None else _bytes_of(value)
 
-    def _joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
-        return self._header(name)  # the server has joined them
-
-    def _header_lines(self) -> list[tuple[bytes, bytes]]:
-        return [
-            (_bytes_of(key.removeprefix("HTTP_").replace("_", "-").lower()), _bytes_of(str(value)))
-            for key, value in self._environ.items()
-            if key.startswith("HTTP_") or (key in ("CONTENT_TYPE", "CONTENT_LENGTH") and value)
-        ]
+    def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
+        return self.header(name)  # a WSGI server has already joined the lines
 
     def _query_string(self) -> str:
         return str(self._environ.get("QUERY_STRING", ""))
 
     def _peer(self) -> str | None:
         return self._environ.get("REMOTE_ADDR")
+
+
+def key_text(key: bytes) -> str:
+    """An API key for hooks. Bytes that are not UTF-8 are spelled out, so no two keys merge."""
+    return key.decode("utf-8", "backslashreplace")
 
 
 def user_id(user: Any) -> str | None:
@@ -235,8 +266,5 @@ def _environ_key(name: bytes) -> str:
 
 
 def _bytes_of(text: str) -> bytes:
-    """WSGI text is bytes read as Latin-1, but test clients pass any text."""
-    try:
-        return text.encode("latin-1")
-    except UnicodeEncodeError:
-        return text.encode("utf-8", "replace")
+    """The bytes behind text that was read as Latin-1, as WSGI prescribes."""
+    return text.encode("latin-1", "backslashreplace")

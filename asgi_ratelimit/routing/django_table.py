@@ -6,7 +6,7 @@ from typing import Any
 
 from ..identity.request import Request
 from .endpoints import View, ViewReader
-from .table import AppRoute, from_angle_brackets
+from .table import AppRoute, RouteMatch, from_angle_brackets
 
 _NAMED_GROUP = re.compile(r"\(\?P<(\w+)>[^()]*\)")
 
@@ -18,7 +18,12 @@ class DjangoTable:
         self.sources: list[Sized] = []
         self.routes = list(self._walk(resolver.url_patterns, "/"))
 
-    def view(self, callback: Any) -> View:
+    def match(self, resolved: Any, method: str) -> RouteMatch:
+        """From Django's own `ResolverMatch`."""
+        parameters = {name: str(value) for name, value in resolved.kwargs.items()}
+        return RouteMatch(self._view(resolved.func).on(method), parameters)
+
+    def _view(self, callback: Any) -> View:
         """Also serves views from another URLconf, which a request may name."""
         if id(callback) not in self._views:
             self._views[id(callback)] = callback, self._reader.read(callback)
@@ -36,7 +41,7 @@ class DjangoTable:
             if hasattr(each, "url_patterns"):
                 yield from self._walk(each.url_patterns, template)
             else:
-                yield AppRoute(template, None, self.view(each.callback))
+                yield AppRoute(template, None, self._view(each.callback))
 
 
 def _template(pattern: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..identity.request import Request, WSGIRequest
 from .endpoints import ViewReader
-from .table import AppRoute, Found, RouteTable, from_angle_brackets
+from .table import AppRoute, RouteMatch, RouteTable, from_angle_brackets
 
 
 class FlaskTable:
@@ -25,12 +25,12 @@ class FlaskTable:
         self._by_host = app.url_map.host_matching or getattr(app, "subdomain_matching", False)
         self._adapter = app.url_map.bind("")
 
-    def find(self, request: Request, path: str) -> Found | None:
+    def find(self, request: Request, path: str) -> RouteMatch | None:
         rule, values = self._match(request, path)
-        if rule is None or rule.endpoint not in self._views or request._method in _automatic(rule):
+        if rule is None or rule.endpoint not in self._views or request.method in _automatic(rule):
             return None
         parameters = {name: str(value) for name, value in values.items()}
-        return self._views[rule.endpoint].on(request._method), parameters
+        return RouteMatch(self._views[rule.endpoint].on(request.method), parameters)
 
     def answers_preflight(self, request: Request, path: str) -> bool:
         return bool(_automatic(self._match(request, path)[0]))
@@ -39,9 +39,9 @@ class FlaskTable:
         try:
             adapter = self._adapter
             if self._by_host and isinstance(request, WSGIRequest):
-                own_request = self._app.request_class(request._raw, populate_request=False)
+                own_request = self._app.request_class(request.raw, populate_request=False)
                 adapter = self._app.create_url_adapter(own_request)
-            rule, values = adapter.match(path, request._method, return_rule=True)
+            rule, values = adapter.match(path, request.method, return_rule=True)
         except Exception:  # 308, 404 and 405, or whatever the app's own converter raises
             return None, {}
         return rule, values
@@ -55,7 +55,7 @@ class DispatcherTable:
         self.routes = [route.under(prefix) for prefix, table in known for route in table.routes]
         self.sources = [source for _, table in known for source in table.sources]
 
-    def find(self, request: Request, path: str) -> Found | None:
+    def find(self, request: Request, path: str) -> RouteMatch | None:
         table, rest = self._enter(path)
         return table.find(request, rest) if table else None
 

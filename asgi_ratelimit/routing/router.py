@@ -1,4 +1,4 @@
-"""From a request to its treatment, for one app, as its routes and the policy change."""
+"""From a request to its route policy, for one app, as its routes and the policy change."""
 
 import logging
 import threading
@@ -12,8 +12,8 @@ from ..runtime.log import Log
 from .discovery import AppMap
 from .endpoints import Endpoint
 from .marks import registry
-from .table import Found
-from .treatment import Treatment, treat
+from .route_policy import RoutePolicy, route_policy_for
+from .table import RouteMatch
 from .validation import mark_problems, rule_problems, unaffordable_routes
 
 if TYPE_CHECKING:
@@ -25,20 +25,20 @@ _NO_PARAMETERS: Mapping[str, str] = {}
 _RECHECK_EVERY = 64
 
 
-class _Treatments(dict[tuple["Rule | None", Endpoint | None], Treatment]):
+class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.has_rules = bool(policy.rules.patterns)
-        self.plain = treat(policy, None, None)
+        self.plain = route_policy_for(policy, None, None)
 
-    def __missing__(self, key: tuple["Rule | None", Endpoint | None]) -> Treatment:
-        return self.setdefault(key, treat(self.policy, *key))
+    def __missing__(self, key: tuple["Rule | None", Endpoint | None]) -> RoutePolicy:
+        return self.setdefault(key, route_policy_for(self.policy, *key))
 
 
 class Router:
     def __init__(self, policy: Policy, log: Log) -> None:
         self._log = log
-        self._treatments = _Treatments(policy)
+        self._route_policies = _RoutePolicies(policy)
         self._read_app: Callable[[], AppMap] = AppMap.of
         self._lock = threading.Lock()
         self._until_recheck = _RECHECK_EVERY
@@ -53,49 +53,45 @@ class Router:
                 self.app_map = read_app()
             except ConfigError as error:
                 return list(error.args)
-            self._treatments = _Treatments(policy)
+            self._route_policies = _RoutePolicies(policy)
         self._warn_of_rules(policy)
         return mark_problems(self.app_map, policy)
 
     def objections_to(self, policy: Policy) -> list[str]:
-        known = set(mark_problems(self.app_map, self._treatments.policy))
+        known = set(mark_problems(self.app_map, self._route_policies.policy))
         problems = [each for each in mark_problems(self.app_map, policy) if each not in known]
         if not problems:
             self._warn_of_rules(policy)
         return problems
 
     def route(
-        self, request: Request, policy: Policy, found: Found | None = None
-    ) -> tuple[Treatment, Mapping[str, str]]:
-        """The treatment and the path parameters. Django passes the endpoint that it has `found`."""
+        self, request: Request, policy: Policy, found: RouteMatch | None = None
+    ) -> tuple[RoutePolicy, Mapping[str, str]]:
+        """The route policy and the path parameters. Django passes what it has `found`."""
         if found is None and registry.made:
             found = self._find(request, policy)
-        treatments = self._treatments
-        if treatments.policy is not policy:
-            treatments = self._treatments = _Treatments(policy)
-        ruled = policy.rules.find(request._method, request._path) if treatments.has_rules else None
-        if found is None:
-            return (
-                (treatments[ruled[0], None], ruled[1])
-                if ruled
-                else (treatments.plain, _NO_PARAMETERS)
-            )
-        if ruled is None:
-            return treatments[None, found[0]], found[1]
-        return treatments[ruled[0], found[0]], {**found[1], **ruled[1]}
+        route_policies = self._route_policies
+        if route_policies.policy is not policy:
+            route_policies = self._route_policies = _RoutePolicies(policy)
+        ruled = route_policies.has_rules and policy.rules.find(request.method, request.path)
+        if not ruled and found is None:
+            return route_policies.plain, _NO_PARAMETERS
+        rule, rule_parameters = ruled or (None, _NO_PARAMETERS)
+        endpoint, parameters = found or (None, _NO_PARAMETERS)
+        return route_policies[rule, endpoint], {**parameters, **rule_parameters}
 
     def answers_preflight(self, request: Request, policy: Policy) -> bool:
         if self.app_map.is_stale():
             self._read_again(policy)
         table = self.app_map.table
-        return table is not None and table.answers_preflight(request, request._path)
+        return table is not None and table.answers_preflight(request, request.path)
 
-    def _find(self, request: Request, policy: Policy) -> Found | None:
+    def _find(self, request: Request, policy: Policy) -> RouteMatch | None:
         app_map = self.app_map
         found = None
         has_new_marks = self._marks_seen != registry.made
         if app_map.has_marks and app_map.table is not None:
-            found = app_map.table.find(request, request._path)
+            found = app_map.table.find(request, request.path)
             self._until_recheck -= 1
             if found is not None and self._until_recheck > 0 and not has_new_marks:
                 return found
@@ -104,7 +100,7 @@ class Router:
             return found
         self._read_again(policy)
         table = self.app_map.table
-        return table.find(request, request._path) if table else None
+        return table.find(request, request.path) if table else None
 
     def _read_again(self, policy: Policy) -> None:
         report_bad_marks(self.attach(self._read_app, policy), self._log)

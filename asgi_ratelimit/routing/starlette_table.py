@@ -14,7 +14,7 @@ from ..policy.paths import WEBSOCKET, PathIndex
 from .endpoints import View, ViewReader
 from .marks import marks_on
 from .placement import has_cors, inwards
-from .table import AppRoute, Found, RouteTable
+from .table import AppRoute, RouteMatch, RouteTable
 
 _ANY_PATH = "/{path:path}"
 
@@ -84,17 +84,16 @@ class StarletteTable:
             self.routes += [each.under(prefix) for each in inner.routes]
             self.sources += inner.sources
 
-    def find(self, request: Request, path: str) -> Found | None:
+    def find(self, request: Request, path: str) -> RouteMatch | None:
         matched = self._match(request, path)
         if matched is None:
             return None
         entry, parameters, rest = matched
         if entry.inner is None:
-            by_method, otherwise = entry.view
-            return by_method.get(request._method, otherwise), parameters
+            return RouteMatch(entry.view.on(request.method), parameters)
         # A mount is entered and never backed out of.
         found = entry.inner.find(request, rest)
-        return (found[0], {**parameters, **found[1]}) if found and parameters else found
+        return found and RouteMatch(found.endpoint, {**parameters, **found.parameters})
 
     def answers_preflight(self, request: Request, path: str) -> bool:
         matched = self._match(request, path)
@@ -105,7 +104,7 @@ class StarletteTable:
 
     def _match(self, request: Request, path: str) -> tuple[_Entry, dict[str, str], str] | None:
         """The first full match, its parameters, and the path for what it mounts."""
-        method = request._method
+        method = request.method
         # Older Starlettes end their patterns with `$`, which lets a newline through.
         for _, entry in self._index.candidates(path.removesuffix("\n")):
             if entry.methods is None:
@@ -114,7 +113,7 @@ class StarletteTable:
             elif method not in entry.methods:
                 continue
             if entry.regex is None:
-                match, child = entry.oracle.matches({**request._raw, "path": path, "root_path": ""})
+                match, child = entry.oracle.matches({**request.raw, "path": path, "root_path": ""})
                 if match is Match.FULL:
                     return entry, {k: str(v) for k, v in child.get("path_params", {}).items()}, path
             elif found := entry.regex.match(path):

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sized
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from ..identity.request import Request
 from .endpoints import Endpoint, View
 
-# The endpoint, and the path parameters.
-Found: TypeAlias = tuple[Endpoint, Mapping[str, str]]
-
 _ANGLED_PARAMETER = re.compile(r"<(?:(\w+)(?:\([^)]*\))?:)?(\w+)>")
+
+
+class RouteMatch(NamedTuple):
+    endpoint: Endpoint
+    parameters: Mapping[str, str]
 
 
 class AppRoute(NamedTuple):
@@ -29,7 +31,7 @@ class RouteTable(Protocol):
     # The framework's own collections of routes. When one grows, the table is out of date.
     sources: list[Sized]
 
-    def find(self, request: Request, path: str) -> Found | None:
+    def find(self, request: Request, path: str) -> RouteMatch | None:
         """The endpoint that the app will call, or None if it will call none."""
 
     def answers_preflight(self, request: Request, path: str) -> bool:

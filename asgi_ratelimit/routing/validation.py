@@ -10,13 +10,12 @@ from ..policy.messages import missing_parameter
 from ..policy.model import Policy
 from ..policy.paths import PARAMETER, PathIndex, canonical_path
 from ..runtime.log import Log
-from .bill import Bill
 from .discovery import AppMap
 from .endpoints import Endpoint
 from .marks import registry
 from .placement import IS_LIMITER, layers, placement_warnings
+from .route_policy import RoutePolicy, route_policy_for
 from .table import AppRoute
-from .treatment import Treatment, treat
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule
@@ -32,7 +31,7 @@ class Served(NamedTuple):
     template: str
     endpoint: Endpoint
     rule: "Rule | None"
-    treatment: Treatment
+    route_policy: RoutePolicy
 
 
 def served(app_map: AppMap, policy: Policy) -> Iterator[Served]:
@@ -42,16 +41,18 @@ def served(app_map: AppMap, policy: Policy) -> Iterator[Served]:
         for method in sorted(route.methods or route.view.by_method or _USUAL_METHODS):
             rule, _ = policy.rules.find(method, sample) or (None, None)
             endpoint = route.view.on(method)
-            yield Served(method, route.template, endpoint, rule, treat(policy, rule, endpoint))
+            yield Served(
+                method, route.template, endpoint, rule, route_policy_for(policy, rule, endpoint)
+            )
 
 
 def mark_problems(app_map: AppMap, policy: Policy) -> list[str]:
     problems = list(app_map.strays)
     for each in served(app_map, policy) if app_map.has_marks else ():
-        problems += each.treatment.problems
+        problems += each.route_policy.problems
         parameters = [name for name, _ in PARAMETER.findall(each.template)]
         for name in each.endpoint.marks.limits:
-            if name in policy.limits and not each.treatment.exempt:
+            if name in policy.limits and not each.route_policy.exempt:
                 problem = missing_parameter(policy.limits[name], parameters)
                 if problem := problem or _undeclared_unit(name, each, policy):
                     problems.append(f"{each.endpoint.label}: @limit: {problem}")
@@ -89,10 +90,10 @@ def unaffordable_routes(app_map: AppMap, policy: Policy) -> list[str]:
     plans = [*policy.plans.values(), *{override.limits for override in policy.overrides.values()}]
     warnings = {}
     for each in served(app_map, policy) if app_map.has_marks or policy.rules.patterns else ():
-        treatment = each.treatment
-        payers = [policy.plans[treatment.plan]] if treatment.plan else plans
-        bills = (Bill(None, limits, treatment.fixed_costs or {}) for limits in payers)
-        if payers and not treatment.exempt and all(map(Bill.never_fitting, bills)):
+        route_policy = each.route_policy
+        payers = [policy.plans[route_policy.plan]] if route_policy.plan else plans
+        fits_none = all(route_policy.never_fitting(limits) for limits in payers)
+        if payers and not route_policy.exempt and fits_none:
             warnings[each.template] = (
                 f"{each.method} {each.template}: its cost can never fit any plan, so it always "
                 "answers 429; lower the cost, or raise a plan's burst"
@@ -102,7 +103,7 @@ def unaffordable_routes(app_map: AppMap, policy: Policy) -> list[str]:
 
 def _undeclared_unit(name: str, each: Served, policy: Policy) -> str | None:
     units = {limit.unit for limit in policy.limits[name].variants()}
-    if not units or units & {*BUILT_IN_UNITS, *each.treatment.costs}:
+    if not units or units & {*BUILT_IN_UNITS, *each.route_policy.costs}:
         return None
     unit = min(units)
     return f"{name!r} counts only {unit}, which the route does not declare; add a cost in {unit}"

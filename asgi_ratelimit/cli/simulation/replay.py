@@ -102,7 +102,7 @@ class Replay:
             return
         who = tab.policy.who(tab.caller)
         self.callers.count_request(who)
-        if tab.request._known_key is None and tab.request._presented_key():
+        if tab.request.known_key is None and tab.request.presented_key():
             self.unknown_keys += 1
         if not self.filled_the_store and store.is_full():
             self.filled_the_store = True

@@ -16,9 +16,9 @@ from redis.exceptions import (
 
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
-from ...runtime.chore import Chore
 from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
+from ...runtime.periodic import PeriodicTask
 from ..contract import StoreError
 from .endpoint import WRONG_PASSWORD, Command
 from .node import Node
@@ -40,7 +40,7 @@ class Client:
     def __init__(self, settings: StoreSettings, log: Log) -> None:
         self.topology = LAYOUTS[settings.url.layout](settings, log)
         self._pause = settings.timeout / SECOND / _MOST_ATTEMPTS
-        self._probing = Chore("probe", _PROBE_SECONDS, self._probe, log)
+        self._probing = PeriodicTask("probe", _PROBE_SECONDS, self._probe, log)
 
     async def call(
         self, io: IO, key: str, *commands: Command, is_step: bool = False

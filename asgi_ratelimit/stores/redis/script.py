@@ -12,12 +12,16 @@ from ...core.units import NEVER
 from ..contract import StoreError
 from .endpoint import Command
 
-_PARTS = ("arithmetic", "bucket", "window", "slots", "step")
+_PARTS = ("arithmetic", "bucket", "window", "slots")
 _KINDS = {**dict.fromkeys(BUCKETS, "b"), SLIDING_WINDOW: "w", CONCURRENT: "s"}
 
-SOURCE = "\n".join(
-    (files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS
-)
+
+def _lua(name: str) -> str:
+    return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
+
+
+_REGISTRY = "local ALGORITHMS = { b = bucket, w = window, s = slots }"
+SOURCE = "\n".join([*map(_lua, _PARTS), _REGISTRY, _lua("step")])
 
 
 class Script:

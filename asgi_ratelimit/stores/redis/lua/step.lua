@@ -13,7 +13,7 @@ for i = 1, #KEYS do
   local shadow = kind:byte() < 97
   if shadow then kind = kind:lower() end
   -- Redis runs the whole script for each call, so only the algorithm in use is built.
-  local algorithm = (kind == 'b' and bucket or kind == 'w' and window or slots)(now)
+  local algorithm = ALGORITHMS[kind](now)
   local budget = {
     count = count + 0, period = period + 0, capacity = capacity + 0, amount = amount + 0,
     detail = detail + 0, algorithm = algorithm, shadow = shadow, wait = 0, fits = false,

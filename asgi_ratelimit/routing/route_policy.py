@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Treatment:
+class RoutePolicy:
     exempt: bool
     plan: str | None
     costs: Mapping[str, Amount]
@@ -43,6 +43,11 @@ class Treatment:
             self.bills[plan] = bill
         return bill
 
+    def never_fitting(self, limits: Limits) -> list[tuple[Limit, int]]:
+        """The limits that hold less than this route's fixed cost, each with that cost."""
+        costs = {unit: n for unit, n in self.costs.items() if isinstance(n, int)}
+        return Bill(None, limits, costs).never_fitting()
+
     def route_limits(self, plan: str | None) -> Limits:
         found: Limits = ()
         for named in self.limits:
@@ -50,7 +55,7 @@ class Treatment:
         return found
 
 
-def treat(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> Treatment:
+def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> RoutePolicy:
     costs: dict[str, Amount] = {}
     limits: dict[str, NamedLimit] = {}
     problems: list[str] = []
@@ -67,7 +72,7 @@ def treat(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> Tre
         costs |= rule.cost
         limits |= {name: policy.limits[name] for name in rule.limits}
     fixed = {unit: amount for unit, amount in costs.items() if isinstance(amount, int)}
-    return Treatment(
+    return RoutePolicy(
         exempt=exempt,
         plan=rule.plan if rule else None,
         costs=costs,

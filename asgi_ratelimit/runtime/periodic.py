@@ -7,7 +7,7 @@ from weakref import WeakMethod
 from .log import Log
 
 
-class Chore:
+class PeriodicTask:
     """Calls a method at intervals on a daemon thread, from `start` until its object is gone."""
 
     def __init__(self, name: str, seconds: float, method: Callable[[], None], log: Log) -> None:

@@ -1,9 +1,10 @@
 """`hash-key`: the digest to put in a policy in place of an API key."""
 
-import codecs
 import getpass
 import sys
 from hashlib import sha256
+
+import webencodings
 
 from ..core.caller import LONGEST_API_KEY
 from .arguments import AsJson
@@ -21,7 +22,7 @@ def hash_key(as_json: AsJson = False) -> None:
 
 
 def read_api_key() -> str:
-    """Never from an argument, which the shell's history and the process list would show."""
+    """Read a key from standard input. An argument would show in shell history and in `ps`."""
     try:
         if sys.stdin is None:
             text = ""
@@ -29,8 +30,7 @@ def read_api_key() -> str:
             text = getpass.getpass("API key: ")
         else:
             given = sys.stdin.buffer.read(8 * LONGEST_API_KEY)
-            is_wide = given.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = given.decode("utf-16" if is_wide else "utf-8-sig")
+            text, _ = webencodings.decode(given, "utf-8", errors="strict")
         key = text.encode().strip()  # as the middleware strips it
     except UnicodeError:
         raise Misuse("the key is not UTF-8 text") from None

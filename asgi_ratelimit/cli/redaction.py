@@ -8,7 +8,7 @@ from ..policy.model import Policy
 HIDDEN = "***"
 
 _LONGEST_EXCERPT = 100
-# One slash too, since a URL that was taken for a path has lost the other.
+# Also matches `scheme:/user:password@`, which is how pathlib prints a URL given as a path.
 _URL_CREDENTIALS = re.compile(r"(?<=:/)(/?)[^\s/:]*:\S*@")
 _URL_PASSWORD = re.compile(r"(?<=password=)[^\s&'\"]+")
 _QUERY = re.compile(r"\?[^\s\"]+")
@@ -26,7 +26,7 @@ def is_listed_key(text: str, policy: Policy) -> bool:
 
 
 def excerpt(line: str, policy: Policy) -> str:
-    """The start of a line whose structure is unknown, less anything that could be a key."""
+    """The start of an unreadable log line, with anything that could be an API key hidden."""
     names = (*_SECRET_NAMES, *(name.decode() for _, name in policy.identity.key_sources))
     text = _QUERY.sub(f"?{HIDDEN}", without_passwords(line[: 10 * _LONGEST_EXCERPT]))
     text = _WORD.sub(lambda word: HIDDEN if is_listed_key(word[0], policy) else word[0], text)

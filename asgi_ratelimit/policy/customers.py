@@ -21,7 +21,7 @@ def key_digest(text: str) -> bytes:
         return sha256(text.encode("utf-8", "replace")).digest()
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text[7:].strip()):
         raise ValueError("'sha256:' needs 64 hex digits; `asgi-ratelimit hash-key` prints them")
-    return bytes.fromhex(text[7:])
+    return bytes.fromhex(text[7:].strip())
 
 
 class Customers:

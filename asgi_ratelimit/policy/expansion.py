@@ -10,10 +10,10 @@ from .problems import Problems, inside
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\})?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_UNICODE = "is not valid Unicode; check its escapes, and that any variable in it is UTF-8"
-# Far above every setting's bound, and below the size at which Python refuses to print a number.
+# Python refuses to print a huge integer, so an error message could not show one.
 _MOST_BITS = 2000
 _DEEPEST = 8
-# Where leaving the value out would lift a limit or drop a customer without a word.
+# Nulls in these tables are kept and reported: dropping one would silently lose a limit or customer.
 _NEEDS_A_VALUE = ("plans", "limits", "customers")
 
 
@@ -53,7 +53,7 @@ def _is_unicode(text: str) -> bool:
 
 
 def _unreadable(message: str, problems: Problems, path: tuple[str | int, ...]) -> str:
-    """Note the mistake, and give a value that the later passes can handle."""
+    """Report the mistake, and return a placeholder so that the other values still get checked."""
     problems.add(_place(path), message)
     problems.spoil(_place(path))
     return ""

@@ -1,6 +1,5 @@
 """Reading TOML, JSON and YAML files into plain data, however an editor saved them."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -8,12 +7,17 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from ..core.errors import ConfigError
 from ..runtime.extras import install_hint
+from .no_break_spaces import as_plain_spaces, json_strings, toml_strings, yaml_strings
 
 LARGEST_FILE = 64 * 2**20
 _MOST_YAML_VALUES = 5_000_000
 _DEEPEST_YAML = 50
+# Old Windows editors end a file with this character.
+_CTRL_Z = "\x1a"
 
 
 class Table(dict[str, Any]):
@@ -51,20 +55,23 @@ def parse_file(path: Path, content: bytes) -> Any:
 
 
 def _decode(content: bytes) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text, _ = webencodings.decode(content, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        before = error.object[: error.start].decode(error.encoding)
+        line = _with_unix_line_ends(before).count("\n") + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    # Text copied from a web page brings no-break spaces; old editors end a file with Ctrl-Z.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+    return _with_unix_line_ends(text).rstrip(_CTRL_Z)
+
+
+def _with_unix_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _syntax_error(language: str, cause: str, text: str) -> ValueError:
     found = re.search(r"line (\d+)", cause)
-    line = text.split("\n")[int(found[1]) - 1 :][:1] if found else []
-    if line and re.search("[\u2018\u2019\u201c\u201d]", line[0]):
+    line = _line(text, int(found[1])) if found else ""
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
         fix = "replace the curly quotes with straight ones"
     elif re.search("overwrite|twice|Duplicate|redefine", cause):
         fix = "that is a duplicate key: keep one"
@@ -75,14 +82,20 @@ def _syntax_error(language: str, cause: str, text: str) -> ValueError:
     return ValueError(f"not valid {language}: {cause}; {fix}")
 
 
+def _line(text: str, number: int) -> str:
+    lines = text.split("\n", number)
+    return lines[number - 1] if 0 < number <= len(lines) else ""
+
+
 def _parse_toml(text: str) -> Any:
     try:
-        return tomllib.loads(text + "\n")
+        return tomllib.loads(as_plain_spaces(text, except_in=toml_strings(text)) + "\n")
     except tomllib.TOMLDecodeError as error:
         raise _syntax_error("TOML", str(error), text) from None
 
 
 def _parse_json(text: str) -> Any:
+    text = as_plain_spaces(text, except_in=json_strings(text))
     try:
         return json.loads(text, object_pairs_hook=Table)
     except json.JSONDecodeError as error:
@@ -97,6 +110,8 @@ def _parse_yaml(text: str) -> Any:
     except ModuleNotFoundError:
         raise ValueError(f"to read YAML, {install_hint('yaml')}") from None
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    # Only one of the two loaders counts a leading U+FEFF in the positions that it reports.
+    text = text.removeprefix("\ufeff")
     values_left = _MOST_YAML_VALUES
 
     def plain(node: yaml.Node) -> Any:
@@ -119,18 +134,18 @@ def _parse_yaml(text: str) -> Any:
         return table
 
     try:
-        # The C composer recurses without a guard, so look at the depth first.
+        # Deep nesting would crash PyYAML's C composer, so measure the depth first.
         depth = 0
-        for event in yaml.parse(text, loader):
+        for event in yaml.parse(as_plain_spaces(text), loader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > _DEEPEST_YAML:
                 raise RecursionError
-        root = yaml.compose(text, loader)
+        root = yaml.compose(as_plain_spaces(text, except_in=yaml_strings(text, loader)), loader)
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):
             raise RecursionError from None
-        # Its own message quotes the line, which may hold a key.
+        # PyYAML's full message quotes the line, which may hold an API key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _syntax_error("YAML", f"{error.problem} (at line {line})", text) from None
     except yaml.YAMLError:

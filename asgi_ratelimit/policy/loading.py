@@ -15,6 +15,7 @@ from .files import parse_file, read_bytes
 from .identity import UNKNOWN_LIMIT, compile_identity, parse_timeout
 from .limits import LimitCompiler
 from .model import Policy, StoreSettings
+from .no_break_spaces import as_plain_spaces
 from .problems import Problems, inside
 from .rules import RuleCompiler
 from .schema import MOST_CUSTOMERS, MOST_NAMES, MOST_RULES, PolicyFile
@@ -125,7 +126,7 @@ def _check_names(file: PolicyFile, problems: Problems) -> None:
     for section, names in (("plans", file.plans), ("limits", file.limits)):
         for name in names:
             place = inside(section, name)
-            if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+            if not 0 < len(name) <= _LONGEST_NAME or not as_plain_spaces(name).isprintable():
                 problems.add(place, f"a name needs 1 to {_LONGEST_NAME} printable characters")
                 problems.raise_any()
             elif name == UNKNOWN_LIMIT:

@@ -7,6 +7,7 @@ from typing import Literal
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..core.errors import suggest
+from .no_break_spaces import as_plain_spaces
 
 Kind = Literal["default", "memory", "file", "redis", "hotkv"]
 Layout = Literal["single", "cluster", "sentinel"]
@@ -72,7 +73,7 @@ def _parse_server_url(scheme: str, rest: str, kind: Kind, layout: Layout, tls: b
     authority_end = min((rest.index(mark) for mark in "/?#" if mark in rest), default=len(rest))
     credentials, _, host_list = rest[:authority_end].rpartition("@")
     path, _, query = rest[authority_end:].partition("?")
-    if not rest.isprintable():
+    if not as_plain_spaces(rest).isprintable():
         raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
     # A slash in a password would push the rest of it into the path, which is logged.
     cuts_password = "@" in path or ("@" in query and ":" in host_list and not credentials and path)
@@ -113,7 +114,7 @@ def _parse_host(text: str, layout: Layout) -> tuple[str, int]:
     try:
         parts = urlsplit("//" + text.strip())
         host = parts.hostname
-        if host and host.encode("idna") and " " not in host and parts.port != 0:
+        if host and host.encode("idna") and " " not in as_plain_spaces(host) and parts.port != 0:
             return host, parts.port or (26379 if layout == "sentinel" else 6379)
     except ValueError:
         pass

@@ -101,8 +101,10 @@ def test_a_field_with_another_name_can_be_named(replay):
         gzip.compress((LINE * 2).encode("utf-16")),
         LINE.replace("\n", "\r\n\r\n").encode("utf-8-sig") * 2,
         b"# a comment\n\0\0\0" + LINE.replace("\n", ' "-" "caf\xe9"\r').encode("latin-1") * 2,
+        ("\ufeff" + LINE * 2).encode("utf-16-be"),
+        LINE.replace("\n", f' "-" "\u2028\x85{"x" * 300_000}"\n').encode() * 2 + b"\x1a",
     ],
-    ids=["gzip", "utf-16", "windows", "rotated"],
+    ids=["gzip", "utf-16", "windows", "rotated", "big-endian", "long lines"],
 )
 def test_however_the_file_was_saved(cli, replay, write_policy, tmp_path, log):
     (tmp_path / "log").write_bytes(log)

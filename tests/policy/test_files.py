@@ -1,7 +1,9 @@
 import codecs
 import json
+from hashlib import sha256
 
 import pytest
+import yaml
 
 from asgi_ratelimit import ConfigError, Limiter
 
@@ -36,6 +38,8 @@ SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "ctrl-z": lambda text: text.encode() + b"\x1a",
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
@@ -62,6 +66,48 @@ def test_files_read_alike_however_they_were_saved(tmp_path, kind, saved):
     assert [limiter.check(*call).limit for call in calls] == [2, 9, 7]
 
 
+@pytest.fixture(params=["C", "Python"])
+def either_yaml_loader(request, monkeypatch):
+    if request.param == "Python":
+        monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+
+
+# Each space in these is saved as a no-break space.
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.toml", '# it\'s "é\n[limits]\n "a b" = "2 per minute" # x'),
+        ("p.toml", "[limits]\n 'a b' = '''2 per minute''' \n 'c\\' = '1/s' "),
+        ("p.toml", '[limits]\n "c\\"#" = """\\ \n  1/s""" \n "a b" = "2/minute"'),
+        ("p.json", '{ "limits" : { "c\\"\\\\" : "1/s", "a b" : "2 per minute" } }'),
+        ("p.yaml", "# é\U0001f600 it's\nlimits:\n  c'd: 1/s\n  'a b' : &x 2 per minute # x"),
+        ("p.yaml", '\ufeff\ufefflimits: { "a b": "2 per\n  minute" }'),
+        ("p.yaml", "limits:\n  a b: >- # x\n    2 per\n    minute\n  c: 1 per\n    second"),
+    ],
+)
+def test_a_no_break_space_in_a_name_is_kept(tmp_path, either_yaml_loader, name, text):
+    limiter = load(tmp_path, name, text.replace(" ", "\xa0"))
+    assert limiter.check("a\xa0b", "x").limit == 2
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_a_no_break_space_in_an_api_key_is_kept(tmp_path, site, kind):
+    keys = f'["k\xa01",\xa0"sha256:\xa0{sha256(b"k2").hexdigest()}"]'
+    text = {
+        "toml": 'plans.p = "1/s"\ncustomers.c = { override = "7/s", api_keys = KEYS }',
+        "json": '{"plans": {"p": "1/s"}, "customers": {"c": {"override": "7/s","api_keys":KEYS}}}',
+        "yaml": "plans: {p: 1/s}\ncustomers: {c: {override: 7/s, api_keys: KEYS}}",
+    }[kind]
+    limiter = load(tmp_path, f"p.{kind}", text.replace("KEYS", keys))
+    app, as_sent = site(limiter), "k\xa01".encode().decode("latin-1")
+    answers = [app.get("/", {"X-API-Key": key}) for key in (as_sent, "k2", "k 1")]
+    assert [answer.headers["x-ratelimit-limit"] for answer in answers] == ["7", "7", "1"]
+
+
+def test_a_no_break_space_may_part_the_hosts_of_a_store(tmp_path):
+    load(tmp_path, "p.toml", 'plans.p = "1/s"\nstore = "redis+cluster://a.invalid,\xa0b.invalid"')
+
+
 @pytest.mark.parametrize(("value", "limit"), [("5/minute", 5), ("", 2)])
 def test_a_variable_replaces_its_default_unless_empty(tmp_path, monkeypatch, value, limit):
     monkeypatch.setenv("FREE_RATE", value)
@@ -86,6 +132,9 @@ def test_variables_work_for_numbers_and_switches(monkeypatch):
         ("p.yaml", "plans:\n  a: [1/s\n", "line"),
         ("p.yaml", "plans:\n  a:\n", "plans.a: expected a rate"),
         ("p.toml", b'[plans]\na = "caf\xe9"', "line 2 is not UTF-8"),
+        ("p.toml", b"\xef\xbb\xbf[plans]\n\n\xe9", "line 3 is not UTF-8"),
+        ("p.yaml", b"plans:\r  a: 1/s\r\n  \xe9: 1/s", "line 3 is not UTF-8"),
+        ("p.json", '{"\u010a":\n'.encode("utf-16") + b"\0\xdc", "line 2 is not UTF-8"),
         ("p.toml", "", "there are no limits"),
         ("p.json", "[1]", "expected a table"),
         ("p.ini", "", ".toml, .json or .yaml"),

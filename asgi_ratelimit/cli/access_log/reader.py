@@ -1,7 +1,7 @@
 """From lines to requests in order of time, keeping count of what had to be left out."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 from ...core.units import MINUTE
@@ -9,12 +9,13 @@ from .common_format import read_common
 from .json_format import JsonReader
 from .record import LoggedRequest, Unreadable
 
-# A line that is up to this many lines out of place is put right.
+# A line that is up to this many lines out of order is sorted into place.
 SORTED_LINES = 50_000
-# Beyond that, one this late is replayed a little late. An older one would make a false burst.
+# A line that sorting misses is replayed late if it is at most this old. An older one is left out,
+# since replaying many of them at one moment would invent a burst.
 _TOLERATED_DELAY = MINUTE
 _MOST_EXAMPLES = 5
-# Joined files bring byte-order marks, a log cut by rotation NULs, and old editors Ctrl-Z.
+# Concatenated files leave byte-order marks, log rotation leaves NULs, and old editors add Ctrl-Z.
 _PADDING = " \t\r\n\ufeff\0\x1a\xa0"
 
 
@@ -31,7 +32,7 @@ class LogReader:
         self.examples: list[BadLine] = []
 
     def requests(self, lines: Iterable[str]) -> Iterator[LoggedRequest]:
-        """Their times never go back."""
+        """The requests in the lines, in order of time."""
         latest = 0
         for request in _nearly_sorted(self._parsed(lines)):
             if request.time >= latest:
@@ -55,7 +56,7 @@ class LogReader:
                 self._keep_example(BadLine(number, str(error), line))
 
     def _keep_example(self, line: BadLine) -> None:
-        """The first few, and the first with each further reason."""
+        """Keep the first few unreadable lines, and after those the first one for each reason."""
         is_new = all(line.reason != each.reason for each in self.examples)
         if is_new or len(self.examples) < _MOST_EXAMPLES:
             self.examples.append(line)
@@ -63,7 +64,7 @@ class LogReader:
 
 def _nearly_sorted(requests: Iterable[LoggedRequest]) -> Iterator[LoggedRequest]:
     """Sorting in overlapping batches is far quicker than a heap on lines that are mostly sorted."""
-    by_time = itemgetter(0)
+    by_time = attrgetter("time")
     held: list[LoggedRequest] = []
     for request in requests:
         held.append(request)

@@ -1,17 +1,17 @@
 """The lines of a file or of standard input, compressed or not, with a progress bar."""
 
-import codecs
 import gzip
 import io
 import os
 import stat
 import sys
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
+import webencodings
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from ..failures import Failure, Misuse
@@ -29,12 +29,13 @@ _OTHER_ARCHIVES = {
 _BLOCK = 256 * 1024
 
 
-class _Rewound(io.RawIOBase):
-    """A stream whose first bytes have been looked at. A pipe cannot seek back to them."""
+class _PeekedStream(io.RawIOBase):
+    """A stream whose first bytes can be inspected and still be read, even if it is a pipe."""
 
-    def __init__(self, stream: Any, progress: Progress | None = None) -> None:
+    def __init__(self, stream: Any, progress: Progress) -> None:
         self._stream = stream
         self._progress = progress
+        (self._task,) = progress.task_ids
         self.start = self._unread = stream.read(4)
 
     def readable(self) -> bool:
@@ -43,8 +44,7 @@ class _Rewound(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data, self._unread = self._unread or self._stream.read1(len(buffer)), b""
         buffer[: len(data)] = data
-        if self._progress is not None:
-            self._progress.advance(self._progress.task_ids[0], len(data))
+        self._progress.advance(self._task, len(data))
         return len(data)
 
 
@@ -57,26 +57,36 @@ def read_lines(name: str, warnings: list[str]) -> Generator[str, None, None]:
             raise Misuse(f"{name}: cannot be read ({error.strerror}); check the path") from None
         progress = stack.enter_context(_progress_bar(file))
         try:
-            text = _as_text(_Rewound(file, progress), name)
-            while line := text.readline(LONGEST_LINE):
-                yield line
-                while len(line) == LONGEST_LINE and not line.endswith("\n"):
-                    line = text.readline(LONGEST_LINE)
+            blocks = _uncompressed(_PeekedStream(file, progress), name)
+            text, _ = webencodings.iter_decode(blocks, "utf-8", errors="backslashreplace")
+            yield from _split_lines(cast(Iterator[str], text))  # the stubs' type is too wide
         except (EOFError, zlib.error, gzip.BadGzipFile):
             warnings.append("the gzip data is cut short or damaged; only its start was replayed")
         except OSError as error:
             raise Failure(f"{name}: reading failed ({error.strerror})") from None
 
 
-def _as_text(stream: _Rewound, name: str) -> io.TextIOWrapper:
+def _uncompressed(stream: _PeekedStream, name: str) -> Iterator[bytes]:
     for magic, program in _OTHER_ARCHIVES.items():
         if stream.start.startswith(magic):
             raise Misuse(f"{name}: only gzip is read directly; pipe it through {program} to '-'")
-    if stream.start.startswith(_GZIP):
-        stream = _Rewound(gzip.GzipFile(fileobj=io.BufferedReader(stream, _BLOCK)))
-    is_wide = stream.start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_wide else "utf-8"
-    return io.TextIOWrapper(io.BufferedReader(stream, _BLOCK), encoding, "backslashreplace")
+    buffered = io.BufferedReader(stream, _BLOCK)
+    file = gzip.GzipFile(fileobj=buffered) if stream.start.startswith(_GZIP) else buffered
+    while block := file.read1(_BLOCK):
+        yield block
+
+
+def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Split at LF, CRLF or CR. `str.splitlines` would also split at U+2028 inside a field."""
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    unfinished = ""
+    for piece in pieces:
+        *lines, unfinished = (unfinished + line_ends.decode(piece)).split("\n")
+        unfinished = unfinished[:LONGEST_LINE]
+        for line in lines:
+            yield line[:LONGEST_LINE]
+    if unfinished:
+        yield unfinished
 
 
 def _progress_bar(file: BinaryIO) -> Progress:

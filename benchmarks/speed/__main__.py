@@ -30,6 +30,8 @@ from .traffic import KEYS
 SECTIONS: dict[str, Callable[[Effort], list[Table]]] = {
     "memory": comparison.memory,
     "file": comparison.file,
+    "refusal": comparison.refusal,
+    "metrics": comparison.metrics,
     "redis": comparison.redis,
     "flask": comparison.flask,
     "uvicorn": served.uvicorn,
@@ -44,7 +46,9 @@ _METHOD = (
     "Figures are medians of interleaved rounds, with the middle half of the rounds in brackets. "
     f"Unless a table says otherwise: a one-route app called in process, {KEYS:,} API keys, one "
     f"plan of {ADMITTING_QUOTA:,}/day, headers on, and the bare app subtracted. Each peer is shown "
-    "in its fastest set-up. `asgi_ratelimit` is this project; asgi-ratelimit is unrelated.\n"
+    "in its fastest set-up. rust-py-rate-limit counts in compiled code, so it is shown as a floor "
+    "and no ratio is taken against it. `asgi_ratelimit` is this project; asgi-ratelimit is "
+    "unrelated.\n"
 )
 
 

@@ -34,12 +34,13 @@ def _compared(table: Table) -> list[dict[str, Any]]:
 def _comparison(tables: list[Table]) -> Figure:
     heights = [len(_compared(table)) for table in tables]
     figure = Figure(
-        figsize=(9, 0.9 + 0.27 * sum(heights) + 0.5 * len(tables)), layout="constrained"
+        figsize=(10, 1.1 + 0.27 * sum(heights) + 0.5 * len(tables)), layout="constrained"
     )
     figure.suptitle("Microseconds added to a request (shorter is better)", fontweight="bold")
     figure.supxlabel(
         "Median of rounds; whiskers span the middle half. Each panel has its own scale.\n"
-        "In the panel on sharing between workers, the peers share nothing: they count in memory.",
+        "Between workers, the only peer that shares its counts is traffik, multi-process.\n"
+        "The hatched bar is a compiled engine, shown as a floor and not as a peer.",
         fontsize=9,
     )
     panels = figure.subplots(len(tables), height_ratios=heights, squeeze=False)[:, 0]
@@ -59,6 +60,8 @@ def _bars(axes: Axes, rows: list[dict[str, Any]]) -> None:
             median,
             xerr=[[median - low], [high - median]],
             color=_OUR_COLOUR if is_ours else _PEER_COLOUR,
+            hatch="///" if row["is_floor"] else None,
+            edgecolor="white",
             error_kw={"linewidth": 0.8, "capsize": 2},
         )
         axes.annotate(

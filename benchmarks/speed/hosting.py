@@ -58,9 +58,7 @@ def hosted(setups: Sequence[Setup]) -> Iterator[list[Host]]:
                 )
             )
             host = stack.enter_context(closing(Host(setup, server)))
-            if setup.module != "bare":
-                host.ask("verify")
-            host.ask("admit", setup.keys)
+            host.ask("warm_up")
             hosts.append(host)
         yield hosts
 

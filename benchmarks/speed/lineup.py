@@ -5,10 +5,11 @@ So "best set-up" is measured, not assumed. The modules in `contenders` explain t
 
 from dataclasses import replace
 
-from .setups import Setup
+from .setups import SHARED_MEMORY, Setup
 
 _LIMITS_STRATEGIES = ("fixed-window", "moving-window", "sliding-window-counter")
 _THROTTLED_ALGORITHMS = ("fixed_window", "gcra", "token_bucket", "leaking_bucket", "sliding_window")
+_TRAFFIK_STRATEGIES = ("FixedWindow", "SlidingWindowCounter", "TokenBucket", "GCRA")
 
 
 def _peer(name: str, module: str, style: str, algorithm: str) -> Setup:
@@ -23,21 +24,41 @@ def _throttled(style: str) -> list[Setup]:
     return [_peer("throttled-py", "peer_throttled", style, each) for each in _THROTTLED_ALGORITHMS]
 
 
+def _traffik(style: str, algorithm: str = "FixedWindow") -> Setup:
+    setup = _peer("traffik", "peer_traffik", style, algorithm)
+    return replace(setup, variant=f"{setup.variant}, no headers")
+
+
 _RATELIMIT = Setup("asgi-ratelimit", "peer_ratelimit", "no headers")
 _SLOWAPI = [
     _slowapi("middleware", "fixed-window"),
     *(_slowapi("decorator", strategy) for strategy in _LIMITS_STRATEGIES),
 ]
 
-IN_MEMORY = [*_SLOWAPI, _RATELIMIT, *_throttled("sync"), *_throttled("async")]
+_TRAFFIK = [_traffik("middleware"), *(_traffik("decorator", each) for each in _TRAFFIK_STRATEGIES)]
+_FLOOR = [
+    Setup("rust-py-rate-limit", "floor_rust", f"floor, {each}", algorithm=each, is_floor=True)
+    for each in ("fixed", "sliding")
+]
+
+IN_MEMORY = [*_SLOWAPI, _RATELIMIT, *_throttled("sync"), *_throttled("async"), *_TRAFFIK, *_FLOOR]
+# A name of its own gives this backend a row beside traffik's row for one process.
+IN_SHARED_MEMORY = [
+    replace(setup, name="traffik, multi-process", store=SHARED_MEMORY)
+    for setup in (*_TRAFFIK, _traffik("one thread"))
+]
 UNDER_WRK = [setup for setup in _SLOWAPI if setup.algorithm == "fixed-window"]
 ON_FLASK = [
     _peer("Flask-Limiter", "peer_flask_limiter", "decorator", "fixed-window"),
     *(_peer("Flask-Limiter", "peer_flask_limiter", "default", each) for each in _LIMITS_STRATEGIES),
 ]
-# asgi-ratelimit alone accepts both series of redis-py.
+# asgi-ratelimit and traffik accept both series of redis-py.
 ON_REDIS = [
     *(replace(setup, older_redis_py=True) for setup in (*_SLOWAPI, *_throttled("async"))),
     replace(_RATELIMIT, variant="no headers, older redis-py", older_redis_py=True),
     _RATELIMIT,
+    # Its other strategies take a lock in Redis, which adds round trips.
+    _traffik("coredis"),
+    _traffik("redis-py"),
+    replace(_traffik("older redis-py"), older_redis_py=True),
 ]

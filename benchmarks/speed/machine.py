@@ -14,8 +14,9 @@ import psutil
 from .hosting import OLDER_REDIS_PY
 from .tables import Table
 
-_PEERS = ("slowapi", "asgi-ratelimit", "throttled-py", "Flask-Limiter", "limits")
-_LIBRARIES = ("starlette", "fastapi", "Flask", "uvicorn", "uvloop", "httptools", "lmdb", "hiredis")
+_PEERS = ("slowapi", "asgi-ratelimit", "throttled-py", "traffik", "Flask-Limiter", "limits")
+_LIBRARIES = ("starlette", "fastapi", "Flask", "uvicorn", "uvloop", "httptools")
+_CLIENTS = ("lmdb", "hiredis", "coredis", "prometheus-client")
 
 
 def describe() -> Table:
@@ -31,7 +32,8 @@ def describe() -> Table:
         "Python": f"{platform.python_implementation()} {platform.python_version()}",
         "Ours": f"{metadata.version('asgi-wsgi-ratelimit')}, commit {commit}",
         "Peers": _versions(_PEERS),
-        "Libraries": _versions(_LIBRARIES),
+        "Floor": _versions(("rust-py-rate-limit",)),
+        "Libraries": _versions(_LIBRARIES + _CLIENTS),
         "redis-py": f"{metadata.version('redis')}; {', '.join(older)} for peers that need it",
         "Redis": _first_line(server, "--version").partition(" sha=")[0],
         "wrk": _first_line("wrk", "--version").partition(" Copyright")[0],

@@ -50,9 +50,15 @@ def interleaved(contenders: Sequence[T], rounds: int) -> Iterator[T]:
 
 
 def batch_size(host: Host, seconds: float, at_once: int) -> int:
-    """How many requests take about `seconds`. Finding out also opens its connections."""
+    """How many requests take about `seconds`.
+
+    Finding out also opens its connections and charges every key, whose state may have expired
+    while the other contenders were starting.
+    """
     fewest = _FEWEST_EACH * at_once
-    return max(fewest, round(seconds / host.ask("admit", max(fewest, 500), at_once)))
+    return max(
+        fewest, round(seconds / host.ask("run_limited", max(fewest, host.setup.keys), at_once))
+    )
 
 
 def time_added(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timing]:
@@ -62,10 +68,10 @@ def time_added(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[
     bare: dict[Host, list[float]] = {host: [] for host in hosts}
     for host in interleaved(hosts, effort.rounds):
         # Whichever goes first finds the processor's caches cold, so they take turns at it.
-        order = ("run_bare", "admit") if len(bare[host]) % 2 else ("admit", "run_bare")
+        order = ("run_bare", "run_limited") if len(bare[host]) % 2 else ("run_limited", "run_bare")
         took = {each: host.ask(each, sizes[host], at_once) * MICROSECONDS for each in order}
         bare[host].append(took["run_bare"])
-        added[host].append(took["admit"] - took["run_bare"])
+        added[host].append(took["run_limited"] - took["run_bare"])
     return [
         Timing(host.setup, Figure.of(added[host]), Figure.of(bare[host]), host.ask("audit"))
         for host in hosts

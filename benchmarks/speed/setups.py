@@ -1,6 +1,6 @@
 """How a contender is described to its process, and what that process builds from it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,10 @@ OURS = "asgi_ratelimit"
 # A unit takes 43 s to come back, so every key has state whenever its next request arrives.
 # A plan such as 1,000,000/second would let a limiter forget each key between requests.
 ADMITTING_QUOTA = 2000
+# Each key's first request spends this, so all that are timed are refused.
+REFUSING_QUOTA = 1
+DAY_SECONDS = 86_400
+SHARED_MEMORY = "shared memory"  # the `store` of a peer's multi-process backend
 
 
 class InvalidRun(Exception):
@@ -28,6 +32,7 @@ class Setup:
     scale: int = 1  # multiplies routes, customers and keys
     workers: int = 1
     older_redis_py: bool = False
+    is_floor: bool = False  # shown, but no ratio is taken against it
 
     @property
     def label(self) -> str:
@@ -36,6 +41,10 @@ class Setup:
     @property
     def keys(self) -> int:
         return traffic.KEYS * self.scale
+
+    @property
+    def refuses(self) -> bool:
+        return self.daily_quota == REFUSING_QUOTA
 
     @property
     def on_redis(self) -> bool:
@@ -53,3 +62,7 @@ class Contender:
     cost: int = 1
     # Raises InvalidRun if the limiter cut a corner. Otherwise it may say which store was used.
     audit: Callable[[], str] = str
+    # What the app's lifespan would do, as the servers run without one.
+    start: Callable[[], Awaitable[None]] | None = None
+    # With metrics on, how many answers of each status they have counted.
+    counted: Callable[[], dict[int, int]] | None = None

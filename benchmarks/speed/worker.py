@@ -14,8 +14,8 @@ from .trial import Trial
 _trial = Trial(Setup(**json.loads(os.environ["BENCHMARK_SETUP"])))
 _contender = _trial.contender.app
 _COMMANDS = {
-    "/verify": _trial.verify,
-    "/admit": _trial.admit,
+    "/warm_up": _trial.warm_up,
+    "/run_limited": _trial.run_limited,
     "/run_bare": _trial.run_bare,
     "/audit": _trial.audit,
 }

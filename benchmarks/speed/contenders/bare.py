@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..setups import Contender, Setup
 
@@ -22,6 +22,21 @@ def starlette_app(decorate: Decorator = lambda endpoint: endpoint) -> Starlette:
         return PlainTextResponse("ok")
 
     return Starlette(routes=[Route("/", decorate(home))])
+
+
+def refusing_app() -> Starlette:
+    """What a refusal costs with no limiter: a middleware that always sends an empty 429."""
+
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 429, "headers": []})
+        await send({"type": "http.response.body", "body": b""})
+
+    def middleware(app: ASGIApp) -> ASGIApp:
+        return refuse
+
+    app = starlette_app()
+    app.add_middleware(middleware)
+    return app
 
 
 def flask_app(decorate: Decorator = lambda view: view) -> "Flask":

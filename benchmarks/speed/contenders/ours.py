@@ -1,15 +1,19 @@
 """asgi_ratelimit as it comes: gcra, the default headers and the default fallback.
 
 Keys are listed under `customers`, so each is checked, where the peers believe any header.
-The style "gateway" believes it too, and the style "flask" is the WSGI middleware.
+The style "gateway" believes it too, the style "flask" is the WSGI middleware, and the style
+"metrics" reports every decision to Prometheus.
 """
 
 from typing import Any
 
+from prometheus_client import REGISTRY
+
 from asgi_ratelimit import Limiter, RateLimitMiddleware, WSGIRateLimitMiddleware
+from asgi_ratelimit.prometheus import Metrics
 
 from .. import traffic
-from ..setups import Contender, Setup
+from ..setups import Contender, InvalidRun, Setup
 from ..witness import Witness
 from .bare import flask_app, starlette_app
 
@@ -30,8 +34,23 @@ def policy_for(setup: Setup) -> dict[str, Any]:
     return policy
 
 
+def _counted_by_prometheus() -> dict[int, int]:
+    samples = [sample for metric in REGISTRY.collect() for sample in metric.samples]
+    decisions = [sample for sample in samples if sample.name == "ratelimit_decisions_total"]
+    counted = {
+        status: int(sum(each.value for each in decisions if each.labels["outcome"] == outcome))
+        for status, outcome in ((200, "allowed"), (429, "refused"))
+    }
+    timed = REGISTRY.get_sample_value("ratelimit_store_seconds_count") or 0
+    if timed < counted[200]:
+        raise InvalidRun(f"the store was timed for {timed:.0f} of {counted[200]} admissions")
+    return counted
+
+
 def build(setup: Setup) -> Contender:
-    limiter = Limiter(policy_for(setup), store=setup.store)
+    has_metrics = setup.style == "metrics"
+    observers = {"on_decision": Metrics()} if has_metrics else {}
+    limiter = Limiter(policy_for(setup), store=setup.store, **observers)
     audit = Witness(limiter, [PLAN], setup.keys).audit
     if setup.style == "flask":
         flask = flask_app()
@@ -39,4 +58,5 @@ def build(setup: Setup) -> Contender:
         return Contender(flask, flask_app(), traffic.environs, is_wsgi=True, audit=audit)
     app = starlette_app()
     app.add_middleware(RateLimitMiddleware, limiter=limiter)
-    return Contender(app, starlette_app(), audit=audit)
+    counted = _counted_by_prometheus if has_metrics else None
+    return Contender(app, starlette_app(), audit=audit, counted=counted)

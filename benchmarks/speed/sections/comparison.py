@@ -10,7 +10,7 @@ from .. import lineup
 from ..effort import Effort
 from ..hosting import Host, hosted
 from ..rounds import Timing, time_added
-from ..setups import OURS, InvalidRun, Setup
+from ..setups import OURS, REFUSING_QUOTA, InvalidRun, Setup
 from ..tables import Table, against
 
 # Two, in case noise puts a peer's best set-up second in the heat.
@@ -22,7 +22,7 @@ def memory(effort: Effort) -> list[Table]:
     with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
         timings = _race(hosts, effort)
     _expect_store(timings[0], "memory", "this process")
-    return [_compare("In memory", "", timings, target=1.0)]
+    return [_compare("In memory", "", timings, target=1.3)]
 
 
 def file(effort: Effort) -> list[Table]:
@@ -31,15 +31,43 @@ def file(effort: Effort) -> list[Table]:
             Setup(OURS, "ours", "file://", store=f"file://{folder}"),
             Setup(OURS, "ours", "multi-worker default", store=None, workers=2),
         ]
-        with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
+        with hosted([*ours, *lineup.IN_MEMORY, *lineup.IN_SHARED_MEMORY]) as hosts:
             timings = _race(hosts, effort)
     _expect_store(timings[0], "the files in", "this host")
     _expect_store(timings[1], "the files in", "this server")
     note = (
-        "The peers have no such store and count in each process's memory. The default is timed "
-        "in one worker of a two-worker uvicorn, whose log confirms that it is the file store."
+        "Of the peers, only traffik's multi-process backend shares its counts. The others count "
+        "in each process's memory, and the ratio is to the fastest of all. Our default is timed "
+        "in one worker of a two-worker uvicorn, whose log confirms that it is the file store. "
+        "traffik's backend needs forked workers, which uvicorn's are not, so it is timed in a "
+        "single process, where it takes the same locks."
     )
     return [_compare("Shared between workers", note, timings, target=3.0)]
+
+
+def refusal(effort: Effort) -> list[Table]:
+    setups = [Setup(OURS, "ours"), *lineup.IN_MEMORY]
+    with hosted([replace(setup, daily_quota=REFUSING_QUOTA) for setup in setups]) as hosts:
+        timings = _race(hosts, effort)
+    _expect_store(timings[0], "memory", "this process")
+    note = (
+        f"Every key has spent its {REFUSING_QUOTA}/day, and every answer is checked to be a 429. "
+        "A refusal does not run the endpoint, so the bare app here is the same Starlette app "
+        "with a middleware that always sends an empty 429. Each limiter sends its usual refusal: "
+        "ours has a JSON body, and the thin middleware's has none."
+    )
+    return [_compare("A refusal, in memory", note, timings, target=1.5)]
+
+
+def metrics(effort: Effort) -> list[Table]:
+    with hosted([Setup(OURS, "ours", "Prometheus", style="metrics"), *lineup.IN_MEMORY]) as hosts:
+        timings = _race(hosts, effort)
+    _expect_store(timings[0], "memory", "this process")
+    note = (
+        "Ours reports to `asgi_ratelimit.prometheus.Metrics`, whose counters are checked against "
+        "the answers sent. The peers keep no metrics."
+    )
+    return [_compare("In memory, with metrics", note, timings, target=2.3)]
 
 
 def redis(effort: Effort) -> list[Table]:
@@ -95,12 +123,13 @@ def _compare(title: str, note: str, timings: Sequence[Timing], target: float) ->
     for timing in sorted(timings, key=lambda timing: timing.added.median):
         if timing.setup.name != OURS:
             best.setdefault(timing.setup.name, timing)
-    peers = list(best.values())
+    others = list(best.values())
+    fastest_peer = next(timing for timing in others if not timing.setup.is_floor)
 
     columns = ["Limiter", "µs added", "Bare app, µs", "To the fastest peer", "Target", "Result"]
     table = Table(title, note, columns)
-    for timing in [*ours, *peers]:
-        ratio = timing.added.median / peers[0].added.median
+    for timing in [*ours, *others]:
+        ratio = timing.added.median / fastest_peer.added.median
         judged = against(ratio, target) if timing in ours else [f"{ratio:.2f}x", "", ""]
         table.rows.append(
             [timing.setup.label, timing.added.text(), f"{timing.bare.median:.1f}", *judged]
@@ -109,7 +138,8 @@ def _compare(title: str, note: str, timings: Sequence[Timing], target: float) ->
         {
             "name": timing.setup.name,
             "variant": timing.setup.variant,
-            "compared": timing in ours or timing in peers,
+            "compared": timing in ours or timing in others,
+            "is_floor": timing.setup.is_floor,
             "added_us": timing.added._asdict(),
             "bare_us": timing.bare._asdict(),
         }

@@ -16,7 +16,7 @@ from asgi_ratelimit import Limiter
 from asgi_ratelimit.testing import FakeClock
 
 from ..effort import Effort
-from ..setups import InvalidRun
+from ..setups import DAY_SECONDS, InvalidRun
 from ..tables import Table, verdict
 from ..witness import Witness
 
@@ -24,7 +24,6 @@ _PLAN = "default"
 _MOST_BYTES = {"memory://": 250, "file://": 120}
 _LONGEST_PAUSE_MS = 5
 _LIVE_KEYS = 1000
-_DAY = 86400
 # Where the multi-worker default keeps its files.
 _SHARED_MEMORY = "/dev/shm"
 
@@ -95,7 +94,7 @@ def _time_expiry(limiter: Limiter, clock: FakeClock, count: int) -> tuple[list[f
     """Milliseconds for each check, elapsed and on the processor, until only live keys remain."""
     elapsed: list[float] = []
     on_cpu: list[float] = []
-    clock.advance(2 * _DAY)
+    clock.advance(2 * DAY_SECONDS)
     while _keys_held(limiter) > _LIVE_KEYS:
         if len(elapsed) > count:
             raise InvalidRun(f"{_keys_held(limiter)} keys remain after {len(elapsed)} checks")

@@ -34,7 +34,7 @@ def redis_cpu(effort: Effort) -> list[Table]:
             samples: dict[tuple[object, int], list[float]] = {case: [] for case in cases}
             for host, at_once in interleaved(cases, effort.rounds):
                 count, before = sizes[host, at_once], _cpu_seconds(client)
-                host.ask("admit", count, at_once)
+                host.ask("run_limited", count, at_once)
                 spent = _cpu_seconds(client) - before
                 samples[host, at_once].append(spent / count * MICROSECONDS)
             for host in hosts:

@@ -11,7 +11,7 @@ from .. import lineup, traffic
 from ..effort import Effort
 from ..hosting import Host, hosted
 from ..rounds import MICROSECONDS, Figure, interleaved
-from ..setups import OURS, InvalidRun, Setup
+from ..setups import ADMITTING_QUOTA, OURS, REFUSING_QUOTA, InvalidRun, Setup
 from ..tables import Table
 
 _CONNECTIONS = 32
@@ -27,8 +27,7 @@ def uvicorn(effort: Effort) -> list[Table]:
         raise InvalidRun("wrk is missing; try `apt-get install wrk` or `brew install wrk`")
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         setups = [Setup("Bare app", "bare")]
-        # With a quota of one, each key is already spent by its warm-up request.
-        for quota in (setups[0].daily_quota, 1):
+        for quota in (ADMITTING_QUOTA, REFUSING_QUOTA):
             limited = [
                 Setup(OURS, "ours", "memory://"),
                 Setup(OURS, "ours", "file://", store=f"file://{folder}/{quota}"),
@@ -57,7 +56,7 @@ def uvicorn(effort: Effort) -> list[Table]:
 
 
 def _status_of(setup: Setup) -> int:
-    return 429 if setup.daily_quota == 1 else 200
+    return 429 if setup.refuses else 200
 
 
 def _load(host: Host, seconds: int) -> tuple[float, float]:

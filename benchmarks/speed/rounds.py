@@ -56,9 +56,8 @@ def batch_size(host: Host, seconds: float, at_once: int) -> int:
     while the other contenders were starting.
     """
     fewest = _FEWEST_EACH * at_once
-    return max(
-        fewest, round(seconds / host.ask("run_limited", max(fewest, host.setup.keys), at_once))
-    )
+    seconds_each = host.ask("run_limited", max(fewest, host.setup.keys), at_once)
+    return max(fewest, round(seconds / seconds_each))
 
 
 def time_added(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timing]:

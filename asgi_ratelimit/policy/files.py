@@ -69,9 +69,15 @@ def _with_unix_line_ends(text: str) -> str:
 
 
 def _syntax_error(language: str, cause: str, text: str) -> ValueError:
-    found = re.search(r"line (\d+)", cause)
+    """The parser's own complaint, with the likely fix for what stands at that place."""
+    found = re.search(r"line (\d+)(?:, column (\d+))?\)$", cause)
     line = _line(text, int(found[1])) if found else ""
-    if re.search("[\u2018\u2019\u201c\u201d]", line):
+    rest_of_line = line[int(found[2] or 1) - 1 :] if found else ""
+    if language == "JSON" and rest_of_line.startswith(("//", "/*", "#")):
+        fix = "JSON has no comments: remove this one, or write the policy in TOML or YAML"
+    elif language == "YAML" and (rest_of_line.startswith("\t") or re.match(r"[ -]*\t", line)):
+        fix = "YAML does not allow a tab there: use spaces"
+    elif re.search("[\u2018\u2019\u201c\u201d]", line):
         fix = "replace the curly quotes with straight ones"
     elif re.search("overwrite|twice|Duplicate|redefine", cause):
         fix = "that is a duplicate key: keep one"
@@ -146,8 +152,9 @@ def _parse_yaml(text: str) -> Any:
         if "nesting depth" in str(error.problem):
             raise RecursionError from None
         # PyYAML's full message quotes the line, which may hold an API key.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise _syntax_error("YAML", f"{error.problem} (at line {line})", text) from None
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else "line 1"
+        raise _syntax_error("YAML", f"{error.problem} (at {place})", text) from None
     except yaml.YAMLError:
         raise ValueError("not valid YAML: remove its control characters") from None
     return {} if root is None else plain(root)

@@ -31,13 +31,18 @@ _CALENDAR_UNITS = {
 
 _NUMBER = r"[-+]?[0-9](?:[0-9,._' ]*[0-9])?"
 _RATE = re.compile(
-    rf"(?P<count>{_NUMBER}) ?(?:r|reqs?|requests?|calls?)? ?(?:/|\b(?:per|every) ) ?"
+    rf"(?P<count>{_NUMBER}) ?(?:r|reqs?|requests?|calls?)? ?(?:/|per|every) ?"
     rf"(?P<period>[0-9.,_ ]*[a-z]+?)(?:,? ?burst ?[=:]? ?(?P<burst>{_NUMBER}))?"
 )
 _WHOLE = re.compile(r"[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}([, '])[0-9]{3}(?:\1[0-9]{3})*")
 _DURATION = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?)? ?([a-z]+)")
-# A comma also parts two rates, as in "100/day, 10/minute", but not the digits of one count.
-_SEPARATOR = re.compile(r";|(?<=[a-z]) ?,(?= ?[0-9])|(?<=[0-9]), (?=[0-9,]+ ?(?:/|per ))")
+# The `limits` package accepts a colon before any separator, so it is accepted here too.
+_SEPARATOR = re.compile(
+    r":?[;|]"
+    # A comma separates rates after a unit or a burst, but not inside a count such as 1,000.
+    r"|(?<=[a-z]) ?:?,(?= ?[0-9])"
+    r"|(?<=[0-9]), (?=[0-9,]+ ?(?:/|per))"
+)
 
 
 class Rate(NamedTuple):
@@ -59,7 +64,7 @@ def parse_rates(text: str) -> list[Rate]:
 
 
 def parse_duration(text: str) -> int:
-    """Read `250ms`, `1.5 s` or `2 minutes`."""
+    """Read `250ms`, `1.5 s` or `2 minutes`, as microseconds."""
     tidy = _tidy(text)
     if tidy == "0":
         return 0
@@ -72,7 +77,7 @@ def _tidy(text: str) -> str:
     if len(text) > _LONGEST_TEXT:
         raise ValueError(f"longer than {_LONGEST_TEXT} characters; write one like '100/minute'")
     for sign in text:
-        # Normalizing would turn ten cubed into 103.
+        # NFKC would turn a superscript into a digit, and so 10 cubed into 103.
         if not sign.isdecimal() and re.search("[0-9]", unicodedata.normalize("NFKC", sign)):
             raise ValueError(f"{sign!r} is not a plain digit; write the number out, as in '1000'")
     return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").lower().split())

@@ -148,6 +148,27 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, advice):
     assert advice in mistake(tmp_path, name, content)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["plans:\n\ta: 1/s", "plans:\n  a: 1/s\n\tb: 1/s", "plans:\n  a:\n  \t- 1/s", "\tplans: {}"],
+)
+def test_a_tab_in_yaml_is_named(tmp_path, either_yaml_loader, text):
+    message = mistake(tmp_path, "p.yaml", text)
+    assert "does not allow a tab" in message
+    assert f"line {len(text.splitlines())}," in message
+
+
+@pytest.mark.parametrize("comment", ["// \u201cfree\u201d\n", "/* free */", "# free\n"])
+@pytest.mark.parametrize("text", ["@{}", '{@"a": 1}', '{"a": 1, @"b": 2}', '{"a": [1 @]}', "{} @"])
+def test_a_comment_in_json_is_named(tmp_path, text, comment):
+    assert "JSON has no comments" in mistake(tmp_path, "p.json", text.replace("@", comment))
+
+
+def test_a_tab_or_slashes_inside_a_string_are_not_blamed(tmp_path):
+    assert "comments" not in mistake(tmp_path, "p.json", '{"store": "redis://h" "a": 1}')
+    assert "allow a tab" not in mistake(tmp_path, "p.yaml", 'a: ["b\tc" }')
+
+
 def test_a_missing_file(tmp_path):
     with pytest.raises(ConfigError, match=r"nowhere\.toml: cannot be read"):
         Limiter.from_file(tmp_path / "nowhere.toml")

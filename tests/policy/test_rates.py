@@ -1,3 +1,6 @@
+import itertools
+
+import limits
 import pytest
 
 from asgi_ratelimit import ConfigError, Limiter
@@ -24,6 +27,13 @@ from asgi_ratelimit import ConfigError, Limiter
         ("10/second burst 2, 1,000/day", ["10/second burst 2", "1000/day"]),
         ("1000/minute Burst 1,200", ["1000/minute burst 1200"]),
         ("10/s, burst=20", ["10/second burst 20"]),
+        ("1/second|5/minute", ["1/second", "5/minute"]),
+        ("5per minute", ["5/minute"]),
+        ("5 per5minutes", ["5/5 minutes"]),
+        (
+            "1/s burst 2 | 5permin burst 3, 9perhour",
+            ["1/second burst 2", "5/minute burst 3", "9/hour"],
+        ),
         ("0/minute", ["0/minute"]),
         (" Unlimited ", []),
     ],
@@ -32,12 +42,28 @@ def test_rates_are_read_as_people_type_them(typed, meant):
     assert [stats.rate for stats in Limiter(typed).stats("default")] == meant
 
 
+def spellings_for_the_limits_package():
+    gaps, units = ("", " ", "\t\n"), ("second", "Minutes", "HOUR", "days")
+    for gap, per, multiple, unit in itertools.product(gaps, ("/", "PER"), ("", "1", "015"), units):
+        yield gap.join(["", "0120", per, multiple, unit, ""])
+    for left, separator, right in itertools.product(gaps, (*",;|", ":,", ":;", ":|"), gaps):
+        yield f"{left}{separator}{right}".join(["1/second", "100per2minutes", "500 per day"])
+
+
+def test_a_rate_means_what_it_does_in_the_limits_package(make):
+    for typed in spellings_for_the_limits_package():
+        meant = [f"{rate.amount}/{rate.get_expiry()}s" for rate in limits.parse_many(typed)]
+        assert make(typed).stats("default") == make(meant).stats("default"), typed
+
+
 @pytest.mark.parametrize(
     ("typed", "advice"),
     [
         ("2/minuet", "did you mean 'minute'"),
         ("100/month", "write '30 days'"),
         ("100/year", "write '365 days'"),
+        ("1/day|100per2months", "write '30 days'"),
+        ("5 per 0 minutes", "whole number of milliseconds"),
         ("1.000/day", "not a plain whole number"),
         ("1,00/day", "not a plain whole number"),
         ("0.5/second", "a longer period"),

@@ -13,10 +13,11 @@ from ..inputs import text_of, words
 SEEDS = [
     *(b"100/minute", b"10 per 2 hours", b"1,000/day burst 20", b"1_000/Day", b"10r/s", b"5/15m"),
     *(b"10/second; 100/hour", b"100/day, 10/minute", b"3 calls every 1.5 s", b"250ms", b"0"),
+    *(b"1/second|5/minute", b"5 per5minutes"),
     *(b"1/1.0ms", b"1/0.0015s", b"1/3660 days", b"1000000000000/s"),
 ]
 WORDS = words(
-    "/ per every burst requests ms sec min hour day week month ; , . _ ' = 000 999999999999 "
+    "/ per every burst requests ms sec min hour day week month ; | : , . _ ' = 000 999999999999 "
     "\uff11 \uff0f \u0663 \xb2 \u2082 \xbd \u2460 \u2488 \u33b3 \u200b",
     b" per ",
     "\xa0".encode(),

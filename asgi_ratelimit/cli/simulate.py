@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ..core.errors import suggest
+from .access_log.hidden_clients import HiddenClients
 from .access_log.json_format import FIELDS
 from .access_log.reader import LogReader
 from .access_log.source import read_lines
@@ -28,7 +29,9 @@ def simulate(
     log: Annotated[
         str,
         typer.Argument(
-            metavar="LOG", help="Common, combined or JSON Lines; may be gzip; - for standard input."
+            metavar="LOG",
+            help="Common, combined, JSON Lines, ALB, CloudFront or Envoy; may be gzip; "
+            "- for standard input.",
         ),
     ],
     plot: Annotated[
@@ -67,10 +70,12 @@ def simulate(
 
     remarks = Remarks()
     replay = Replay(policy, import_app(app, folder, is_factory) if app else None)
+    hidden_clients = HiddenClients(policy.identity)
     with closing(read_lines(log, remarks.warnings)) as lines:
-        replay.run(reader.requests(lines))
+        replay.run(hidden_clients.counted_in(reader.requests(lines)))
 
     remarks.warnings += replay_warnings(replay, reader)
+    remarks.warnings += hidden_clients.warnings()
     remarks.notes += replay_notes(replay)
     if not policy.enabled:
         remarks.notes.append("enabled is false; the log was replayed as if it were true")

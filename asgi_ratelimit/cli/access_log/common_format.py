@@ -1,56 +1,93 @@
 """Lines in the common and combined formats of Apache, nginx and gunicorn."""
 
 import re
+from functools import lru_cache
 
 from ...core.address import parse_address
-from .record import LoggedRequest, Unreadable, split_request_line
+from .client import Client, forwarded_header, read_client
+from .record import LoggedRequest, Unreadable, accepted_user, split_request_line
 from .times import read_time
 
 _QUOTED = r'[^"\\]*+(?:\\.[^"\\]*+)*+'
 _LINE = re.compile(
-    rf'([^\[]*+(?:\[[0-9a-fA-F:.]++\][^\[]*+)?)\[([^\]]++)\]\s++"({_QUOTED})"\s++(\d{{3}}|-)(?!\S)'
+    # The start runs up to the first brackets that a quote follows, which hold the time.
+    r'(?P<start>(?:[^\[]++|\[(?![^\[\]]++\]\s++"))*+)\[(?P<time>[^\]]++)\]'
+    rf'\s++"(?P<request>{_QUOTED})"\s++(?P<status>\d{{3}}|-)(?!\S)'
     # The size, the referrer and the agent, then the X-Forwarded-For that nginx's default adds.
-    rf'(?:\s++\S++\s++"{_QUOTED}"\s++"{_QUOTED}"\s++"([0-9a-fA-F:., \[\]]++)")?'
+    rf'(?:\s++\S++\s++"{_QUOTED}"\s++"{_QUOTED}"\s++"(?P<forwarded>{_QUOTED})")?'
 )
-_UNAUTHORIZED = 401
+# `PEER (FORWARDED)` is a usual Apache format, and `PEER - [FORWARDED]` one of ingress-nginx's.
+_PEER_AND_FORWARDED = re.compile(r"(?P<peer>[^ ,]++) (?:\((?P<round>.*)\)|- \[(?P<square>.*)\])")
+_VIRTUAL_HOST = re.compile(r"(?P<host>[\w.*-]++|\[[\w:.]++\])(?P<port>:\d++)? (?![(,]|- )")
+_IDENT = re.compile(r"[\w.@-]++")
+_UNCLEAR = "the fields before its time are not a client, an ident and a user"
 
 
 def read_common(line: str) -> LoggedRequest:
     found = _LINE.match(line)
     if found is None:
-        if line == "[" or line.startswith("[{"):
-            raise Unreadable("it starts a JSON array; give one object a line, as jq -c '.[]' does")
-        raise Unreadable("it is not in the common, combined or JSON Lines format")
+        raise Unreadable(_why_not(line))
     start, time, request, status_text, forwarded = found.groups()
-    address, user = _address_and_user(start.split())
+    (peer, headers), user = _client_and_user(start)
     method, target = split_request_line(request)
-    if forwarded and not parse_address(forwarded.rpartition(",")[2]):  # a duration, say
-        forwarded = None
+    # Other formats put something else after the agent, such as a duration.
+    if forwarded and not headers and parse_address(forwarded.rpartition(",")[-1]):
+        headers = forwarded_header(forwarded)
     status = 0 if status_text == "-" else int(status_text)
-    return LoggedRequest(
-        read_time(time),
-        method,
-        target,
-        address,
-        status,
-        # Servers log the name that a client claims, even when they reject it.
-        None if user in ("-", '""') or status == _UNAUTHORIZED else user,
-        [(b"x-forwarded-for", forwarded.encode())] if forwarded else (),
-    )
+    user = accepted_user(user, status)
+    return LoggedRequest(read_time(time), method, target, peer, status, user, headers)
 
 
-def _address_and_user(words: list[str]) -> tuple[str | None, str]:
-    """From `ADDRESS IDENT USER`, which may follow a virtual host or a syslog heading."""
-    if len(words) == 2:  # gunicorn on a Unix socket
-        words = ["-", *words]
-    if len(words) < 3:
-        raise Unreadable("it does not start with an address and two more fields")
-    position = 0
-    if len(words) > 3:
-        candidates = [i for i in range(len(words) - 2) if parse_address(words[i].rstrip(","))]
-        # A list of forwarded addresses starts with the client's.
-        listed = [i for i in candidates if words[i].endswith(",")]
-        position = candidates[-1] if candidates else len(words) - 3
-        words[position] = words[listed[0] if listed else position].rstrip(",")
-    address = words[position]
-    return None if address in ("-", "unix:") else address, " ".join(words[position + 2 :])
+def _why_not(line: str) -> str:
+    if line == "[" or line.startswith("[{"):
+        return "it starts a JSON array; give one object a line, as jq -c '.[]' does"
+    if re.match(r"[\d-]{10}\t", line):
+        return "it looks like CloudFront's, but no #Fields line comes before it"
+    return "it is not in the common, combined, JSON Lines, ALB, CloudFront or Envoy format"
+
+
+@lru_cache(maxsize=1024)
+def _client_and_user(start: str) -> tuple[Client, str | None]:
+    """From `CLIENT IDENT USER`. The client and the user may each be several words."""
+    words = start.split()
+    match words:
+        case [client, "-", "-"]:
+            return read_client(client.strip('"')), None
+        case ["-", user]:  # gunicorn on a Unix socket logs an empty client
+            return Client(None), _user([user])
+        case [_, "-", forwarded, _, _, *_] if forwarded.startswith("["):
+            earliest = 3
+        case [_, _, _, *_]:
+            earliest = 1
+        case _:
+            raise Unreadable(_UNCLEAR)
+    # The ident is nearly always a dash, which then shows where the user begins.
+    ident = words.index("-", earliest) if "-" in words[earliest:-1] else len(words) - 2
+    if not _IDENT.fullmatch(words[ident]) or parse_address(words[ident]):
+        raise Unreadable(_UNCLEAR)
+    return _client(" ".join(words[:ident])), _user(words[ident + 1 :])
+
+
+def _client(text: str) -> Client:
+    text = _without_virtual_host(text)
+    if found := _PEER_AND_FORWARDED.fullmatch(text):
+        return read_client(found["peer"], found["round"] or found["square"] or "")
+    return read_client(text.strip('"'))
+
+
+def _without_virtual_host(text: str) -> str:
+    found = _VIRTUAL_HOST.match(text)
+    if found is None:
+        return text
+    if parse_address(found["host"]) and not found["port"]:
+        raise Unreadable("it starts with two addresses, and does not show which is the peer")
+    return text[found.end() :]
+
+
+def _user(words: list[str]) -> str | None:
+    if words in (["-"], ['""']):
+        return None
+    # A dash or an address among the words is a further field of some other format.
+    if any(word == "-" or parse_address(word.strip("(),")) for word in words):
+        raise Unreadable(_UNCLEAR)
+    return " ".join(words)

@@ -6,10 +6,19 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .record import LoggedRequest, Unreadable, is_method, split_request_line
+from .client import FORWARDED_FOR, read_client
+from .record import (
+    LoggedRequest,
+    Unreadable,
+    accepted_user,
+    checked_method,
+    read_status,
+    split_request_line,
+)
 from .times import read_time
 
-# Likeliest first. A dot leads into an object, or is part of the name.
+# The names that each field may have, likeliest first. `a.b` is the key `b` in the object `a`, or
+# a key with a dot in it.
 FIELDS = {
     "time": "time timestamp ts time_iso8601 time_local msec start_time StartUTC "
     "EdgeStartTimestamp datetime date",
@@ -37,11 +46,11 @@ _Path = tuple[str, ...]
 
 
 class _Layout(NamedTuple):
-    """Where to look, in the lines that have one set of keys."""
+    """Where the fields and headers are, worked out once for all lines with the same keys."""
 
     fields: list[tuple[str, list[_Path]]]
     headers: list[tuple[bytes, str]]
-    # Whether there is a field for it, even if that is empty, as it is behind a Unix socket.
+    # True even if the address field is empty, as it is behind a Unix socket.
     has_address: bool
 
 
@@ -103,9 +112,7 @@ def _request(
     if "time" not in found:
         raise _missing("time")
     if "method" in found and "path" in found:
-        method, target = str(found["method"]).strip(), str(found["path"]).strip()
-        if not is_method(method):
-            raise Unreadable("its method is not an HTTP method")
+        method, target = checked_method(str(found["method"]).strip()), str(found["path"]).strip()
     elif "request" in found:
         method, target = split_request_line(str(found["request"]))
     else:
@@ -113,29 +120,29 @@ def _request(
     for name, value in found.get("headers", {}).items():
         lines = value if isinstance(value, list) else [value]
         headers += [(_encoded(name.lower()), _encoded(x)) for x in lines if x is not None]
+    status = read_status(found.get("status", 0))
+    user = accepted_user(_text(found.get("user")), status)
     # With nothing to tell callers apart, they would all be charged to one budget.
-    if not has_address and found.keys().isdisjoint(("ip", "user", "api_key", "caller")):
+    if not has_address and not user and found.keys().isdisjoint(("ip", "api_key", "caller")):
         raise _missing("ip")
+    try:
+        client = read_client(str(found.get("ip", "")))
+    except Unreadable:
+        raise Unreadable("its ip is not an address; name the field with --field ip=NAME") from None
+    if client.headers:  # the address field was a forwarded list, which stands for the header
+        headers = [*client.headers, *((n, value) for n, value in headers if n != FORWARDED_FOR)]
     return LoggedRequest(
-        read_time(found["time"]),
-        method,
-        target,
-        _text(found.get("ip")),
-        _status(found.get("status", 0)),
-        _text(found.get("user")),
-        headers,
-        _text(found.get("api_key")),
-        _text(found.get("caller")),
-        _text(found.get("plan")),
+        time=read_time(found["time"]),
+        method=method,
+        target=target,
+        address=client.peer,
+        status=status,
+        user=user,
+        headers=headers,
+        api_key=_text(found.get("api_key")),
+        caller=_text(found.get("caller")),
+        plan=_text(found.get("plan")),
     )
-
-
-def _status(value: Any) -> int:
-    """A request whose status is unknown was still made, so it is still charged."""
-    if type(value) is int:
-        return value
-    found = re.match(r"\s*([0-9]{3})(?![0-9])", str(value))
-    return int(found[1]) if found else 0
 
 
 def _missing(field: str) -> Unreadable:

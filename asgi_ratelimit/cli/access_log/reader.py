@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from ...core.units import MINUTE
 from .common_format import read_common
+from .envelopes import out_of_docker_records, without_prefixes
 from .json_format import JsonReader
+from .proxy_formats import (
+    ALB_START,
+    CLOUDFRONT_HEADER,
+    ENVOY_START,
+    CloudFrontReader,
+    read_alb,
+    read_envoy,
+)
 from .record import LoggedRequest, Unreadable
 
 # A line that is up to this many lines out of order is sorted into place.
@@ -15,8 +24,6 @@ SORTED_LINES = 50_000
 # since replaying many of them at one moment would invent a burst.
 _TOLERATED_DELAY = MINUTE
 _MOST_EXAMPLES = 5
-# Concatenated files leave byte-order marks, log rotation leaves NULs, and old editors add Ctrl-Z.
-_PADDING = " \t\r\n\ufeff\0\x1a\xa0"
 
 
 class BadLine(NamedTuple):
@@ -28,6 +35,7 @@ class BadLine(NamedTuple):
 class LogReader:
     def __init__(self, own_field_names: Mapping[str, str]) -> None:
         self._json = JsonReader(own_field_names)
+        self._cloudfront: CloudFrontReader | None = None
         self.lines = self.unreadable = self.too_late = 0
         self.examples: list[BadLine] = []
 
@@ -44,16 +52,30 @@ class LogReader:
                 self.too_late += 1
 
     def _parsed(self, lines: Iterable[str]) -> Iterator[LoggedRequest]:
-        for number, line in enumerate(lines, start=1):
-            line = line.strip(_PADDING)
+        for number, whole_line in out_of_docker_records(lines):
+            line = without_prefixes(whole_line)
             if not line or line[0] == "#":
+                if line.startswith(CLOUDFRONT_HEADER):
+                    self._cloudfront = CloudFrontReader(line)
                 continue
             self.lines += 1
             try:
-                yield self._json.read(line) if line[0] == "{" else read_common(line)
+                yield self._read(line)
             except Unreadable as error:
                 self.unreadable += 1
-                self._keep_example(BadLine(number, str(error), line))
+                self._keep_example(BadLine(number, str(error), whole_line))
+
+    def _read(self, line: str) -> LoggedRequest:
+        """Each line shows its own format, so logs of several kinds can be joined."""
+        if line[0] == "{":
+            return self._json.read(line)
+        if ENVOY_START.match(line):
+            return read_envoy(line)
+        if ALB_START.match(line):
+            return read_alb(line)
+        if self._cloudfront and '"' not in line:  # CloudFront encodes every quote
+            return self._cloudfront.read(line)
+        return read_common(line)
 
     def _keep_example(self, line: BadLine) -> None:
         """Keep the first few unreadable lines, and after those the first one for each reason."""

@@ -10,7 +10,7 @@ from .record import Unreadable
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-# In the year 2286. A larger number is in a smaller unit.
+# This second is in the year 2286, so a larger Unix time must be in milliseconds or less.
 _LATEST_SECOND = 10**10
 _MONTH_NAMES = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTHS = {name: f"{number:02}" for number, name in enumerate(_MONTH_NAMES, start=1)}

@@ -1,4 +1,4 @@
-"""Access-log lines, in the common and JSON formats, and their replay."""
+"""Access-log lines, in every format, and their replay."""
 
 import json
 
@@ -24,6 +24,13 @@ SEEDS = [
     b'{"ts":1772442000.25,"request":{"client_ip":"::1","method":"GET","uri":"/",'
     b'"headers":{"X-Api-Key":["k"]}},"status":"200 OK","user":7,"plan":"p"}',
     b'{"msec":"1772442000250","request":"GET / HTTP/1.1","caller":"c","http_x_real_ip":"::1"}',
+    b'\x1b[36mweb-1  | \x1b[0m2026-03-02T09:00:00Z 10.0.0.9 (::1) - - [1772442000] "GET /" 200 5',
+    json.dumps({"log": _SOUND + "\n", "stream": "stdout"}).encode(),
+    b'h2 2026-03-02T09:00:01Z app/a/1 192.0.2.1:2817 - 0 0 -1 200 - 1 2 "GET http://a:80/ HTTP/2" '
+    b'"curl" - - - "-" "-" "-" 0 2026-03-02T09:00:00Z',
+    b'[2026-03-02T09:00:00.310Z] "GET / HTTP/2" 0 DC 1 0 2 - "::1,192.0.2.1" "a" "b" "c" "d"',
+    b"#Fields: date time c-ip cs-method cs-uri-stem cs(Cookie) x-forwarded-for\n"
+    b"2026-03-02\t09:00:00\t::1\tGET\t/%2520\tk=%20\t192.0.2.1",
 ]
 WORDS = words(
     r'"time": "ip": "user": "status": "headers": "api_key": "x_a": null true NaN Infinity 1e999 '
@@ -33,15 +40,11 @@ WORDS = words(
 )
 
 
-def _read(lines: list[str]) -> tuple[LogReader, list[LoggedRequest]]:
-    reader = LogReader({})
-    return reader, list(reader.requests(lines))
-
-
 def check(data: bytes) -> None:
     text = stretched(data).decode("utf-8", "backslashreplace")
     lines = text.split("\n")
-    reader, requests = _read(lines)
+    reader = LogReader({})
+    requests = list(reader.requests(lines))
     assert reader.lines == len(requests) + reader.unreadable + reader.too_late, "a line vanished"
     assert requests == sorted(requests, key=lambda request: request.time)
     for request in requests:
@@ -49,10 +52,11 @@ def check(data: bytes) -> None:
         assert read_time(spell_time(request.time)) == request.time // SECOND * SECOND
     if requests:
         _check_replay(reader, requests)
-    (sound,) = _read([_SOUND])[1]
-    assert sound in _read([*lines, _SOUND])[1], "one line spoiled the next"
+    (sound,) = LogReader({}).requests([_SOUND])
+    assert sound in LogReader({}).requests([*lines, _SOUND]), "one line spoiled the next"
     agent = json.dumps(text)  # escaped as servers do it
-    assert _read([f'{_SOUND} "-" {agent}'])[1] == [sound], "the user agent changed the request"
+    (with_agent,) = LogReader({}).requests([f'{_SOUND} "-" {agent}'])
+    assert with_agent == sound, "the user agent changed the request"
 
 
 def _check_replay(reader: LogReader, requests: list[LoggedRequest]) -> None:

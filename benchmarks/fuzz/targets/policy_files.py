@@ -39,7 +39,7 @@ SEEDS = [
 ]
 WORDS = POLICY_WORDS + words(
     r"0x 0b inf nan 1979-05-27 07:32:00 [[ ]] ''' &x *x <<: !!null !!set ~ --- %YAML \U0010ffff",
-    *(b"\xef\xbb\xbf", b"\r\n", b"? ", b"- ", b": ", b" = "),
+    *(b"\xef\xbb\xbf", b"\r\n", b"? ", b"- ", b": ", b" = ", b"\xc2\xa0", b"\t", b"//"),
 )
 
 

@@ -56,7 +56,7 @@ def _client_and_user(start: str) -> tuple[Client, str | None]:
         case ["-", user]:  # gunicorn on a Unix socket logs an empty client
             return Client(None), _user([user])
         case [_, "-", forwarded, _, _, *_] if forwarded.startswith("["):
-            earliest = 3
+            earliest = 3  # this first dash is part of `PEER - [FORWARDED]`
         case [_, _, _, *_]:
             earliest = 1
         case _:
@@ -85,9 +85,10 @@ def _without_virtual_host(text: str) -> str:
 
 
 def _user(words: list[str]) -> str | None:
-    if words in (["-"], ['""']):
+    user = " ".join(words)
+    if user in ("-", '""', '"-"'):
         return None
     # A dash or an address among the words is a further field of some other format.
-    if any(word == "-" or parse_address(word.strip("(),")) for word in words):
+    if any(word == "-" or parse_address(word) for word in re.split("[ ,()]", user)):
         raise Unreadable(_UNCLEAR)
-    return " ".join(words)
+    return user

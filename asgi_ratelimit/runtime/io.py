@@ -1,18 +1,31 @@
 """One body of logic for sync and async callers.
 
 Anything that may wait is written once, as a coroutine that takes an `IO`. With ASYNCIO it is
-awaited. With BLOCKING every wait blocks the thread, so the coroutine never suspends and
-`run_blocking` finishes it without an event loop.
+awaited, on asyncio or on trio. With BLOCKING every wait blocks the thread, so the coroutine never
+suspends and `run_blocking` finishes it without an event loop.
 """
 
 import asyncio
+import os
+import sys
+import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
-from typing import Any, Final, Protocol, TypeAlias, TypeVar
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cache
+from typing import TYPE_CHECKING, Any, Final, Protocol, TypeAlias, TypeVar
+
+from .log import logger
+
+if TYPE_CHECKING:
+    from trio.lowlevel import TrioToken
 
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
+# Identifies a running event loop, and lets other threads reach it.
+Loop: TypeAlias = "asyncio.AbstractEventLoop | TrioToken"
 
 
 class IO(Protocol):
@@ -20,7 +33,7 @@ class IO(Protocol):
 
     async def sleep(self, seconds: float) -> None: ...
 
-    async def wait_for(self, future: Future[Any], seconds: float) -> None:
+    async def wait_for(self, future: Future[Any], seconds: float | None) -> None:
         """Return when `future` is done or the time is up, and leave it running."""
 
     async def shielded(self, work: Work[T], undo: Callable[[T], Work[None]] | None = None) -> T:
@@ -33,24 +46,34 @@ class _Blocking:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    async def wait_for(self, future: Future[Any], seconds: float) -> None:
+    async def wait_for(self, future: Future[Any], seconds: float | None) -> None:
         wait([future], seconds)
 
     async def shielded(self, work: Work[T], undo: Callable[[T], Work[None]] | None = None) -> T:
         return await work
 
 
-class _Asyncio:
+class _Async:
     blocking = False
 
     async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
+        await (_trio() or asyncio).sleep(seconds)
 
-    async def wait_for(self, future: Future[Any], seconds: float) -> None:
-        await asyncio.wait([asyncio.wrap_future(future)], timeout=seconds)
+    async def wait_for(self, future: Future[Any], seconds: float | None) -> None:
+        loop, done = running_loop(), (_trio() or asyncio).Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # the loop has ended
+                _call_from_thread(loop, done.set)
+
+        future.add_done_callback(wake)
+        with suppress(TimeoutError):
+            await with_timeout(done.wait(), seconds)
 
     async def shielded(self, work: Work[T], undo: Callable[[T], Work[None]] | None = None) -> T:
-        task = spawn(work)
+        if _trio():
+            return await _shielded_on_trio(work, undo)
+        task = _start_task(work)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -59,22 +82,126 @@ class _Asyncio:
             raise
 
 
+BLOCKING: Final[IO] = _Blocking()
+ASYNCIO: Final[IO] = _Async()
+
+
 async def _undo_when_done(task: asyncio.Task[T], undo: Callable[[T], Work[None]]) -> None:
     await undo(await task)
 
 
-BLOCKING: Final[IO] = _Blocking()
-ASYNCIO: Final[IO] = _Asyncio()
+async def _shielded_on_trio(work: Work[T], undo: Callable[[T], Work[None]] | None) -> T:
+    import trio
 
-# The event loop keeps only weak references to its tasks.
-_spawned: set[asyncio.Task[Any]] = set()
+    with trio.CancelScope(shield=True):
+        result = await work
+    if undo is not None:
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        except trio.Cancelled:
+            with trio.CancelScope(shield=True):
+                await undo(result)
+            raise
+    return result
 
 
-def spawn(work: Work[T]) -> asyncio.Task[T]:
+def running_loop() -> "Loop | None":
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    with suppress(KeyError, AttributeError, RuntimeError):  # trio is not imported, or not running
+        token: TrioToken = sys.modules["trio"].lowlevel.current_trio_token()
+        return token
+    return None
+
+
+def _trio() -> Any:
+    """The trio module if this thread's event loop is trio's, or else None."""
+    loop = running_loop() if "trio" in sys.modules else None
+    return None if isinstance(loop, asyncio.AbstractEventLoop | None) else sys.modules["trio"]
+
+
+async def with_timeout(awaitable: Awaitable[T], seconds: float | None) -> T:
+    """Cancel `awaitable` and raise TimeoutError if it takes longer."""
+    if seconds is None:
+        return await awaitable
+    if trio := _trio():
+        with trio.move_on_after(max(seconds, 0)):
+            return await awaitable
+        raise TimeoutError
+    async with asyncio.timeout(seconds):
+        return await awaitable
+
+
+def spawn(work: Work[Any]) -> None:
+    """Run `work` in the background, on this thread's event loop."""
+    if trio := _trio():
+        trio.lowlevel.spawn_system_task(_logging_errors, work, context=copy_context())
+    else:
+        _start_task(work)
+
+
+async def _logging_errors(work: Work[Any]) -> None:
+    """An exception that leaves one of trio's system tasks would end the whole program."""
+    try:
+        await work
+    except Exception:
+        logger.exception("a background task failed")
+
+
+# asyncio keeps only weak references to its tasks.
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def _start_task(work: Work[T]) -> asyncio.Task[T]:
     task = asyncio.get_running_loop().create_task(work)
-    _spawned.add(task)
-    task.add_done_callback(_spawned.discard)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
     return task
+
+
+def spawn_on(loop: Loop, work: Work[T]) -> Future[T]:
+    """From any thread, run `work` on `loop`, with this thread's context variables."""
+    future: Future[T] = Future()
+
+    async def report() -> None:
+        try:
+            future.set_result(await work)
+        except Exception as error:
+            future.set_exception(error)
+        finally:
+            future.cancel()  # has an effect only if the loop is shutting down
+
+    context = copy_context()
+    _call_from_thread(loop, lambda: context.run(spawn, report()))
+    return future
+
+
+def _call_from_thread(loop: Any, callback: Callable[[], object]) -> None:
+    is_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
+    (loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon)(callback)
+
+
+def on_selector_loop() -> bool:
+    """Whether this thread's loop has `add_reader`. trio and Windows's default loop do not."""
+    kind = asyncio.SelectorEventLoop if os.name == "nt" else asyncio.AbstractEventLoop
+    return isinstance(running_loop(), kind)
+
+
+async def run_on_selector_loop(work: Work[T]) -> T:
+    """Await `work` that needs `add_reader`, by running it on a background thread's loop."""
+    future = spawn_on(_background_loop(os.getpid()), work)
+    await ASYNCIO.wait_for(future, None)
+    return future.result()
+
+
+@cache
+def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One for each process, since a fork leaves the thread behind."""
+    loop = asyncio.SelectorEventLoop()
+    threading.Thread(target=loop.run_forever, name="ratelimit-loop", daemon=True).start()
+    return loop
 
 
 def run_blocking(work: Work[T]) -> T:
@@ -89,7 +216,7 @@ def run_blocking(work: Work[T]) -> T:
 
 def run_soon(work: Callable[[IO], Work[None]]) -> None:
     """Do `work` from sync code, without blocking this thread's event loop if it has one."""
-    if _on_a_loop():
+    if running_loop():
         spawn(work(ASYNCIO))
     else:
         run_blocking(work(BLOCKING))
@@ -97,15 +224,7 @@ def run_soon(work: Callable[[IO], Work[None]]) -> None:
 
 def run_on_a_loop(work: Work[None]) -> None:
     """Do async `work` from sync code: later on this thread's event loop, or now on a new one."""
-    if _on_a_loop():
+    if running_loop():
         spawn(work)
     else:
         asyncio.run(work)
-
-
-def _on_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

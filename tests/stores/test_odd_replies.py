@@ -23,12 +23,12 @@ def check(monkeypatch):
     def run(url, answer):
         called = set()
 
-        async def call(node, io, *commands, is_step=False):
+        async def call(node, io, *commands, **options):
             called.add(node.address)
             return answer(node.address, commands[-1][0])
 
         monkeypatch.setattr(Node, "call", call)
-        monkeypatch.setattr(Node, "probe", lambda node: None)
+        monkeypatch.setattr(Node, "probe", lambda *_: None)
         limiter = Limiter({"plans": {"p": "9/minute"}, "on_store_error": "allow"}, store=url)
         try:
             limiter.check("p", "a")

@@ -80,8 +80,11 @@ class RedisServer(_Owner):
     on `socket_path`, which `url` then names. `url` holds neither credentials nor `ca_file`.
     """
 
-    def __init__(self, *extra_args, tls=False, unix=False, names=(HOST, "localhost")):
-        self.port = self.socket_path = self.authority = self.ca_file = None
+    def __init__(
+        self, *extra_args, tls=False, unix=False, names=(HOST, "localhost"), authority=None
+    ):
+        self.port = self.socket_path = self.ca_file = None
+        self.authority = authority
         self._extra_args = [str(arg) for arg in extra_args]
         self._tls = tls
         self._unix = unix
@@ -96,7 +99,7 @@ class RedisServer(_Owner):
         if self._unix:
             self.socket_path = str(self._folder / "redis.sock")
         if self._tls:
-            self.authority = authority = trustme.CA()
+            self.authority = authority = self.authority or trustme.CA()
             self.ca_file = str(self._folder / "ca.pem")
             authority.cert_pem.write_to_path(self.ca_file)
             certificate = authority.issue_cert(*self._names)
@@ -302,7 +305,9 @@ class RedisCluster(_Owner):
         self._owners[slot] = target
 
 
-class _SentinelProcess(RedisServer):
+class SentinelProcess(RedisServer):
+    """One sentinel, with these lines in its configuration file."""
+
     def __init__(self, *directives):
         super().__init__()
         self._directives = directives
@@ -327,7 +332,7 @@ class RedisSentinel(_Owner):
         self.replica.call("REPLICAOF", HOST, self.master.port)
         _wait_until(self._replicating, "the replica to sync")
         self.sentinel = stack.enter_context(
-            _SentinelProcess(
+            SentinelProcess(
                 f"sentinel monitor {self.name} {HOST} {self.master.port} 1",
                 # Any shorter, and a busy machine fails over unasked.
                 f"sentinel down-after-milliseconds {self.name} 500",

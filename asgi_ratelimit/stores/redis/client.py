@@ -1,4 +1,4 @@
-"""Sending a command to whichever node has its key, and noticing outages and their end."""
+"""Sending a command to whichever node has its key, and probing nodes that have failed."""
 
 from contextlib import suppress
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from redis.exceptions import (
     AskError,
     ClusterCrossSlotError,
+    ClusterDownError,
+    MasterDownError,
     MovedError,
     NoPermissionError,
     OutOfMemoryError,
@@ -16,89 +18,141 @@ from redis.exceptions import (
 
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
-from ...runtime.io import BLOCKING, IO, run_blocking
+from ...runtime.io import IO
 from ...runtime.log import Log
 from ...runtime.periodic import PeriodicTask
 from ..contract import StoreError
-from .endpoint import WRONG_PASSWORD, Command
+from . import script
+from .cluster import Cluster
+from .endpoint import Address, Command, TimeLeft
 from .node import Node
-from .topology import LAYOUTS
+from .sentinel import Sentinel
+from .topology import Topology
+
+LAYOUTS: dict[str, type[Topology]] = {"single": Topology, "cluster": Cluster, "sentinel": Sentinel}
 
 _PROBE_SECONDS = 0.2
+# Enough that one of them belongs to any given node of a large cluster.
+_PROBE_KEYS = 2000
 _MOST_ATTEMPTS = 12
 _CLUSTER_ERRORS: dict[str, type[ResponseError]] = {
     "ASK": AskError,
+    "CLUSTERDOWN": ClusterDownError,
     "CROSSSLOT": ClusterCrossSlotError,
     "MOVED": MovedError,
     "TRYAGAIN": TryAgainError,
 }
 # redis-py takes these codes out of the message, and older versions keep them nowhere else.
-_CODES = {NoPermissionError: "NOPERM", OutOfMemoryError: "OOM", ReadOnlyError: "READONLY"}
+_CODES = {
+    MasterDownError: "MASTERDOWN",
+    NoPermissionError: "NOPERM",
+    OutOfMemoryError: "OOM",
+    ReadOnlyError: "READONLY",
+}
+# Errors that a server gives before it has written anything.
+_NOT_APPLIED = ("BUSY", "MISCONF", "NOREPLICAS", *_CODES.values())
 
 
 class Client:
     def __init__(self, settings: StoreSettings, log: Log) -> None:
         self.topology = LAYOUTS[settings.url.layout](settings, log)
-        self._pause = settings.timeout / SECOND / _MOST_ATTEMPTS
+        self.timeout = settings.timeout / SECOND
+        self._settings = settings
         self._probing = PeriodicTask("probe", _PROBE_SECONDS, self._probe, log)
 
     async def call(
-        self, io: IO, key: str, *commands: Command, is_step: bool = False
+        self,
+        io: IO,
+        key: str,
+        *commands: Command,
+        is_step: bool = False,
+        time_left: TimeLeft | None = None,
     ) -> tuple[Node, Any]:
         """Return the node that answered and its last reply, which may be an error.
 
-        A command is sent again only when it surely was not applied.
+        A command is sent again only when it surely was not applied. All the attempts share one
+        `store_timeout`, or else the `time_left` of a step that makes several calls.
         """
         self._probing.start()
-        node = asked = None
+        if time_left is None:
+            time_left = TimeLeft(self.timeout)
+        topology = self.topology
+        node = importing = None
+        attempts = 0
         try:
-            for _ in range(_MOST_ATTEMPTS):
-                node = asked or self.topology.node_for(key) or await self.topology.ask(io)
-                sending = _asking(commands) if asked else commands
-                asked = None
+            while attempts < _MOST_ATTEMPTS:
+                attempts += 1
+                node = importing or topology.node_for(key) or await topology.find(io, time_left)
+                sending = _after_asking(commands) if importing else commands
+                importing = None
                 try:
-                    reply = await node.call(io, *sending, is_step=is_step)
+                    reply = await node.call(io, *sending, is_step=is_step, time_left=time_left)
+                    if not isinstance(reply, ResponseError):
+                        return node, reply
+                    reply = _recognised(reply)
+                    if isinstance(reply, ClusterDownError):
+                        raise node.fail(f"it answered CLUSTERDOWN: {reply!s:.200}")
                 except StoreError as error:
-                    if error.maybe_applied or self.topology.node_for(key) is node:
+                    has_another = time_left.seconds > 0 and topology.node_for(key) is not node
+                    if error.maybe_applied or not has_another:
                         raise
                     continue
-                if not isinstance(reply, ResponseError):
-                    return node, reply
-                reply = _recognised(reply)
                 if isinstance(reply, MovedError):
-                    await self.topology.moved(io, node, reply)
+                    await topology.moved(io, node, reply, time_left)
                 elif isinstance(reply, AskError):
-                    asked = self.topology.node_at((reply.host or node.address[0], reply.port))
+                    importing = topology.node_at(
+                        Address(reply.host or node.address.host, reply.port)
+                    )
                 elif isinstance(reply, TryAgainError):
-                    await io.sleep(self._pause)
+                    time_left.seconds -= self.timeout / _MOST_ATTEMPTS
+                    await io.sleep(self.timeout / _MOST_ATTEMPTS)
                 else:
                     return node, reply
-            raise StoreError("a slot has been between two nodes for longer than store_timeout")
+                if time_left.seconds <= 0:
+                    break
+            raise StoreError("its nodes were still redirecting the command after store_timeout")
         except StoreError as error:
-            (node or self.topology).outage.begin(error)
+            (node or topology).outage.begin(error)
             raise
 
     def reject(self, node: Node, cause: object) -> StoreError:
         """Treat a reply that decides nothing as an outage, and return the error to raise."""
-        if "unauthenticated" in str(cause):  # Redis's answer to a long command before AUTH
-            cause = WRONG_PASSWORD
-        elif isinstance(cause, ResponseError):
+        maybe_applied = True
+        if isinstance(cause, ResponseError):
             code = getattr(cause, "status_code", None) or _CODES.get(type(cause), "ERR")
+            maybe_applied = code not in _NOT_APPLIED and not str(cause).startswith(_NOT_APPLIED)
             cause = f"it answered {code}: {cause!s:.200}"
-        error = node.fail(str(cause), maybe_applied=True)
+        error = node.fail(str(cause), maybe_applied=maybe_applied)
         node.outage.begin(error)
         return error
 
     async def close(self, io: IO) -> None:
         self._probing.stop()
-        for node in self.topology.nodes():
-            await node.close(io)
+        await self.topology.close(io)
 
     def _probe(self) -> None:
-        run_blocking(self.topology.refresh(BLOCKING))
+        """A probe is a real charge: in a failover, a server answers PING and holds up writes."""
+        self.topology.refresh()
         for node in self.topology.nodes():
             if node.failure is not None:
-                node.probe()
+                node.probe(self._probe_command(self._probe_key(node)), self._probe_succeeded)
+
+    def _probe_key(self, node: Node) -> str:
+        prefix = self._settings.prefix
+        keys = (f"{prefix}:{{probe-{n}}}" for n in range(_PROBE_KEYS))
+        its_own = (key for key in keys if self.topology.node_for(key) is node)
+        return next(its_own, f"{prefix}:{{probe}}")
+
+    def _probe_command(self, key: str) -> Command:
+        if self._settings.url.kind == "hotkv":
+            return ("GCRA.LIMIT", key, 1000, 1000)
+        return ("EVAL", script.SOURCE, 1, key, "charge", "b 1000000 1000 1000000 1 0")
+
+    def _probe_succeeded(self, reply: Any) -> bool:
+        if isinstance(reply, ResponseError):  # a redirect: it works, and another node has the key
+            is_redirect = isinstance(_recognised(reply), AskError)
+            return is_redirect and isinstance(self.topology, Cluster)
+        return isinstance(reply, list)
 
 
 def _recognised(error: ResponseError) -> ResponseError:
@@ -109,6 +163,6 @@ def _recognised(error: ResponseError) -> ResponseError:
     return error
 
 
-def _asking(commands: tuple[Command, ...]) -> tuple[Command, ...]:
+def _after_asking(commands: tuple[Command, ...]) -> tuple[Command, ...]:
     """A node that is importing a slot serves only the one command after each ASKING."""
     return tuple(each for command in commands for each in (("ASKING",), command))

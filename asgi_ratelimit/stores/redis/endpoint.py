@@ -1,44 +1,62 @@
-"""Where one server is and how to log in to it, and what goes wrong on the way, in words."""
+"""Where one server is, how to log in to it, and how long to wait for it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import hiredis
 import redis
 
+from ...policy.store_options import ConnectionOptions
 from ..contract import StoreError
 
 Command = tuple[str | int, ...]
-# A host and port, or the path of a Unix socket and 0.
-Address = tuple[str, int]
 
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
-WRONG_PASSWORD = "authentication failed: wrong or missing password or user name in the URL"
+WRONG_PASSWORD = "authentication failed: wrong or missing password or user name"
+
+
+class Address(NamedTuple):
+    # For a Unix socket, its path and port 0.
+    host: str
+    port: int
+
+    def is_usable(self) -> bool:
+        """Whether to connect to an address that a server has announced. "?" means unknown."""
+        return self.host not in ("", "?") and self.host.isprintable() and 0 < self.port < 65536
 
 
 class Endpoint(NamedTuple):
     address: Address
-    # Named as redis-py names them.
-    options: Mapping[str, Any]
-    tls: bool
+    options: ConnectionOptions
+    # The names that the server's certificate may have, likeliest first. Empty without TLS.
+    tls_names: tuple[str, ...]
+    # The user's `store_credentials`.
+    credentials: Callable[[], Any] | None
+    # In seconds: the allowance for a whole step, and for each stage of connecting.
     timeout: float
-
-    def tls_options(self) -> dict[str, Any]:
-        """With the defaults spelt out, since redis-py before 6 does not check the host's name."""
-        options = {key: value for key, value in self.options.items() if key.startswith("ssl_")}
-        verifies = options.setdefault("ssl_cert_reqs", "required") != "none"
-        options["ssl_check_hostname"] = verifies and options.get("ssl_check_hostname", True)
-        return options
+    connect_timeout: float
 
 
-def failure(error: BaseException, sent: bool) -> StoreError:
-    if isinstance(error, redis.AuthenticationError):
-        # Refused before any command ran. The server's own text is left out, in case it quotes us.
+class TimeLeft:
+    """What remains of `store_timeout` for one step. Each wait of the step is taken off it."""
+
+    __slots__ = ("seconds",)
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+def store_error(error: BaseException, *, sent: bool) -> StoreError:
+    """Say in plain words why a connection failed. `sent`: whether a command had been written."""
+    if isinstance(error, StoreError):
+        cause = str(error)
+    elif isinstance(error, redis.AuthenticationError):
+        # No command ran. The server's own text is left out, in case it quotes the password.
         return StoreError(WRONG_PASSWORD)
-    if isinstance(error, TimeoutError | redis.TimeoutError):
-        cause = "no answer within store_timeout"
-    elif isinstance(error, redis.InvalidResponse | hiredis.ProtocolError):
+    elif isinstance(error, TimeoutError):
+        cause = f"no {'answer' if sent else 'connection'} within store_timeout"
+    elif isinstance(error, hiredis.ProtocolError):
         cause = "it does not speak the Redis protocol; check the URL's port and scheme"
     elif sent:
         cause = str(error).rstrip(".")

@@ -1,104 +1,194 @@
-"""One server, with a breaker: once it fails, calls fail at once until a probe gets through."""
+"""One server, with a circuit breaker: once it fails, calls fail at once until a probe succeeds.
+
+A thread borrows a connection from the pool for each call. An event loop keeps one, as a pipeline.
+"""
 
 import asyncio
-import re
 import weakref
+from collections.abc import Callable
 from functools import partial
 from math import inf
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
-from ...runtime.io import IO
-from ..contract import Restarted, StoreError
+from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
+from ..contract import Regroup, Restarted, StoreError
 from ..outage import Outage
-from .endpoint import Command, Endpoint, pack
-from .loop_link import LoopLink
-from .thread_link import ThreadLink
+from .connection import Connection
+from .endpoint import Command, Endpoint, TimeLeft, pack, store_error
+from .pipeline import Pipeline
+from .pool import Pool
+from .server_state import ServerState
 
-_LoopLinks = dict[asyncio.AbstractEventLoop, LoopLink]
+_Pipelines = dict[asyncio.AbstractEventLoop, Pipeline]
+
+# How long a probe waits for a connection. A slower one is there for a later probe.
+_PROBE_CONNECT_SECONDS = 0.02
 
 
 class Node:
     def __init__(self, endpoint: Endpoint, outage: Outage) -> None:
         self.address = endpoint.address
         self.outage = outage
-        # Why calls are failing at once, while they are.
+        self.server = ServerState()
+        # Why the breaker is open, while it is.
         self.failure: str | None = None
-        # Set when the server turns out to have restarted between two calls.
-        self._restarted = False
-        self._started_at: float | None = None
         self._endpoint = endpoint
-        self._answered_at = monotonic()
-        self._thread_link = ThreadLink(endpoint)
-        self._loop_links: _LoopLinks = {}
-        self._close_links = partial(_close_links, self._thread_link, self._loop_links)
-        weakref.finalize(self, self._close_links).atexit = False
+        self._restarts_reported = 0
+        self._pool = Pool(endpoint, self.server)
+        self._pipelines: _Pipelines = {}
+        self._close_all = partial(_close_all, self._pool, self._pipelines)
+        weakref.finalize(self, self._close_all).atexit = False
 
-    async def call(self, io: IO, *commands: Command, is_step: bool = False) -> Any:
-        """Send the commands in one write and return the last reply, which may be an error."""
+    async def call(
+        self, io: IO, *commands: Command, is_step: bool = False, time_left: TimeLeft | None = None
+    ) -> Any:
+        """Send the commands in one write and return the last reply, which may be an error.
+
+        A step is not sent if the server has turned out to have restarted, or to be a proxy that
+        would misroute it: Restarted or Regroup is raised instead.
+        """
         if self.failure is not None:
             raise StoreError(self.failure)
+        if time_left is None:
+            time_left = TimeLeft(self._endpoint.timeout)
         if io.blocking:
-            link: ThreadLink | LoopLink = self._thread_link
-        else:
-            link = self._loop_links.get(asyncio.get_running_loop()) or self._new_loop_link()
-        if link.was_dropped():
-            await self._ask_if_restarted(io)
-        if self._restarted and is_step:
-            self._restarted = False
-            raise Restarted(self._started_at or monotonic())
-        reply = link.call(b"".join(map(pack, commands)), len(commands))
-        if not io.blocking:
-            reply = await reply
+            return self._call_blocking(commands, is_step, time_left)
+        # Read before connecting, so that every step that waits for the connection is told.
+        restarts_reported = self._restarts_reported
+        try:
+            pipeline = self._pipelines[asyncio.get_running_loop()]
+        except (KeyError, RuntimeError):
+            if not on_selector_loop():
+                work = self.call(io, *commands, is_step=is_step, time_left=time_left)
+                return await run_on_selector_loop(work)
+            pipeline = self._new_pipeline()
+        if not pipeline.ready:
+            pipeline = await self._ready_pipeline(time_left)
+        server = self.server
+        if is_step and (server.restarts != restarts_reported or server.is_proxy):
+            self._check_step(commands, restarts_reported)
+        waited = pipeline.waited
+        packed = b"".join(map(pack, commands))
+        reply = await pipeline.call(packed, len(commands), time_left.seconds)
+        time_left.seconds -= pipeline.waited - waited
         if type(reply) is StoreError:
             raise self.fail(str(reply), maybe_applied=reply.maybe_applied)
-        self._answered_at = monotonic()
+        server.answered_at = monotonic()
         return reply
 
     def fail(self, cause: str, *, maybe_applied: bool = False) -> StoreError:
         """Open the breaker, and return the error to raise."""
-        if len(password := self._endpoint.options.get("password", "")) > 3:
+        if len(password := self._endpoint.options.password) > 3:
             cause = cause.replace(password, "***")
-        self.failure, self._started_at = cause, None
-        self._thread_link.close()
-        for link in list(self._loop_links.values()):
-            link.stale = True
+        was_working, self.failure = self.failure is None, cause
+        if was_working:  # the name may now lead to another server, so connect afresh
+            self._pool.discard_idle()
+            for pipeline in list(self._pipelines.values()):
+                pipeline.retire()
         return StoreError(cause, maybe_applied=maybe_applied)
 
-    def probe(self) -> None:
-        """Close the breaker if the server answers at all. The next command has the last word."""
-        if type(self._thread_link.call(pack(("PING",)), 1)) is not StoreError:
+    def probe(self, command: Command, succeeded: Callable[[Any], bool]) -> None:
+        """Close the breaker if the command succeeds within the time that a step has."""
+        # Enough that no loop, nor the first thread, has to wait for a slow connection afterwards.
+        wanted = 1 + sum(not loop.is_closed() for loop in list(self._pipelines))
+        self._pool.fill(wanted)
+        sleep(_PROBE_CONNECT_SECONDS)
+        if self._pool.is_filling(wanted) or (connection := self._pool.take()) is None:
+            return
+        try:
+            [reply] = connection.exchange(pack(command), 1, monotonic() + self._endpoint.timeout)
+            is_back = succeeded(reply)
+        except Exception:
+            is_back = False
+        if is_back:
+            self._pool.give_back(connection)
             self.failure = None
-
-    async def close(self, io: IO) -> None:
-        if not io.blocking and (link := self._loop_links.pop(asyncio.get_running_loop(), None)):
-            await link.aclose()
-        self._close_links()
+        else:
+            connection.close()
 
     async def started_at(self, io: IO) -> float:
-        """On our monotonic clock, and late by up to a second. Infinity if it will not say."""
-        if self._started_at is None:
-            reply = await self.call(io, ("INFO", "server"))
-            found = isinstance(reply, bytes) and re.search(rb"uptime_in_seconds:(\d{1,12})", reply)
-            self._started_at = monotonic() - int(found[1]) if found else inf
-        return self._started_at
+        """On our monotonic clock, and out by up to a second. Infinity if it will not say."""
+        if self.failure is not None or self.server.answered_at == inf:
+            await self.call(io, ("PING",))
+        return self.server.started_at
 
-    async def _ask_if_restarted(self, io: IO) -> None:
-        """Most dropped connections were merely idle, and then nothing has been forgotten."""
-        answered_at, self._started_at = self._answered_at, None
-        if answered_at - 1 <= await self.started_at(io) < inf:
-            self._restarted = True
+    async def close(self, io: IO) -> None:
+        if on_selector_loop() and (pipeline := self._pipelines.get(asyncio.get_running_loop())):
+            pipeline.close_if_idle()
+        self._close_all()
 
-    def _new_loop_link(self) -> LoopLink:
-        for loop in list(self._loop_links):
-            if loop.is_closed() and (ended := self._loop_links.pop(loop, None)):
-                ended.close()
-        link = LoopLink(self._endpoint)
-        self._loop_links[link.loop] = link
-        return link
+    def _call_blocking(
+        self, commands: tuple[Command, ...], is_step: bool, time_left: TimeLeft
+    ) -> Any:
+        deadline = monotonic() + time_left.seconds
+        server, restarts_reported = self.server, self._restarts_reported
+        connection = self._pool.take() or self._wait_for_connection(time_left)
+        if is_step and (server.restarts != restarts_reported or server.is_proxy):
+            try:
+                self._check_step(commands, restarts_reported)
+            except (Regroup, Restarted):
+                self._pool.give_back(connection)
+                raise
+        try:
+            replies = connection.exchange(b"".join(map(pack, commands)), len(commands), deadline)
+        except BaseException as error:
+            connection.close()
+            if not isinstance(error, Exception):
+                raise
+            time_left.seconds = deadline - monotonic()
+            failure = store_error(error, sent=True)
+            raise self.fail(str(failure), maybe_applied=failure.maybe_applied) from None
+        server.answered_at = connection.used_at
+        time_left.seconds = deadline - connection.used_at
+        self._pool.give_back(connection)
+        return replies.pop()
+
+    def _wait_for_connection(self, time_left: TimeLeft) -> Connection:
+        deadline = monotonic() + time_left.seconds
+        request = self._pool.request(may_block=True)
+        try:
+            return request.result(time_left.seconds)
+        except (StoreError, TimeoutError) as error:
+            raise self.fail(str(store_error(error, sent=False))) from None
+        finally:
+            request.cancel()
+            time_left.seconds = deadline - monotonic()
+
+    async def _ready_pipeline(self, time_left: TimeLeft) -> Pipeline:
+        while self.failure is None:
+            pipeline = self._pipelines.get(asyncio.get_running_loop())
+            if pipeline is None or pipeline.retired:
+                pipeline = self._new_pipeline()
+            if pipeline.ready:
+                return pipeline
+            waited = pipeline.waited
+            error = await pipeline.connected(time_left.seconds)
+            time_left.seconds -= pipeline.waited - waited
+            if error is not None:
+                raise self.fail(str(error))
+        raise StoreError(self.failure)
+
+    def _new_pipeline(self) -> Pipeline:
+        for loop in list(self._pipelines):
+            if loop.is_closed() and (abandoned := self._pipelines.pop(loop, None)):
+                abandoned.salvage()
+        loop = asyncio.get_running_loop()
+        pipeline = self._pipelines[loop] = Pipeline(loop, self._pool, self._endpoint.timeout)
+        return pipeline
+
+    def _check_step(self, commands: tuple[Command, ...], restarts_reported: int) -> None:
+        if self.server.restarts != restarts_reported:
+            self._restarts_reported = self.server.restarts
+            raise Restarted(min(self.server.started_at, monotonic()))
+        for command in commands:
+            match command:
+                case ("EVAL" | "EVALSHA", _, key_count, *_) if int(key_count) > 1:
+                    raise Regroup
 
 
-def _close_links(thread_link: ThreadLink, loop_links: _LoopLinks) -> None:
-    thread_link.close()
-    while loop_links:
-        loop_links.popitem()[1].close()
+def _close_all(pool: Pool, pipelines: _Pipelines) -> None:
+    pool.close()
+    for loop in list(pipelines):
+        if pipeline := pipelines.pop(loop, None):
+            pipeline.retire()

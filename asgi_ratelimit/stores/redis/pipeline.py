@@ -1,145 +1,190 @@
-"""One connection on an event loop: commands written in batches, and replies matched in order.
+"""One connection on an event loop: commands are written in batches, and replies matched in order.
 
-It sits directly on the transport and hiredis. redis-py's async connection needs a task for each
-batch and several coroutines for each reply, which cost more than the rest of a check.
+redis-py's async connection needs a task for each batch and several coroutines for each reply,
+which cost more than the rest of a check.
+
+Time-outs are measured by `waited`, a clock that a repeating timer advances. It runs slowly while
+the app blocks the loop, and stops while the server is working through a burst, so that neither is
+mistaken for an outage.
 """
 
 import asyncio
 from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
-import hiredis
-import redis
-from redis.connection import DefaultParser
-
-from .endpoint import failure
+from .connection import INCOMPLETE, Connection
+from .endpoint import store_error
+from .pool import Pool
 
 # Written as soon as this many are waiting, so that the server works while we prepare the rest.
 _BATCH = 16
-_BUFFER_SIZE = 16 * 1024
-_TICKS = 10
-# The server has the time-out for each so many replies, so that a burst is not an outage.
-_REPLIES_A_TIME_OUT = 256
+_TICKS_PER_TIMEOUT = 10
+# With this many replies in one tick, the server is working through a burst.
+_BURST = 25
 
 
-class Pipeline(asyncio.BufferedProtocol):
-    def __init__(self, loop: asyncio.AbstractEventLoop, timeout: float) -> None:
+class Pipeline:
+    """Its futures resolve to a StoreError, rather than raise it. Any failure ends it for good."""
+
+    _connection: Connection
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Pool, timeout: float) -> None:
         self._loop = loop
-        self._tick = timeout / _TICKS
-        self._reader = hiredis.Reader(replyError=DefaultParser.parse_error, notEnoughData=...)
-        self._buffer = bytearray(_BUFFER_SIZE)
-        self.transport: asyncio.Transport | None = None
+        self._pool = pool
+        self._tick = timeout / _TICKS_PER_TIMEOUT
+        # Whether `call` may be used, and whether it never again may.
+        self.ready = self.retired = False
+        self.waited = 0.0
+        self._descriptor: int | None = None
         self._unsent: list[bytes] = []
-        # One for each reply to come, oldest first. None stands for a reply that nobody wants.
+        self._socket_is_full = False
+        # For each reply to come, oldest first: who wants it, if anyone, and by when.
         self._waiting: deque[asyncio.Future[Any] | None] = deque()
-        self._greetings = 0
-        self._ready = False
-        self._watching = False
-        self._replies_due = 0
-        self._ticks_waited = 0.0
-        self.ended = False
-        # Whether it was the server that closed an idle connection.
-        self.dropped = False
+        self._deadlines: deque[float] = deque()
+        self._ticking = False
+        self._replies_this_tick = 0
+        self._request: Future[Connection] | None = None
+        if connection := pool.take():
+            self._attach(connection)
+        else:
+            self._request = pool.request(may_block=False)
+            self._request.add_done_callback(self._hand_to_loop)
 
-    def call(self, packed: bytes, replies: int) -> asyncio.Future[Any]:
-        """Resolves to the last reply, which may be an error reply, or to a StoreError."""
-        future = self._loop.create_future()
-        unsent, waiting = self._unsent, self._waiting
+    def connected(self, seconds: float) -> asyncio.Future[Any]:
+        """For a pipeline that is still connecting. Resolves to None once it has a connection."""
+        return self._expect_reply(seconds)
+
+    def call(self, packed: bytes, count: int, seconds: float) -> asyncio.Future[Any]:
+        """Send `count` packed commands. Resolves to the last reply, which may be an error reply."""
+        was_idle = not self._waiting
+        if count > 1:
+            self._waiting += [None] * (count - 1)
+            self._deadlines += [self.waited + seconds] * (count - 1)
+        future = self._expect_reply(seconds)
+        unsent = self._unsent
         unsent.append(packed)
-        if not waiting or len(unsent) >= _BATCH:
+        if was_idle or len(unsent) >= _BATCH:
             self._flush()
         elif len(unsent) == 1:
             self._loop.call_soon(self._flush)
-        if replies > 1:
-            waiting += [None] * (replies - 1)
-        waiting.append(future)
-        if not self._watching:
-            self._watching = True
-            self._expect_replies()
-            self._tick_later()
         return future
 
-    def greet(self, transport: asyncio.Transport, greetings: list[bytes]) -> None:
-        """Calls are held until these succeed, or one might run as the wrong user or database."""
-        self.transport = transport
-        self._greetings = len(greetings)
-        self._ticks_waited = 0
-        if self.ended:
-            transport.abort()
-        elif greetings:
-            transport.write(b"".join(greetings))
-        else:
-            self._become_ready()
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return memoryview(self._buffer)
-
-    def buffer_updated(self, nbytes: int) -> None:
-        reader, waiting = self._reader, self._waiting
-        reader.feed(self._buffer, 0, nbytes)  # type: ignore[arg-type]
+    def retire(self) -> None:
+        """From any thread: take no more calls, and close once those under way have ended."""
+        self.ready, self.retired = False, True
         try:
-            while (reply := reader.gets()) is not ...:
-                if not self._ready:
-                    self._greeted(reply)
-                elif isinstance(reply, redis.ConnectionError):  # LOADING, NOAUTH and the like
-                    raise reply
-                else:
-                    self._replies_due -= 1
-                    future = waiting.popleft()
-                    if future is not None and not future.done():
-                        future.set_result(reply)
-        except Exception as error:
-            self.end(error)
+            self._loop.call_soon_threadsafe(self.close_if_idle)
+        except RuntimeError:  # the loop is closed, and so no longer watches the socket
+            if self._descriptor is not None:
+                self._connection.close()
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self.dropped = not self.ended and not self._waiting
-        self.end(error or ConnectionError("the server closed the connection"))
+    def close_if_idle(self) -> None:
+        if not self._waiting:
+            self._end(ConnectionError("the connection was closed"))
 
-    def end(self, cause: BaseException) -> None:
-        self.ended = True
-        error = failure(cause, sent=self._ready)
-        self._ready = False
-        while self._waiting:
-            future = self._waiting.popleft()
-            if future is not None and not future.done():
-                future.set_result(error)
-        if self.transport is not None:
-            self.transport.abort()
+    def salvage(self) -> None:
+        """Once the loop is closed, give the connection to the pool if no reply is outstanding."""
+        if self.ready and not self._waiting:
+            self._descriptor = None
+            self._pool.give_back(self._connection)
+        self.retire()
 
-    def _greeted(self, reply: Any) -> None:
-        if isinstance(reply, Exception):
-            raise reply
-        self._greetings -= 1
-        if not self._greetings:
-            self._become_ready()
+    def _hand_to_loop(self, request: Future[Connection]) -> None:
+        if not request.cancelled():
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._on_connected, request)
 
-    def _become_ready(self) -> None:
-        self._ready = True
-        self._expect_replies()
-        self._flush()
+    def _on_connected(self, request: Future[Connection]) -> None:
+        if error := request.exception():
+            self._end(error)
+        elif self.retired:
+            self._pool.give_back(request.result())
+            self._resolve_all(None)
+        else:
+            self._attach(request.result())
+            self._resolve_all(None)
+
+    def _attach(self, connection: Connection) -> None:
+        self._connection, self._descriptor = connection, connection.fileno()
+        self._loop.add_reader(self._descriptor, self._on_readable)
+        self.ready = True
+
+    def _expect_reply(self, seconds: float) -> asyncio.Future[Any]:
+        future = self._loop.create_future()
+        self._waiting.append(future)
+        self._deadlines.append(self.waited + seconds)
+        if not self._ticking:
+            self._ticking = True
+            self._schedule_tick()
+        return future
 
     def _flush(self) -> None:
-        if self._ready and self._unsent and self.transport is not None:
-            self.transport.write(b"".join(self._unsent))
-            self._unsent.clear()
+        if not self._unsent or self._socket_is_full or self._descriptor is None:
+            return
+        try:
+            rest = self._connection.send(b"".join(self._unsent))
+        except OSError as error:
+            self._end(error)
+            return
+        self._unsent.clear()
+        if rest:
+            self._unsent.append(rest)
+            self._socket_is_full = True
+            self._loop.add_writer(self._descriptor, self._on_writable, self._descriptor)
 
-    def _expect_replies(self) -> None:
-        self._replies_due = min(len(self._waiting), _REPLIES_A_TIME_OUT)
-        self._ticks_waited = 0
+    def _on_writable(self, descriptor: int) -> None:
+        self._loop.remove_writer(descriptor)
+        self._socket_is_full = False
+        self._flush()
 
-    def _tick_later(self) -> None:
+    def _on_readable(self) -> None:
+        connection, waiting = self._connection, self._waiting
+        try:
+            connection.receive()
+            while (reply := connection.next_reply()) is not INCOMPLETE:
+                future = waiting.popleft()
+                self._deadlines.popleft()
+                self._replies_this_tick += 1
+                if future is not None and not future.done():
+                    future.set_result(reply)
+        except Exception as error:
+            self._end(error)
+
+    def _schedule_tick(self) -> None:
         due = self._loop.time() + self._tick
         self._loop.call_at(due, self._on_tick, due)
 
     def _on_tick(self, due: float) -> None:
-        """The time-out is a chain of timers, so an app that blocks its loop cannot use it up."""
-        if not self._waiting:
-            self._watching = False
+        if self._replies_this_tick < _BURST:
+            loop_was_blocked = self._loop.time() - due >= self._tick
+            self.waited += self._tick / 4 if loop_was_blocked else self._tick
+        self._replies_this_tick = 0
+        # The nearest tick counts as the deadline, however the sums have been rounded.
+        if self._waiting and self.waited + self._tick / 8 >= min(self._deadlines):
+            self._end(TimeoutError())
+        if self._waiting:
+            self._schedule_tick()
             return
-        if self._replies_due <= 0:
-            self._expect_replies()
-        else:
-            self._ticks_waited += 1 if self._loop.time() - due < self._tick else 0.25
-        if self._ticks_waited >= _TICKS:
-            self.end(TimeoutError())
-        self._tick_later()
+        self._ticking = False
+        if self.retired:
+            self.close_if_idle()
+
+    def _end(self, cause: BaseException) -> None:
+        self.ready, self.retired = False, True
+        if self._request is not None:
+            self._request.cancel()
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            self._loop.remove_reader(descriptor)
+            self._loop.remove_writer(descriptor)
+            self._connection.close()
+        self._resolve_all(store_error(cause, sent=descriptor is not None))
+
+    def _resolve_all(self, result: Any) -> None:
+        self._deadlines.clear()
+        while self._waiting:
+            future = self._waiting.popleft()
+            if future is not None and not future.done():
+                future.set_result(result)

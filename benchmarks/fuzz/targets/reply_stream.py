@@ -1,9 +1,11 @@
-"""Bytes from a store, fed to the pipeline. The first byte sets the piece size and greetings."""
+"""Bytes from a store, fed to the pipeline. The first byte sets the size of its packets."""
 
 import asyncio
+from types import SimpleNamespace
 from typing import Any
 
 from asgi_ratelimit.stores.contract import StoreError
+from asgi_ratelimit.stores.redis.connection import Connection
 from asgi_ratelimit.stores.redis.pipeline import Pipeline
 
 from ..inputs import stretched
@@ -29,34 +31,52 @@ class _Loop(asyncio.SelectorEventLoop):
 
     call_at: Any = _ignore
     call_soon: Any = _ignore
+    remove_reader: Any = _ignore
+    remove_writer: Any = _ignore
+
+    def add_reader(self, descriptor: Any, callback: Any, *arguments: Any) -> None:
+        self.on_readable = callback
 
 
-class _Transport(asyncio.Transport):
-    aborted = False
+class _Socket:
+    closed = False
+    packet = b""
 
-    def write(self, data: Any) -> None:
-        assert not self.aborted, "it wrote to a closed connection"
+    def setblocking(self, blocking: bool) -> None:
+        pass
 
-    def abort(self) -> None:
-        self.aborted = True
+    def fileno(self) -> int:
+        return -1
+
+    def send(self, data: bytes) -> int:
+        assert not self.closed, "it wrote to a closed connection"
+        return len(data)
+
+    def recv_into(self, buffer: bytearray) -> int:
+        buffer[: len(self.packet)] = self.packet
+        return len(self.packet)
+
+    def close(self) -> None:
+        self.closed = True
 
 
 _LOOP = _Loop()
 
 
-def _results(stream: bytes, piece_size: int, greetings: int) -> list[str]:
-    pipeline, transport = Pipeline(_LOOP, 1.0), _Transport()
-    futures = [pipeline.call(b"command", replies) for replies in _REPLIES_WANTED]
-    pipeline.greet(transport, [b"greeting"] * greetings)
-    for start in range(0, len(stream), piece_size):
-        if not transport.aborted:
-            piece = stream[start : start + piece_size]
-            pipeline.get_buffer(-1)[: len(piece)] = piece
-            pipeline.buffer_updated(len(piece))
+def _results(stream: bytes, packet_size: int) -> list[str]:
+    socket: Any = _Socket()
+    pool: Any = SimpleNamespace(take=lambda: Connection(socket))
+    pipeline = Pipeline(_LOOP, pool, 1.0)
+    futures = [pipeline.call(b"command", count, 1.0) for count in _REPLIES_WANTED]
+    for start in range(0, len(stream), packet_size):
+        if not socket.closed:
+            socket.packet = stream[start : start + packet_size]
+            _LOOP.on_readable()
     done = [future.done() for future in futures]
     assert done == sorted(done, reverse=True), "a later call was answered first"
-    assert all(done) or not transport.aborted, "a call waits on a closed connection"
-    pipeline.connection_lost(None)
+    assert all(done) or not socket.closed, "a call waits on a closed connection"
+    socket.packet = b""
+    _LOOP.on_readable()
     results = [future.result() for future in futures]
     failed = [type(result) is StoreError for result in results]
     assert failed == sorted(failed), "a reply was believed after a failure"
@@ -67,6 +87,5 @@ def check(data: bytes) -> None:
     stream = stretched(data[1:])
     if not data or announces_millions(stream):
         return
-    piece_size, greetings = divmod(data[0], 2)
-    whole = _results(stream, 16 * 1024, greetings)
-    assert _results(stream, piece_size + 1, greetings) == whole, "packet sizes changed the replies"
+    whole = _results(stream, 16 * 1024)
+    assert _results(stream, data[0] + 1) == whole, "packet sizes changed the replies"

@@ -19,6 +19,7 @@ SEEDS = [
 WORDS = words(
     "redis rediss valkey hotkvs unix file +cluster +sentinel :// localhost @ : / ? # , & = [ ] "
     "%00 %0a %ff %2f :0 :65536 db= ssl=true ssl=false password= username= ssl_keyfile= timeout= "
+    "+unix tls_ca_file= connect_timeout= protocol= ssl_min_version= socket_keepalive= "
     "\u0663 \xb2 \u2100"
 )
 
@@ -47,12 +48,12 @@ def _check_usable(url: StoreURL) -> None:
     for host, port in url.hosts:
         assert host.isprintable() and 0 < port < 65536
     assert not re.search(r":0+(,|/|$)", url.shown) or url.path or url.service, "port 0 was changed"
-    for value in (url.service, *url.options.values()):
-        str(value).encode()
-    over_tcp = redis.SSLConnection if url.tls else redis.Connection
-    kind: type = redis.UnixDomainSocketConnection if url.path else over_tcp
-    # Making the object connects nowhere, but refuses options that it does not know.
-    kind(**{key: value for key, value in url.options.items() if not key.startswith("sentinel_")})
+    options = url.options
+    for value in (url.service, options.username, options.password, options.client_name):
+        value.encode()
+    if options.tls:
+        # Making the object connects nowhere, but refuses options that it does not know.
+        redis.SSLConnection(**options.tls)
 
 
 def _check_password_stays_hidden(text: str) -> None:
@@ -71,4 +72,4 @@ def _check_password_stays_hidden(text: str) -> None:
 def _check_any_password_can_be_written(data: bytes) -> None:
     if password := data.decode("utf-8", "ignore"):
         url = parse_store_url(f"redis://:{quote(password, safe='')}@h.invalid")
-        assert (url.options, url.shown) == ({"password": password}, "redis://h.invalid")
+        assert (url.options.password, url.shown) == (password, "redis://h.invalid")

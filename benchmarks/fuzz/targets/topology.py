@@ -11,8 +11,9 @@ from asgi_ratelimit.policy.store_url import parse_store_url
 from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
 from asgi_ratelimit.runtime.log import Log
 from asgi_ratelimit.stores.contract import StoreError
-from asgi_ratelimit.stores.redis.endpoint import Address
-from asgi_ratelimit.stores.redis.topology import LAYOUTS, Topology
+from asgi_ratelimit.stores.redis.client import LAYOUTS
+from asgi_ratelimit.stores.redis.endpoint import Address, TimeLeft
+from asgi_ratelimit.stores.redis.topology import Topology
 
 from ..inputs import stretched
 from ..resp import RESP_WORDS, first_reply, spell
@@ -34,8 +35,8 @@ def _answering(url: str, reply: Any) -> Topology:
     layout: Any = LAYOUTS[settings.url.layout]
 
     class Mocked(layout):  # type: ignore[misc]
-        def _new_node(self, address: Address, options: dict[str, Any]) -> Any:
-            node = super()._new_node(address, options)
+        def _new_node(self, *arguments: Any) -> Any:
+            node = super()._new_node(*arguments)
             node.call = call
             return node
 
@@ -53,14 +54,14 @@ def check(data: bytes) -> None:
     assert set(cluster.nodes()) <= {seed, *masters}, "a map that was refused left nodes behind"
     with suppress(StoreError):
         if isinstance(reply, MovedError):
-            run_blocking(cluster.moved(BLOCKING, seed, reply))
+            run_blocking(cluster.moved(BLOCKING, seed, reply, TimeLeft(1)))
         elif isinstance(reply, AskError):
-            cluster.node_at((reply.host or seed.address[0], reply.port))
+            cluster.node_at(Address(reply.host or seed.address.host, reply.port))
     assert all(cluster.node_for(key) in cluster.nodes() for key in ("", "a", "b"))
 
     sentinel = _answering("redis+sentinel://seed.invalid/name", reply)
     with suppress(StoreError):
-        assert run_blocking(sentinel.ask(BLOCKING)) is sentinel.node_for("a")
+        assert run_blocking(sentinel.find(BLOCKING, TimeLeft(1))) is sentinel.node_for("a")
     for node in (*cluster.nodes(), *sentinel.nodes()):
         host, port = node.address
         # Port 0 would make the host the path of a Unix socket.

@@ -1,0 +1,126 @@
+"""Opening a connection: TCP, TLS, logging in and a first reply. All of this blocks."""
+
+import inspect
+import socket
+import ssl
+from contextlib import ExitStack, suppress
+from time import monotonic
+from typing import Any
+
+import redis.asyncio
+from redis.exceptions import ResponseError
+
+from ...policy.store_options import ConnectionOptions
+from ..contract import StoreError
+from .connection import Connection
+from .endpoint import WRONG_PASSWORD, Command, Endpoint, pack, store_error
+
+# Load balancers silently drop connections that are idle for a minute or more. macOS calls the
+# first option TCP_KEEPALIVE.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+_REDIS_PY_TLS_OPTIONS = inspect.signature(redis.asyncio.SSLConnection).parameters
+
+
+def connect(endpoint: Endpoint) -> tuple[Connection, Any]:
+    """Return a connection that has answered, and its reply to INFO. Raises only StoreError."""
+    try:
+        try:
+            return _connect_and_ask(endpoint, ("INFO", "server"))
+        except ConnectionResetError:  # twemproxy closes the connection on any INFO
+            connection, _ = _connect_and_ask(endpoint, ("PING",))
+            return connection, None
+    except TimeoutError:
+        raise StoreError(f"no connection within {endpoint.connect_timeout:g} s") from None
+    except Exception as error:
+        raise store_error(error, sent=False) from None
+
+
+def _connect_and_ask(endpoint: Endpoint, question: Command) -> tuple[Connection, Any]:
+    connection = Connection(_open_socket(endpoint))
+    with ExitStack() as on_failure:
+        on_failure.callback(connection.close)
+        set_up = _set_up_commands(endpoint)
+        packed = b"".join(map(pack, [*set_up.values(), question]))
+        deadline = monotonic() + endpoint.connect_timeout
+        *replies, answer = connection.exchange(packed, len(set_up) + 1, deadline)
+        for name, reply in zip(set_up, replies, strict=True):
+            if isinstance(reply, ResponseError):
+                refusal = f"it refused {name}: {reply!s:.200}"
+                raise StoreError(WRONG_PASSWORD if name == "AUTH" else refusal)
+        on_failure.pop_all()
+    return connection, answer
+
+
+def _set_up_commands(endpoint: Endpoint) -> dict[str, Command]:
+    options = endpoint.options
+    commands: dict[str, Command] = {}
+    username, password = _login(endpoint)
+    if username or password:
+        commands["AUTH"] = ("AUTH", username, password) if username else ("AUTH", password)
+    if options.db:
+        commands["SELECT"] = ("SELECT", options.db)
+    if options.client_name:
+        commands["CLIENT SETNAME"] = ("CLIENT", "SETNAME", options.client_name)
+    return commands
+
+
+def _login(endpoint: Endpoint) -> tuple[Any, Any]:
+    if endpoint.credentials is None:
+        return endpoint.options.username, endpoint.options.password
+    try:
+        login = endpoint.credentials()
+    except BaseException as error:
+        # Only the type, since the message may quote a secret.
+        raise StoreError(f"store_credentials raised {type(error).__name__}") from None
+    match login:
+        case (str() | bytes() | None as username, str() | bytes() as password):
+            return username, password
+    raise StoreError("store_credentials must return a user name (or None) and a password")
+
+
+def _open_socket(endpoint: Endpoint) -> socket.socket:
+    if not endpoint.tls_names:
+        return _open_plain_socket(endpoint)
+    context = _tls_context(endpoint.options)
+    *names, last_name = endpoint.tls_names
+    for name in names:
+        with suppress(ssl.SSLCertVerificationError), _open_plain_socket(endpoint) as plain:
+            return context.wrap_socket(plain, server_hostname=name)
+    with _open_plain_socket(endpoint) as plain:
+        return context.wrap_socket(plain, server_hostname=last_name)
+
+
+def _open_plain_socket(endpoint: Endpoint) -> socket.socket:
+    address = endpoint.address
+    with ExitStack() as on_failure:
+        if address.port:
+            plain = on_failure.enter_context(
+                socket.create_connection(address, endpoint.connect_timeout)
+            )
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, endpoint.options.keep_alive)
+            for name, value in _KEEP_ALIVE.items():
+                with suppress(AttributeError, OSError):  # not every system has every option
+                    plain.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        else:
+            plain = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            plain.settimeout(endpoint.connect_timeout)
+            plain.connect(address.host)
+        on_failure.pop_all()
+    return plain
+
+
+def _tls_context(options: ConnectionOptions) -> ssl.SSLContext:
+    """Built by redis-py, and for each connection, so that a renewed certificate is picked up."""
+    settings = dict(options.tls)
+    # Older versions of redis-py take these two only for their sync connections.
+    too_new = {"ssl_ca_path", "ssl_password"} & settings.keys() - _REDIS_PY_TLS_OPTIONS.keys()
+    ca_path = settings.pop("ssl_ca_path") if "ssl_ca_path" in too_new else None
+    key_pair = ("ssl_certfile", "ssl_keyfile", "ssl_password") if "ssl_password" in too_new else ()
+    certificate = [settings.pop(name, None) for name in key_pair]
+    context: ssl.SSLContext = redis.asyncio.SSLConnection(**settings).ssl_context.get()
+    if ca_path:
+        context.load_verify_locations(capath=ca_path)
+    if certificate:
+        context.load_cert_chain(*certificate)
+    return context

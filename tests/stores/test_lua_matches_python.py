@@ -55,7 +55,7 @@ def some_step(rng, limits, held):
     return Op.CHARGE, [(limit, "a", one(limit), rng.choice(patiences)) for limit in chosen]
 
 
-@only_on(["redis"])
+@only_on(["redis", "lua54"])
 @pytest.mark.parametrize("seed", range(60))
 def test_lua_and_python_decide_identically(store, tmp_path, seed):
     rng = random.Random(seed)

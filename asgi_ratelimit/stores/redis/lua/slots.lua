@@ -2,53 +2,68 @@
 
 local function slots(now)
   local LEASE, SUGGESTED_WAIT = 10 * SECOND, SECOND
-  local S = { cannot_reserve = true, lifetime = LEASE }
+  -- Five times what a policy may allow, for the slots that hosts put back after an outage.
+  local MOST_SLOTS = 50000
 
-  function S.load(s, value)
+  local function load(s, value)
     s.leases, s.held, s.last_ticket = {}, 0, 0
-    if not value or #value % 16 ~= 9 then return end
+    if not value or #value % 16 ~= 9 or #value > 16 * MOST_SLOTS then return end
     local _, written_at = struct.unpack('<Bd', value)
-    s.stepped_back = now < written_at
+    if not (written_at >= 0 and written_at <= NEVER) then return end
+    local leases, held, last_ticket, step_back = {}, 0, 0, max(0, written_at - now)
     for offset = 10, #value, 16 do
       local ticket, lease = struct.unpack('<dd', value, offset)
-      lease = lease - max(0, written_at - now)
-      if lease > now then
-        s.leases[ticket], s.held, s.last_ticket = lease, s.held + 1, max(s.last_ticket, ticket)
+      local is_valid = ticket >= 0 and ticket < 2 ^ 63 and ticket % 1 == 0
+        and lease > written_at and lease <= written_at + LEASE
+      if not is_valid then return end
+      if lease - step_back > now and not leases[ticket] then
+        leases[ticket], held = lease - step_back, held + 1
+        if ticket > last_ticket and ticket < NEVER - MOST_SLOTS then last_ticket = ticket end
       end
     end
+    s.leases, s.held, s.last_ticket, s.stepped_back = leases, held, last_ticket, step_back > 0
   end
 
-  function S.dump(s)
+  local function dump(s)
     local parts = { struct.pack('<Bd', FORMAT, now) }
     for ticket, lease in pairs(s.leases) do parts[#parts + 1] = struct.pack('<dd', ticket, lease) end
     return table.concat(parts)
   end
 
-  function S.wait(s)
+  local function wait(s)
     return s.held < s.capacity and 0 or SUGGESTED_WAIT
   end
 
-  function S.figures(s)
+  local function figures(s)
     return max(0, s.capacity - s.held), (s.held > 0 or s.capacity == 0) and SUGGESTED_WAIT or 0
   end
 
-  function S.take(s)
+  local function take(s)
     local ticket = max(now, s.last_ticket + 1)
     s.leases[ticket], s.held = now + LEASE, s.held + 1
     return ticket
   end
 
-  function S.cancel(s, _, ticket)
-    if s.leases[ticket] then s.leases[ticket], s.held = nil, s.held - 1 end
-    return true
+  local function amendments()
+    local A = {}
+
+    function A.cancel(s, _, ticket)
+      if s.leases[ticket] then s.leases[ticket], s.held = nil, s.held - 1 end
+      return true
+    end
+
+    function A.adjust(s, amount, ticket)
+      if amount < 0 then return A.cancel(s, 1, ticket) end
+      if amount > 0 and not s.leases[ticket] then s.leases[ticket], s.held = 0, s.held + 1 end
+      if s.leases[ticket] then s.leases[ticket] = now + LEASE end
+      return true
+    end
+
+    return A
   end
 
-  function S.adjust(s, amount, ticket)
-    if amount < 0 then return S.cancel(s, 1, ticket) end
-    if amount > 0 and not s.leases[ticket] then s.leases[ticket], s.held = 0, s.held + 1 end
-    if s.leases[ticket] then s.leases[ticket] = now + LEASE end
-    return true
-  end
-
-  return S
+  return {
+    load = load, dump = dump, wait = wait, figures = figures, take = take, amendments = amendments,
+    cannot_reserve = true, lifetime = LEASE,
+  }
 end

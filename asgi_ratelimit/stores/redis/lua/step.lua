@@ -1,6 +1,8 @@
 -- One step. ARGV is the operation, then for each key six words: kind (b, w or s; a capital for a
 -- shadow), count, period, capacity, amount and detail. The reply is the delay (-1: refused), then
 -- for each key: wait, remaining, time until full and ticket. core/step.py says what these mean.
+-- The detail is max_wait for a charge, and a ticket to adjust or cancel. For 'raise', the amount
+-- and detail are what another store reported: what remained, and the time until full.
 
 local time = redis.call('TIME')
 local now = time[1] * SECOND + time[2]
@@ -12,11 +14,12 @@ for i = 1, #KEYS do
     ARGV[i + 1]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+)$')
   local shadow = kind:byte() < 97
   if shadow then kind = kind:lower() end
-  -- Redis runs the whole script for each call, so only the algorithm in use is built.
-  local algorithm = ALGORITHMS[kind](now)
+  -- Redis runs the whole script for each call, and building functions is much of its cost. So
+  -- only the algorithm in use is built, and its `amendments` only when one is called for.
+  local algorithm = ALGORITHMS[kind](now, op)
   local budget = {
-    count = count + 0, period = period + 0, capacity = capacity + 0, amount = amount + 0,
-    detail = detail + 0, algorithm = algorithm, shadow = shadow, wait = 0, fits = false,
+    count = count + 0.0, period = period + 0.0, capacity = capacity + 0.0, amount = amount + 0.0,
+    detail = detail + 0.0, algorithm = algorithm, shadow = shadow, wait = 0, fits = false,
   }
   budgets[i] = budget
   local value = redis.pcall('GET', KEYS[i])
@@ -24,10 +27,10 @@ for i = 1, #KEYS do
   algorithm.load(budget, type(value) == 'string' and value:byte() == FORMAT and value)
 
   if op == 'charge' or op == 'peek' then
-    local needed = max(budget.amount, 1)
-    local patience = (op == 'peek' or algorithm.cannot_reserve) and 0 or budget.detail
+    local needed = budget.amount > 0 and budget.amount or 1
+    local max_wait = (op == 'peek' or algorithm.cannot_reserve) and 0 or budget.detail
     budget.wait = needed > budget.capacity and NEVER or algorithm.wait(budget, needed)
-    budget.fits = budget.wait <= patience
+    budget.fits = budget.wait <= max_wait
     if budget.shadow then
       shadow_refused = shadow_refused or not budget.fits
     else
@@ -36,20 +39,21 @@ for i = 1, #KEYS do
   end
 end
 
-local reply = { refused and -1 or delay }
+local reply = { refused and -1 or delay, 0, 0, 0, 0 }
 for i = 1, #budgets do
   local budget = budgets[i]
   local algorithm, ticket, changed = budget.algorithm, 0, false
   if op == 'charge' then
     if budget.fits and not refused and not (budget.shadow and shadow_refused) then
-      local turn = (budget.detail > 0 and not budget.shadow) and delay or budget.wait
-      ticket, changed = algorithm.take(budget, budget.amount, turn), true
+      local start = (budget.detail > 0 and not budget.shadow) and delay or budget.wait
+      ticket, changed = algorithm.take(budget, budget.amount, start), true
     elseif budget.stepped_back and not budget.fits then
-      -- Dated anew, or nothing would drain until the clock had caught up.
-      changed = algorithm.adjust(budget, 0, 0)
+      -- The server's clock has stepped back. Rewrite the record with the new time, or nothing
+      -- would drain until the clock had caught up.
+      changed = algorithm.amendments().adjust(budget, 0, 0)
     end
   elseif op ~= 'peek' then
-    changed = algorithm[op](budget, budget.amount, budget.detail)
+    changed = algorithm.amendments()[op](budget, budget.amount, budget.detail)
     ticket = changed and ANY_TICKET or 0
     budget.wait = budget.capacity == 0 and NEVER or algorithm.wait(budget, 1)
   end
@@ -58,10 +62,13 @@ for i = 1, #budgets do
   if changed and reset_after == 0 then
     redis.call('DEL', KEYS[i])
   elseif changed then
-    local lifetime = string.format('%d', (algorithm.lifetime or reset_after) / 1000 + 2)
+    local lifetime = string.format('%d', floor((algorithm.lifetime or reset_after) / 1000 + 2))
     redis.call('SET', KEYS[i], algorithm.dump(budget, reset_after), 'PX', lifetime)
   end
   local at = i * 4 - 2
   reply[at], reply[at + 1], reply[at + 2], reply[at + 3] = budget.wait, remaining, reset_after, ticket
+end
+if math.tointeger then -- Lua 5.4, where a float would stay a float in the reply
+  for i = 1, #reply do reply[i] = floor(reply[i]) end
 end
 return reply

@@ -1,131 +1,156 @@
 -- sliding_window. Stored: format, written at, the sum of the amounts, then (time, amount) items.
+-- In memory, `log` is the items that are still in the window, and `last` the time of the newest.
 
-local function window(now)
-  local W = {}
-  local SIZE, EXACT_UP_TO, MOST_ITEMS = 16, 128, 240
+local function window(now, op)
+  local SIZE, MOST_ITEMS = 16, 240
 
-  local function item(w, offset)
-    return struct.unpack('<dd', w.log, offset + 1)
-  end
-
-  local function last_time(w)
-    return #w.log > 0 and item(w, #w.log - SIZE) or -NEVER
-  end
-
-  -- The offset of the first item after `start`, and the sum from there on.
-  local function since(w, start)
-    local offset, sum = 0, w.total
-    while offset < #w.log do
-      local at, amount = item(w, offset)
-      if at > start then break end
-      offset, sum = offset + SIZE, sum - amount
-    end
-    return offset, sum
-  end
-
-  local function append(w, at, amount)
-    if amount == 0 then return end
-    w.total = w.total + amount
-    local grain = w.capacity > EXACT_UP_TO and floor(w.period / 100) or 1
-    if floor(last_time(w) / grain) == floor(at / grain) then
-      local _, last_amount = item(w, #w.log - SIZE)
-      w.log, amount = w.log:sub(1, -SIZE - 1), amount + last_amount
-    elseif #w.log >= MOST_ITEMS * SIZE then
-      local _, oldest = item(w, 0)
-      local second_at, second = item(w, SIZE)
-      w.log = struct.pack('<dd', second_at, oldest + second) .. w.log:sub(2 * SIZE + 1)
-    end
-    w.log = w.log .. struct.pack('<dd', at, amount)
-  end
-
-  function W.load(w, value)
-    w.log, w.total = '', 0
-    if not value or #value % SIZE ~= 1 or #value <= 17 then return end
-    local _, written_at, total = struct.unpack('<Bdd', value)
-    w.log, w.total, w.stepped_back = value:sub(18), total, now < written_at
-    if w.stepped_back then
-      local shifted = {}
-      for offset = 0, #w.log - SIZE, SIZE do
-        local at, amount = item(w, offset)
-        shifted[#shifted + 1] = struct.pack('<dd', at - written_at + now, amount)
+  -- Check the items, and return the offset and the sum of those after `start`, and the newest's
+  -- time; or nothing if the log is corrupt. With `ends_only`, skip from the first of those to the
+  -- last.
+  local function scan(log, total, written_at, start, ends_only)
+    local offset, last_offset, first_live, live_sum, rest = 0, #log - SIZE, 0, total, total
+    local newest, has_skipped = written_at - LONGEST_WAIT, false
+    while offset <= last_offset do
+      local at, amount = struct.unpack('<dd', log, offset + 1)
+      local is_valid = amount >= 1 and amount <= rest and at % 1 + amount % 1 == 0
+        and at >= newest and at <= written_at + 2 * LONGEST_WAIT
+      if not is_valid then return end
+      newest, rest, offset = at, rest - amount, offset + SIZE
+      if at <= start then
+        first_live, live_sum = offset, rest
+      elseif ends_only and offset < last_offset then
+        offset, has_skipped = last_offset, true
       end
-      w.log = table.concat(shifted)
     end
-    local offset, sum = since(w, now - w.period)
-    if offset > 0 then w.log, w.total = w.log:sub(offset + 1), sum end
+    if rest == 0 or has_skipped then return first_live, live_sum, newest end
   end
 
-  function W.dump(w)
+  local function load(w, value)
+    w.log, w.total, w.last = '', 0, -NEVER
+    if not value or #value % SIZE ~= 1 or #value <= 17 or #value > 17 + MOST_ITEMS * SIZE then
+      return
+    end
+    local _, written_at, total = struct.unpack('<Bdd', value)
+    local is_valid = written_at >= 0 and written_at <= NEVER and total <= NEVER
+      and written_at % 1 + total % 1 == 0
+    if not is_valid then return end
+    local log, step_back = value:sub(18), written_at > now and written_at - now or 0
+    -- A charge that fits, or is one unit short, reads only the ends of a long log.
+    local ends_only = op == 'charge' and step_back == 0 and #log > 4 * SIZE
+      and #log < MOST_ITEMS * SIZE and total + max(w.amount, 1) <= w.capacity + 1
+    local offset, sum, last = scan(log, total, written_at, now + step_back - w.period, ends_only)
+    if not offset or offset == #log then return end
+    if offset > 0 then log = log:sub(offset + 1) end
+    if step_back > 0 then
+      local shifted = {}
+      for position = 1, #log, SIZE do
+        local at, amount = struct.unpack('<dd', log, position)
+        shifted[#shifted + 1] = struct.pack('<dd', at - step_back, amount)
+      end
+      log = table.concat(shifted)
+    end
+    w.log, w.total, w.last, w.stepped_back = log, sum, last - step_back, step_back > 0
+  end
+
+  local function dump(w)
     return struct.pack('<Bdd', FORMAT, now, w.total) .. w.log
   end
 
-  function W.wait(w, amount)
-    local turn, excess, offset = max(now, last_time(w)), w.total + amount - w.capacity, 0
-    while excess > 0 and offset < #w.log do
-      local at, freed = item(w, offset)
-      excess, offset = excess - freed, offset + SIZE
-      if excess <= 0 then turn = max(turn, at + w.period) end
+  local function wait(w, amount)
+    local start = w.last > now and w.last or now
+    local excess, position = w.total + amount - w.capacity, 1
+    while excess > 0 and position < #w.log do
+      local at, freed = struct.unpack('<dd', w.log, position)
+      excess, position = excess - freed, position + SIZE
+      if excess <= 0 then start = max(start, at + w.period) end
     end
-    return turn - now
+    return start - now
   end
 
-  function W.figures(w)
+  local function figures(w)
     if #w.log == 0 then return w.capacity, 0 end
-    local last = last_time(w)
-    return last > now and 0 or max(0, w.capacity - w.total), last + w.period - now
+    return w.last > now and 0 or max(0, w.capacity - w.total), w.last + w.period - now
   end
 
-  function W.take(w, amount, delay)
-    append(w, now + delay, amount)
-    return now + delay
-  end
-
-  local function overspend(w, amount)
-    local start = max(now, last_time(w))
-    local _, used = since(w, start - w.period)
-    local fits = min(amount, max(0, w.capacity - used))
-    append(w, start, fits)
-    if fits == amount then return end
-    local full_windows, rest = divide(amount - fits - 1, 1, 0, w.capacity)
-    local turn = last_time(w) + (full_windows + 1) * w.period
-    if full_windows == 0 then turn = now + W.wait(w, rest + 1) end
-    append(w, max(start, min(turn, now + LONGEST_WAIT)), rest + 1)
-  end
-
-  local function refund(w, amount, ticket)
-    local start = #w.log - SIZE
-    while start > 0 and item(w, start - SIZE) >= ticket do start = start - SIZE end
-    local stop, kept = start, ''
-    while amount > 0 and stop < #w.log do
-      local at, held = item(w, stop)
-      kept = held > amount and struct.pack('<dd', at, held - amount) or ''
-      w.total = w.total - min(held, amount)
-      amount, stop = amount - held, stop + SIZE
+  local function take(w, amount, delay)
+    local EXACT_UP_TO = 128
+    local at, log = now + delay, w.log
+    if amount == 0 then return at end
+    w.total = w.total + amount
+    local shares_an_item = at == w.last
+    if w.capacity > EXACT_UP_TO then
+      local grain = floor(w.period / 100)
+      shares_an_item = floor(w.last / grain) == floor(at / grain)
     end
-    w.log = w.log:sub(1, start) .. kept .. w.log:sub(stop + 1)
-  end
-
-  function W.adjust(w, amount, ticket)
-    if amount > 0 and w.capacity > 0 then
-      overspend(w, amount)
-    elseif amount < 0 and #w.log > 0 and ticket + w.period > now then
-      refund(w, -amount, ticket)
+    if shares_an_item then
+      local _, last_amount = struct.unpack('<dd', log, #log - SIZE + 1)
+      log, amount = log:sub(1, -SIZE - 1), amount + last_amount
+    elseif #log >= MOST_ITEMS * SIZE then
+      local _, oldest, second_at, second = struct.unpack('<dddd', log)
+      log = struct.pack('<dd', second_at, oldest + second) .. log:sub(2 * SIZE + 1)
     end
-    return true
+    w.log, w.last = log .. struct.pack('<dd', at, amount), at
+    return at
   end
 
-  function W.cancel(w, amount, ticket)
-    return W.adjust(w, -amount, ticket)
+  local function amendments()
+    local A = {}
+
+    local function item(w, offset)
+      return struct.unpack('<dd', w.log, offset + 1)
+    end
+
+    local function overspend(w, amount)
+      local start = max(now, w.last)
+      local _, used = scan(w.log, w.total, now, start - w.period, false)
+      local fits = min(amount, max(0, w.capacity - (used or w.total)))
+      take(w, fits, start - now)
+      if fits == amount then return end
+      local full_windows, rest = divide(amount - fits - 1, 1, 0, w.capacity)
+      local due = w.last + (full_windows + 1) * w.period
+      if full_windows == 0 then due = now + wait(w, rest + 1) end
+      take(w, rest + 1, max(start, min(due, now + LONGEST_WAIT)) - now)
+    end
+
+    local function refund(w, amount, ticket)
+      local start = #w.log - SIZE
+      while start > 0 and item(w, start - SIZE) >= ticket do start = start - SIZE end
+      local stop, kept = start, ''
+      while amount > 0 and stop < #w.log do
+        local at, held = item(w, stop)
+        kept = held > amount and struct.pack('<dd', at, held - amount) or ''
+        w.total = w.total - min(held, amount)
+        amount, stop = amount - held, stop + SIZE
+      end
+      w.log = w.log:sub(1, start) .. kept .. w.log:sub(stop + 1)
+      w.last = #w.log > 0 and item(w, #w.log - SIZE) or -NEVER
+    end
+
+    function A.adjust(w, amount, ticket)
+      if amount > 0 and w.capacity > 0 then
+        overspend(w, amount)
+      elseif amount < 0 and #w.log > 0 and ticket + w.period > now then
+        refund(w, -amount, ticket)
+      end
+      return true
+    end
+
+    function A.cancel(w, amount, ticket)
+      return A.adjust(w, -amount, ticket)
+    end
+
+    function A.raise(w, remaining, reset_after)
+      local newest = max(w.last, now + reset_after - w.period)
+      local missing = w.capacity - remaining - w.total
+      if missing <= 0 and newest > max(w.last, now) + SECOND then missing = 1 end
+      take(w, max(missing, 0), newest - now)
+      return missing > 0
+    end
+
+    return A
   end
 
-  function W.raise(w, remaining, reset_after)
-    local last = last_time(w)
-    local newest = max(last, now + reset_after - w.period)
-    local missing = w.capacity - remaining - w.total
-    if missing <= 0 and newest > max(last, now) + SECOND then missing = 1 end
-    append(w, newest, max(missing, 0))
-    return missing > 0
-  end
-
-  return W
+  return {
+    load = load, dump = dump, wait = wait, figures = figures, take = take, amendments = amendments,
+  }
 end

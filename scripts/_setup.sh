@@ -64,19 +64,22 @@ have_redis() {
     [ -n "${REDIS_SERVER:-}" ] || have redis-server || have valkey-server
 }
 
-redis_from_conda() {
+# from_conda NAME: install conda-forge's NAME-server into $TOOLS/NAME, and print its path. It is not
+# put on PATH, where that folder's other programs would hide the system's.
+from_conda() {
     for conda in micromamba mamba conda; do
-        if [ ! -x "$TOOLS/redis/bin/redis-server" ] && have "$conda"; then
-            say "Installing redis-server from conda-forge into $TOOLS/redis"
-            "$conda" create --yes --quiet --prefix "$TOOLS/redis" \
-                --override-channels --channel conda-forge redis-server >&2 ||
-                rm -rf "$TOOLS/redis"
+        if [ ! -x "$TOOLS/$1/bin/$1-server" ] && have "$conda"; then
+            say "Installing $1-server from conda-forge into $TOOLS/$1"
+            "$conda" create --yes --quiet --prefix "$TOOLS/$1" \
+                --override-channels --channel conda-forge "$1-server" >&2 ||
+                rm -rf "${TOOLS:?}/$1"
         fi
     done
-    [ -x "$TOOLS/redis/bin/redis-server" ] || return 1
-    # Not put on PATH, where that folder's other programs would hide the system's.
-    REDIS_SERVER=$TOOLS/redis/bin/redis-server
-    export REDIS_SERVER
+    [ -x "$TOOLS/$1/bin/$1-server" ] && printf '%s\n' "$TOOLS/$1/bin/$1-server"
+}
+
+redis_from_conda() {
+    REDIS_SERVER=$(from_conda redis) && export REDIS_SERVER
 }
 
 redis_from_system() {
@@ -102,4 +105,12 @@ setup_redis() {
     say "    brew install redis"
     say "    conda install -c conda-forge redis-server"
     return 1
+}
+
+# setup_valkey: find Valkey, or install it where conda is at hand. Its tests are skipped without it.
+setup_valkey() {
+    if [ -z "${VALKEY_SERVER:-}" ] && ! have valkey-server; then
+        VALKEY_SERVER=$(from_conda valkey) || say "No valkey-server found; its tests will be skipped."
+        export VALKEY_SERVER
+    fi
 }

@@ -4,7 +4,8 @@ import pytest
 
 from asgi_ratelimit import Limiter
 from asgi_ratelimit.testing import FakeClock
-from tests.support.redis_servers import RedisCluster, RedisServer
+from tests.support.lua54 import Lua54Server
+from tests.support.redis_servers import RedisCluster, RedisServer, ValkeyServer
 from tests.support.sites import SITES
 from tests.support.stores import STORES, open_store
 
@@ -17,6 +18,18 @@ def clock():
 @pytest.fixture(scope="session")
 def shared_redis():
     with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_valkey():
+    with ValkeyServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_lua54():
+    with Lua54Server() as server:
         yield server
 
 

@@ -42,6 +42,12 @@ def require_redis():
     pytest.skip(_NOT_INSTALLED, allow_module_level=True)
 
 
+def require_valkey():
+    """Return the path of Valkey's server, or skip the test."""
+    found = shutil.which(os.environ.get("VALKEY_SERVER") or "valkey-server")
+    return found or pytest.skip("no valkey-server found; install one, or set VALKEY_SERVER")
+
+
 def _free_port():
     # Below the ephemeral range, so no outgoing connection takes the port of a stopped server.
     while True:
@@ -91,8 +97,10 @@ class RedisServer(_Owner):
         self._names = names
         self._process = None
 
+    _find_binary = staticmethod(require_redis)
+
     def _set_up(self, stack):
-        self._binary = require_redis()
+        self._binary = self._find_binary()
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="redis-")))
         stack.callback(self.stop)
         self.port = _free_port()
@@ -199,6 +207,29 @@ class RedisServer(_Owner):
         except (redis.ConnectionError, redis.TimeoutError):
             return False
         return True
+
+
+class ValkeyServer(RedisServer):
+    _find_binary = staticmethod(require_valkey)
+
+
+class Twemproxy(RedisServer):
+    """twemproxy in front of `shards`, choosing among them by a hash of the whole key."""
+
+    def __init__(self, *shards):
+        super().__init__()
+        self._shards = shards
+
+    @staticmethod
+    def _find_binary():
+        found = shutil.which("nutcracker") or shutil.which("nutcracker", path="/usr/sbin")
+        return found or pytest.skip("no twemproxy found; Debian's package is nutcracker")
+
+    def _arguments(self):
+        lines = [f"listen: {self.address}", "redis: true", "hash: md5", "distribution: modula"]
+        lines += ["servers:", *(f" - {shard.address}:1" for shard in self._shards)]
+        (self._folder / "proxy.yml").write_text("\n  ".join(["pool:", *lines]) + "\n")
+        return ["-c", "proxy.yml", "-a", HOST, "-s", str(self.port + _CLUSTER_BUS_OFFSET)]
 
 
 class RedisCluster(_Owner):

@@ -12,7 +12,7 @@ from asgi_ratelimit.stores.redis import script
 from tests.support.hotkv_standin import HotKVStandIn
 
 EMBEDDED = ["memory", "file"]
-SCRIPTED = [*EMBEDDED, "redis", "cluster"]
+SCRIPTED = [*EMBEDDED, "redis", "valkey", "cluster"]
 REAL_HOTKV = ["hotkv-real"] if os.environ.get("HOTKV_URL") else []
 STORES = [*SCRIPTED, "hotkv", *REAL_HOTKV]
 
@@ -69,9 +69,7 @@ def open_store(kind, request):
         elif kind == "hotkv-real":
             url = os.environ["HOTKV_URL"]
         else:
-            server = request.getfixturevalue(
-                f"shared_{'cluster' if kind == 'cluster' else 'redis'}"
-            )
+            server = request.getfixturevalue(f"shared_{'redis' if kind == 'hotkv' else kind}")
             if kind == "hotkv":
                 server = stack.enter_context(HotKVStandIn(clock=clock, redis=server))
             url = server.url

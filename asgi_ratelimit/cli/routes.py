@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from ..policy.model import Policy
-from ..policy.paths import PathIndex, canonical_path
-from ..policy.routes import Pattern, Rule
 from ..routing.discovery import AppMap
 from ..routing.placement import placement_warnings
-from ..routing.validation import Served, mark_problems, rule_problems, served
+from ..routing.unused_marks import unused_marks
+from ..routing.validation import RouteIndex, Served, mark_problems, rule_problems, served
 from .advice import (
     bursting_logins,
     costs_that_never_fit,
@@ -23,7 +22,13 @@ from .arguments import AppFolder, AsJson, IsFactory, Strict
 from .failures import Failure
 from .output import Cell, Remarks, conclude, print_table, say
 from .provenance import route_facts
-from .user_app import django_order_warnings, engines_in, import_app, read_routes
+from .user_app import (
+    django_order_warnings,
+    engines_in,
+    import_app,
+    marks_before_importing,
+    read_routes,
+)
 from .wording import counted, spell_costs, spell_limit
 
 
@@ -35,6 +40,7 @@ def routes(
     as_json: AsJson = False,
 ) -> None:
     """List an app's routes with their costs and limits, and where those came from."""
+    unrelated_marks = marks_before_importing(name)
     app = import_app(name, folder, is_factory)
     engines = engines_in(app)
     if not engines:
@@ -42,17 +48,19 @@ def routes(
             f"no rate-limiting middleware was found in {name}; name the app that it wraps or was "
             "added to, and give --factory if this is a function that builds the app"
         )
-    policy = engines[0].policy
+    outermost, *_ = engines
+    policy = outermost.policy
     app_map = read_routes(app)
     if app_map.table is None:
         raise Failure(
-            f"{name} has no Starlette, FastAPI, Flask or Django router, so its routes cannot be "
-            "listed; route rules still apply, and 'explain' shows how"
+            f"{name} has no Starlette, FastAPI, Flask, Quart or Django router, so its routes "
+            "cannot be listed; route rules still apply, and 'explain' shows how"
         )
     remarks = Remarks(
         errors=mark_problems(app_map, policy) + rule_problems(app_map, policy),
         warnings=placement_warnings(app) + django_order_warnings(app) + switch_warnings(policy),
     )
+    remarks.warnings += unused_marks(app_map, ignoring=unrelated_marks)
     if len(engines) > 1:
         remarks.notes.append(f"the app has {len(engines)} limiters; this is the outermost")
     remarks.notes += _partial_rules(app_map, policy)
@@ -60,7 +68,8 @@ def routes(
     for each in served(app_map, policy):
         facts = _facts(each, policy)
         methods = listed.setdefault(repr(facts), {"methods": [], **facts})["methods"]
-        methods.append(each.method)
+        if each.method not in methods:  # django-ninja lists a path once for each operation
+            methods.append(each.method)
         where = f"{methods[0]} {each.template}"
         remarks.warnings += costs_that_never_fit(where, each.route_policy, policy)
         remarks.warnings += unmetered_plans(where, each.route_policy, policy)
@@ -82,19 +91,11 @@ def _facts(each: Served, policy: Policy) -> dict[str, Any]:
 
 def _partial_rules(app_map: AppMap, policy: Policy) -> Iterator[str]:
     """A rule for `/users/admin` shows on no row, although it applies within `/users/{name}`."""
-    index: PathIndex[Served] = PathIndex()
-    shown: set[Rule | None] = set()
-    for each in served(app_map, policy):
-        index.add(canonical_path(each.template), each)
-        shown.add(each.rule)
+    index = RouteIndex(app_map)
+    shown = {each.rule for each in served(app_map, policy)}
     for pattern, rule in policy.rules.patterns:
-        if rule not in shown and (within := _first_overlap(pattern, index)):
+        if rule not in shown and (within := next(index.matched_by(pattern), None)):
             yield f"{rule.place} ({pattern.text}) applies to only some paths of {within.template}"
-
-
-def _first_overlap(pattern: Pattern, index: PathIndex[Served]) -> Served | None:
-    overlapping = index.overlapping(pattern.template)
-    return next((x for x in overlapping if x.method in (pattern.methods or {x.method})), None)
 
 
 def _show(answer: Mapping[str, Any]) -> None:

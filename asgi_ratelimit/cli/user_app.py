@@ -14,9 +14,12 @@ from ..core.errors import ConfigError, suggest
 from ..engine.engine import Engine
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
+from ..routing.django_table import is_django, limiter_position
+from ..routing.marks import alive, registry
 from ..routing.placement import IS_LIMITER, inwards
 from .failures import Failure, Misuse
 
+# Frames in these places are skipped, to show the line of the user's own code that raised.
 _NOT_THE_APP = ("<", __file__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
@@ -41,6 +44,12 @@ def import_app(name: str, folder: str, is_factory: bool) -> Any:
     return app
 
 
+def marks_before_importing(name: str) -> list[object]:
+    """If a larger program calls the command, what it has marked so far is not the app's."""
+    module_name, _, _ = name.partition(":")
+    return [] if module_name in sys.modules else alive(registry.unaccounted)
+
+
 def read_routes(app: Any) -> AppMap:
     with _running_user_code("the app's routes"):  # Django imports its URLconf only now
         return AppMap.of(app)
@@ -55,33 +64,26 @@ def engines_in(app: Any) -> list[Engine]:
         for added in getattr(each, "user_middleware", ()):
             given = (*added.args, *added.kwargs.values()) if hasattr(added.cls, IS_LIMITER) else ()
             found += [engine_of(value) for value in given if isinstance(value, Limiter)]
-    if _django_middleware(app)[1] is not None:
+    if _position_in_django(app) is not None:
         limiter = sys.modules["django.conf"].settings.RATELIMIT_LIMITER
         found.append(engine_of(_django_import(limiter) if isinstance(limiter, str) else limiter))
     return list(dict.fromkeys(found))
 
 
 def django_order_warnings(app: Any) -> list[str]:
-    names, ours = _django_middleware(app)
-    if ours is None:
+    position = _position_in_django(app)
+    if position is None:
         return []
+    ours, *later = sys.modules["django.conf"].settings.MIDDLEWARE[position:]
     return [
-        f"MIDDLEWARE: put {name} before {names[ours]}, or browsers may not be able to read a 429"
-        for name in names[ours + 1 :]
+        f"MIDDLEWARE: put {name} before {ours}, or browsers may not be able to read a 429"
+        for name in later
         if name.endswith("CorsMiddleware")
     ]
 
 
-def _django_middleware(app: Any) -> tuple[list[str], int | None]:
-    """The MIDDLEWARE setting, and the limiter's place in it."""
-    if not any(type(each).__module__.startswith("django.core.handlers") for each in inwards(app)):
-        return [], None
-    names = list(sys.modules["django.conf"].settings.MIDDLEWARE)
-    for position, name in enumerate(names):
-        bases = getattr(_django_import(name), "__mro__", ())
-        if any(base.__module__ == "asgi_ratelimit.django" for base in bases):
-            return names, position
-    return names, None
+def _position_in_django(app: Any) -> int | None:
+    return limiter_position() if any(map(is_django, inwards(app))) else None
 
 
 def _django_import(dotted_path: str) -> Any:

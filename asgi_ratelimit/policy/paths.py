@@ -9,8 +9,8 @@ T = TypeVar("T")
 # Stands for the method of a WebSocket handshake.
 WEBSOCKET = "WS"
 
-PARAMETER = re.compile(r"{([a-zA-Z_][a-zA-Z0-9_]*)(?::([a-zA-Z_][a-zA-Z0-9_]*))?}")
-# Any other convertor might match a slash.
+PARAMETER = re.compile(r"{(?P<name>[a-zA-Z_]\w*)(?::(?P<convertor>[a-zA-Z_]\w*))?}", re.ASCII)
+# The convertors that never match a slash.
 _ONE_SEGMENT = frozenset({"", "str", "int", "float", "uuid"})
 _REPEATED_SLASHES = re.compile("//+")
 
@@ -31,13 +31,15 @@ def may_span_segments(segment: str) -> bool:
 
 
 class _Node(Generic[T]):
-    __slots__ = ("ending_here", "literal", "parameter", "taking_the_rest")
+    """One segment. It holds the templates that end here, and those that go on with `{x:path}`."""
+
+    __slots__ = ("ending_here", "literal", "parameter", "spanning")
 
     def __init__(self) -> None:
         self.literal: dict[str, _Node[T]] = {}
         self.parameter: _Node[T] | None = None
         self.ending_here: list[tuple[int, T]] = []
-        self.taking_the_rest: list[tuple[int, T]] = []
+        self.spanning: list[tuple[int, T]] = []
 
 
 class PathIndex(Generic[T]):
@@ -52,7 +54,7 @@ class PathIndex(Generic[T]):
         node = self._root
         for segment in template.split("/")[1:]:
             if may_span_segments(segment):
-                node.taking_the_rest.append((self._size, value))
+                node.spanning.append((self._size, value))
                 return
             if PARAMETER.search(segment):
                 node.parameter = node.parameter or _Node()
@@ -62,7 +64,7 @@ class PathIndex(Generic[T]):
         node.ending_here.append((self._size, value))
 
     def candidates(self, path: str) -> list[tuple[int, T]]:
-        """Each value whose template could match, behind its rank, in the order they were added."""
+        """The values whose templates could match, as (rank, value) in the order they were added."""
         found: list[tuple[int, T]] = []
         _collect(self._root, path.split("/"), 1, found)
         if len(found) > 1:
@@ -75,23 +77,23 @@ class PathIndex(Generic[T]):
 
 
 def _overlapping(node: _Node[T], segments: list[str]) -> Iterator[tuple[int, T]]:
-    yield from node.taking_the_rest
-    takes_the_rest = bool(segments) and may_span_segments(segments[0])
-    if takes_the_rest or not segments:
+    yield from node.spanning
+    spans = bool(segments) and may_span_segments(segments[0])
+    if spans or not segments:
         yield from node.ending_here
     if not segments:
         return
-    wild = PARAMETER.search(segments[0])
-    children = node.literal.values() if wild else [node.literal.get(segments[0])]
+    is_parameter = PARAMETER.search(segments[0])
+    children = node.literal.values() if is_parameter else [node.literal.get(segments[0])]
     for child in filter(None, (*children, node.parameter)):
-        yield from _overlapping(child, segments if takes_the_rest else segments[1:])
+        yield from _overlapping(child, segments if spans else segments[1:])
 
 
 def _collect(node: _Node[T], segments: list[str], depth: int, found: list[tuple[int, T]]) -> None:
     for segment in segments[depth:]:
         depth += 1
-        if node.taking_the_rest:
-            found += node.taking_the_rest
+        if node.spanning:
+            found += node.spanning
         following = node.literal.get(segment)
         if following is None:
             following = node.parameter
@@ -101,4 +103,4 @@ def _collect(node: _Node[T], segments: list[str], depth: int, found: list[tuple[
             _collect(node.parameter, segments, depth, found)
         node = following
     found += node.ending_here
-    found += node.taking_the_rest
+    found += node.spanning

@@ -18,8 +18,12 @@ METHODS: Final = frozenset(
 )
 
 _LONGEST_TEMPLATE = 1000
-# Frameworks accept more spellings of a number than Starlette's convertor does.
-_ANY_INTEGER = r"\s*+[-+]?\d[\d_]*+(?:\.0*+)?\s*+"
+# Frameworks accept more spellings of these values than Starlette's convertors do.
+_ANY_SPELLING = {
+    "int": r"\s*+[-+]?\d[\d_]*+(?:\.0*+)?\s*+",
+    "float": r"\s*+[-+]?(?:\d[\d_]*+(?:\.[\d_]*+)??|\.\d[\d_]*+)(?:[eE][-+]?\d++)?\s*+",
+    "uuid": r"(?:urn:uuid:|\{)?(?:[0-9a-fA-F]-?){31}[0-9a-fA-F]\}?",
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -78,9 +82,10 @@ class RuleTable:
         self.patterns.append((pattern, rule))
 
     def find(self, method: str, path: str) -> tuple[Rule, dict[str, str]] | None:
+        """The first rule that matches, and the path parameters that it names."""
         canonical = canonical_path(path)
         candidates = self._index.candidates(canonical)
-        # Newlines after the last slash are either nothing or a parameter's whole value.
+        # canonical_path drops newlines after the last slash, but they may be a parameter's value.
         longer = canonical + "/\n" if "\n" in path and _ends_in_blank_segment(path) else None
         if longer:
             candidates = sorted(dict(candidates + self._index.candidates(longer)).items())
@@ -93,8 +98,26 @@ class RuleTable:
                     return rule, parameters
         return None
 
+    def find_for_alias(
+        self, method: str, alias: str, main: str
+    ) -> tuple[Rule, dict[str, str]] | None:
+        """For a path such as `/exports.json`, which the app serves as its route `/exports`.
+
+        The rule of the main path applies, unless the alias has a rule that the main path has not.
+        """
+        for_alias, for_main = self.find(method, alias), self.find(method, main)
+        if for_alias is None:
+            return for_main
+        rule, _ = for_alias
+        main = canonical_path(main)
+        patterns = (
+            pattern for _, (pattern, owner) in self._index.candidates(main) if owner is rule
+        )
+        covers_both = any(pattern.match(main) is not None for pattern in patterns)
+        return for_main if covers_both and for_main else for_alias
+
     def hiding(self, pattern: Pattern) -> tuple[Pattern, Rule] | None:
-        """The pattern so far that leaves `pattern` nothing to match, if there is one."""
+        """The earlier pattern that leaves `pattern` nothing to match, if there is one."""
         unclaimed = set(pattern.methods or ())
         for earlier, rule in self.covering(pattern):
             unclaimed -= earlier.methods or set()
@@ -103,6 +126,7 @@ class RuleTable:
         return None
 
     def covering(self, pattern: Pattern) -> Iterator[tuple[Pattern, Rule]]:
+        """The earlier patterns that match all of this one's paths, for some method or other."""
         for _, (earlier, rule) in self._index.candidates(pattern.template):
             if earlier.covers(pattern):
                 yield earlier, rule
@@ -116,7 +140,7 @@ def _parse_methods(text: str) -> frozenset[str] | None:
     methods = set(re.split(r"[\s,|]+", text.upper())) - {""}
     if unknown := min(methods - METHODS, default=None):
         fix = suggest(unknown, map(str.lower, METHODS))
-        fix = re.sub(r"'\w+'", lambda word: word[0].upper(), fix)
+        fix = re.sub(r"'\w+'", lambda word: word.group().upper(), fix)
         raise ValueError(f"unknown method {unknown!r}; {fix} (leave it out to match all)")
     if "GET" in methods:
         methods.add("HEAD")
@@ -144,15 +168,17 @@ def _parse_parameters(template: str) -> tuple[str, ...]:
 
 
 def _compile(template: str) -> re.Pattern[str]:
-    regex = compile_path(template)[0].pattern
-    integer = CONVERTOR_TYPES["int"].regex
-    return re.compile(regex.replace(f">{integer})", f">{_ANY_INTEGER})"), re.DOTALL)
+    strict, _, _ = compile_path(template)
+    regex = strict.pattern
+    for convertor, lenient in _ANY_SPELLING.items():
+        regex = regex.replace(f">{CONVERTOR_TYPES[convertor].regex})", f">{lenient})")
+    return re.compile(regex, re.DOTALL)
 
 
 def _kind(segment: str) -> str | None:
     """The convertor of a segment that is one parameter and nothing else."""
     found = PARAMETER.fullmatch(segment)
-    return (found[2] or "str") if found else None
+    return (found["convertor"] or "str") if found else None
 
 
 def _segment_covers(mine: str, theirs: str) -> bool:
@@ -164,4 +190,4 @@ def _segment_covers(mine: str, theirs: str) -> bool:
 
 
 def _unnamed(segment: str) -> str:
-    return PARAMETER.sub(lambda found: f"{{{found[2] or 'str'}}}", segment)
+    return PARAMETER.sub(lambda found: f"{{{found['convertor'] or 'str'}}}", segment)

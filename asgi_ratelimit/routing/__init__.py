@@ -1,1 +1,1 @@
-"""Which route a request is for, before the app runs, and what its rule and marks come to."""
+"""Finding a request's route before the app runs, and the rule and marks that apply to it."""

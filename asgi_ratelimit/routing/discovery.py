@@ -2,14 +2,31 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib import import_module
 from operator import is_not
 from typing import Any
 
+from ..identity.request import Request
+from ..policy.paths import PathIndex, may_span_segments
+from .django_table import read_every_urlconf
 from .endpoints import ViewReader
-from .flask_table import DispatcherTable, FlaskTable
-from .placement import inwards, is_flask
-from .table import RouteTable
+from .marks import alive, registry
+from .placement import has_foreign_middleware, inwards, limited_apps
+from .table import AppRoute, Reading, RouteTable
+
+# For each framework: a module that is imported wherever it is in use, and our module whose
+# `read(app, reading)` gives the RouteTable of an app of that framework, or None for any other app.
+_FRAMEWORKS = (
+    ("starlette.routing", "starlette_table"),
+    ("quart", "quart_table"),
+    ("flask", "flask_table"),
+    ("werkzeug.middleware.dispatcher", "dispatcher_table"),
+    ("django.core.handlers", "django_table"),
+)
+# Ends the reading of an app that is mounted inside itself.
+_DEEPEST_MOUNT = 20
 
 
 class AppMap:
@@ -17,62 +34,98 @@ class AppMap:
 
     def __init__(self, read: Callable[[ViewReader], RouteTable | None]) -> None:
         reader = ViewReader()
-        self.table = read(reader)
-        self.routes = self.table.routes if self.table else []
-        self.strays = reader.strays()
+        self.table = table = read(reader)
+        self.routes = table.routes if table else []
+        self.applies_marks = table is not None and table.applies_marks
         self.has_marks = any(route.view.is_marked for route in self.routes)
-        self._sources = self.table.sources if self.table else []
+        # The tables behind middleware that might change a request's method or path.
+        self.behind_middleware: list[RouteTable] = []
+        self._survey = reader.survey
+        if self.applies_marks:
+            registry.account_for(map(id, self._served_marks()))
+        self.mistakes = reader.survey.mistakes
+        self.misplaced = reader.survey.misplaced()
+        self._sources = table.sources if table else []
         self._size = sum(map(len, self._sources))
         self._copies = [(each, each[:]) for each in self._sources if type(each) is list]
+        self._redirectable: PathIndex[AppRoute] = PathIndex()
+        for route in self.routes:
+            for template in _redirectable_templates(route):
+                self._redirectable.add(template, route)
 
     @classmethod
     def of(cls, *apps: Any) -> "AppMap":
         """The map of the first of `apps` that can be read."""
-        return cls(lambda reader: next(filter(None, (_read(app, reader, 0) for app in apps)), None))
+        behind_middleware: list[RouteTable] = []
+
+        def read(views: ViewReader) -> RouteTable | None:
+            return next(filter(None, (_read(x, views, behind_middleware, 0) for x in apps)), None)
+
+        app_map = cls(read)
+        app_map.behind_middleware = behind_middleware
+        return app_map
 
     def is_stale(self, *, closely: bool = False) -> bool:
-        """Only looking closely shows a route that has taken the place of another."""
-        return sum(map(len, self._sources)) != self._size or (
-            closely and any(any(map(is_not, *pair)) for pair in self._copies)
+        """Only looking closely shows a replaced route, or a new mark on an old endpoint."""
+        if sum(map(len, self._sources)) != self._size:
+            return True
+        return closely and (
+            any(any(map(is_not, now, before)) for now, before in self._copies)
+            or (self.applies_marks and bool(self._served_marks()))
         )
 
+    def redirects(self, request: Request) -> bool:
+        """Whether the framework will redirect the request. Most paths are ruled out unasked."""
+        path = request.path
+        if self.table is None or not ("//" in path or self._redirectable.candidates(path)):
+            return False
+        return self.table.redirects(request, path)
 
-def _read(app: Any, reader: ViewReader, depth: int) -> RouteTable | None:
-    if depth > 20:  # an app that is mounted inside itself
+    def _served_marks(self) -> list[object]:
+        """The marked objects that this app serves, and that are not yet accounted for."""
+        return list(filter(self._survey.serves, alive(registry.unaccounted)))
+
+
+def read_every_limited_app() -> None:
+    """Account for the marks of all the apps in the process, also those that have not started."""
+    for app in limited_apps():
+        with suppress(Exception):  # that app's own start-up will report it
+            AppMap.of(app)
+    with suppress(Exception):
+        AppMap(read_every_urlconf)
+
+
+def _read(
+    app: Any, views: ViewReader, behind_middleware: list[RouteTable], depth: int
+) -> RouteTable | None:
+    if depth > _DEEPEST_MOUNT:
         return None
 
-    def read_inner(inner: Any) -> RouteTable | None:
-        return _read(inner, reader, depth + 1)
+    def read_mounted(inner: Any) -> RouteTable | None:
+        return _read(inner, views, behind_middleware, depth + 1)
 
-    routing = sys.modules.get("starlette.routing")
-    by_method = False
+    in_use = [ours for theirs, ours in _FRAMEWORKS if sys.modules.get(theirs)]
+    modules = [import_module(f".{name}", __package__) for name in in_use]
+    is_through_method = False
     for each in inwards(app):
-        by_method = by_method or inspect.ismethod(each)
-        router = getattr(each, "router", each)
-        if routing is not None and isinstance(router, routing.Router):
-            from .starlette_table import StarletteTable
-
-            return StarletteTable(router, reader, read_inner)
-        if is_flask(each):
-            # Its own wsgi_app may have been wrapped in a dispatcher, which then comes first,
-            # unless we came by way of the plain method and so are inside that.
-            is_ahead = not depth and not by_method
-            dispatcher = next(filter(_is_dispatcher, inwards(each)), None) if is_ahead else None
-            return _dispatch(dispatcher, read_inner) if dispatcher else FlaskTable(each, reader)
-        if _is_dispatcher(each):
-            return _dispatch(each, read_inner)
-        if type(each).__module__.startswith("django.core.handlers"):
-            from .django_table import DjangoTable
-
-            return None if depth else DjangoTable(sys.modules["django.urls"].get_resolver(), reader)
+        is_through_method = is_through_method or inspect.ismethod(each)
+        reading = Reading(views, read_mounted, depth > 0, is_through_method)
+        for module in modules:
+            table: RouteTable | None = module.read(each, reading)
+            if table is not None:
+                if has_foreign_middleware(app):
+                    behind_middleware.append(table)
+                return table
     return None
 
 
-def _is_dispatcher(app: Any) -> bool:
-    return type(app).__name__ == "DispatcherMiddleware" and hasattr(app, "mounts")
-
-
-def _dispatch(dispatcher: Any, read: Callable[[Any], RouteTable | None]) -> RouteTable | None:
-    apps = {"": dispatcher.app, **dispatcher.mounts}
-    tables = {prefix: read(app) for prefix, app in apps.items()}
-    return DispatcherTable(tables) if any(tables.values()) else None
+def _redirectable_templates(route: AppRoute) -> Iterator[str]:
+    """Those that a path must fit, if it is to be redirected on account of this route."""
+    template = route.template
+    stem, _, last_segment = template.rpartition("/")
+    if route.may_redirect:
+        yield template
+    for spelling in (template, *route.aliases):
+        yield spelling.removesuffix("/") if spelling.endswith("/") else spelling + "/"
+    if may_span_segments(last_segment):  # which may be empty, as at the root of a mount
+        yield stem

@@ -1,75 +1,43 @@
-"""The routes of a Flask app, and of the apps behind Werkzeug's DispatcherMiddleware."""
+"""The routes of a Flask app."""
 
-from collections.abc import Mapping, Sized
 from typing import Any
 
-from ..identity.request import Request, WSGIRequest
-from .endpoints import ViewReader
-from .table import AppRoute, RouteMatch, RouteTable, from_angle_brackets
+import flask
+from werkzeug.routing import MapAdapter
+
+from ..identity.request import Request
+from . import dispatcher_table
+from .placement import inwards, is_flask
+from .table import Observer, Reading, RouteTable
+from .werkzeug_table import WerkzeugTable
 
 
-class FlaskTable:
-    def __init__(self, app: Any, reader: ViewReader) -> None:
-        self._app = app
-        self._views = {name: reader.read(view) for name, view in app.view_functions.items()}
-        self.sources: list[Sized] = [app.view_functions]
-        self.routes = [
-            AppRoute(
-                from_angle_brackets(rule.rule),
-                frozenset(rule.methods) - _automatic(rule) if rule.methods else None,
-                self._views[rule.endpoint],
-            )
-            for rule in app.url_map.iter_rules()
-            if rule.endpoint in self._views
-        ]
-        self._by_host = app.url_map.host_matching or getattr(app, "subdomain_matching", False)
-        self._adapter = app.url_map.bind("")
-
-    def find(self, request: Request, path: str) -> RouteMatch | None:
-        rule, values = self._match(request, path)
-        if rule is None or rule.endpoint not in self._views or request.method in _automatic(rule):
-            return None
-        parameters = {name: str(value) for name, value in values.items()}
-        return RouteMatch(self._views[rule.endpoint].on(request.method), parameters)
-
-    def answers_preflight(self, request: Request, path: str) -> bool:
-        return bool(_automatic(self._match(request, path)[0]))
-
-    def _match(self, request: Request, path: str) -> tuple[Any, Mapping[str, Any]]:
-        try:
-            adapter = self._adapter
-            if self._by_host and isinstance(request, WSGIRequest):
-                own_request = self._app.request_class(request.raw, populate_request=False)
-                adapter = self._app.create_url_adapter(own_request)
-            rule, values = adapter.match(path, request.method, return_rule=True)
-        except Exception:  # 308, 404 and 405, or whatever the app's own converter raises
-            return None, {}
-        return rule, values
+def read(app: Any, reading: Reading) -> RouteTable | None:
+    if not is_flask(app):
+        return None
+    # A dispatcher around the app's own `wsgi_app` gets each request first. It has already been
+    # passed if we came through the original method.
+    if not reading.is_mounted and not reading.is_through_method:
+        for each in inwards(app):
+            if table := dispatcher_table.read(each, reading):
+                return table
+    return FlaskTable(app, reading.views)
 
 
-class DispatcherTable:
-    def __init__(self, tables: Mapping[str, RouteTable | None]) -> None:
-        """`tables` is by prefix, with the default app under the empty one."""
-        self._tables = sorted(tables.items(), key=lambda pair: -len(pair[0]))
-        known = [(prefix, table) for prefix, table in self._tables if table is not None]
-        self.routes = [route.under(prefix) for prefix, table in known for route in table.routes]
-        self.sources = [source for _, table in known for source in table.sources]
+class FlaskTable(WerkzeugTable):
+    def adapter_for(self, request: Request) -> MapAdapter:
+        environ = request.raw
+        if "wsgi.url_scheme" not in environ:  # the app is behind an ASGI adapter
+            environ = {
+                "wsgi.url_scheme": environ.get("scheme", "http"),
+                "REQUEST_METHOD": request.method,
+                "HTTP_HOST": request.headers.get("host", ""),
+            }
+        adapter: MapAdapter = self.app.create_url_adapter(
+            self.app.request_class(environ, populate_request=False)
+        )
+        return adapter
 
-    def find(self, request: Request, path: str) -> RouteMatch | None:
-        table, rest = self._enter(path)
-        return table.find(request, rest) if table else None
-
-    def answers_preflight(self, request: Request, path: str) -> bool:
-        table, rest = self._enter(path)
-        return table is not None and table.answers_preflight(request, rest)
-
-    def _enter(self, path: str) -> tuple[RouteTable | None, str]:
-        for prefix, table in self._tables:
-            if (path + "/").startswith(prefix + "/"):
-                return table, path[len(prefix) :] or "/"
-        return None, path
-
-
-def _automatic(rule: Any) -> frozenset[str]:
-    """The methods that Flask answers without calling the view."""
-    return frozenset(["OPTIONS"] if getattr(rule, "provide_automatic_options", False) else ())
+    def observe(self, observer: Observer) -> None:
+        preprocessors = self.app.url_value_preprocessors.setdefault(None, [])
+        preprocessors.append(lambda endpoint, values: observer(flask.request.environ))

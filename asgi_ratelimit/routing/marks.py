@@ -1,15 +1,17 @@
-"""`@cost`, `@exempt` and `@limit`. They only leave a note on the endpoint."""
+"""`@cost`, `@exempt` and `@limit`. They set an attribute on the endpoint and do not wrap it."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
-from ..core.errors import ConfigError
+from ..core.errors import CURRENT_REQUEST, ConfigError
 from ..core.units import COST, checked_amount
 from ..identity.request import Request
 from .placement import is_flask
+from .wrappers import closure_of, dotted_name, unwrapped
 
 Marked = TypeVar("Marked", bound=Callable[..., Any])
 Amount: TypeAlias = int | Callable[[Request], Any]
@@ -23,41 +25,86 @@ class Marks:
     exempt: bool = False
     limits: tuple[str, ...] = ()
 
+    @property
+    def signature(self) -> frozenset[tuple[str, str]]:
+        """Each decorator with its unit or limit. Leaves out amounts, which may be new functions."""
+        costs = (("@cost", unit) for unit in self.costs)
+        limits = (("@limit", text) for text in self.limits)
+        return frozenset([*costs, *limits, *([("@exempt", "")] if self.exempt else [])])
+
     def beside(self, other: "Marks") -> "Marks":
+        """Combine with other marks on the same endpoint."""
         limits = tuple(dict.fromkeys(other.limits + self.limits))
         return Marks({**other.costs, **self.costs}, self.exempt or other.exempt, limits)
 
     def over(self, general: "Marks") -> "Marks":
-        """A method's marks over its class's, or a subclass's over its base's."""
+        """Combine a method's marks with its class's, or a subclass's with its base's."""
         return self if self.exempt or general.exempt else self.beside(general)
 
 
-class _Registry:
+class MarkRegistry:
+    """Keeps track of marked objects, by `id`, until a route is found to serve them."""
+
     def __init__(self) -> None:
-        # Until some mark is made, no request needs its endpoint found. Each new one hints that a
-        # route has been added.
+        # While this is 0, no request needs its endpoint found. A rise hints at a new route.
         self.made = 0
-        self.marked: WeakSet[Any] = WeakSet()
+        # What no route of a limited app is known to serve, and of that, what is not yet logged.
+        self.unaccounted: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.unreported: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        # Also counts what has since been freed: a framework may serve a copy of what was marked.
+        self.unaccounted_count = 0
+        # Keeps what a request has marked, by name, alive until the next request can report it.
+        self.marked_in_requests: dict[str, object] = {}
+        # The signatures of marks that a framework applies again at each call of a view.
+        self.per_call: set[tuple[str, str]] = set()
+
+    def add(self, target: object) -> None:
+        self.made += 1
+        self.unaccounted_count += id(target) not in self.unaccounted
+        with suppress(TypeError):  # it takes no weak reference
+            for group in (self.unaccounted, self.unreported):
+                group[id(target)] = target
+        if CURRENT_REQUEST.get(None) is not None:
+            self.marked_in_requests[dotted_name(target)] = target
+
+    def account_for(self, ids: Iterable[int]) -> None:
+        for each in ids:
+            self.unaccounted_count -= self.unaccounted.pop(each, None) is not None
+            self.unreported.pop(each, None)
 
 
-registry = _Registry()
+registry = MarkRegistry()
+
+
+def alive(group: WeakValueDictionary[int, Any]) -> list[Any]:
+    """The values of one of the registry's groups. Safe while another thread adds to it."""
+    return [each for reference in group.valuerefs() if (each := reference()) is not None]
 
 
 class Marker:
     """The decorator that `cost` and `limit` return."""
 
     def __init__(self, marks: Marks) -> None:
-        self._marks = marks
-        registry.made += 1
+        self.marks = marks
+        self._signature = marks.signature
 
     def __call__(self, endpoint: Marked) -> Marked:
+        # Flask-RESTful decorates a bound method at each request. That takes no attribute, and
+        # raising would answer the request with a 500.
+        if not (inspect.ismethod(endpoint) and hasattr(endpoint.__self__, "method_decorators")):
+            self._set_on(endpoint)
+        if not (self._signature <= registry.per_call and _wraps_a_bound_method(endpoint)):
+            registry.add(endpoint)
+        return endpoint
+
+    def _set_on(self, endpoint: object) -> None:
         is_app = is_flask(endpoint) or isinstance(getattr(endpoint, "routes", None), list)
         if is_app or not callable(endpoint):
             raise ConfigError(
                 f"a mark goes on an endpoint, not on a {type(endpoint).__name__}; to cover many "
                 "routes, write a rule such as match = '/admin/{path:path}'"
             )
-        marks = self._marks
+        marks = self.marks
         if (earlier := marks_on(endpoint)) is not None:
             is_own = _ATTRIBUTE in getattr(endpoint, "__dict__", ())
             marks = marks.beside(earlier) if is_own else marks.over(earlier)
@@ -67,14 +114,36 @@ class Marker:
             raise ConfigError(
                 f"{endpoint!r:.100} cannot carry a mark; mark the function where it is defined"
             ) from None
-        with suppress(TypeError):
-            registry.marked.add(endpoint)
-        return endpoint
 
 
 def marks_on(target: object) -> Marks | None:
     marks = getattr(target, _ATTRIBUTE, None)
     return marks if isinstance(marks, Marks) else None
+
+
+def marks_left_by(decorator: Callable[[Any], Any]) -> list[Marks]:
+    """What a decorator will mark a view with, when its framework applies it at each call."""
+
+    def placeholder(*arguments: object, **options: object) -> None:
+        pass
+
+    try:
+        layers = [*unwrapped(decorator(placeholder)), placeholder]
+    except Exception:  # it works only in a request, and any mark in it is reported then
+        layers = [placeholder]
+    found = [marks for each in reversed(layers) if (marks := marks_on(each))]
+    registry.account_for(map(id, layers))
+    registry.per_call.update(*(marks.signature for marks in found))
+    return found
+
+
+def _wraps_a_bound_method(target: object, depth: int = 3) -> bool:
+    """True of what a framework decorates at each call, even through other decorators."""
+    layers = list(unwrapped(target))
+    if any(map(inspect.ismethod, layers)):
+        return True
+    enclosed = closure_of(layers[-1]).values() if depth and layers else ()
+    return any(_wraps_a_bound_method(each, depth - 1) for each in enclosed if callable(each))
 
 
 def cost(n: Amount = 1, **units: Amount) -> Callable[[Marked], Marked]:

@@ -1,12 +1,18 @@
-"""Where the limiter stands among an app's other middleware."""
+"""Where the limiter is among an app's other middleware."""
 
+import gc
+import inspect
 from collections.abc import Iterator, Mapping
+from types import MethodType
 from typing import Any, NamedTuple
 
-# A class attribute of our own middleware, which this module comes before and cannot import.
+# A class attribute that identifies our own middleware, which this layer may not import.
 IS_LIMITER = "_is_rate_limiter"
 
 _DEEPEST = 100
+# Their own middleware never changes a request's method or path.
+_KNOWN_PACKAGES = frozenset({"asgi_ratelimit", "fastapi", "flask", "quart", "starlette"})
+# The attributes in which middleware keeps the app that it wraps.
 _WRAPPED_IN = (
     "app",
     "application",
@@ -19,6 +25,8 @@ _WRAPPED_IN = (
 
 
 class Layer(NamedTuple):
+    """One middleware, or the app itself."""
+
     cls: Any
     options: Mapping[str, Any]
 
@@ -45,12 +53,42 @@ def layers(app: Any) -> list[Layer]:
     return found
 
 
+def limited_apps() -> list[Any]:
+    """Every app in the process that has our middleware. Slow, since it looks at every object.
+
+    Starlette builds its middleware at the first request, so until then nothing of ours has run
+    that could have registered the app.
+    """
+    objects = gc.get_objects()
+    classes = {id(cls): cls for cls in map(type, objects)}
+    wanted = {
+        key
+        for key, cls in classes.items()
+        if inspect.getattr_static(cls, IS_LIMITER, False) or Layer(cls, {}).is_a("Starlette")
+    }
+    return [each for each in objects if id(type(each)) in wanted and has_limiter(each)]
+
+
 def is_flask(app: object) -> bool:
+    """Also true of Quart, which has Flask's interface."""
     return hasattr(app, "url_map") and isinstance(getattr(app, "view_functions", None), dict)
 
 
 def has_cors(app: Any) -> bool:
     return any(layer.is_a("CORSMiddleware") for layer in layers(app))
+
+
+def has_limiter(app: Any) -> bool:
+    return any(hasattr(layer.cls, IS_LIMITER) for layer in layers(app))
+
+
+def has_foreign_middleware(app: Any) -> bool:
+    """Whether any middleware in the app is not its framework's own, nor ours."""
+    return any(
+        layer.cls is not MethodType
+        and str(getattr(layer.cls, "__module__", "")).partition(".")[0] not in _KNOWN_PACKAGES
+        for layer in layers(app)
+    )
 
 
 def placement_warnings(app: Any) -> list[str]:

@@ -3,9 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
+from ..core.units import COST
 from ..identity.request import Request
 from ..policy.model import Policy
 from ..runtime.log import Log
@@ -14,6 +17,7 @@ from .endpoints import Endpoint
 from .marks import registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import RouteMatch
+from .unused_marks import report_unused_marks
 from .validation import mark_problems, rule_problems, unaffordable_routes
 
 if TYPE_CHECKING:
@@ -26,13 +30,16 @@ _RECHECK_EVERY = 64
 
 
 class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):
+    """By rule and endpoint, under one policy. Each is worked out when it is first asked for."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.has_rules = bool(policy.rules.patterns)
         self.plain = route_policy_for(policy, None, None)
 
     def __missing__(self, key: tuple["Rule | None", Endpoint | None]) -> RoutePolicy:
-        return self.setdefault(key, route_policy_for(self.policy, *key))
+        rule, endpoint = key
+        return self.setdefault(key, route_policy_for(self.policy, rule, endpoint))
 
 
 class Router:
@@ -55,9 +62,11 @@ class Router:
                 return list(error.args)
             self._route_policies = _RoutePolicies(policy)
         self._warn_of_rules(policy)
+        report_unused_marks(self.app_map, self._log)
         return mark_problems(self.app_map, policy)
 
     def objections_to(self, policy: Policy) -> list[str]:
+        """The marks that work now, and would not under a reloaded `policy`."""
         known = set(mark_problems(self.app_map, self._route_policies.policy))
         problems = [each for each in mark_problems(self.app_map, policy) if each not in known]
         if not problems:
@@ -68,17 +77,41 @@ class Router:
         self, request: Request, policy: Policy, found: RouteMatch | None = None
     ) -> tuple[RoutePolicy, Mapping[str, str]]:
         """The route policy and the path parameters. Django passes what it has `found`."""
-        if found is None and registry.made:
-            found = self._find(request, policy)
+        if registry.made:
+            if self._marks_seen != registry.made:
+                self._take_in_new_marks(policy)
+            if found is None:
+                found = self._find(request, policy)
         route_policies = self._route_policies
         if route_policies.policy is not policy:
             route_policies = self._route_policies = _RoutePolicies(policy)
-        ruled = route_policies.has_rules and policy.rules.find(request.method, request.path)
-        if not ruled and found is None:
+        rule_match = route_policies.has_rules and self.find_rule(request, policy, found)
+        if not rule_match and found is None:
             return route_policies.plain, _NO_PARAMETERS
-        rule, rule_parameters = ruled or (None, _NO_PARAMETERS)
+        rule, rule_parameters = rule_match or (None, _NO_PARAMETERS)
         endpoint, parameters = found or (None, _NO_PARAMETERS)
         return route_policies[rule, endpoint], {**parameters, **rule_parameters}
+
+    def find_rule(
+        self, request: Request, policy: Policy, found: RouteMatch | None
+    ) -> "tuple[Rule, Mapping[str, str]] | None":
+        """The rule for the route that the framework will serve, and the parameters it names."""
+        table, path = self.app_map.table, request.path
+        if table is not None and table.has_aliases and (main := table.main_path(request)) != path:
+            rule_match = policy.rules.find_for_alias(request.method, path, main)
+        else:
+            rule_match = policy.rules.find(request.method, path)
+        if rule_match is None or found is not None or not self.app_map.redirects(request):
+            return rule_match
+        if self.app_map.is_stale():  # a route may since have been added for this very path
+            self._read_again(policy)
+            return rule_match
+        # The request that follows the redirect pays for the route, so this one must not.
+        rule, _ = rule_match
+        if rule.exempt:
+            return rule_match
+        is_free = rule.cost.get(COST) == 0 or (rule.plan and not policy.plans[rule.plan])
+        return (_free_of_charge(rule), _NO_PARAMETERS) if is_free else None
 
     def answers_preflight(self, request: Request, policy: Policy) -> bool:
         if self.app_map.is_stale():
@@ -89,18 +122,24 @@ class Router:
     def _find(self, request: Request, policy: Policy) -> RouteMatch | None:
         app_map = self.app_map
         found = None
-        has_new_marks = self._marks_seen != registry.made
         if app_map.has_marks and app_map.table is not None:
             found = app_map.table.find(request, request.path)
             self._until_recheck -= 1
-            if found is not None and self._until_recheck > 0 and not has_new_marks:
+            if found is not None and self._until_recheck > 0:
                 return found
-        self._until_recheck, self._marks_seen = _RECHECK_EVERY, registry.made
-        if not app_map.is_stale(closely=has_new_marks):
+        self._until_recheck = _RECHECK_EVERY
+        if not app_map.is_stale():
             return found
         self._read_again(policy)
         table = self.app_map.table
         return table.find(request, request.path) if table else None
+
+    def _take_in_new_marks(self, policy: Policy) -> None:
+        self._marks_seen = registry.made
+        if self.app_map.is_stale(closely=True):
+            self._read_again(policy)
+        else:
+            report_unused_marks(self.app_map, self._log)
 
     def _read_again(self, policy: Policy) -> None:
         report_bad_marks(self.attach(self._read_app, policy), self._log)
@@ -109,6 +148,11 @@ class Router:
         app_map = self.app_map
         if problems := rule_problems(app_map, policy) + unaffordable_routes(app_map, policy):
             self._log.once(tuple(problems), logging.WARNING, "%s", ConfigError(*problems))
+
+
+@lru_cache(maxsize=1024)
+def _free_of_charge(rule: "Rule") -> "Rule":
+    return replace(rule, cost={COST: 0}, plan=None, limits=())
 
 
 def report_bad_marks(problems: list[str], log: Log) -> None:

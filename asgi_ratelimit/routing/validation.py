@@ -13,14 +13,16 @@ from ..runtime.log import Log
 from .discovery import AppMap
 from .endpoints import Endpoint
 from .marks import registry
-from .placement import IS_LIMITER, layers, placement_warnings
+from .placement import has_limiter, placement_warnings
 from .route_policy import RoutePolicy, route_policy_for
 from .table import AppRoute
+from .unused_marks import misplaced_marks, report_unused_marks
 
 if TYPE_CHECKING:
-    from ..policy.routes import Rule
+    from ..policy.routes import Pattern, Rule
 
 _USUAL_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+# By convertor, a value that stands for any. Other parameters get one that no rule spells out.
 _SAMPLES = {"int": "0", "float": "0", "uuid": "0" * 32}
 
 
@@ -32,25 +34,47 @@ class Served(NamedTuple):
     endpoint: Endpoint
     rule: "Rule | None"
     route_policy: RoutePolicy
+    aliases: tuple[str, ...]
+
+
+class RouteIndex:
+    """Finds the routes of an app that a rule's pattern could match."""
+
+    def __init__(self, app_map: AppMap) -> None:
+        self._index: PathIndex[tuple[str, AppRoute]] = PathIndex()
+        for route in app_map.routes:
+            for template in (route.template, *route.aliases):
+                self._index.add(canonical_path(template), (template, route))
+
+    def matched_by(self, pattern: "Pattern") -> Iterator[AppRoute]:
+        # To the index `/a.{format}` is any one segment, which would hide every misspelt rule.
+        _, _, last_segment = pattern.template.rpartition("/")
+        may_have_suffix = "." in last_segment or "{" in last_segment
+        for template, route in self._index.overlapping(pattern.template):
+            if template in route.aliases and ".{" in template and not may_have_suffix:
+                continue
+            if route.methods is None or pattern.methods is None or route.methods & pattern.methods:
+                yield route
 
 
 def served(app_map: AppMap, policy: Policy) -> Iterator[Served]:
-    """The rule is the one that covers the whole route; another may take some of its paths."""
+    """Each has the rule that covers the whole route. Another rule may take some of its paths."""
     for route in app_map.routes:
-        sample = PARAMETER.sub(lambda found: _SAMPLES.get(found[2], "\0"), route.template)
+        sample = PARAMETER.sub(lambda found: _SAMPLES.get(found["convertor"], "\0"), route.template)
         for method in sorted(route.methods or route.view.by_method or _USUAL_METHODS):
             rule, _ = policy.rules.find(method, sample) or (None, None)
             endpoint = route.view.on(method)
-            yield Served(
-                method, route.template, endpoint, rule, route_policy_for(policy, rule, endpoint)
-            )
+            route_policy = route_policy_for(policy, rule, endpoint)
+            yield Served(method, route.template, endpoint, rule, route_policy, route.aliases)
 
 
 def mark_problems(app_map: AppMap, policy: Policy) -> list[str]:
-    problems = list(app_map.strays)
+    problems = [*app_map.mistakes, *map(str, misplaced_marks(app_map))]
     for each in served(app_map, policy) if app_map.has_marks else ():
         problems += each.route_policy.problems
-        parameters = [name for name, _ in PARAMETER.findall(each.template)]
+        parameters = [
+            name for name, _ in PARAMETER.findall(" ".join((each.template, *each.aliases)))
+        ]
         for name in each.endpoint.marks.limits:
             if name in policy.limits and not each.route_policy.exempt:
                 problem = missing_parameter(policy.limits[name], parameters)
@@ -62,26 +86,28 @@ def mark_problems(app_map: AppMap, policy: Policy) -> list[str]:
 def rule_problems(app_map: AppMap, policy: Policy) -> list[str]:
     if app_map.table is None:
         return []
-    index: PathIndex[AppRoute] = PathIndex()
-    for route in app_map.routes:
-        index.add(canonical_path(route.template), route)
+    index = RouteIndex(app_map)
     problems = [
         f"{policy.source}: {rule.place}: {pattern.text!r} matches no route of the app; check its "
         "method and path, which is relative to the app"
         for pattern, rule in policy.rules.patterns
-        if not any(
-            route.methods is None or pattern.methods is None or route.methods & pattern.methods
-            for route in index.overlapping(pattern.template)
-        )
+        if next(index.matched_by(pattern), None) is None
     ]
-    # A rule that covers many routes does its job if one of them declares the unit.
-    undeclared: dict[tuple[str, str], str | None] = {}
+    return problems + _limits_without_units(app_map, policy)
+
+
+def _limits_without_units(app_map: AppMap, policy: Policy) -> list[str]:
+    """A rule's limits that count a unit which none of the rule's routes declares."""
+    reasons: dict[tuple[str, str], list[str | None]] = {}
     for each in served(app_map, policy) if policy.custom_units else ():
-        for name in each.rule.limits if each.rule else ():
-            key = (each.rule.place if each.rule else "", name)
-            undeclared[key] = undeclared.get(key, "?") and _undeclared_unit(name, each, policy)
-    return problems + [
-        f"{policy.source}: {key[0]}: {why}" for key, why in undeclared.items() if why
+        if each.rule is not None:
+            for name in each.rule.limits:
+                reason = _undeclared_unit(name, each, policy)
+                reasons.setdefault((each.rule.place, name), []).append(reason)
+    return [
+        f"{policy.source}: {place}: {by_route[-1]}"
+        for (place, _), by_route in reasons.items()
+        if all(by_route)
     ]
 
 
@@ -110,11 +136,12 @@ def _undeclared_unit(name: str, each: Served, policy: Policy) -> str | None:
 
 
 def warn_of_setup(app: Any, app_map: AppMap, log: Log) -> None:
+    report_unused_marks(app_map, log)
     warnings = placement_warnings(app)
-    if app_map.table is None and registry.made:
+    if not app_map.applies_marks and registry.unaccounted_count:
         warnings.append(
-            "no Starlette, FastAPI or Flask router was found inside the middleware, so any @cost, "
-            "@limit and @exempt in this app are ignored; use route rules, or for Django "
+            "no Starlette, FastAPI, Flask or Quart router was found inside the middleware, so any "
+            "@cost, @limit and @exempt in this app are ignored; use route rules, or for Django "
             "asgi_ratelimit.django.RateLimitMiddleware"
         )
     for warning in warnings:
@@ -124,7 +151,7 @@ def warn_of_setup(app: Any, app_map: AppMap, log: Log) -> None:
 def validate_app(app: Any, policy: Policy, log: Log, *, is_installed: bool) -> None:
     app_map = AppMap.of(app)
     # Only a warning, since the app may yet be wrapped.
-    if not is_installed and not any(hasattr(layer.cls, IS_LIMITER) for layer in layers(app)):
+    if not is_installed and not has_limiter(app):
         message = "the app has no rate-limiting middleware so far, so nothing in it is limited"
         log.once(message, logging.WARNING, message)
     warn_of_setup(app, app_map, log)

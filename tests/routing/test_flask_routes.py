@@ -1,10 +1,14 @@
+import functools
+
 import flask
+import flask_restful
 import pytest
 from flask.views import MethodView
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.middleware.proxy_fix import ProxyFix
+from werkzeug.routing import BaseConverter
 
-from asgi_ratelimit import ConfigError, WSGIRateLimitMiddleware, cost, exempt
+from asgi_ratelimit import ConfigError, WSGIRateLimitMiddleware, cost, exempt, limit
 
 
 def charged(app, path, method="GET", **options):
@@ -68,3 +72,97 @@ def test_apps_behind_a_dispatcher(make):
     dispatcher = DispatcherMiddleware(app.wsgi_app, {"/other": other})
     app.wsgi_app = WSGIRateLimitMiddleware(dispatcher, limiter=make("100/hour"))
     assert (charged(app, "/x"), charged(app, "/other/x")) == (2, 3)
+
+
+def statuses(app, *paths, method="GET"):
+    return [app.test_client().open(path, method=method).status_code for path in paths]
+
+
+def wrapping(view):
+    return functools.wraps(view)(lambda: view())
+
+
+def hiding(view):
+    return lambda: view()
+
+
+def guarded(view):
+    return limit("1/hour")(wrapping(view))
+
+
+class Resource(flask_restful.Resource):
+    def get(self):
+        return "ok"
+
+    def post(self):
+        return "ok"
+
+
+@pytest.mark.parametrize(
+    ("decorators", "posts"),
+    [
+        (lambda: [limit("1/hour")], [200, 429]),
+        (lambda: [wrapping, limit("1/hour"), cost(2)], [200, 429]),
+        (lambda: [hiding, limit("1/hour"), hiding], [200, 429]),
+        (lambda: [guarded], [200, 429]),
+        (lambda: {"get": [limit("1/hour")], "post": [exempt]}, [200, 200]),
+    ],
+)
+def test_flask_restful_method_decorators(app, logged, decorators, posts):
+    class Report(Resource):
+        method_decorators = decorators()
+
+    flask_restful.Api(app).add_resource(Report, "/report")
+    assert statuses(app, "/report", "/report") == [200, 429]
+    assert statuses(app, "/report", method="HEAD") == [429]
+    assert statuses(app, "/report", "/report", method="POST") == posts
+    assert not logged(f" on {__name__}")
+
+
+def test_method_decorators_that_cannot_be_read_beforehand_are_reported(app, logged):
+    class Report(Resource):
+        def __init__(self):
+            self.method_decorators = [limit("7/week")]
+
+    flask_restful.Api(app).add_resource(Report, "/report")
+    assert statuses(app, "/report", "/report", "/report") == [200] * 3
+    assert len(logged("Resource.get has no effect")) == 1
+
+
+def test_method_decorators_without_the_middleware_do_no_harm():
+    class Report(Resource):
+        method_decorators = (limit("8/week"),)
+
+    app = flask.Flask(__name__)
+    flask_restful.Api(app).add_resource(Report, "/report")
+    assert statuses(app, "/report") == [200]
+
+
+def test_a_rate_in_a_class_is_one_budget_and_one_on_each_view_function_is_its_own(app):
+    class Page(MethodView):
+        def get(self):
+            return "ok"
+
+    class Limited(Page):
+        decorators = (limit("1/hour"),)
+
+    for name in "ab":
+        app.add_url_rule(f"/{name}", view_func=limit("1/hour")(Page.as_view(name)))
+    for name in "cd":
+        app.add_url_rule(f"/{name}", view_func=Limited.as_view(name))
+    assert statuses(app, "/a", "/b", "/a", "/b", "/c", "/d") == [200, 200, 429, 429, 200, 429]
+
+
+def test_a_converter_that_needs_the_apps_context(app):
+    class Configured(BaseConverter):
+        def to_python(self, value):
+            return flask.current_app.config[value]
+
+    app.url_map.converters["setting"] = Configured
+    app.get("/<setting:value>")(cost(5)(lambda value: "ok"))
+    assert (charged(app, "/DEBUG"), charged(app, "/DEBUG", "OPTIONS")) == (5, 1)
+
+
+def test_a_websocket_rule(app):
+    app.add_url_rule("/feed", "feed", cost(5)(lambda: "ok"), websocket=True)
+    assert charged(app, "/feed", headers={"Connection": "Upgrade", "Upgrade": "websocket"}) == 5

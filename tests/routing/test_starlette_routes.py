@@ -13,7 +13,8 @@ from starlette.responses import Response
 from starlette.routing import Host, Match, Mount, Route, Router
 from starlette.testclient import TestClient
 
-from asgi_ratelimit import ConfigError, RateLimitMiddleware, cost, exempt, limit
+from asgi_ratelimit import Caller, ConfigError, RateLimitMiddleware, cost, exempt, limit
+from asgi_ratelimit.fastapi import limit_by
 from tests.support.asgi_calls import ok
 
 pytestmark = pytest.mark.fastapi
@@ -172,3 +173,27 @@ def test_an_app_whose_marks_cannot_be_found_gets_one_warning(make, logged):
     client = TestClient(RateLimitMiddleware(ok, make("9/hour")))
     assert [client.get("/").status_code for _ in range(2)] == [200, 200]
     assert len(logged("use route rules")) == 1
+
+
+@pytest.mark.skipif(not hasattr(FastAPI, "frontend"), reason="this FastAPI has no frontend()")
+def test_a_frontend_is_a_route(make, tmp_path):
+    (tmp_path / "index.html").write_text("home")
+    app = FastAPI()
+    members = APIRouter(dependencies=[limit_by(lambda: "ann", Caller)])
+    members.frontend("/app", directory=tmp_path)
+    members.frontend("/app/deeper", directory=tmp_path)
+    app.include_router(members, prefix="/members")
+    app.frontend("/", directory=tmp_path)
+    app.post("/members/app/form")(costing(2))
+    rules = [{"match": "GET /index.html", "cost": 5}]
+    limiter = make({"plans": {"p": "100/hour"}, "routes": rules})
+    limiter.validate(app)
+    client = TestClient(RateLimitMiddleware(app, limiter))
+    assert client.get("/index.html").headers["x-ratelimit-remaining"] == "95"
+    paths = ("/members/app", "/members/app/", "/members/app/deeper/index.html")
+    assert [client.get(x, follow_redirects=False).status_code for x in paths] == [307, 200, 200]
+    assert limiter.peek("p", "ann").remaining == 97
+    # A wrong method is FastAPI's 405, and never reaches the frontend's dependency.
+    assert client.get("/members/app/form").headers["x-ratelimit-remaining"] == "94"
+    with pytest.raises(ConfigError, match="matches no route"):
+        make({"plans": {"p": "1/s"}, "routes": [{"match": "PUT /a", "cost": 2}]}).validate(app)

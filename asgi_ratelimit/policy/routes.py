@@ -76,6 +76,8 @@ class RuleTable:
     def __init__(self) -> None:
         self._index: PathIndex[tuple[Pattern, Rule]] = PathIndex()
         self.patterns: list[tuple[Pattern, Rule]] = []
+        # By path and method. Only paths that a rule spells out are kept, so it stays small.
+        self._literal_matches: dict[tuple[str, str], tuple[Rule, dict[str, str]]] = {}
 
     def add(self, pattern: Pattern, rule: Rule) -> None:
         self._index.add(pattern.template, (pattern, rule))
@@ -83,6 +85,8 @@ class RuleTable:
 
     def find(self, method: str, path: str) -> tuple[Rule, dict[str, str]] | None:
         """The first rule that matches, and the path parameters that it names."""
+        if known := self._literal_matches.get((path, method)):
+            return known
         canonical = canonical_path(path)
         candidates = self._index.candidates(canonical)
         # canonical_path drops newlines after the last slash, but they may be a parameter's value.
@@ -95,6 +99,8 @@ class RuleTable:
                 if parameters is None and longer:
                     parameters = pattern.match(longer)
                 if parameters is not None:
+                    if path.removesuffix("/") == pattern.template and method in METHODS:
+                        self._literal_matches[path, method] = rule, parameters
                     return rule, parameters
         return None
 

@@ -2,19 +2,19 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from operator import is_not
 from typing import Any
 
 from ..identity.request import Request
-from ..policy.paths import PathIndex, may_span_segments
 from .django_table import read_every_urlconf
 from .endpoints import ViewReader
 from .marks import alive, registry
 from .placement import has_foreign_middleware, inwards, limited_apps
-from .table import AppRoute, Reading, RouteTable
+from .redirects import RedirectablePaths
+from .table import Reading, RouteTable
 
 # For each framework: a module that is imported wherever it is in use, and our module whose
 # `read(app, reading)` gives the RouteTable of an app of that framework, or None for any other app.
@@ -48,10 +48,7 @@ class AppMap:
         self._sources = table.sources if table else []
         self._size = sum(map(len, self._sources))
         self._copies = [(each, each[:]) for each in self._sources if type(each) is list]
-        self._redirectable: PathIndex[AppRoute] = PathIndex()
-        for route in self.routes:
-            for template in _redirectable_templates(route):
-                self._redirectable.add(template, route)
+        self._redirectable = RedirectablePaths(self.routes)
 
     @classmethod
     def of(cls, *apps: Any) -> "AppMap":
@@ -75,11 +72,10 @@ class AppMap:
         )
 
     def redirects(self, request: Request) -> bool:
-        """Whether the framework will redirect the request. Most paths are ruled out unasked."""
+        """Whether the framework will redirect the request."""
         path = request.path
-        if self.table is None or not ("//" in path or self._redirectable.candidates(path)):
-            return False
-        return self.table.redirects(request, path)
+        table = self.table
+        return table is not None and path in self._redirectable and table.redirects(request, path)
 
     def _served_marks(self) -> list[object]:
         """The marked objects that this app serves, and that are not yet accounted for."""
@@ -117,15 +113,3 @@ def _read(
                     behind_middleware.append(table)
                 return table
     return None
-
-
-def _redirectable_templates(route: AppRoute) -> Iterator[str]:
-    """Those that a path must fit, if it is to be redirected on account of this route."""
-    template = route.template
-    stem, _, last_segment = template.rpartition("/")
-    if route.may_redirect:
-        yield template
-    for spelling in (template, *route.aliases):
-        yield spelling.removesuffix("/") if spelling.endswith("/") else spelling + "/"
-    if may_span_segments(last_segment):  # which may be empty, as at the root of a mount
-        yield stem

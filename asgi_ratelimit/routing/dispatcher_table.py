@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..identity.request import Request
-from .endpoints import Endpoint
 from .table import Reading, RouteMatch, RouteTable
-
-_UNREADABLE_APP = RouteMatch(Endpoint("an app behind DispatcherMiddleware"), {})
 
 
 def read(app: Any, reading: Reading) -> RouteTable | None:
@@ -27,7 +24,7 @@ class DispatcherTable(RouteTable):
 
     def find(self, request: Request, path: str) -> RouteMatch | None:
         table, rest = self._enter(path)
-        return table.find(request, rest) if table else _UNREADABLE_APP
+        return table.find(request, rest) if table else None
 
     def redirects(self, request: Request, path: str) -> bool:
         table, rest = self._enter(path)

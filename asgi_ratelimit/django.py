@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .core.errors import CURRENT_REQUEST, ConfigError
+from .http.bridges import outer_exchange
 from .http.django_streams import settle_after_stream
+from .http.exchange import Exchange
 from .http.gate import Gate
 from .http.headers import cors_headers
-from .http.nesting import outer_tab
 from .http.raised import refusal_in
-from .http.tab import Tab
 from .http.text_headers import as_bytes, as_text, with_our_headers
-from .identity.hooks import is_async, settled
+from .identity.hooks import awaited, is_async
 from .identity.request import WSGIRequest, user_id
 from .limiter import engine_of
 from .policy.model import IdentityRules
@@ -38,6 +38,8 @@ __all__ = ["RateLimitMiddleware"]
 
 # Where hooks find the HttpRequest, in `request.raw`.
 _REQUEST_KEY = "django.request"
+# The attribute of an HttpRequest that holds its exchange until that has been admitted.
+_UNADMITTED = "_ratelimit_unadmitted"
 
 
 class _DjangoRequest(WSGIRequest):
@@ -74,7 +76,7 @@ class _DjangoRequest(WSGIRequest):
 
 async def _off_the_loop(hook: Callable[..., Any], *arguments: object) -> Any:
     result = await asgiref.sync.sync_to_async(hook)(*arguments)
-    return await settled(ASYNCIO, "a hook", result)
+    return await awaited(ASYNCIO, "a hook", result)
 
 
 class RateLimitMiddleware:
@@ -103,21 +105,19 @@ class RateLimitMiddleware:
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         """Spares Django from logging a refusal as an error. `_serve` sends the real response."""
-        refusal, tab = refusal_in(error), CURRENT_REQUEST.get(None)
-        if refusal is None or not isinstance(tab, Tab):
+        refusal, exchange = refusal_in(error), CURRENT_REQUEST.get(None)
+        if refusal is None or not isinstance(exchange, Exchange):
             return None
-        self._gate.refuse(tab, refusal.decision)
+        exchange.refuse(refusal.decision)
         return HttpResponse(status=429)
 
     async def _serve(self, request: HttpRequest) -> HttpResponseBase:
-        engine, io = self._engine, self._io
-        session = engine.session or engine.start()
-        policy = engine.policy
-        view = _DjangoRequest(request, policy.identity, engine.log, io)
-        tab = Tab(view, policy, session, outer_tab(view.raw))
-        request._ratelimit_undecided = tab  # type: ignore[attr-defined]
-        tab.request.raw[_REQUEST_KEY] = request
-        token = CURRENT_REQUEST.set(tab)
+        io, identities = self._io, self._engine.started_identities()
+        view = _DjangoRequest(request, identities.policy.identity, self._engine.log, io)
+        exchange = Exchange(self._gate, view, identities, outer_exchange(view.raw))
+        vars(request)[_UNADMITTED] = exchange
+        exchange.request.raw[_REQUEST_KEY] = request
+        token = CURRENT_REQUEST.set(exchange)
         streaming = False
         try:
             answer = self._get_response(request)
@@ -125,21 +125,21 @@ class RateLimitMiddleware:
             # No view was reached: a 404, or another middleware answered. Those are charged too.
             if not _is_answered_preflight(request, response):
                 await self._admit(request, None)
-            if refusal := tab.swallowed_refusal(response.status_code):
-                self._gate.refuse(tab, refusal.decision)
-            if tab.reply is not None:
-                response = await self._reply(tab, response)
-            for name, value in with_our_headers(tab, response.status_code, response.items()):
+            if refusal := exchange.swallowed_refusal(response.status_code):
+                exchange.refuse(refusal.decision)
+            if exchange.reply is not None:
+                response = await self._reply(exchange, response)
+            for name, value in with_our_headers(exchange, response.status_code, response.items()):
                 response[name] = value
             if isinstance(response, StreamingHttpResponse):
-                settle_after_stream(tab, request, response)
+                settle_after_stream(exchange, request, response)
                 streaming = True
             return response
         finally:
             CURRENT_REQUEST.reset(token)
-            tab.request.raw.pop(_REQUEST_KEY, None)  # or the request would hold itself
+            exchange.request.raw.pop(_REQUEST_KEY, None)  # or the request would hold itself
             if not streaming:
-                await tab.end(io)
+                await exchange.end(io)
 
     def _process_view_blocking(self, *arguments: Any) -> HttpResponse | None:
         return run_blocking(self._process_view(*arguments))
@@ -148,27 +148,31 @@ class RateLimitMiddleware:
         self, request: HttpRequest, view: Any, args: Any, kwargs: dict[str, Any]
     ) -> HttpResponse | None:
         found = self._routes().match(request.resolver_match, str(request.method))
-        tab = await self._admit(request, found)
-        return HttpResponse(status=tab.reply.status) if tab and tab.reply else None
+        exchange = await self._admit(request, found)
+        return HttpResponse(status=exchange.reply.status) if exchange and exchange.reply else None
 
-    async def _admit(self, request: HttpRequest, found: RouteMatch | None) -> Tab | None:
-        tab: Tab | None = vars(request).pop("_ratelimit_undecided", None)
-        if tab is not None:
+    async def _admit(self, request: HttpRequest, found: RouteMatch | None) -> Exchange | None:
+        exchange: Exchange | None = vars(request).pop(_UNADMITTED, None)
+        if exchange is not None:
             self._routes()
-            if isinstance(tab.request, _DjangoRequest) and not self._io.blocking:
-                await tab.request.load_user()
-            if rest := self._gate.admit(self._io, tab, found):
-                await rest
-        return tab
+            if isinstance(exchange.request, _DjangoRequest) and not self._io.blocking:
+                await exchange.request.load_user()
+            await exchange.admit(self._io, found)
+        return exchange
 
-    async def _reply(self, tab: Tab, replaced: HttpResponseBase) -> HttpResponseBase:
-        assert tab.reply is not None
+    async def _reply(self, exchange: Exchange, replaced: HttpResponseBase) -> HttpResponseBase:
+        assert exchange.reply is not None
         response: HttpResponseBase | None = await self._gate.own_response(
-            self._io, tab, lambda answer: isinstance(answer, HttpResponseBase)
+            self._io,
+            exchange.request,
+            exchange.reply,
+            lambda answer: isinstance(answer, HttpResponseBase),
         )
         if response is None:
-            headers = dict(as_text(tab.reply.content_headers))
-            response = HttpResponse(tab.reply.body, status=tab.reply.status, headers=headers)
+            headers = dict(as_text(exchange.reply.content_headers))
+            response = HttpResponse(
+                exchange.reply.body, status=exchange.reply.status, headers=headers
+            )
         for name, value in as_text(cors_headers(as_bytes(replaced.items()))):
             response.setdefault(name, value)
         # The limiter logs refusals itself, and sparingly.

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from operator import is_not
 from typing import Any
 
 from .core.caller import Caller
 from .core.errors import CURRENT_REQUEST, RateLimitExceeded
+from .http.exchange import Exchange
 from .http.openapi import add_limits
-from .http.tab import Tab
-from .identity.hooks import checked_caller, settled
+from .identity.hooks import awaited, checked_caller
 from .limiter import Limiter, engine_of
 from .routing.discovery import AppMap
 from .routing.endpoints import DEFERS
@@ -36,26 +37,25 @@ def limit_by(
     authenticated = Depends(dependency)
 
     async def charge_caller(ratelimit_subject: Any = authenticated) -> None:
-        tab = CURRENT_REQUEST.get(None)
-        if not isinstance(tab, Tab):
+        exchange = CURRENT_REQUEST.get(None)
+        if not isinstance(exchange, Exchange):
             message = "limit_by does nothing without RateLimitMiddleware; add it to the app"
             _log.once("no middleware", logging.WARNING, message)
             return
-        deferred = tab.take_deferred()
+        deferred = [each for each in exchange.outside_in() if each.claim_deferred()]
         if not deferred:
             return
         try:
             caller = checked_caller(
-                "to_caller", await settled(ASYNCIO, "to_caller", to_caller(ratelimit_subject))
+                "to_caller", await awaited(ASYNCIO, "to_caller", to_caller(ratelimit_subject))
             )
         except Exception as error:
-            tab.request.log.failure("limit_by's to_caller", error, tab.request.api_key)
+            exchange.request.log.failure("limit_by's to_caller", error, exchange.request.api_key)
             caller = None
-        for tab, charge in deferred:
-            await charge(ASYNCIO, tab, caller or tab.request.client_address().caller)
-            reply, tab.reply = tab.reply, None
-            if reply is not None:
-                raise RateLimitExceeded(reply.decision)
+        for each in deferred:
+            refusal = await each.admit_deferred(ASYNCIO, each.identity_of(caller))
+            if refusal is not None:
+                raise RateLimitExceeded(refusal)
 
     setattr(charge_caller, DEFERS, True)
     registry.made += 1
@@ -66,13 +66,14 @@ def document_limits(app: FastAPI, limiter: Limiter) -> None:
     """Add the 429 response, its headers and each route's cost to the app's OpenAPI schema."""
     engine = engine_of(limiter)
     plain_schema = app.openapi
-    documented: tuple[object, object, dict[str, Any]] = (None, None, {})
+    made_from: tuple[object, object] = (None, None)
+    documented: dict[str, Any] = {}
 
     def openapi() -> dict[str, Any]:
-        nonlocal documented
+        nonlocal made_from, documented
         plain, policy = plain_schema(), engine.policy
-        if documented[0] is not plain or documented[1] is not policy:
-            documented = plain, policy, add_limits(plain, AppMap.of(app), policy)
-        return documented[2]
+        if any(map(is_not, made_from, (plain, policy))):
+            made_from, documented = (plain, policy), add_limits(plain, AppMap.of(app), policy)
+        return documented
 
     app.openapi = openapi  # type: ignore[method-assign]

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
+from .admission.direct import Key
+from .admission.outbound import Outbound
 from .core.decision import Decision, explain_refusal
-from .engine.direct import Key
-from .engine.outbound import Outbound
 from .limiter import Limiter, engine_of
 from .runtime.extras import needs_extra
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
@@ -25,11 +25,9 @@ class OutboundLimitExceeded(httpx.TransportError):
         self.decision = decision
 
 
-async def _wait_for_turn(
-    io: IO, outbound: Outbound, cost: Cost | None, request: httpx.Request
-) -> None:
+async def _acquire(io: IO, outbound: Outbound, cost: Cost | None, request: httpx.Request) -> None:
     amount = cost(request) if callable(cost) else 1 if cost is None else cost
-    decision = await outbound.take_turn(
+    decision = await outbound.acquire(
         io, dict(amount) if isinstance(amount, Mapping) else {"cost": amount}
     )
     if not decision:
@@ -57,9 +55,9 @@ class RateLimitTransport(httpx.BaseTransport):
         self._transport = transport or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        run_blocking(_wait_for_turn(BLOCKING, self._outbound, self._cost, request))
+        run_blocking(_acquire(BLOCKING, self._outbound, self._cost, request))
         response = self._transport.handle_request(request)
-        run_blocking(self._outbound.heed(BLOCKING, response.status_code, response.headers))
+        run_blocking(self._outbound.note_response(BLOCKING, response.status_code, response.headers))
         return response
 
     def close(self) -> None:
@@ -84,9 +82,9 @@ class AsyncRateLimitTransport(httpx.AsyncBaseTransport):
         self._transport = transport or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        await _wait_for_turn(ASYNCIO, self._outbound, self._cost, request)
+        await _acquire(ASYNCIO, self._outbound, self._cost, request)
         response = await self._transport.handle_async_request(request)
-        await self._outbound.heed(ASYNCIO, response.status_code, response.headers)
+        await self._outbound.note_response(ASYNCIO, response.status_code, response.headers)
         return response
 
     async def aclose(self) -> None:

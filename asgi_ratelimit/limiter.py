@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from .admission import direct
+from .admission.attempt import Attempt
+from .admission.direct import Key
 from .core.decision import Decision, Stats
 from .core.errors import ConfigError, RateLimitExceeded
-from .engine.attempt import Attempt
-from .engine.direct import Account, Key, patience_of, read_stats
 from .engine.engine import Engine
-from .engine.reloading import Follower
+from .engine.reloading import PolicyWatcher
 from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused
 from .routing.validation import validate_app
 from .runtime.clock import Clock, GivenClock
@@ -51,17 +52,17 @@ class Limiter:
         observers: Any = on_decision if is_list else [on_decision]
         hooks = Hooks(identify, lookup, on_refused, tuple(x for x in observers if x is not None))
         overrides = {k: v for k, v in (("store", store), ("prefix", prefix)) if v is not None}
-        follower = None
+        watcher = None
         if isinstance(policy, _File):
             source = PolicySource(policy.path, overrides)
             content = source.read()
             loaded = source.load(content)
             if loaded.reload:
-                follower = Follower(source, content)
+                watcher = PolicyWatcher(source, content)
         else:
             loaded = load_value(policy, overrides)
         self._engine = Engine(
-            loaded, follower, hooks, Clock() if clock is None else GivenClock(clock)
+            loaded, watcher, hooks, Clock() if clock is None else GivenClock(clock)
         )
 
     @classmethod
@@ -96,37 +97,39 @@ class Limiter:
         validate_app(app, engine.policy, engine.log, is_installed=bool(engine.dependants))
 
     def check(self, name: str, key: Key, cost: int = 1, **units: int) -> Decision:
-        """Charge the plan or named limit `name` for `key`. Never waits for a turn."""
-        return run_blocking(Account(self._engine, name, key).charge(BLOCKING, cost, units)).decision
+        """Charge the plan or named limit `name` for `key`. Never waits."""
+        return run_blocking(
+            direct.charge(BLOCKING, self._engine, name, key, cost, units)
+        ).decision()
 
     async def acheck(self, name: str, key: Key, cost: int = 1, **units: int) -> Decision:
-        return (await Account(self._engine, name, key).charge(ASYNCIO, cost, units)).decision
+        return (await direct.charge(ASYNCIO, self._engine, name, key, cost, units)).decision()
 
     def peek(self, name: str, key: Key) -> Decision:
         """What `key` has left, and whether a cost of 1 would pass. Charges nothing."""
-        return run_blocking(Account(self._engine, name, key).peek(BLOCKING))
+        return run_blocking(self._peek(BLOCKING, name, key))
 
     async def apeek(self, name: str, key: Key) -> Decision:
-        return await Account(self._engine, name, key).peek(ASYNCIO)
+        return await self._peek(ASYNCIO, name, key)
 
     def reset(self, name: str, key: Key) -> None:
         """Forget what `key` has spent."""
-        run_blocking(Account(self._engine, name, key).reset(BLOCKING))
+        run_blocking(direct.reset(BLOCKING, self._engine, name, key))
 
     async def areset(self, name: str, key: Key) -> None:
-        await Account(self._engine, name, key).reset(ASYNCIO)
+        await direct.reset(ASYNCIO, self._engine, name, key)
 
     def stats(self, name: str) -> list[Stats]:
         """Totals for each limit under `name`, from everyone who shares the store."""
-        return run_blocking(read_stats(BLOCKING, self._engine, name))
+        return run_blocking(self._stats(BLOCKING, name))
 
     async def astats(self, name: str) -> list[Stats]:
-        return await read_stats(ASYNCIO, self._engine, name)
+        return await self._stats(ASYNCIO, name)
 
     def acquire(
         self, name: str, key: Key, cost: int = 1, *, timeout: float | None = None, **units: int
     ) -> Decision:
-        """Wait for a turn. Raises RateLimitExceeded at once if that would pass `timeout`."""
+        """Wait until the cost fits. Raises RateLimitExceeded if that would pass `timeout`."""
         return run_blocking(self._acquire(BLOCKING, name, key, cost, timeout, units))
 
     async def aacquire(
@@ -148,12 +151,21 @@ class Limiter:
     async def _acquire(
         self, io: IO, name: str, key: Key, cost: int, timeout: float | None, units: dict[str, int]
     ) -> Decision:
-        account = Account(self._engine, name, key)
-        account.warn_if_unshared()
-        charged = await account.charge(io, cost, units, patience_of(timeout))
-        if not charged.decision:
-            raise RateLimitExceeded(charged.decision)
-        return charged.decision
+        max_wait = direct.max_wait_of(timeout)
+        direct.warn_if_unshared(self._engine, name)
+        decision = (
+            await direct.charge(io, self._engine, name, key, cost, units, max_wait)
+        ).decision()
+        if not decision:
+            raise RateLimitExceeded(decision)
+        return decision
+
+    async def _peek(self, io: IO, name: str, key: Key) -> Decision:
+        return await direct.peek(io, self._engine, direct.subject_of(self._engine, name, key))
+
+    async def _stats(self, io: IO, name: str) -> list[Stats]:
+        engine = self._engine
+        return await (engine.session or engine.start()).stats.read(io, engine.policy, name)
 
 
 def engine_of(limiter: Limiter) -> Engine:

@@ -1,6 +1,6 @@
 """OpenTelemetry metrics: `Limiter(..., on_decision=Metrics())`."""
 
-from .core.decision import Decision
+from .core.decision import Decision, details_of
 from .engine import metrics
 from .identity.request import Request
 from .runtime.extras import needs_extra
@@ -28,7 +28,7 @@ class Metrics:
         self._degraded = meter.create_gauge("ratelimit.degraded", description=metrics.DEGRADED)
 
     def __call__(self, request: Request | None, decision: Decision) -> None:
-        self._decisions.add(1, metrics.labels(decision))
-        if decision._store_seconds is not None:
-            self._latency.record(decision._store_seconds)
+        self._decisions.add(1, dict(zip(metrics.LABELS, metrics.labels(decision), strict=True)))
+        if (seconds := details_of(decision).store_seconds) is not None:
+            self._latency.record(seconds)
             self._degraded.set(int(decision.degraded))

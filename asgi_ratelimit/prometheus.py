@@ -1,8 +1,10 @@
 """Prometheus metrics: `Limiter(..., on_decision=Metrics())`."""
 
+from functools import cache
+from time import monotonic
 from weakref import WeakKeyDictionary
 
-from .core.decision import Decision
+from .core.decision import Decision, details_of
 from .engine import metrics
 from .identity.request import Request
 from .runtime.extras import needs_extra
@@ -28,7 +30,7 @@ class Metrics:
                 Counter(
                     "ratelimit_decisions",
                     metrics.DECISIONS,
-                    ("plan", "limit", "outcome"),
+                    metrics.LABELS,
                     registry=registry,
                 ),
                 Histogram(
@@ -44,10 +46,16 @@ class Metrics:
                     registry=registry,
                 ),
             )
-        self._decisions, self._latency, self._degraded = _registered[registry]
+        decisions, self._latency, self._degraded = _registered[registry]
+        # Finding a counter by its labels takes longer than adding to it.
+        self._counter = cache(decisions.labels)
+        self._was_degraded, self._set_again_at = False, 0.0
 
     def __call__(self, request: Request | None, decision: Decision) -> None:
-        self._decisions.labels(**metrics.labels(decision)).inc()
-        if decision._store_seconds is not None:
-            self._latency.observe(decision._store_seconds)
-            self._degraded.set(decision.degraded)
+        self._counter(*metrics.labels(decision)).inc()
+        if (seconds := details_of(decision).store_seconds) is not None:
+            self._latency.observe(seconds)
+            # An unchanged value is repeated now and then, since the latest of any worker wins.
+            if decision.degraded != self._was_degraded or monotonic() > self._set_again_at:
+                self._was_degraded, self._set_again_at = decision.degraded, monotonic() + 1
+                self._degraded.set(decision.degraded)

@@ -37,9 +37,5 @@ def clear(limiter: Limiter) -> None:
 @contextmanager
 def disabled(limiter: Limiter) -> Iterator[None]:
     """Inside the block, everything is allowed and nothing is charged, in every thread."""
-    engine = engine_of(limiter)
-    engine.suspended += 1
-    try:
+    with engine_of(limiter).suspended():
         yield
-    finally:
-        engine.suspended -= 1

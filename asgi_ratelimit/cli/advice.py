@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ..core.limit import CONCURRENT, Limit, spell_period
-from ..core.units import DAY, HOUR
+from ..core.limit import Limit
+from ..core.units import DAY, HOUR, spell_period
 from ..policy.model import Limits, Policy
 from ..routing.route_policy import RoutePolicy, route_policy_for
 from .wording import spell_costs
@@ -126,7 +126,7 @@ def _forgetful_quotas(policy: Policy) -> Iterator[str]:
     named = ((f"the limit {name!r}", tuple(x.variants())) for name, x in policy.limits.items())
     for owner, limits in (*_plans_and_overrides(policy), *named):
         for limit in limits:
-            if limit.period >= shortest and limit.count and limit.algorithm != CONCURRENT:
+            if limit.period >= shortest and limit.count and not limit.algorithm.holds_slots:
                 yield (
                     f"{owner} has a quota of {limit.count}/{spell_period(limit.period)}, but "
                     f"{event} empties this store and so refills it; use {fix}"

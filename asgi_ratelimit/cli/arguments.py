@@ -51,5 +51,5 @@ def check_plan(plan: str | None, policy: Policy) -> None:
 
 def checked_address(text: str) -> str:
     if parsed := parse_address(text):
-        return parsed[0]
+        return parsed.text
     raise Misuse("--ip: expected one IPv4 or IPv6 address, such as 203.0.113.7")

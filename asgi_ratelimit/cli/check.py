@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.limit import BUCKETS, CONCURRENT, Limit, spell_period
-from ..core.units import SECOND, ceil_div
+from ..core.units import SECOND, spell_period
 from ..policy.model import Limits, Policy
 from .advice import distinct_overrides, policy_warnings, some_of
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, Strict, load_policy
@@ -72,21 +71,15 @@ def _bounded(limits: Limits) -> list[dict[str, Any]]:
     described = []
     for limit in limits:
         others = [
-            _most_within(other, limit.period)
+            other.algorithm.most_within(other, limit.period)
             for other in limits
             if (other.unit, other.per) == (limit.unit, limit.per)
             and not other.shadow
-            and CONCURRENT not in (other.algorithm, limit.algorithm)
+            and not (other.algorithm.holds_slots or limit.algorithm.holds_slots)
         ]
         most = min([limit.most_in_one_period, *others])
         described.append(limit_facts(limit) | {"most_in_one_period": most})
     return described
-
-
-def _most_within(limit: Limit, span: int) -> int:
-    if limit.algorithm in BUCKETS and limit.count:
-        return limit.capacity + ceil_div(limit.count * span, limit.period) - 1
-    return limit.count * ceil_div(span, limit.period)
 
 
 def _unsupported(policy: Policy, found: Mapping[str, str]) -> Iterator[str]:

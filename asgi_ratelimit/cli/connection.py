@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..core.limit import Limit
-from ..core.step import CHARGE
+from ..core.step import CHARGE, Charge
 from ..core.units import SECOND
 from ..engine.engine import Engine
 from ..identity.hooks import Hooks
@@ -85,9 +85,8 @@ def _describe(engine: Engine) -> Mapping[str, str]:
 
 def _try_a_charge(engine: Engine) -> None:
     """A server may answer and still refuse writes. This budget is nobody's, and soon expires."""
-    entry = (Limit("connection test", 1, SECOND, 1), "nobody", 1, 0)
-    _, _, failed = run_blocking(engine.start().store.step(BLOCKING, CHARGE, [entry]))
-    if failed:
+    charge = Charge(Limit("connection test", 1, SECOND, 1), "nobody")
+    if run_blocking(engine.start().store.step(BLOCKING, CHARGE, [charge])).degraded:
         raise StoreError(
             "it answers, but would not take a charge; check that it is not a replica, out of "
             "memory or read-only for this user"

@@ -9,13 +9,12 @@ import typer
 
 from ..core.caller import AddressCaller, Caller, KeyCaller, UserCaller
 from ..core.decision import explain_refusal
-from ..core.step import Entry
+from ..core.step import Charge
 from ..core.units import NEVER
-from ..http.tab import Tab
-from ..identity.callers import is_allow_listed
+from ..http.exchange import Exchange
+from ..identity.identities import Identity
 from ..policy.limits import HEADER_NAME
 from ..policy.model import Policy
-from ..routing.bill import NO_BILL
 from ..routing.route_policy import route_policy_for
 from ..runtime.log import Log
 from .advice import switch_warnings
@@ -31,10 +30,10 @@ from .arguments import (
     checked_address,
     load_policy,
 )
+from .dry_run import NO_MARKS, DryRun, origin_form
 from .failures import Misuse
 from .output import Remarks, conclude, print_facts, print_table, say
 from .provenance import route_facts
-from .rehearsal import NO_MARKS, Rehearsal, origin_form
 from .user_app import import_app
 from .wording import limit_facts, spell_costs, spell_limit
 
@@ -78,13 +77,14 @@ def explain(
     address, lines = checked_address(ip), [_header(text) for text in headers or ()]
     policy = load_policy(path, store, prefix)
     check_plan(plan, policy)
-    rehearsal = Rehearsal(policy, import_app(app, folder, is_factory) if app else None)
-    tab = rehearsal.run(rehearsal.admit(method, target, address, lines, user, caller, plan))
-    found = rehearsal.run(rehearsal.identify(tab))
+    dry_run = DryRun(policy, import_app(app, folder, is_factory) if app else None)
+    exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, caller, plan))
+    request = exchange.request
+    verdicts = exchange.receipt.outcome.verdicts if exchange.receipt else ()
+    identity = dry_run.run(dry_run.identify(request))
 
-    request, entries = tab.request, rehearsal.store.entries
-    remarks = Remarks(warnings=switch_warnings(policy) + rehearsal.warnings)
-    if request.api_key and not request.known_key:
+    remarks = Remarks(warnings=switch_warnings(policy) + dry_run.warnings)
+    if request.api_key and not identity.key_digest:
         remarks.notes.append(_UNKNOWN_KEY)
     if app is None:
         remarks.notes.append(NO_MARKS)
@@ -92,19 +92,18 @@ def explain(
         "method": request.method,
         "path": request.path,  # the query string may hold a key
         "address": request.ip,
-        "caller": policy.who(found),
-        "known_by": _known_by(found, by_option=caller is not None),
-        **_route_facts(rehearsal, tab, found),
-        "allowed": tab.reply is None,
-        "result": _result(tab, bool(entries)),
+        "caller": identity.who,
+        "known_by": _known_by(identity.caller, by_option=caller is not None),
+        **_route_facts(dry_run, exchange, identity),
+        "allowed": exchange.reply is None,
+        "result": _result(exchange),
         "charges": [
-            limit_facts(limit) | {"who": who, "amount": amount, "fits": verdict[0] != NEVER}
-            for (limit, who, amount, _), verdict in zip(
-                entries, rehearsal.store.outcome[1], strict=True
-            )
+            limit_facts(each.charge.limit)
+            | {"who": each.charge.who, "amount": each.charge.amount, "fits": each.wait != NEVER}
+            for each in verdicts
         ],
         "store": policy.store.url.shown,
-        "commands": _commands(policy, entries),
+        "commands": _commands(policy, [each.charge for each in verdicts]),
     }
     if answer["limit_by"] and caller is None:
         remarks.notes.append("limit_by names this route's caller; give it with --caller and --plan")
@@ -123,18 +122,18 @@ def _known_by(caller: Caller, by_option: bool) -> str:
     return "--caller" if by_option else kinds.get(type(caller), "API key in [customers]")
 
 
-def _route_facts(rehearsal: Rehearsal, tab: Tab, caller: Caller) -> dict[str, Any]:
-    request, policy = tab.request, tab.policy
+def _route_facts(dry_run: DryRun, exchange: Exchange, identity: Identity) -> dict[str, Any]:
+    request, policy = exchange.request, dry_run.policy
     rule, _ = policy.rules.find(request.method, request.path) or (None, None)
-    endpoint, _ = rehearsal.endpoint_of(request) or (None, None)
+    endpoint, _ = dry_run.endpoint_of(request) or (None, None)
     facts = route_facts(route_policy_for(policy, rule, endpoint), rule, endpoint, policy)
-    if tab.bill is not NO_BILL:  # with what any @cost function returned
-        facts["cost"] = {unit: tab.bill.amounts[unit] for unit in facts["cost"]}
-    plan = facts["plan"] or policy.plan_of(caller)
-    override = None if facts["plan"] else policy.overrides.get(policy.who(caller))
+    if exchange.receipt is not None:  # with what any @cost function returned
+        facts["cost"] = {unit: exchange.receipt.subject.amounts[unit] for unit in facts["cost"]}
+    plan = facts["plan"] or identity.plan
+    override = None if facts["plan"] else identity.override
     return {
         "plan": plan,
-        "override": override is not None and override.plan in (plan, None),
+        "override": override is not None and override.replaces(plan),
         "rule": rule and rule.place,
         "match": [pattern.text for pattern, owner in policy.rules.patterns if owner is rule],
         "endpoint": endpoint and endpoint.label,
@@ -143,31 +142,31 @@ def _route_facts(rehearsal: Rehearsal, tab: Tab, caller: Caller) -> dict[str, An
     }
 
 
-def _result(tab: Tab, is_charged: bool) -> str:
-    if tab.reply is not None:
-        return f"refused with {tab.reply.status}. {explain_refusal(tab.reply.decision)}"
-    if is_charged:
+def _result(exchange: Exchange) -> str:
+    if exchange.reply is not None:
+        return f"refused with {exchange.reply.status}. {explain_refusal(exchange.reply.decision())}"
+    if exchange.receipt is not None and exchange.receipt.charges:
         return "admitted while each budget below has room"
-    if not tab.policy.enabled:
+    if not exchange.identities.policy.enabled:
         return "not limited: the limiter is switched off"
-    if tab.bill is not NO_BILL:
+    if exchange.receipt is not None:
         return "not limited: no limit applies"
-    if is_allow_listed(tab.request):
+    if exchange.request.is_allow_listed():
         return "not limited: the address is in identity.allow"
-    is_preflight = tab.request.method == "OPTIONS" and "origin" in tab.request.headers
+    is_preflight = exchange.request.method == "OPTIONS" and "origin" in exchange.request.headers
     return f"not limited: {'a CORS preflight' if is_preflight else 'the route is exempt'}"
 
 
-def _commands(policy: Policy, entries: Sequence[Entry]) -> list[list[str | int]]:
+def _commands(policy: Policy, charges: Sequence[Charge]) -> list[list[str | int]]:
     """Building a store connects to nothing, and neither does asking it for its commands."""
     kind = policy.store.url.kind
-    if kind not in ("redis", "hotkv") or not entries:
+    if kind not in ("redis", "hotkv") or not charges:
         return []
     from ..stores.hotkv.store import HotKVStore
     from ..stores.redis.store import RedisStore
 
     store = (HotKVStore if kind == "hotkv" else RedisStore)(policy.store, Log())
-    return [list(command) for command in store.commands(entries)]
+    return [list(command) for command in store.commands(charges)]
 
 
 def _show(answer: Mapping[str, Any]) -> None:

@@ -1,16 +1,21 @@
 """`peek`, `reset` and `stats`: the commands that work on the live store."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
+from ..admission import direct
+from ..admission.subject import Subject
 from ..core.caller import EVERYONE
+from ..core.decision import details_of
 from ..core.errors import ConfigError
-from ..core.limit import CONCURRENT, Limit
+from ..core.limit import PER_ALL, Limit
 from ..core.units import NEVER, SECOND
-from ..engine.direct import Account, check_name, read_stats
+from ..engine.engine import Engine
 from ..policy.model import Policy
+from ..policy.names import check_name
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from .advice import switch_warnings
@@ -18,8 +23,8 @@ from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_p
 from .connection import live_engine
 from .failures import Misuse
 from .output import Cell, Remarks, conclude, print_table, say
+from .owner import choose_owner
 from .redaction import is_listed_key
-from .subject import OnlookerAccount, SubjectAccount, choose_subject
 from .wording import limit_facts, spell_limit, spell_seconds
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A plan or a named limit.")]
@@ -55,16 +60,18 @@ def peek(
 ) -> None:
     """Show what a caller has left. Charges nothing."""
     policy = _load(path, store, prefix, name)
-    subject = choose_subject(policy, name, key, ip, user, by_api_key)
+    owner = choose_owner(policy, name, key, ip, user, by_api_key)
     with live_engine(policy) as engine:
-        account = OnlookerAccount(engine, name, subject, plan)
-        remarks = Remarks(warnings=[*switch_warnings(policy), *account.doubts()])
-        limits = [_look(account, limit, remarks) for limit in account.limits]
+        subject = owner.subject(engine, name, plan)
+        applicable = subject.scope.limits_for(subject.identity)
+        remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts(applicable.limits)])
+        limits = [_look(engine, subject, limit, remarks) for limit in applicable.limits]
     if plan is None and name in policy.limits and policy.limits[name].by_plan:
         remarks.notes.append(
-            f"{name!r} varies by plan, and this is for {account.plan!r}; for another, give --plan"
+            f"{name!r} varies by plan, and this is for {applicable.plan!r}; "
+            "for another, give --plan"
         )
-    answer = {"name": name, "caller": subject.label, "plan": account.plan, "limits": limits}
+    answer = {"name": name, "caller": owner.label, "plan": applicable.plan, "limits": limits}
     conclude(answer, _show_peek, remarks, as_json=as_json)
 
 
@@ -81,23 +88,24 @@ def reset(
 ) -> None:
     """Forget what one caller has spent under one name."""
     policy = _load(path, store, prefix, name)
-    subject = choose_subject(policy, name, key, ip, user, by_api_key)
+    owner = choose_owner(policy, name, key, ip, user, by_api_key)
     with live_engine(policy) as engine:
-        account = SubjectAccount(engine, name, subject, None)
-        was_unspent = _is_unspent(account)
-        if not run_blocking(account.reset(BLOCKING)):
+        subject = owner.subject(engine, name)
+        was_unspent = _is_unspent(engine, subject)
+        if not run_blocking(direct.forget(BLOCKING, engine, subject)):
             raise StoreError("it did not take the reset; check that it accepts writes")
-    remarks = Remarks(warnings=list(account.doubts()))
+    limits = subject.scope.limits_for(subject.identity).limits
+    remarks = Remarks(warnings=list(owner.doubts(limits)))
     if was_unspent:
         remarks.warnings.append("nothing had been spent; check the caller, the name and the prefix")
-    for limit in account.limits:
-        if limit.algorithm == CONCURRENT:
+    for limit in limits:
+        if limit.algorithm.holds_slots:
             remarks.notes.append(f"the slots of {limit.rate} stay taken until their requests end")
-        elif limit.per == "all" and account.who(limit) != EVERYONE:
+        elif limit.per == PER_ALL and subject.identity.who != EVERYONE:
             remarks.notes.append(
                 f"everyone shares {limit.rate}, so it was left alone; to reset it, give the KEY all"
             )
-    answer = {"name": name, "caller": subject.label}
+    answer = {"name": name, "caller": owner.label}
     conclude(answer, _show_reset, remarks, as_json=as_json)
 
 
@@ -115,7 +123,7 @@ def stats(
     limits = []
     with live_engine(policy) as engine:
         for each in (*policy.plans, *policy.limits) if name is None else (name,):
-            totals = run_blocking(read_stats(BLOCKING, engine, each, insist=True))
+            totals = run_blocking(engine.start().stats.read(BLOCKING, policy, each, insist=True))
             limits += [
                 limit_facts(limit)
                 | {"allowed": its.allowed, "denied": its.denied, "keys": its.keys}
@@ -137,29 +145,31 @@ def _load(path: str, store: str | None, prefix: str | None, name: str | None) ->
     return policy
 
 
-def _look(account: Account, limit: Limit, remarks: Remarks) -> dict[str, Any]:
+def _look(engine: Engine, subject: Subject, limit: Limit, remarks: Remarks) -> dict[str, Any]:
     facts = limit_facts(limit) | dict.fromkeys(("remaining", "retry_after", "reset_after"))
+    if limit.per == PER_ALL:  # whatever the KEY, show the budget that everyone shares
+        subject = replace(subject, given=None)
     try:
-        decision = run_blocking(account.peek(BLOCKING, (limit,)))
+        decision = run_blocking(direct.peek(BLOCKING, engine, subject, (limit,)))
     except ConfigError as error:  # a native HotKV limit: the others can still be shown
         remarks.errors += error.args
         return facts
     if decision.degraded:
         raise StoreError("it stopped answering")
     # The verdict, since a decision on a shadow limit hides the wait.
-    wait, remaining, reset_after, _ = decision._answers[0][1]
+    [verdict] = details_of(decision).verdicts
     return facts | {
-        "remaining": remaining,
-        "retry_after": None if wait == NEVER else wait / SECOND,
-        "reset_after": None if limit.algorithm == CONCURRENT else reset_after / SECOND,
+        "remaining": verdict.remaining,
+        "retry_after": None if verdict.wait == NEVER else verdict.wait / SECOND,
+        "reset_after": None if limit.algorithm.holds_slots else verdict.reset_after / SECOND,
     }
 
 
-def _is_unspent(account: Account) -> bool:
+def _is_unspent(engine: Engine, subject: Subject) -> bool:
     try:
         return not any(
-            run_blocking(account.peek(BLOCKING, (limit,))).reset_after
-            for limit in account.all_limits()
+            run_blocking(direct.peek(BLOCKING, engine, subject, (limit,))).reset_after
+            for limit in direct.limits_on_any_plan(subject)
         )
     except ConfigError:  # a native HotKV limit cannot say
         return False

@@ -14,9 +14,9 @@ from .access_log.json_format import FIELDS
 from .access_log.reader import LogReader
 from .access_log.source import read_lines
 from .arguments import AppFolder, AppName, AsJson, IsFactory, PolicyPath, check_plan, load_policy
+from .dry_run import NO_MARKS
 from .failures import Failure, Misuse
 from .output import Remarks, conclude
-from .rehearsal import NO_MARKS
 from .simulation.caveats import replay_notes, replay_warnings
 from .simulation.plot import check_can_plot, draw
 from .simulation.replay import Replay

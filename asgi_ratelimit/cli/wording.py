@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.limit import CONCURRENT, GCRA, PER_CALLER, Limit
+from ..core.algorithms import GCRA
+from ..core.limit import PER_CALLER, Limit
 from ..core.units import BUILT_IN_UNITS, COST, SECOND
 
 
@@ -11,11 +12,11 @@ def limit_facts(limit: Limit) -> dict[str, Any]:
     return {
         "name": limit.name,
         "rate": limit.rate,
-        "algorithm": limit.algorithm,
+        "algorithm": limit.algorithm.name,
         "unit": limit.unit,
         "per": limit.per,
         "capacity": limit.capacity,
-        "period": None if limit.algorithm == CONCURRENT else limit.period / SECOND,
+        "period": None if limit.algorithm.holds_slots else limit.period / SECOND,
         "max_wait": limit.max_wait / SECOND,
         "shadow": limit.shadow,
     }
@@ -25,7 +26,7 @@ def spell_limit(facts: Mapping[str, Any]) -> str:
     """The rate, and whatever about the limit is not the default."""
     details = [
         facts["unit"] not in BUILT_IN_UNITS and facts["unit"],
-        facts["algorithm"] not in (GCRA, CONCURRENT) and facts["algorithm"],
+        facts["period"] and facts["algorithm"] != GCRA.name and facts["algorithm"],
         facts["per"] != PER_CALLER and f"per {facts['per']}",
         facts["max_wait"] and f"waits {spell_seconds(facts['max_wait'])}",
         facts["shadow"] and "shadow",

@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Iterable
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
+from typing import NamedTuple
 
 # IPv4 is kept in its IPv6-mapped form, so that one comparison serves both families.
 _MAPPED = 0xFFFF << 32
@@ -10,14 +11,20 @@ _NAT64 = 0x64FF9B << 96
 _LONGEST_SPELLING = 100
 
 
-def parse_address(text: str) -> tuple[str, int] | None:
-    """The canonical spelling and the number of an address, with or without a port or zone."""
+class Address(NamedTuple):
+    # The canonical spelling.
+    text: str
+    number: int
+
+
+def parse_address(text: str) -> Address | None:
+    """Read an address, with or without a port or zone."""
     if len(text) > _LONGEST_SPELLING:
         return None
     text = text.strip(' \t"')
     try:
         if ":" not in text:
-            return text, _MAPPED | int.from_bytes(inet_pton(AF_INET, text))
+            return Address(text, _MAPPED | int.from_bytes(inet_pton(AF_INET, text)))
         if text[0] == "[":
             text = text[1:].partition("]")[0]
         elif text.count(":") == 1:
@@ -27,8 +34,8 @@ def parse_address(text: str) -> tuple[str, int] | None:
         return None
     number = int.from_bytes(packed)
     if number >> 32 << 32 in (_MAPPED, _NAT64):
-        return inet_ntop(AF_INET, packed[12:]), _MAPPED | number & 0xFFFFFFFF
-    return inet_ntop(AF_INET6, packed), number
+        return Address(inet_ntop(AF_INET, packed[12:]), _MAPPED | number & 0xFFFFFFFF)
+    return Address(inet_ntop(AF_INET6, packed), number)
 
 
 def ipv6_network(address: str, prefix: int) -> str:

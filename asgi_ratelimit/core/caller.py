@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from types import MappingProxyType
-from typing import Any, ClassVar, Final
+from typing import Any, Final
 from uuid import UUID
 
-from .address import parse_address
+from .address import ipv6_network, parse_address
 
 NO_ADDRESS: Final = "unknown"
 LONGEST_API_KEY: Final = 8192
@@ -40,13 +40,9 @@ class Caller:
     signs up as `acme` never shares the budget of the customer `acme`.
     """
 
-    _namespace: ClassVar[str] = "id:"
-
     id: str
     plan: str | None
     attrs: Mapping[str, Any] | None = field(hash=False)
-    # The caller's part of a store key. Empty for IPv6, where the policy's prefix decides.
-    _who: str = field(init=False, repr=False, compare=False)
 
     def __init__(
         self, id: str | int | UUID, plan: str | None = None, attrs: Mapping[str, Any] | None = None
@@ -60,20 +56,16 @@ class Caller:
         _set(self, "id", id)
         _set(self, "plan", plan)
         _set(self, "attrs", None if attrs is None else MappingProxyType(dict(attrs)))
-        _set(self, "_who", self._spell(id))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.id, self.plan, None if self.attrs is None else dict(self.attrs))
-
-    def _spell(self, id: str) -> str:
-        return self._namespace + key_safe(id)
 
     @staticmethod
     def from_ip(address: str | None) -> "Caller":
         """The caller that the middleware charges for an anonymous request from `address`."""
         text = NO_ADDRESS if address is None else str(address)
         parsed = parse_address(text)
-        return AddressCaller(parsed[0] if parsed else key_safe(text))
+        return AddressCaller(parsed.text if parsed else key_safe(text))
 
     @staticmethod
     def from_user(id: str | int | UUID) -> "Caller":
@@ -83,7 +75,6 @@ class Caller:
 
 class UserCaller(Caller):
     __slots__ = ()
-    _namespace = "user:"
 
 
 class AddressCaller(Caller):
@@ -91,15 +82,19 @@ class AddressCaller(Caller):
 
     __slots__ = ()
 
-    def _spell(self, id: str) -> str:
-        return "" if ":" in id else "ip:" + id
-
 
 class KeyCaller(Caller):
     """An API key that a gateway has verified. Its id is a digest of the key."""
 
     __slots__ = ()
-    _namespace = "key:"
 
 
+def stored_name(caller: Caller, ipv6_prefix: int = 64) -> str:
+    """The caller's part of a store key, which the rest of the package calls `who`."""
+    if isinstance(caller, AddressCaller):
+        return "ip:" + (ipv6_network(caller.id, ipv6_prefix) if ":" in caller.id else caller.id)
+    return _NAMESPACES.get(type(caller), "id:") + key_safe(caller.id)
+
+
+_NAMESPACES: Final[Mapping[type, str]] = {UserCaller: "user:", KeyCaller: "key:"}
 _set = object.__setattr__

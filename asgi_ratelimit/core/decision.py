@@ -1,23 +1,31 @@
-"""What the limiter decided, and which of a request's limits speaks for it."""
+"""What the limiter decided, and which of several limits its figures describe."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .caller import Caller
-from .limit import CONCURRENT
-from .step import REFUSED, Entry, Outcome, Verdict
-from .units import BUILT_IN_UNITS, NEVER, SECOND
-
-Answer = tuple[Entry, Verdict]
+from .limit import Limit
+from .step import Outcome, Verdict
+from .units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 
 _OUTAGE_RETRY_AFTER = 1.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True)
+class Details:
+    """What headers and metrics need from a decision, beyond its public fields."""
+
+    # Every verdict or, after a refusal, those that refused.
+    verdicts: Sequence[Verdict] = ()
+    # None if the store was not asked, or the caller was held.
+    store_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decision:
     """The answer to one request or direct call. Truthy when allowed."""
 
-    allowed: bool
+    allowed: bool = False
     name: str | None = None
     limit: int | None = None
     remaining: int | None = None
@@ -29,8 +37,7 @@ class Decision:
     violated: tuple[str, ...] = ()
     would_refuse: bool = False
     degraded: bool = False
-    _answers: Sequence[Answer] = field(default=(), repr=False, compare=False)
-    _store_seconds: float | None = field(default=None, repr=False, compare=False)
+    _details: Details = field(default_factory=Details, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -48,98 +55,104 @@ class Stats:
     keys: int | None
 
 
-def refuses(entry: Entry, verdict: Verdict) -> bool:
-    """Whether this limit turned the request away, or would have but for being a shadow."""
-    wait, _, _, ticket = verdict
-    return not ticket and wait > 0 and (wait > entry[3] or entry[0].algorithm == CONCURRENT)
+def details_of(decision: Decision) -> Details:
+    return decision._details
 
 
-def tightest(answers: Iterable[Answer]) -> Answer | None:
-    """The limit with the fewest such requests left. Tokens and slots speak only when alone."""
-    best, best_rank = None, None
-    for answer in answers:
-        (limit, _, amount, _), (_, remaining, reset_after, _) = answer
-        rank = limit.shadow, limit.is_aside, remaining // (amount or 1), -reset_after
-        if best_rank is None or rank < best_rank:
-            best, best_rank = answer, rank
+def tightest(verdicts: Iterable[Verdict]) -> Verdict | None:
+    """The verdict of the limit that would admit the fewest more of the same charge."""
+    best = None
+    for verdict in verdicts:
+        if best is None or _looseness(verdict) < _looseness(best):
+            best = verdict
     return best
 
 
-def time_to_retry(answer: Answer) -> int:
-    """The wait, less the part of it for which the same request would be held."""
-    (limit, _, _, patience), (wait, _, _, _) = answer
-    if wait == NEVER or limit.algorithm == CONCURRENT:
-        return wait
-    return wait - patience
+def longest_wait(verdicts: Iterable[Verdict]) -> Verdict | None:
+    worst = None
+    for verdict in verdicts:
+        if worst is None or verdict.retry_after > worst.retry_after:
+            worst = verdict
+    return worst
+
+
+def _looseness(verdict: Verdict) -> tuple[bool, bool, int, int]:
+    limit = verdict.charge.limit
+    charges_left = verdict.remaining // (verdict.charge.amount or 1)
+    return limit.shadow, limit.is_secondary, charges_left, -verdict.reset_after
 
 
 def make_decision(
-    entries: Sequence[Entry],
     outcome: Outcome,
     name: str | None,
     caller: Caller | None,
     plan: str | None,
     store_seconds: float | None = None,
 ) -> Decision:
-    delay, verdicts, degraded = outcome
-    allowed = delay != REFUSED
-    answers = list(zip(entries, verdicts, strict=False))
-    refusing = [answer for answer in answers if refuses(*answer)]
-    would_refuse = any(entry[0].shadow for entry, _ in refusing)
-    if allowed:
-        speaker = tightest(answers)
-    else:
-        refusing = [answer for answer in refusing if not answer[0][0].shadow]
-        speaker = max(refusing, key=time_to_retry, default=None)
+    """`name` is reported only where no limit gave a verdict."""
+    allowed = outcome.allowed
+    refusing: list[Verdict] = []
+    violated: tuple[str, ...] = ()
+    would_refuse = False
+    for verdict in outcome.verdicts:
+        if verdict.wait and verdict.refuses:
+            limit = verdict.charge.limit
+            would_refuse = would_refuse or limit.shadow
+            if allowed or not limit.shadow:
+                refusing.append(verdict)
+                if limit.name not in violated:
+                    violated += (limit.name,)
+    verdicts = outcome.verdicts if allowed else refusing
+    deciding = tightest(verdicts) if allowed else longest_wait(verdicts)
 
-    if speaker is None:
-        return Decision(
-            allowed=allowed,
-            name=name,
-            retry_after=0.0 if allowed else _OUTAGE_RETRY_AFTER,
-            caller=caller,
-            plan=plan,
-            degraded=degraded,
-            _store_seconds=store_seconds,
-        )
-    (limit, _, _, _), (_, remaining, reset_after, _) = speaker
-    wait = 0 if allowed else time_to_retry(speaker)
-    return Decision(
-        allowed=allowed,
-        name=limit.name,
-        limit=limit.capacity,
-        remaining=remaining,
-        retry_after=None if wait == NEVER else wait / SECOND,
-        reset_after=reset_after / SECOND,
-        unit=limit.unit,
-        caller=caller,
-        plan=plan,
-        violated=tuple(dict.fromkeys(entry[0].name for entry, _ in refusing)),
-        would_refuse=would_refuse,
-        degraded=degraded,
-        _answers=answers if allowed else refusing,
-        _store_seconds=store_seconds,
-    )
+    # Filled in directly, because a frozen dataclass's __init__ takes longer than the store does.
+    # Fields that are left out read as the class's defaults.
+    decision = Decision.__new__(Decision)
+    fields = vars(decision)
+    fields["allowed"] = allowed
+    fields["caller"] = caller
+    fields["plan"] = plan
+    fields["violated"] = violated
+    fields["would_refuse"] = would_refuse
+    fields["degraded"] = outcome.degraded
+    fields["_details"] = Details(verdicts, store_seconds)
+    if deciding is None:
+        fields["name"] = name
+        fields["retry_after"] = 0.0 if allowed else _OUTAGE_RETRY_AFTER
+        return decision
+    limit = deciding.charge.limit
+    fields["name"] = limit.name
+    fields["limit"] = limit.capacity
+    fields["unit"] = limit.unit
+    fields["remaining"] = deciding.remaining
+    fields["reset_after"] = deciding.reset_after / SECOND
+    if not allowed:
+        fields["retry_after"] = None if deciding.wait == NEVER else deciding.retry_after / SECOND
+    return decision
+
+
+def is_outage(decision: Decision) -> bool:
+    """Whether `on_store_error` decided without counting anything."""
+    return decision.degraded and decision.limit is None
 
 
 def explain_refusal(decision: Decision) -> str:
     """One sentence for the caller who was refused."""
-    if decision.limit is None and decision.degraded:
+    if is_outage(decision):
         return "The rate limit cannot be checked at the moment. Try again shortly."
-    speaker = max(decision._answers, key=time_to_retry, default=None)
-    if speaker is None:
+    deciding = longest_wait(details_of(decision).verdicts)
+    if deciding is None:
         return "Rate limit exceeded."
-    limit, _, amount, _ = speaker[0]
+    seconds = None if deciding.wait == NEVER else max(1, ceil_div(deciding.retry_after, SECOND))
+    return explain_limit(deciding.charge.limit, deciding.charge.amount, seconds)
+
+
+def explain_limit(limit: Limit, amount: int, retry_seconds: int | None) -> str:
     unit = "" if limit.unit in BUILT_IN_UNITS else f" {limit.unit}"
     described = f"'{limit.name}' ({limit.rate}{unit and ',' + unit})"
-    if decision.retry_after is None:
+    if retry_seconds is None:
         return (
             f"A cost of {amount}{unit} can never fit the limit {described}, "
-            f"which holds at most {decision.limit}. Waiting will not help."
+            f"which holds at most {limit.capacity}. Waiting will not help."
         )
-    return f"Rate limit {described} exceeded. Try again in {retry_seconds(decision.retry_after)} s."
-
-
-def retry_seconds(retry_after: float) -> int:
-    """A wait in whole seconds, rounded up, and at least 1."""
-    return max(1, -(-round(retry_after * SECOND) // SECOND))
+    return f"Rate limit {described} exceeded. Try again in {retry_seconds} s."

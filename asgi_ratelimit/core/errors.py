@@ -28,14 +28,14 @@ class RateLimitExceeded(Exception):
         self.decision = decision
         # A framework may turn this into a 500 before the middleware can catch it.
         if (request := CURRENT_REQUEST.get(None)) is not None:
-            request.raised = self
+            request.note_raised(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.decision,)
 
 
 class RequestInFlight(Protocol):
-    raised: RateLimitExceeded | None
+    def note_raised(self, error: RateLimitExceeded) -> None: ...
 
     def change_costs(self, amounts: dict[str, int], *, add: bool) -> None: ...
 

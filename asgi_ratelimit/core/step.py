@@ -1,70 +1,114 @@
 """The vocabulary of one store step: what is asked, and what is answered.
 
-These are plain tuples because several are built for every request, and a named tuple costs
-about eight times as much to make.
+Several of these are built for each request, so they are not frozen, which would triple the cost.
+Treat them as if they were.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Final, TypeAlias
+from typing import TYPE_CHECKING, Final
 
-from .limit import Limit
+from .units import NEVER
+
+if TYPE_CHECKING:
+    from .limit import Limit
 
 
 class Op(Enum):
-    """What to do with each entry `(limit, who, amount, detail)` of a step."""
+    """What a step does with its charges."""
 
-    # Take `amount` from all the budgets or from none. `detail` is the patience: how long the
-    # caller will wait for a reserved turn. An amount of 0 passes only where 1 would.
+    # Take each amount from its budget, or take none. An amount of 0 passes only where 1 would.
     CHARGE = "charge"
     # Say what CHARGE would answer, and change nothing.
     PEEK = "peek"
-    # Take `amount` even into debt or, if it is negative, give it back. `detail` is the ticket
-    # of the charge. For a slot, -1 releases it, 0 renews its lease, and 1 also puts it back if
-    # the store has lost it.
+    # Take the amount even into debt or, if it is negative, give it back. On a slot that is still
+    # held afterwards, this also renews the lease.
     ADJUST = "adjust"
-    # Undo a charge of `amount` that was never used, where that cannot break the bound.
-    # `detail` is its ticket; the verdict has a ticket only if it was undone.
+    # Undo a charge that was never used, unless that could break the bound.
     CANCEL = "cancel"
-    # Spend at least as much as another store reported: `amount` is what remained there, and
-    # `detail` the time until it was full (for a slot, the ticket).
-    RAISE = "raise"
-    # For embedded stores: as RAISE, but a record that shows more spent gives way, unless it is so
-    # new that the report may be the older of the two.
-    FOLLOW = "follow"
     # Forget the budget.
     RESET = "reset"
 
 
-# For the request path, where looking a member up on its enum is slow enough to show.
+# For the request path, where looking a member up on its enum is slow enough to measure.
 CHARGE: Final = Op.CHARGE
-RAISE: Final = Op.RAISE
-FOLLOW: Final = Op.FOLLOW
-RESET: Final = Op.RESET
 
-# limit, who, amount, detail
-Entry: TypeAlias = tuple[Limit, str, int, int]
-
-# wait (0: fits now; NEVER: cannot fit), remaining, time until full, ticket (0: not charged)
-Verdict: TypeAlias = tuple[int, int, int, int]
-
-# delay until the reserved turn (or REFUSED), a verdict for each entry, whether the store failed.
-# There are no verdicts when nothing was counted: no entries, or an outage without a fallback.
-Outcome: TypeAlias = tuple[int, Sequence[Verdict], bool]
-
-REFUSED: Final = -1
-# No wait is this short, so a charge with this patience only looks.
-LOOK_ONLY: Final = -1
-# The ticket of a charge that needs no particular one.
+# The ticket of a charge that can be refunded without being told from any other.
 ANY_TICKET: Final = 1
+# Stands in for a ticket that another store issued. A refund then comes off the newest charge.
+NEWEST_TICKET: Final = NEVER
 
-UNLIMITED: Final[Outcome] = (0, (), False)
+
+@dataclass(slots=True)
+class Charge:
+    """An amount, against the budget that `who` has under `limit`."""
+
+    limit: "Limit"
+    who: str
+    amount: int = 1
+    # How long the caller will wait for a reservation.
+    max_wait: int = 0
+    # To adjust or cancel an earlier charge: these two fields of its verdict.
+    ticket: int = 0
+    tier: int = 0
 
 
-def undoing(entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> list[Entry]:
-    """The CANCEL entries for whatever these verdicts charged."""
-    return [
-        (limit, who, amount, verdict[3])
-        for (limit, who, amount, _), verdict in zip(entries, verdicts, strict=False)
-        if verdict[3]
-    ]
+@dataclass(slots=True)
+class Verdict:
+    """A store's answer to one charge."""
+
+    charge: Charge
+    # Until the amount fits: 0 if it does now, and NEVER if it cannot.
+    wait: int
+    remaining: int
+    # Until the budget is full again.
+    reset_after: int
+    # Names what the step did to the budget, for a later refund. 0 if it did nothing.
+    ticket: int = 0
+    # Who answered: 0 for the store, 1 for its fallback, 2 for the fallback's own fallback.
+    tier: int = 0
+
+    @property
+    def refuses(self) -> bool:
+        """Whether this limit turned the charge away, or would have if it were not a shadow."""
+        if self.ticket or not self.wait:
+            return False
+        return self.wait > self.charge.max_wait or not self.charge.limit.algorithm.can_reserve
+
+    @property
+    def retry_after(self) -> int:
+        """The wait, less the part of it for which the same charge would be held."""
+        if self.wait == NEVER or not self.charge.limit.algorithm.can_reserve:
+            return self.wait
+        return self.wait - self.charge.max_wait
+
+    def amendment(self, amount: int) -> Charge:
+        """For ADJUST or CANCEL: an amount that refers to what this verdict charged."""
+        return Charge(self.charge.limit, self.charge.who, amount, 0, self.ticket, self.tier)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """A store's answer to one step."""
+
+    allowed: bool
+    # One for each charge, or none if nothing was counted, as in an outage with no fallback.
+    verdicts: Sequence[Verdict] = ()
+    # How long an allowed caller must wait for the time that was reserved.
+    delay: int = 0
+    # Whether the store failed, so that `on_store_error` gave this answer.
+    degraded: bool = False
+
+    def answering(self, charges: Sequence[Charge]) -> "Outcome":
+        """The same answers, as if given to `charges`: one for each charge that was sent."""
+        pairs = zip(self.verdicts, charges, strict=False)
+        return replace(self, verdicts=[replace(each, charge=charge) for each, charge in pairs])
+
+
+NOTHING_COUNTED: Final = Outcome(True)
+
+
+def cancellations(verdicts: Iterable[Verdict]) -> list[Charge]:
+    """What to CANCEL to undo whatever these verdicts charged."""
+    return [verdict.amendment(verdict.charge.amount) for verdict in verdicts if verdict.ticket]

@@ -18,9 +18,18 @@ COST: Final = "cost"
 REQUESTS: Final = "requests"
 BUILT_IN_UNITS: Final = frozenset({COST, REQUESTS})
 
+_PERIOD_NAMES = ((DAY, "day"), (HOUR, "hour"), (MINUTE, "minute"), (SECOND, "second"))
+
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def spell_period(period: int) -> str:
+    for length, name in _PERIOD_NAMES:
+        if period % length == 0:
+            return name if period == length else f"{period // length} {name}s"
+    return f"{period // MILLISECOND}ms"
 
 
 def checked_amount(value: Any, unit: str) -> int:

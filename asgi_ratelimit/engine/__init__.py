@@ -1,1 +1,1 @@
-"""Tying a policy to its store: charging, waiting, counting and reloading, apart from HTTP."""
+"""A limiter's state in one process: its policy, its store, and what it holds and counts there."""

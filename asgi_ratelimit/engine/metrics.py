@@ -1,6 +1,6 @@
 """What the metrics adapters report of a decision. No value here is one that a client chooses."""
 
-from ..core.decision import Decision
+from ..core.decision import Decision, is_outage
 
 DECISIONS = "Rate-limit decisions, by plan, deciding limit and outcome."
 STORE_LATENCY = "Time that the store took to decide."
@@ -21,10 +21,14 @@ LATENCY_BUCKETS = (
 )
 
 
-def labels(decision: Decision) -> dict[str, str]:
-    if decision.allowed:
-        outcome = "would_refuse" if decision.would_refuse else "allowed"
-    else:
-        outcome = "unavailable" if decision.degraded and decision.limit is None else "refused"
-    name = decision.violated[0] if outcome == "would_refuse" else decision.name
-    return {"plan": decision.plan or "", "limit": name or "", "outcome": outcome}
+LABELS = ("plan", "limit", "outcome")
+
+
+def labels(decision: Decision) -> tuple[str, str, str]:
+    """The values of LABELS."""
+    plan = decision.plan or ""
+    if not decision.allowed:
+        return plan, decision.name or "", "unavailable" if is_outage(decision) else "refused"
+    if decision.would_refuse:
+        return plan, decision.violated[0], "would_refuse"
+    return plan, decision.name or "", "allowed"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.25
 
 
-class Follower:
+class PolicyWatcher:
     """Opens the file by its name each time, so a replaced file or a swapped link is followed."""
 
     def __init__(self, source: "PolicySource", content: bytes) -> None:

@@ -5,8 +5,10 @@ import logging
 from collections.abc import Sequence
 from weakref import WeakSet
 
-from ..core.step import CHARGE, Entry, Op, Outcome
+from ..core.step import Charge, Op
 from ..identity.hooks import Lookup
+from ..identity.lookups import Lookups
+from ..identity.unknown import UnknownLimit
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
@@ -14,9 +16,8 @@ from ..runtime.periodic import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
 from .leases import Leases
-from .lookups import Lookups
-from .tally import Tally
-from .turns import Turns
+from .stats import StatsBuffer
+from .waiting import Waiting
 
 _HOUSEKEEPING_SECONDS = 0.5
 
@@ -25,11 +26,14 @@ _with_totals_to_send: WeakSet["Session"] = WeakSet()
 
 class Session:
     def __init__(self, stores: Stores, lookup: Lookup | None, clock: Clock, log: Log) -> None:
-        self.store, self.local = stores
-        self.tally = Tally(self.store, log)
-        self.lookups = None if lookup is None else Lookups(lookup, self.local, clock, log)
+        self.store, local = stores
+        # Whether the store is this process's own memory.
+        self.is_private = isinstance(self.store, MemoryStore)
+        self.stats = StatsBuffer(self.store, log)
+        self.unknown_limit = UnknownLimit(local)
+        self.lookups = None if lookup is None else Lookups(lookup, self.unknown_limit, clock, log)
         self._leases = Leases(self.store)
-        self.turns = Turns(self.store, self._leases, clock)
+        self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
         self._housekeeping = PeriodicTask(
             "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
         )
@@ -37,32 +41,23 @@ class Session:
 
     def resume(self) -> None:
         """Memory needs no thread: nobody else reads its totals, and its leases never end."""
-        if not isinstance(self.store, MemoryStore):
+        if not self.is_private:
             self._housekeeping.start()
             _with_totals_to_send.add(self)
 
-    async def charge(self, io: IO, entries: list[Entry], *, may_wait: bool) -> Outcome:
-        if may_wait:
-            outcome = await self.turns.take(io, entries)
-        else:
-            outcome = self.store.try_charge(entries) or await self.store.step(io, CHARGE, entries)
-        self.tally.count(entries, outcome[1])
-        return outcome
-
-    async def adjust(self, io: IO, entries: Sequence[Entry]) -> None:
+    async def adjust(self, io: IO, charges: Sequence[Charge]) -> None:
         """Finishes even if the request has been cancelled."""
-        self._leases.let_go(entries)
-        work = self._adjust(io, entries)
-        await (work if isinstance(self.store, MemoryStore) else io.shielded(work))
+        self._leases.stop_renewing(charges)
+        work = self._adjust(io, charges)
+        await (work if self.is_private else io.shielded(work))
 
-    async def _adjust(self, io: IO, entries: Sequence[Entry]) -> None:
-        _, _, degraded = await self.store.step(io, Op.ADJUST, entries)
-        if degraded:
-            self._leases.release_later(entries)
+    async def _adjust(self, io: IO, charges: Sequence[Charge]) -> None:
+        if (await self.store.step(io, Op.ADJUST, charges)).degraded:
+            self._leases.release_later(charges)
 
     async def clear(self, io: IO) -> None:
-        await self.tally.flush(io)
-        self.tally.clear()
+        await self.stats.flush(io)
+        self.stats.clear()
         if self.lookups is not None:
             self.lookups.clear()
         await self.store.clear(io)
@@ -70,7 +65,7 @@ class Session:
     async def close(self, io: IO) -> None:
         self._housekeeping.stop()
         _with_totals_to_send.discard(self)
-        await self.tally.flush(io)
+        await self.stats.flush(io)
         await self.store.close(io)
 
     def disown(self) -> None:
@@ -80,7 +75,7 @@ class Session:
 
     def _keep_house(self) -> None:
         run_blocking(self._leases.renew(BLOCKING))
-        run_blocking(self.tally.flush(BLOCKING))
+        run_blocking(self.stats.flush(BLOCKING))
 
 
 # Kept alive on purpose: closing an inherited connection would disturb the parent's event loop.
@@ -90,4 +85,4 @@ _inherited: list[Session] = []
 @atexit.register
 def _send_last_totals() -> None:
     for session in list(_with_totals_to_send):
-        run_blocking(session.tally.flush(BLOCKING))
+        run_blocking(session.stats.flush(BLOCKING))

@@ -6,7 +6,6 @@ from functools import partial
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.errors import CURRENT_REQUEST, ConfigError
-from ..identity.request import ASGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
 from ..routing.placement import IS_LIMITER, has_cors, inwards, layers
@@ -14,9 +13,8 @@ from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import ASYNCIO
 from .asgi_exchange import ASGIExchange
+from .exchange import EXCHANGE_KEY
 from .gate import Gate
-from .raised import refusal_in
-from .tab import TAB_KEY
 
 _LIMITED = frozenset({"http", "websocket"})
 
@@ -41,37 +39,28 @@ class RateLimitMiddleware:
             watching = self._checking_start_up(scope, send) if scope["type"] == "lifespan" else send
             await self.app(scope, receive, watching)
             return
-        engine = self._engine
         if not self._attached:
-            report_bad_marks(self._attach(scope), engine.log)
-        session = engine.session or engine.start()
-        outer = scope.get(TAB_KEY)
+            report_bad_marks(self._attach(scope), self._engine.log)
         if self._root_path:  # as the FastAPI inside us is about to
             scope["root_path"] = self._root_path
-        policy = engine.policy
-        tab = ASGIExchange(ASGIRequest(scope, policy.identity, engine.log), policy, session, outer)
-        tab.gate, tab.receive, tab.server_send = self._gate, receive, send
-        if rest := self._gate.admit(ASYNCIO, tab):
-            await rest
-        if tab.reply is not None:
-            await tab.send_reply()
+        exchange = ASGIExchange(self._gate, scope, receive, send)
+        await exchange.admit(ASYNCIO)
+        if exchange.reply is not None:
+            await exchange.send_reply(exchange.reply)
             return
 
-        scope[TAB_KEY] = tab
-        token = CURRENT_REQUEST.set(tab)
+        scope[EXCHANGE_KEY] = exchange
+        token = CURRENT_REQUEST.set(exchange)
         try:
-            await self.app(scope, receive, tab.send)
+            await self.app(scope, receive, exchange.send)
         except Exception as error:
-            refusal = refusal_in(error)
-            if refusal is None or not await tab.answer(refusal):
-                tab.status = tab.status or 500
+            if not await exchange.recover(error):
                 raise
         finally:
             CURRENT_REQUEST.reset(token)
-            scope[TAB_KEY] = outer
-            tab.closed = True
-            if tab.owes:
-                await tab.settle(ASYNCIO)
+            scope[EXCHANGE_KEY] = exchange.outer
+            if exchange.mark_closed():
+                await exchange.settle(ASYNCIO)
 
     def _attach(self, scope: Scope) -> list[str]:
         """Read the app. `scope["app"]` serves if a middleware inside us hides what it wraps."""
@@ -81,7 +70,7 @@ class RateLimitMiddleware:
         )
         read_app = partial(AppMap.of, self.app, owner if is_in_owner else None)
         problems = self._gate.router.attach(read_app, self._engine.policy)
-        self._gate.cors_inside = has_cors(self.app)
+        self._gate.note_cors_inside(has_cors(self.app))
         warn_of_setup(owner if is_in_owner else self, self._gate.router.app_map, self._engine.log)
         self._attached = True
         return problems

@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import TypeAlias
 from urllib.parse import quote
 
-from ..core.decision import Answer, tightest, time_to_retry
-from ..core.limit import CONCURRENT, Limit
-from ..core.step import Entry, Verdict
+from ..core.decision import longest_wait, tightest
+from ..core.step import Verdict
 from ..core.units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
 from ..runtime.clock import Clock
@@ -20,74 +19,51 @@ OUR_NAMES = _IETF | {
     *(b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset", _EXPOSE),
     *(b"retry-after", b"retry-after-ms", b"x-should-retry", b"cache-control"),
 }
-USUAL_STYLE = ("x-ratelimit",)
 _LARGEST_IETF_INTEGER = 10**15 - 1
 
 
-def admission_headers(
-    entries: Sequence[Entry], verdicts: Sequence[Verdict], policy: Policy, clock: Clock
-) -> Headers:
-    answers = zip(entries, verdicts)  # noqa: B905 - the keyword is slow
-    if policy.header_styles != USUAL_STYLE:
-        shown = [answer for answer in answers if not answer[0][0].shadow]
-        return describe(tightest(shown), shown, policy, clock, refused=False)
-    speaker = tightest(answers)
-    if speaker is None or speaker[0][0].shadow:
+def describe(verdicts: Sequence[Verdict], refused: bool, policy: Policy, clock: Clock) -> Headers:
+    """The X-RateLimit headers have room for only one of the verdicts; the IETF's list them all."""
+    deciding = longest_wait(verdicts) if refused else tightest(verdicts)
+    if deciding is None or deciding.charge.limit.shadow:
         return []
-    return figures(speaker[0][0], speaker[1], policy, clock)
-
-
-def describe(
-    speaker: Answer | None,
-    answers: Sequence[Answer],
-    policy: Policy,
-    clock: Clock,
-    *,
-    refused: bool,
-) -> Headers:
-    """`speaker` is the one limit that the X-RateLimit headers have room for."""
-    if speaker is None:
-        return []
-    styles = policy.header_styles
-    headers = figures(speaker[0][0], speaker[1], policy, clock) if "x-ratelimit" in styles else []
-    if "ietf-12" in styles or "ietf-10" in styles:
-        headers += _ietf(answers, "ietf-12" in styles, refused)
+    headers: Headers = []
+    if policy.sends_x_ratelimit:
+        reset = deciding.reset_after + (clock.epoch() if policy.reset_as_epoch else 0)
+        headers = [
+            (b"x-ratelimit-limit", deciding.charge.limit.capacity_text),
+            (b"x-ratelimit-remaining", b"%d" % deciding.remaining),
+            (b"x-ratelimit-reset", b"%d" % -(-reset // SECOND)),
+        ]
+    if policy.ietf_draft:
+        headers += _ietf(verdicts, policy.ietf_draft == 12, refused)
     return headers
 
 
-def figures(limit: Limit, verdict: Verdict, policy: Policy, clock: Clock) -> Headers:
-    reset = verdict[2] + clock.epoch() if policy.reset_as_epoch else verdict[2]
-    return [
-        (b"x-ratelimit-limit", limit.capacity_text),
-        (b"x-ratelimit-remaining", b"%d" % verdict[1]),
-        (b"x-ratelimit-reset", b"%d" % ((reset + 999_999) // SECOND)),
-    ]
-
-
-def _ietf(answers: Sequence[Answer], draft_12: bool, refused: bool) -> Headers:
+def _ietf(verdicts: Sequence[Verdict], draft_12: bool, refused: bool) -> Headers:
     """One item for each name, since that is what `violated-policies` refers to."""
-    by_name: dict[str, list[Answer]] = {}
-    for answer in answers:
-        by_name.setdefault(answer[0][0].name, []).append(answer)
+    by_name: dict[str, list[Verdict]] = {}
+    for verdict in verdicts:
+        if not verdict.charge.limit.shadow:
+            by_name.setdefault(verdict.charge.limit.name, []).append(verdict)
     policies, states = [], []
     for name, group in by_name.items():
-        answer = max(group, key=time_to_retry) if refused else tightest(group) or group[0]
-        (limit, _, amount, _), (wait, remaining, reset_after, _) = answer
+        verdict = (longest_wait(group) if refused else tightest(group)) or group[0]
+        limit, remaining = verdict.charge.limit, verdict.remaining
         label = '"' + quote(name, safe=" !#$&'()*+,/:;<=>?@[]") + '"'
-        if limit.algorithm == CONCURRENT:
+        if limit.algorithm.holds_slots:
             policies.append(f'{label};q={limit.count};qu="concurrent-requests"')
         else:
             window = ceil_div(limit.period, SECOND)
             quota = min(limit.count * window * SECOND // limit.period, _LARGEST_IETF_INTEGER)
             unit = "" if limit.unit in BUILT_IN_UNITS else f';qu="{limit.unit}"'
             policies.append(f"{label};q={quota}{unit};w={window}")
-        seconds = ceil_div(
-            time_to_retry(answer) if refused and wait != NEVER else reset_after, SECOND
-        )
-        state = (
-            f"a={remaining};w={seconds};c={amount}" if draft_12 else f"r={remaining};t={seconds}"
-        )
-        states.append(f"{label};{state}")
+        can_retry = refused and verdict.wait != NEVER
+        seconds = ceil_div(verdict.retry_after if can_retry else verdict.reset_after, SECOND)
+        if draft_12:
+            states.append(f"{label};a={remaining};w={seconds};c={verdict.charge.amount}")
+        else:
+            states.append(f"{label};r={remaining};t={seconds}")
     return [
         (b"ratelimit-policy", ", ".join(policies).encode()),
         (b"ratelimit", ", ".join(states).encode()),
@@ -98,14 +74,14 @@ def merged(
     theirs: Iterable[tuple[bytes, bytes]], ours: Headers, status: int, cross_origin: bool
 ) -> Headers:
     """A new list, since an app may send the same one with every response."""
-    headers = list(theirs)
-    if 300 <= status < 400:  # a client could take them for a reason not to follow the redirect
-        ours = [header for header in ours if header[0] not in _IETF]
-    if not cross_origin:
-        for name, _ in headers:
-            if name.lower() in OUR_NAMES:
-                break
-        else:
+    headers = [*theirs]
+    if 300 <= status < 400:  # the IETF headers could stop a client from following a redirect
+        ours = [(name, value) for name, value in ours if name not in _IETF]
+    for name, _ in headers:
+        if name.lower() in OUR_NAMES:
+            break
+    else:
+        if not cross_origin:
             return headers + ours
     if not ours:
         return headers
@@ -115,7 +91,7 @@ def merged(
         exposed = b",".join([value for name, value in headers if name.lower() == _EXPOSE])
         ours = [*ours, (_EXPOSE, _readable(names, exposed))]
         names += (_EXPOSE,)
-    return [header for header in headers if header[0].lower() not in names] + ours
+    return [(name, value) for name, value in headers if name.lower() not in names] + ours
 
 
 @lru_cache(maxsize=64)
@@ -134,7 +110,7 @@ def spelled(name: bytes) -> bytes:
 def lacking(kept: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> Headers:
     """Those of the kept headers that a response has not set itself. Browsers reject a double."""
     present = {name.lower() for name in names}
-    return [header for header in kept if header[0].lower() not in present]
+    return [(name, value) for name, value in kept if name.lower() not in present]
 
 
 def cors_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:

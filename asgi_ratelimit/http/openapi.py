@@ -58,7 +58,7 @@ def add_limits(plain: dict[str, Any], app_map: AppMap, policy: Policy) -> dict[s
 
 
 def _has_plan(route_policy: RoutePolicy, policy: Policy) -> bool:
-    if route_policy.fixed_costs == {COST: 0}:
+    if route_policy.costs == {COST: 0}:
         return False
     return bool(policy.plans[route_policy.plan] if route_policy.plan else policy.plans)
 
@@ -85,12 +85,12 @@ def _add_responses(responses: dict[str, Any], policy: Policy) -> None:
 
 def _figures(policy: Policy) -> dict[str, Any]:
     headers = {}
-    if "x-ratelimit" in policy.header_styles:
+    if policy.sends_x_ratelimit:
         when = "When, in Unix time," if policy.reset_as_epoch else "Seconds until"
         headers["X-RateLimit-Limit"] = _header("The most that the budget holds.")
         headers["X-RateLimit-Remaining"] = _header("What is left of it.")
         headers["X-RateLimit-Reset"] = _header(f"{when} the budget is full again.")
-    if set(policy.header_styles) - {"x-ratelimit"}:
+    if policy.ietf_draft:
         headers["RateLimit-Policy"] = _header("The limits that apply.", "string")
         headers["RateLimit"] = _header("What is left of each.", "string")
     return headers

@@ -1,55 +1,91 @@
 """The responses that the limiter gives in place of the app's."""
 
 import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Final
 
-from ..core.decision import Decision, explain_refusal, retry_seconds, time_to_retry
-from ..core.units import MILLISECOND, SECOND, ceil_div
+from ..core.decision import Decision, explain_limit, explain_refusal, is_outage, longest_wait
+from ..core.limit import Limit
+from ..core.step import Verdict
+from ..core.units import MILLISECOND, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 from .headers import Headers, describe
 
-_PROBLEM_TYPES = "https://iana.org/assignments/http-problem-types"
-_NO_STORE = (b"cache-control", b"no-store")
+_PROBLEM_TYPES: Final = "https://iana.org/assignments/http-problem-types"
+_KINDS: Final = {429: "quota-exceeded", 503: "temporary-reduced-capacity"}
+_CONTENT_TYPE: Final = (b"content-type", b"application/problem+json")
+_NO_STORE: Final = (b"cache-control", b"no-store")
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     status: int
     # These go on `on_refused`'s response too.
     headers: Headers
     body: bytes
-    decision: Decision
+    # Builds the public decision, for a hook or an exception that needs it.
+    decision: Callable[[], Decision]
 
     @property
     def content_headers(self) -> Headers:
-        return [
-            (b"content-type", b"application/problem+json"),
-            (b"content-length", b"%d" % len(self.body)),
-        ]
+        return [_CONTENT_TYPE, (b"content-length", b"%d" % len(self.body))]
 
 
-def refusal(decision: Decision, policy: Policy, clock: Clock) -> Reply:
-    speaker = max(decision._answers, key=time_to_retry, default=None)
-    headers = [*describe(speaker, decision._answers, policy, clock, refused=True), _NO_STORE]
-    if decision.retry_after is None:
-        headers.append((b"x-should-retry", b"false"))
-    else:
-        milliseconds = max(1, ceil_div(round(decision.retry_after * SECOND), MILLISECOND))
-        headers.append((b"retry-after", b"%d" % retry_seconds(decision.retry_after)))
-        headers.append((b"retry-after-ms", b"%d" % milliseconds))
-    is_outage = decision.degraded and decision.limit is None
-    status, kind = (503, "temporary-reduced-capacity") if is_outage else (429, "quota-exceeded")
-    problem = _problem(status, f"{_PROBLEM_TYPES}#{kind}", explain_refusal(decision))
-    body = json.dumps(problem | {"violated-policies": decision.violated}).encode()
-    return Reply(status, headers, body, decision)
+def refusal(
+    verdicts: Sequence[Verdict], decision: Callable[[], Decision], policy: Policy, clock: Clock
+) -> Reply:
+    """The response to a refusal with these verdicts."""
+    refusing = [each for each in verdicts if each.refuses and not each.charge.limit.shadow]
+    deciding = longest_wait(refusing)
+    if deciding is None:  # an outage, or a decision that the app has made itself
+        return _without_verdicts(decision())
+    wait = deciding.retry_after
+    headers = describe(refusing, True, policy, clock) + _retry_headers(wait)
+    violated = tuple([verdict.charge.limit.name for verdict in refusing])
+    seconds = None if wait == NEVER else ceil_div(wait, SECOND)
+    body = _refusal_body(deciding.charge.limit, deciding.charge.amount, seconds, violated)
+    return Reply(429, headers, body, decision)
 
 
-def misconfigured() -> Reply:
-    detail = "The rate limits of this route are misconfigured. The server's log says how."
-    body = json.dumps(_problem(503, "about:blank", detail)).encode()
-    return Reply(503, [_NO_STORE], body, Decision(allowed=False, retry_after=None))
+def _without_verdicts(decision: Decision) -> Reply:
+    wait = NEVER if decision.retry_after is None else max(1, round(decision.retry_after * SECOND))
+    status = 503 if is_outage(decision) else 429
+    body = _body(status, explain_refusal(decision), decision.violated)
+    return Reply(status, _retry_headers(wait), body, lambda: decision)
+
+
+def _retry_headers(wait: int) -> Headers:
+    if wait == NEVER:
+        return [_NO_STORE, (b"x-should-retry", b"false")]
+    return [
+        _NO_STORE,
+        (b"retry-after", b"%d" % -(-wait // SECOND)),
+        (b"retry-after-ms", b"%d" % -(-wait // MILLISECOND)),
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _refusal_body(limit: Limit, amount: int, seconds: int | None, violated: Sequence[str]) -> bytes:
+    return _body(429, explain_limit(limit, amount, seconds), violated)
+
+
+def _body(status: int, detail: str, violated: Sequence[str]) -> bytes:
+    problem = _problem(status, f"{_PROBLEM_TYPES}#{_KINDS[status]}", detail)
+    return json.dumps(problem | {"violated-policies": list(dict.fromkeys(violated))}).encode()
 
 
 def _problem(status: int, kind: str, detail: str) -> dict[str, object]:
     return {"type": kind, "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+
+
+_BAD_MARK: Final = "The rate limits of this route are misconfigured. The server's log says how."
+MISCONFIGURED: Final = Reply(
+    503,
+    [_NO_STORE],
+    json.dumps(_problem(503, "about:blank", _BAD_MARK)).encode(),
+    lambda: Decision(allowed=False, retry_after=None),
+)

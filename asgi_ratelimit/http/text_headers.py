@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from .exchange import Exchange
 from .headers import OUR_NAMES, Headers, spelled
-from .tab import Tab
 
 TextHeaders = list[tuple[str, str]]
 
@@ -11,18 +11,18 @@ _SPELLINGS = {name: spelled(name).decode() for name in OUR_NAMES}
 _OUR_NAMES = frozenset(name.decode() for name in OUR_NAMES)
 
 
-def with_our_headers(tab: Tab, status: int, theirs: Iterable[tuple[str, str]]) -> TextHeaders:
+def with_our_headers(
+    exchange: Exchange, status: int, theirs: Iterable[tuple[str, str]]
+) -> TextHeaders:
     """Only those of the app's headers that could clash with ours are looked into."""
     headers: TextHeaders = []
     clashing: Headers = []
-    for header in theirs:
-        if header[0].lower() in _OUR_NAMES:
-            clashing += as_bytes([header])
+    for name, value in theirs:
+        if name.lower() in _OUR_NAMES:
+            clashing += as_bytes([(name, value)])
         else:
-            headers.append(header)
-    for name, value in tab.response_headers(status, clashing):
-        headers.append((_SPELLINGS.get(name) or name.decode(), value.decode()))
-    return headers
+            headers.append((name, value))
+    return headers + as_text(exchange.response_headers(status, clashing))
 
 
 def as_bytes(headers: Iterable[tuple[str, str]]) -> Headers:

@@ -8,7 +8,6 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ..core.errors import ConfigError, RateLimitExceeded
 from ..identity.hooks import is_async
-from ..identity.request import WSGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
 from ..routing.placement import inwards, is_flask
@@ -16,7 +15,6 @@ from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import BLOCKING, run_blocking
 from .gate import Gate
-from .nesting import outer_tab
 from .wsgi_exchange import WSGIExchange
 
 
@@ -36,17 +34,11 @@ class WSGIRateLimitMiddleware:
         _keep_refusals_out_of_flasks_log(app)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        engine = self._engine
         if not self._attached:
             self._attach()
-        session = engine.session or engine.start()
-        policy = engine.policy
-        request = WSGIRequest(environ, policy.identity, engine.log)
-        tab = WSGIExchange(request, policy, session, outer_tab(environ))
-        tab.gate, tab.start_response = self._gate, start_response
-        if rest := self._gate.admit(BLOCKING, tab):
-            run_blocking(rest)
-        return tab.run(self.app)
+        exchange = WSGIExchange(self._gate, environ, start_response)
+        run_blocking(exchange.admit(BLOCKING))
+        return exchange.run(self.app)
 
     def _attach(self) -> None:
         if getattr(self.app, "wsgi_app", None) is self:

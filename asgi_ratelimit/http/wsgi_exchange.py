@@ -6,35 +6,39 @@ from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Any
-from wsgiref.types import StartResponse, WSGIApplication
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ..core.errors import CURRENT_REQUEST
+from ..identity.request import WSGIRequest
 from ..runtime.io import BLOCKING, run_blocking
+from .bridges import outer_exchange
+from .exchange import EXCHANGE_KEY, Exchange
 from .gate import Gate
 from .headers import Headers, cors_headers, lacking
 from .raised import refusal_in
-from .tab import TAB_KEY, Tab
 from .text_headers import TextHeaders, as_bytes, as_text, with_our_headers
 
 
-class WSGIExchange(Tab):
-    """It stands in for the app's iterable, to stay current and to see the response end."""
+class WSGIExchange(Exchange):
+    """It wraps the app's iterable, so that `set_cost` works in a stream and its end is seen."""
 
-    __slots__ = ("_app_headers", "_body", "_kept", "gate", "start_response")
+    __slots__ = ("_app_headers", "_body", "_kept", "_start_response")
 
-    gate: Gate
-    start_response: StartResponse
-    _body: Iterable[bytes]
-    _app_headers: Iterable[tuple[str, str]]
-    # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
-    _kept: Headers | None
+    def __init__(self, gate: Gate, environ: WSGIEnvironment, start_response: StartResponse) -> None:
+        identities = gate.engine.started_identities()
+        request = WSGIRequest(environ, identities.policy.identity, gate.engine.log)
+        Exchange.__init__(self, gate, request, identities, outer_exchange(environ))
+        self._start_response = start_response
+        self._body: Iterable[bytes] = ()
+        self._app_headers: Iterable[tuple[str, str]] = ()
+        # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
+        self._kept: Headers | None = None
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
-        self._body, self._app_headers, self._kept = (), (), None
         if self.reply is not None:
             return self._send_reply()
         environ: Any = self.request.raw
-        environ[TAB_KEY] = self
+        environ[EXCHANGE_KEY] = self
         token = CURRENT_REQUEST.set(self)
         try:
             body = self._body = app(environ, self._start)
@@ -43,7 +47,7 @@ class WSGIExchange(Tab):
         finally:
             CURRENT_REQUEST.reset(token)
             if self.status:  # else the app is a generator, and has yet to run
-                environ[TAB_KEY] = self.outer
+                environ[EXCHANGE_KEY] = self.outer
         if self._kept is not None:
             return self._replace()
         if type(body) is list or type(body) is tuple:
@@ -63,14 +67,18 @@ class WSGIExchange(Tab):
             kept = lacking(self._kept or (), (name.encode() for name, _ in headers))
             return self._send_start(status, [*headers, *as_text(kept)], error)
 
-        if (response := run_blocking(self.gate.own_response(BLOCKING, self))) is not None:
+        if (
+            response := run_blocking(self.gate.own_response(BLOCKING, self.request, reply))
+        ) is not None:
             try:
                 body: Iterable[bytes] = response(self.request.raw, start)
                 return body
             except Exception as error:
                 if started:
                     raise
-                self.gate.report_failure("the response from on_refused", error, self)
+                self.request.log.failure(
+                    "the response from on_refused", error, self.request.api_key
+                )
         start(f"{reply.status} {HTTPStatus(reply.status).phrase}", as_text(reply.content_headers))
         return [] if self.request.method == "HEAD" else [reply.body]
 
@@ -97,8 +105,8 @@ class WSGIExchange(Tab):
                 self._finish()
                 return
             sent += len(chunk)
-            # Before the client can see the end, or its next request might find no free slot.
-            if self.owes and self._is_all(sent):
+            # Settle before the last chunk: a client that has it may at once ask for a slot.
+            if self.needs_settling and self._is_all(sent):
                 self._finish()
             yield chunk
         yield from self._body
@@ -118,7 +126,7 @@ class WSGIExchange(Tab):
 
     def _start(self, status: str, headers: TextHeaders, exc_info: Any = None, /) -> Any:
         if self.raised and not self.status and (refusal := self.swallowed_refusal(int(status[:3]))):
-            self.gate.refuse(self, refusal.decision)
+            self.refuse(refusal.decision)
             self._kept = cors_headers(as_bytes(headers))
             return lambda data: None
         self._app_headers = headers
@@ -127,8 +135,8 @@ class WSGIExchange(Tab):
     def _send_start(self, status: str, headers: TextHeaders, exc_info: Any) -> Any:
         headers = with_our_headers(self, int(status[:3]), headers)
         if exc_info is None:
-            return self.start_response(status, headers)
-        return self.start_response(status, headers, exc_info)
+            return self._start_response(status, headers)
+        return self._start_response(status, headers, exc_info)
 
     def _recover(self, error: BaseException) -> Iterable[bytes]:
         """Answer a refusal that the app raised before its first chunk. Raise anything else."""
@@ -138,7 +146,7 @@ class WSGIExchange(Tab):
                 self.status = 500
             self._finish()
             raise error
-        self.gate.refuse(self, refusal.decision)
+        self.refuse(refusal.decision)
         return self._replace(sys.exc_info() if self.status else None)
 
     def _replace(self, exc_info: Any = None) -> Iterable[bytes]:
@@ -154,7 +162,7 @@ class WSGIExchange(Tab):
             isinstance(body, wrapper) if isinstance(wrapper, type) else hasattr(body, "fileno")
         ):
             return False
-        if not self.owes:
+        if not self.needs_settling:
             self._finish()
             return True
         with suppress(AttributeError):
@@ -167,7 +175,6 @@ class WSGIExchange(Tab):
         return next(lengths, None) == str(sent)
 
     def _finish(self) -> None:
-        self.request.raw[TAB_KEY] = self.outer
-        self.closed = True
-        if self.owes:
+        self.request.raw[EXCHANGE_KEY] = self.outer
+        if self.mark_closed():
             run_blocking(self.settle(BLOCKING))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..core.address import PRIVATE_NETWORKS, parse_address
-from ..core.caller import AddressCaller, Caller
+from ..core.caller import Caller
 from ..policy.model import IdentityRules
 from ..runtime.log import Log
 
@@ -43,10 +43,14 @@ def find_client(
     if is_trusted:
         if forwarded := header(rules.forwarded_header):
             walk = _walk if len(forwarded) > _LONGEST_CACHED else _cached_walk
-            return walk(forwarded, rules) or _doubted(client)
+            return walk(forwarded, rules) or _never_allow_listed(client)
         if peer:
             # Another forwarded header means that the proxy is not set up as the policy says.
-            return _doubted(client) if rules.allow and any(map(header, _USUAL_HEADERS)) else client
+            return (
+                _never_allow_listed(client)
+                if rules.allow and any(map(header, _USUAL_HEADERS))
+                else client
+            )
     if not peer:
         log.once(
             "no peer",
@@ -63,7 +67,7 @@ def find_client(
             if lines and worth_a_warning and not _names(lines[0], peer):
                 _warn_of_proxy(client, log)
             if lines:
-                return _doubted(client)
+                return _never_allow_listed(client)
     return client
 
 
@@ -71,12 +75,13 @@ def find_client(
 def _peer(text: str, rules: IdentityRules) -> tuple[ClientAddress, bool]:
     """The address, and whether it is a trusted proxy."""
     parsed = parse_address(text)
-    caller = AddressCaller(parsed[0]) if parsed else Caller.from_ip(text)
-    is_trusted = parsed is not None and rules.trusted_proxies.holds(parsed[1])
-    return ClientAddress(caller.id, caller, parsed and parsed[1]), is_trusted
+    caller = Caller.from_ip(text)
+    is_trusted = parsed is not None and rules.trusted_proxies.holds(parsed.number)
+    return ClientAddress(caller.id, caller, parsed and parsed.number), is_trusted
 
 
-def _doubted(client: ClientAddress) -> ClientAddress:
+def _never_allow_listed(client: ClientAddress) -> ClientAddress:
+    """For an address that may be a proxy's, and so must not exempt everyone behind that."""
     return ClientAddress(client.text, client.caller, None)
 
 
@@ -86,7 +91,7 @@ def _walk(forwarded: bytes, rules: IdentityRules) -> ClientAddress | None:
     for hop in reversed(_hops(forwarded[-_LONGEST_TAIL:].decode("latin-1"), rules)):
         earlier, is_trusted = _peer(hop[:200], rules)
         if earlier.number is None:
-            return client and _doubted(client)
+            return client and _never_allow_listed(client)
         client = earlier
         if not is_trusted:
             break

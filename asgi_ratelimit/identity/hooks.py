@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any, TypeAlias
 
 from ..core.caller import Caller
@@ -33,7 +34,7 @@ class Hooks:
     on_decision: tuple[OnDecision, ...]
 
     def __post_init__(self) -> None:
-        if problems := [problem for each in self._given() if (problem := _misfit(*each))]:
+        if problems := list(filter(None, starmap(_why_uncallable, self._given()))):
             raise ConfigError(*problems)
 
     def require_sync(self) -> None:
@@ -42,11 +43,11 @@ class Hooks:
 
     def _given(self) -> list[tuple[str, object]]:
         named = {"identify": self.identify, "lookup": self.lookup, "on_refused": self.on_refused}
-        given: list[tuple[str, object]] = [pair for pair in named.items() if pair[1] is not None]
+        given: list[tuple[str, object]] = [(n, x) for n, x in named.items() if x is not None]
         return given + [("on_decision", observer) for observer in self.on_decision]
 
 
-def _misfit(name: str, hook: Any) -> str:
+def _why_uncallable(name: str, hook: Any) -> str:
     """Why the hook could never be called, if it could not."""
     arguments = _ARGUMENTS[name]
     expected = f"{name}: expected a function of ({', '.join(arguments)})"
@@ -76,7 +77,7 @@ def needs_sync(name: str) -> str:
     return f"{name} is async, but there is no event loop under WSGI; make it a plain def"
 
 
-async def settled(io: IO, name: str, result: Any) -> Any:
+async def awaited(io: IO, name: str, result: Any) -> Any:
     """A hook's result, awaited if it has to be."""
     if not hasattr(result, "__await__"):
         return result

@@ -85,7 +85,7 @@ class Request(ABC):
 class RequestView(Request):
     """A `Request`, with what the rest of this package needs from it."""
 
-    __slots__ = ("_client", "header", "known_key", "log", "rules")
+    __slots__ = ("_client", "header", "log", "rules")
 
     # Whether a plain `lookup` runs on the request's own thread, and not in the limiter's pool.
     hosts_lookup: ClassVar[bool] = False
@@ -94,7 +94,6 @@ class RequestView(Request):
     header: Callable[[bytes], bytes | None]
     rules: IdentityRules
     log: Log
-    known_key: bytes | None
     _client: ClientAddress | None
 
     @property
@@ -123,6 +122,10 @@ class RequestView(Request):
         if self._client is None:
             self._client = find_client(self._peer(), self.joined_header, self.rules, self.log)
         return self._client
+
+    def is_allow_listed(self) -> bool:
+        number, allow = self.client_address().number, self.rules.allow
+        return number is not None and allow is not None and allow.holds(number)
 
     def presented_key(self) -> bytes | None:
         for kind, name in self.rules.key_sources:
@@ -165,7 +168,7 @@ class ASGIRequest(RequestView):
         self._raw = scope
         self.rules = rules
         self.log = log
-        self._client = self.known_key = None
+        self._client = None
         self._method = scope.get("method", WEBSOCKET).upper()
         path = scope["path"]
         # Some servers include root_path in the path, and some do not.
@@ -207,7 +210,7 @@ class WSGIRequest(RequestView):
         self._raw = self._environ = environ
         self.rules = rules
         self.log = log
-        self._client = self.known_key = None
+        self._client = None
         self._method = environ.get("REQUEST_METHOD", "GET").upper()
         self._path = _bytes_of(environ.get("PATH_INFO") or "/").decode("utf-8", "replace")
 

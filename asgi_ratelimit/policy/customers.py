@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
-from ..core.caller import LONGEST_API_KEY, Caller
+from ..core.caller import LONGEST_API_KEY, Caller, stored_name
 from ..core.errors import suggest
 from .limits import LimitCompiler
 from .model import Override
@@ -42,7 +42,8 @@ class Customers:
             fix = suggest(table.plan, self._compiler.plan_names)
             self._problems.add(f"{place}.plan", f"unknown plan {table.plan!r:.60}; {fix}")
         caller = Caller(id, table.plan)
-        self.callers[caller._who] = caller
+        who = stored_name(caller)
+        self.callers[who] = caller
         for index, key in enumerate(table.api_keys):
             if key:  # an empty one is an optional variable that was left unset
                 self._add_key(f"{place}.api_keys[{index}]", key, caller)
@@ -51,7 +52,7 @@ class Customers:
             if same not in self._compiled:
                 limits = self._compiler.plan(f"{place}.override", table.plan or "", table.override)
                 self._compiled[same] = Override(table.plan, limits)
-            self.overrides[caller._who] = self._compiled[same]
+            self.overrides[who] = self._compiled[same]
 
     def _add_key(self, place: str, key: str, caller: Caller) -> None:
         digest = self._problems.parse(place, key_digest, key, None)

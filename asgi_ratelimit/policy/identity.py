@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.address import Networks
+from ..core.algorithms import GCRA, SLIDING_WINDOW
 from ..core.errors import suggest
-from ..core.limit import SLIDING_WINDOW, Limit
+from ..core.limit import Limit
 from ..core.units import REQUESTS, SECOND
 from .limits import HEADER_NAME, LimitCompiler
 from .model import IdentityRules, Limits
@@ -39,7 +40,7 @@ def compile_identity(
         problems.add("identity.ipv6_prefix", "must be from 1 to 128; 64 is one subscriber")
 
     def unknown_limit(text: str) -> Limits:
-        algorithm = "gcra" if "burst" in text.lower() else SLIDING_WINDOW
+        algorithm = GCRA if "burst" in text.lower() else SLIDING_WINDOW
         base = Limit(UNKNOWN_LIMIT, 0, 0, 0, algorithm, "ip", REQUESTS, in_plan=False)
         return with_numbers(replace(base, shadow=compiler.shadow_all), text)
 

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..core.algorithms import ALGORITHMS, CONCURRENT
 from ..core.errors import suggest
-from ..core.limit import CONCURRENT, Limit
+from ..core.limit import Limit
 from ..core.units import COST, REQUESTS, SECOND
 from .model import Limits, NamedLimit
 from .numbers import with_numbers
@@ -104,7 +105,7 @@ class LimitCompiler:
         """Everything about the limit except its numbers."""
         parse = self.problems.parse
         per = parse(inside(place, "per"), _parse_per, table.per, "caller")
-        if in_plan and per.partition(":")[0] in _CLIENT_CHOSEN:
+        if in_plan and per.startswith(_CLIENT_CHOSEN):
             self.problems.add(
                 inside(place, "per"),
                 "clients choose this value, so they could escape the plan; use a named limit",
@@ -119,7 +120,7 @@ class LimitCompiler:
             count=0,
             period=0,
             capacity=0,
-            algorithm=table.algorithm,
+            algorithm=ALGORITHMS[table.algorithm],
             per=per,
             unit=parse(inside(place, "unit"), _parse_unit, unit, COST),
             refund_on=frozenset().union(*statuses),

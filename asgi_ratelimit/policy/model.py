@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ..core.address import Networks, ipv6_network
-from ..core.caller import AddressCaller, Caller
+from ..core.address import Networks
+from ..core.caller import Caller, stored_name
 from ..core.limit import Limit
 from .store_url import StoreURL
 
@@ -35,6 +35,9 @@ class Override:
     plan: str | None
     limits: Limits
     _by_plan: dict[str, Limits] = field(default_factory=dict, compare=False)
+
+    def replaces(self, plan: str | None) -> bool:
+        return self.plan in (plan, None)
 
     def named(self, plan: str) -> Limits:
         if plan not in self._by_plan:
@@ -79,44 +82,30 @@ class Policy:
     default_plan: str | None
     limits: Mapping[str, NamedLimit]
     rules: "RuleTable"
-    # These three are keyed by store spelling, SHA-256 of the key, and store spelling.
+    # These two are by each customer's stored name.
     customers: Mapping[str, Caller]
-    api_keys: Mapping[bytes, Caller]
     overrides: Mapping[str, Override]
+    # By the SHA-256 of the key.
+    api_keys: Mapping[bytes, Caller]
     custom_units: frozenset[str]
-    header_styles: tuple[str, ...]
+    sends_x_ratelimit: bool
+    # Which draft of the IETF's headers to send: 10, 12, or 0 for none.
+    ietf_draft: int
     reset_as_epoch: bool
     enabled: bool
     shadow: bool
     reload: bool
     max_waiters: int
-    # The customers' keys that have been presented, so that each is hashed only once.
-    keys_seen: dict[bytes, tuple[Caller, bytes]] = field(default_factory=dict, repr=False)
 
     def who(self, caller: Caller) -> str:
-        return caller._who or "ip:" + ipv6_network(caller.id, self.identity.ipv6_prefix)
-
-    def plan_of(self, caller: Caller) -> str | None:
-        """The plan that the caller names, which may not exist, or else the one that applies."""
-        if caller.plan is not None:
-            return caller.plan
-        if type(caller) is AddressCaller:
-            return self.default_plan
-        customer = self.customers.get(caller._who)
-        return (customer and customer.plan) or self.identity.user_plan
-
-    def plan_limits(self, plan: str, who: str) -> Limits:
-        override = self.overrides.get(who)
-        if override is not None and override.plan in (plan, None):
-            return override.named(plan)
-        return self.plans[plan]
+        return stored_name(caller, self.identity.ipv6_prefix)
 
     def limits_named(self, name: str) -> list[Limit]:
         """One limit for each budget under a plan's or a named limit's name."""
         if name in self.limits:
             found = list(self.limits[name].variants())
         else:
-            overrides = (each for each in self.overrides.values() if each.plan in (name, None))
+            overrides = (each for each in self.overrides.values() if each.replaces(name))
             found = [
                 *self.plans[name],
                 *(limit for each in overrides for limit in each.named(name)),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..core.limit import CONCURRENT, SLIDING_WINDOW, Limit
+from ..core.limit import Limit
 from ..core.units import LONGEST_WAIT
 from .model import Limits
 from .rates import Rate, is_unlimited, parse_rates
@@ -14,7 +14,7 @@ def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
     """Copies of `base` with the rates, or the number of slots, that `text` gives."""
     if is_unlimited(text):
         return ()
-    if base.algorithm == CONCURRENT:
+    if base.algorithm.holds_slots:
         if not text.isdecimal() or len(text) > 9 or int(text) > _MOST_SLOTS:
             raise ValueError(f"expected a number of requests in flight, up to {_MOST_SLOTS:,}")
         return (replace(base, count=int(text), capacity=int(text)),)
@@ -26,8 +26,9 @@ def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
 
 def _with_rate(base: Limit, rate: Rate, burst: int | None) -> Limit:
     if burst is not None:
-        if base.algorithm == SLIDING_WINDOW:
-            raise ValueError("a sliding window has no burst; remove it, or use algorithm 'gcra'")
+        if not base.algorithm.has_burst:
+            kind = base.algorithm.name.replace("_", " ")
+            raise ValueError(f"a {kind} has no burst; remove it, or use algorithm 'gcra'")
         if not burst:
             raise ValueError("burst is the whole capacity, so 0 admits nothing; write 'burst 1'")
         if burst * rate.period > LONGEST_WAIT // 2 * rate.amount:

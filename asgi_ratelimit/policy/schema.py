@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
 
+from ..core.algorithms import ALGORITHMS
 from ..core.units import MAX_AMOUNT
 
 MOST_CUSTOMERS = 1_000_000
@@ -48,7 +49,8 @@ Text = Annotated[str, BeforeValidator(_stripped)]
 Texts = Annotated[list[Text], _lone_or_list(str | int)]
 Flag = Annotated[bool, BeforeValidator(_stripped)]
 Whole = Annotated[int, Field(ge=0, le=MAX_AMOUNT), BeforeValidator(_not_boolean)]
-Algorithm = Literal["gcra", "sliding_window", "token_bucket", "leaky_bucket"]
+_RATE_ALGORITHMS = tuple(name for name, each in ALGORITHMS.items() if not each.holds_slots)
+Algorithm: Any = Literal[_RATE_ALGORITHMS]
 HeaderStyle = Literal["x-ratelimit", "ietf-12", "ietf-10"]
 
 

@@ -1,15 +1,15 @@
 """What a rule and an endpoint's marks come to together, worked out once for each pair."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..admission.scope import Scope
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
 from ..policy.messages import unknown_limit, unknown_unit
 from ..policy.model import Limits, NamedLimit, Policy
 from ..policy.numbers import with_numbers
-from .bill import Bill
 from .endpoints import Endpoint
 from .marks import Amount
 
@@ -22,37 +22,25 @@ class RoutePolicy:
     exempt: bool
     plan: str | None
     costs: Mapping[str, Amount]
-    # None if some cost is a function of the request.
-    fixed_costs: Mapping[str, int] | None
+    # The whole cost, by unit. None if part of it is a function of the request.
+    fixed_amounts: Mapping[str, int] | None
     limits: tuple[NamedLimit, ...]
+    scope: Scope
+    # Whether the charge waits for `limit_by` to name the caller.
     deferred: bool
     # Why the endpoint's marks cannot take effect under this policy.
     problems: tuple[str, ...]
-    # By plan, for the callers who have no override.
-    bills: dict[str | None, Bill] = field(default_factory=dict)
-
-    def bill(self, policy: Policy, plan: str | None, who: str, costs: Mapping[str, int]) -> Bill:
-        is_usual = self.plan is not None or who not in policy.overrides
-        if is_usual and plan in self.bills:
-            return self.bills[plan]
-        limits: Limits = ()
-        if plan is not None:
-            limits = policy.plans[plan] if is_usual else policy.plan_limits(plan, who)
-        bill = Bill(plan, limits + self.route_limits(plan), costs)
-        if is_usual and self.fixed_costs is not None:
-            self.bills[plan] = bill
-        return bill
 
     def never_fitting(self, limits: Limits) -> list[tuple[Limit, int]]:
-        """The limits that hold less than this route's fixed cost, each with that cost."""
-        costs = {unit: n for unit, n in self.costs.items() if isinstance(n, int)}
-        return Bill(None, limits, costs).never_fitting()
+        """The limits that hold less than this route's fixed cost, each with that cost.
+
+        A limit of 0 refuses on purpose, so it is left out.
+        """
+        costs = ((limit, self.costs.get(limit.unit)) for limit in limits)
+        return [(x, cost) for x, cost in costs if isinstance(cost, int) and 0 < x.capacity < cost]
 
     def route_limits(self, plan: str | None) -> Limits:
-        found: Limits = ()
-        for named in self.limits:
-            found += named.on_plan(plan)
-        return found
+        return tuple(limit for named in self.limits for limit in named.on_plan(plan))
 
 
 def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> RoutePolicy:
@@ -72,12 +60,14 @@ def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | N
         costs |= rule.cost
         limits |= {name: policy.limits[name] for name in rule.limits}
     fixed = {unit: amount for unit, amount in costs.items() if isinstance(amount, int)}
+    plan = rule.plan if rule else None
     return RoutePolicy(
         exempt=exempt,
-        plan=rule.plan if rule else None,
+        plan=plan,
         costs=costs,
-        fixed_costs=fixed if len(fixed) == len(costs) else None,
+        fixed_amounts={COST: 1, REQUESTS: 1, **fixed} if len(fixed) == len(costs) else None,
         limits=tuple(limits.values()),
+        scope=Scope(policy, tuple(limits.values()), plan=plan),
         deferred=endpoint is not None and endpoint.deferred,
         problems=tuple(problems),
     )

@@ -9,18 +9,18 @@ class Forkable(Protocol):
     def after_fork(self) -> None: ...
 
 
-_followers: WeakSet[Forkable] = WeakSet()
+_listeners: WeakSet[Forkable] = WeakSet()
 
 
-def follow_forks(follower: Forkable) -> None:
-    """Call `follower.after_fork()` in each child process, for as long as the follower lives."""
-    _followers.add(follower)
+def reset_after_forks(listener: Forkable) -> None:
+    """Call `listener.after_fork()` in each child process, for as long as the listener lives."""
+    _listeners.add(listener)
 
 
-def _tell_followers() -> None:
-    for follower in list(_followers):
-        follower.after_fork()
+def _notify() -> None:
+    for listener in list(_listeners):
+        listener.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_tell_followers)
+    os.register_at_fork(after_in_child=_notify)

@@ -13,7 +13,7 @@ _SHORTEST_REAL_KEY = 6
 
 
 class Log:
-    """One limiter's voice. Topics come from the policy and the code, never from clients."""
+    """One limiter's log. Topics come from the policy and the code, never from clients."""
 
     def __init__(self) -> None:
         self._said: set[Hashable] = set()
@@ -30,17 +30,18 @@ class Log:
 
     def sparingly(self, topic: Hashable, level: int, message: str, *args: object) -> None:
         """At most one line a minute on a topic, with a count of those held back."""
-        if (suffix := self._take_turn(topic)) is not None:
+        if (suffix := self._suffix_if_due(topic)) is not None:
             logger.log(level, message + suffix, *args)
 
     def failure(self, what: str, error: BaseException, api_key: str | None = None) -> None:
         """Report that `what` raised, with the traceback as text so that the key can be hidden."""
-        if (suffix := self._take_turn(what)) is None:
+        if (suffix := self._suffix_if_due(what)) is None:
             return
         text = "".join(traceback.format_exception(error)).rstrip()
         logger.error("%s failed%s\n%s", what, suffix, _without(api_key, text) if api_key else text)
 
-    def _take_turn(self, topic: Hashable) -> str | None:
+    def _suffix_if_due(self, topic: Hashable) -> str | None:
+        """None while the topic is held back, and else what to add to its line."""
         now = time.monotonic()
         if now < self._quiet_until.get(topic, now):
             self._held_back[topic] = self._held_back.get(topic, 0) + 1

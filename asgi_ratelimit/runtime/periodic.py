@@ -39,4 +39,4 @@ class PeriodicTask:
                 method()
             except Exception as error:
                 self._log.failure(f"background {self._name}", error)
-            del method  # or the sleeping thread would keep the object alive
+            del method  # otherwise this sleeping thread would keep the method's object alive

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from math import inf
 from time import monotonic
 
-from ..core.limit import CONCURRENT, Limit
-from ..core.step import RAISE, Entry, Op, Verdict
+from ..core.limit import Limit
+from ..core.step import Charge, Op, Verdict
 from ..core.units import LONGEST_WAIT, SECOND
 from ..runtime.io import IO
 from .contract import Store
@@ -50,33 +50,27 @@ class CatchUp:
     async def note_outage(self, io: IO, since: float = inf) -> None:
         self._learn_of_outage(monotonic())
         self._first_outage, self.active = min(self._first_outage, since), True
-        await self._standby.step(io, RAISE, [(_MARKER, "", 0, _MARKER.period)])
+        await self._standby.raise_to(io, [Verdict(Charge(_MARKER, ""), 0, 0, _MARKER.period)])
 
-    async def note_charges(
-        self, io: IO, entries: Sequence[Entry], verdicts: Sequence[Verdict]
-    ) -> None:
+    async def note_charges(self, io: IO, verdicts: Sequence[Verdict]) -> None:
         flags = [
-            (_CHARGED, limit.tag + who, _CHARGED.capacity - 1, reset_after)
-            for (limit, who, _, _), (_, _, reset_after, ticket) in zip(
-                entries, verdicts, strict=False
-            )
-            if ticket and reset_after and limit.algorithm != CONCURRENT
+            Verdict(_flag_of(each.charge), 0, _CHARGED.capacity - 1, each.reset_after)
+            for each in verdicts
+            if each.ticket and each.reset_after and not each.charge.limit.algorithm.holds_slots
         ]
         if flags:
-            await self._standby.step(io, RAISE, flags)
+            await self._standby.raise_to(io, flags)
 
-    async def before(self, io: IO, entries: Sequence[Entry]) -> None:
+    async def before(self, io: IO, charges: Sequence[Charge]) -> None:
         if monotonic() >= self._look_at:
             await self._read_marker(io)
         age = monotonic() - self._last_outage
         self.active = age < _SECONDS
         if not _RETURN_SECONDS < age < _SECONDS or len(self._told) >= _MOST_REMEMBERED:
             self._told.clear()
-        untold = {
-            limit.tag + who: (limit, who, 1, 0)
-            for limit, who, _, _ in entries
-            if self.active and limit.algorithm != CONCURRENT and limit.tag + who not in self._told
-        }
+        rates = (x for x in charges if self.active and not x.limit.algorithm.holds_slots)
+        looks = {x.limit.tag + x.who: Charge(x.limit, x.who) for x in rates}
+        untold = {name: look for name, look in looks.items() if name not in self._told}
         if untold:
             await self._tell(io, list(untold.values()))
             if age > _RETURN_SECONDS:
@@ -92,23 +86,24 @@ class CatchUp:
 
     async def _read_marker(self, io: IO) -> None:
         self._look_at = monotonic() + _LOOK_SECONDS
-        _, verdicts, _ = await self._standby.step(io, Op.PEEK, [(_MARKER, "", 1, 0)])
-        if refills_in := verdicts[0][2] / SECOND:
+        [marker] = (await self._standby.step(io, Op.PEEK, [Charge(_MARKER, "")])).verdicts
+        if refills_in := marker.reset_after / SECOND:
             happened = monotonic() - (_SECONDS - refills_in)
             if happened > self._last_outage + _LOOK_SECONDS:
                 self._learn_of_outage(happened)
 
-    async def _tell(self, io: IO, looks: Sequence[Entry]) -> None:
+    async def _tell(self, io: IO, looks: Sequence[Charge]) -> None:
         started_at = await self._primary.started_at(io, looks[0])
         has_forgotten = started_at > self._first_outage - _RETURN_SECONDS
-        flags = [(_CHARGED, limit.tag + who, 1, 0) for limit, who, _, _ in looks]
-        _, verdicts, _ = await self._standby.step(io, Op.PEEK, [*looks, *flags])
+        known = (await self._standby.step(io, Op.PEEK, [*looks, *map(_flag_of, looks)])).verdicts
         spent = [
-            (limit, who, remaining, reset_after)
-            for (limit, who, _, _), (_, remaining, reset_after, _), flag in zip(
-                looks, verdicts, verdicts[len(looks) :], strict=False
-            )
-            if reset_after and (has_forgotten or flag[2])
+            budget
+            for budget, flag in zip(known, known[len(looks) :], strict=False)
+            if budget.reset_after and (has_forgotten or flag.reset_after)
         ]
         if spent:
-            await self._primary.step(io, RAISE, spent)
+            await self._primary.raise_to(io, spent)
+
+
+def _flag_of(charge: Charge) -> Charge:
+    return Charge(_CHARGED, charge.limit.tag + charge.who)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..core.limit import Limit
-from ..core.step import Entry, Op, Outcome
+from ..core.step import Charge, Op, Outcome, Verdict
 from ..runtime.io import IO, Work
 
 
@@ -18,7 +18,7 @@ class StoreError(Exception):
 
 
 class Regroup(Exception):
-    """Nothing was applied, and the store has just learned that it must group entries otherwise."""
+    """Nothing was applied, and the store has just learned that it must group charges otherwise."""
 
 
 class Restarted(Exception):
@@ -35,27 +35,29 @@ class Totals(NamedTuple):
 
 
 class Store(Protocol):
-    """Any method but `try_charge` may raise StoreError, and `step` the two above."""
+    """Any method that waits may raise StoreError, and `step` also Regroup and Restarted."""
 
     def reach(self) -> str:
         """What the store is and who shares it, as a phrase for the log."""
 
     def can_peek(self, limit: Limit) -> bool: ...
 
-    def commands(self, entries: Sequence[Entry]) -> Sequence[tuple[str | int, ...]]:
-        """What charging the entries would send to a server. Nothing, for an embedded store."""
-
-    def try_charge(self, entries: Sequence[Entry]) -> Outcome | None:
-        """Charge now if that takes no waiting. None means: use `step`."""
-
-    def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Work[Outcome]:
-        """Apply `op` to all the entries, on the store's clock.
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+        """Apply `op` to all the charges, on the store's clock.
 
         Reading the records, deciding and writing them is one atomic act for everyone who shares
         the store, and happens at most once. Every promise of the limiter rests on that.
         """
 
-    async def started_at(self, io: IO, entry: Entry) -> float:
+    async def raise_to(
+        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
+    ) -> None:
+        """Spend at least as much of each budget as another store has reported.
+
+        With `may_lower`, an embedded store also gives up an older record that shows more spent.
+        """
+
+    async def started_at(self, io: IO, charge: Charge) -> float:
         """When, on the monotonic clock, whatever holds this budget last began from nothing."""
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
@@ -70,8 +72,3 @@ class Store(Protocol):
 
     async def close(self, io: IO) -> None:
         """Let go of files and connections. The next use opens them again."""
-
-
-class EmbeddedStore(Store, Protocol):
-    def try_step(self, op: Op, entries: Sequence[Entry]) -> Outcome | None:
-        """As `try_charge`, for an operation that needs no ticket."""

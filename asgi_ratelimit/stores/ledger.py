@@ -1,209 +1,180 @@
-"""The logic that the embedded stores share: one step over a table of records.
+"""One step over a table of records, for every store that runs the algorithms in Python.
 
 The store holds its lock, and supplies the table and the time.
 """
 
 from collections.abc import Sequence
-from typing import Generic
+from dataclasses import replace
+from typing import Final, Generic
 
-from ..core import bucket, window
-from ..core.limit import BUCKETS, CONCURRENT, SLIDING_WINDOW, Limit
-from ..core.record import HEAD, PROTECTED, Algorithm, protected
-from ..core.slots import Slots
-from ..core.step import (
-    ANY_TICKET,
-    CHARGE,
-    FOLLOW,
-    LOOK_ONLY,
-    RAISE,
-    REFUSED,
-    UNLIMITED,
-    Entry,
-    Op,
-    Outcome,
-    Verdict,
-)
-from ..core.units import SECOND
-from .room import Key, Room, Table
+from ..core.algorithms import ALGORITHMS
+from ..core.algorithms.base import LOOK_ONLY, Algorithm
+from ..core.algorithms.record import HEAD, PROTECTED, fullness, head_of, protected
+from ..core.limit import Limit
+from ..core.step import ANY_TICKET, CHARGE, NOTHING_COUNTED, Charge, Op, Outcome, Verdict
+from ..core.units import NEVER, SECOND
+from .eviction import Eviction
+from .table import Key, Table
 
 # Who is charged in place of a new key when the table is full.
-_OVERFLOW = "overflow"
-_SLOWEST_REPORT = SECOND
+_OVERFLOW: Final = "overflow"
+# Another store's report may be this much older than a record that was written after it.
+_SLOWEST_REPORT: Final = SECOND
 
 
 class Ledger(Generic[Key]):
-    def __init__(self, table: Table[Key], room: Room[Key], lease: int) -> None:
+    def __init__(self, table: Table[Key], eviction: Eviction[Key], *, leases_end: bool) -> None:
         self._table = table
-        self._room = room
-        self._algorithms: dict[str, Algorithm] = {
-            **dict.fromkeys(BUCKETS, bucket),
-            SLIDING_WINDOW: window,
-            CONCURRENT: Slots(lease),
+        self._eviction = eviction
+        self._algorithms: dict[Algorithm, Algorithm] = {
+            each: each if leases_end else each.with_endless_leases() for each in ALGORITHMS.values()
         }
 
-    def step(self, op: Op, entries: Sequence[Entry], now: int) -> Outcome:
-        if op is CHARGE:
-            return self.charge(entries, now)
-        if op is FOLLOW or op is RAISE:
-            return self._raise(entries, now, may_lower=op is FOLLOW)
-        if op is Op.PEEK:
-            return self._peek(entries, now)
-        if op is not Op.RESET:
-            return 0, [self._amend(op, entry, now) for entry in entries], False
-        for limit, who, _, _ in entries:
-            key, old = self._table.find(limit, who)
-            if old is not None:
-                self._table.delete(key, old)
-        return UNLIMITED
-
-    def charge(self, entries: Sequence[Entry], now: int) -> Outcome:
-        room = self._room
-        if not room.swept_at <= now < room.next_sweep:
-            room.sweep_if_due(now)
-        if len(entries) != 1:
-            return self._charge_together(entries, now)
-        # One known budget that admits, or refuses again, needs no more than this.
-        limit, who, amount, patience = entries[0]
-        key, old = self._table.find(limit, who)
-        if old is None:
-            return self._charge_together(entries, now)
-        algorithm = self._algorithms[limit.algorithm]
-        verdict, new = algorithm.charge(old, limit, now, amount, patience, 0)
-        if new is None:
-            if self._after_refusal(limit, old, now):
-                return self._charge_together(entries, now)
-            return 0 if limit.shadow else REFUSED, (verdict,), False
-        if len(new) == len(old):
-            self._table.replace(key, new)
-        else:
-            self._put(limit, key, old, new)
-        return 0 if limit.shadow else verdict[0], (verdict,), False
-
-    def _charge_together(self, entries: Sequence[Entry], now: int) -> Outcome:
-        table = self._table
+    def step(self, op: Op, charges: Sequence[Charge], now: int) -> Outcome:
+        if op is not CHARGE:
+            return self._other_step(op, charges, now)
+        if not self._eviction.swept_at <= now < self._eviction.next_sweep:
+            self._eviction.sweep(now)
+        # Decide each charge as if it were alone, and write only once all have been decided.
         verdicts: list[Verdict] = []
         writes: list[tuple[Limit, Key, bytes | None, bytes | None]] = []
         all_fit = True
-        for limit, who, amount, patience in entries:
-            key, old = table.find(limit, who)
+        for charge in charges:
+            limit = charge.limit
+            key, old = self._table.find(limit, charge.who)
             if old is None:
-                key, old = self._place(limit, key, amount, now, [write[1] for write in writes])
+                key, old = self._place(charge, key, now, [key for _, key, _, _ in writes])
             algorithm = self._algorithms[limit.algorithm]
-            verdict, new = algorithm.charge(old, limit, now, amount, patience, 0)
-            if verdict[0]:
+            verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
+            if verdict.wait:
                 all_fit = False
             verdicts.append(verdict)
             writes.append((limit, key, old, new))
-
-        delay = 0 if all_fit else self._reconsider(entries, verdicts, writes, now)
+        if not all_fit:
+            return self._refuse_or_reserve(verdicts, writes, now)
         for limit, key, old, new in writes:
-            if new is None:
-                continue
-            if old is not None and len(new) == len(old):
-                table.replace(key, new)
+            if old and new and len(new) == len(old):
+                self._table.replace(key, new)
             else:
                 self._put(limit, key, old, new)
-        return delay, verdicts, False
+        return Outcome(True, verdicts)
 
-    def _reconsider(
+    def _other_step(self, op: Op, charges: Sequence[Charge], now: int) -> Outcome:
+        if op is Op.PEEK:
+            verdicts = [self._look(self._record_of(each), each, now) for each in charges]
+            return Outcome(not _longest_delay(verdicts), verdicts)
+        if op is not Op.RESET:
+            return Outcome(True, [self._amend(op, each, now) for each in charges])
+        for charge in charges:
+            key, old = self._table.find(charge.limit, charge.who)
+            if old is not None:
+                self._table.delete(key, old)
+        return NOTHING_COUNTED
+
+    def raise_to(self, reports: Sequence[Verdict], now: int, may_lower: bool) -> None:
+        if not self._eviction.swept_at <= now < self._eviction.next_sweep:
+            self._eviction.sweep(now)
+        for reported in reports:
+            if reported.wait == NEVER:  # its figures may be placeholders
+                continue
+            limit = reported.charge.limit
+            key, old = self._table.find(limit, reported.charge.who)
+            algorithm = self._algorithms[limit.algorithm]
+            new = algorithm.raise_to(old, reported, now)
+            if new is None and may_lower and old and self._is_outdated(old, reported, now):
+                self._table.delete(key, old)
+                old, new = None, algorithm.raise_to(None, reported, now)
+            if new and (old or self._eviction.make_room(now, head_of(new).fullness, ())):
+                self._put(limit, key, old, new)
+
+    def _refuse_or_reserve(
         self,
-        entries: Sequence[Entry],
         verdicts: list[Verdict],
         writes: list[tuple[Limit, Key, bytes | None, bytes | None]],
         now: int,
-    ) -> int:
-        """Revise the verdicts and writes when some limit refuses or waits. Return the delay."""
-        refusing = [limit for limit, _, _, new in writes if new is None]
-        refused = any(not limit.shadow for limit in refusing)
-        delay = _longest_wait(entries, verdicts)
-        for index, (limit, key, old, new) in enumerate(writes):
-            _, _, amount, patience = entries[index]
-            algorithm = self._algorithms[limit.algorithm]
+    ) -> Outcome:
+        """Finish a step in which some charge does not fit now."""
+        allowed, shadows_allowed, delay = True, True, 0
+        for verdict in verdicts:
+            if verdict.charge.limit.shadow:
+                shadows_allowed = shadows_allowed and verdict.ticket != 0
+            elif not verdict.ticket:
+                allowed = False
+            elif verdict.wait > delay:
+                delay = verdict.wait
+        for position, (limit, key, old, new) in enumerate(writes):
+            charge = verdicts[position].charge
             if new is None:
-                new = old and self._after_refusal(limit, old, now)
-            elif refused or (limit.shadow and refusing):
-                verdicts[index], new = algorithm.charge(old, limit, now, amount, LOOK_ONLY, 0)
-            elif patience and not limit.shadow:
-                verdicts[index], new = algorithm.charge(old, limit, now, amount, patience, delay)
-            writes[index] = (limit, key, old, new)
-        return REFUSED if refused else delay
-
-    def _after_refusal(self, limit: Limit, record: bytes, now: int) -> bytes | None:
-        spent, _, written_at = HEAD.unpack_from(record)
-        if now < written_at:  # the clock stepped back: without this, nothing would drain
-            return protected(self._algorithms[limit.algorithm].adjust(record, limit, now, 0, 0))
-        return None if spent == PROTECTED else protected(record)
-
-    def _raise(self, entries: Sequence[Entry], now: int, may_lower: bool) -> Outcome:
-        table = self._table
-        self._room.sweep_if_due(now)
-        for limit, who, remaining, detail in entries:
-            key, old = table.find(limit, who)
-            algorithm = self._algorithms[limit.algorithm]
-            new = algorithm.raise_to(old, limit, now, remaining, detail)
-            if new is None and may_lower and old and self._is_outdated(old, limit, now, remaining):
-                self._table.delete(key, old)
-                old, new = None, algorithm.raise_to(None, limit, now, remaining, detail)
-            if new is None:
-                continue
-            if old is not None and len(new) == len(old):
-                table.replace(key, new)
-            elif old is not None or self._room.make(now, new[0], ()):
+                new = old and self._after_refusal(old, charge, now)
+            elif not allowed or (limit.shadow and not shadows_allowed):
+                verdicts[position], new = self._look(old, charge, now), None
+            elif charge.max_wait and not limit.shadow:  # reserve the same time as the others
+                algorithm = self._algorithms[limit.algorithm]
+                verdicts[position], new = algorithm.charge(old, charge, now, charge.max_wait, delay)
+            if new:
                 self._put(limit, key, old, new)
-        return UNLIMITED
+        return Outcome(allowed, verdicts, delay if allowed else 0)
 
-    def _is_outdated(self, record: bytes, limit: Limit, now: int, remaining: int) -> bool:
+    def _after_refusal(self, record: bytes, charge: Charge, now: int) -> bytes | None:
+        """The record, marked against eviction. None if it need not be written again."""
+        used, _, written_at = HEAD.unpack_from(record)
+        if now < written_at:  # the clock stepped back, and nothing would drain until it caught up
+            algorithm = self._algorithms[charge.limit.algorithm]
+            return protected(algorithm.adjust(record, replace(charge, amount=0), now))
+        return None if used == PROTECTED else protected(record)
+
+    def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
+        algorithm = self._algorithms[charge.limit.algorithm]
+        key, old = self._table.find(charge.limit, charge.who)
+        takes = op is Op.ADJUST and charge.amount > 0
+        if old is None and takes:
+            key, old = self._place(charge, key, now, [])
+        new = (algorithm.adjust if op is Op.ADJUST else algorithm.cancel)(old, charge, now)
+        if takes or old is not None:
+            self._put(charge.limit, key, old, new)
+        after = self._look(new or old, Charge(charge.limit, charge.who), now)
+        ticket = 0 if new is None else ANY_TICKET
+        return Verdict(charge, after.wait, after.remaining, after.reset_after, ticket)
+
+    def _record_of(self, charge: Charge) -> bytes | None:
+        _, record = self._table.find(charge.limit, charge.who)
+        return record
+
+    def _look(self, record: bytes | None, charge: Charge, now: int) -> Verdict:
+        algorithm = self._algorithms[charge.limit.algorithm]
+        verdict, _ = algorithm.charge(record, charge, now, LOOK_ONLY, 0)
+        return verdict
+
+    def _is_outdated(self, record: bytes, reported: Verdict, now: int) -> bool:
+        """Whether the record shows more spent than the report, and is surely the older."""
         return (
-            limit.algorithm != CONCURRENT
-            and now - HEAD.unpack_from(record)[2] > _SLOWEST_REPORT
-            and self._look(record, limit, now, 1)[1] < remaining
+            not reported.charge.limit.algorithm.holds_slots
+            and now - head_of(record).written_at > _SLOWEST_REPORT
+            and self._look(record, reported.charge, now).remaining < reported.remaining
         )
 
-    def _peek(self, entries: Sequence[Entry], now: int) -> Outcome:
-        verdicts = [
-            self._look(self._table.find(limit, who)[1], limit, now, amount)
-            for limit, who, amount, _ in entries
-        ]
-        return REFUSED if _longest_wait(entries, verdicts) else 0, verdicts, False
-
-    def _look(self, record: bytes | None, limit: Limit, now: int, amount: int) -> Verdict:
-        return self._algorithms[limit.algorithm].charge(record, limit, now, amount, LOOK_ONLY, 0)[0]
-
-    def _amend(self, op: Op, entry: Entry, now: int) -> Verdict:
-        limit, who, amount, ticket = entry
-        algorithm = self._algorithms[limit.algorithm]
-        key, old = self._table.find(limit, who)
-        takes = op is Op.ADJUST and amount > 0
-        if old is None and takes:
-            key, old = self._place(limit, key, amount, now, [])
-        amend = algorithm.adjust if op is Op.ADJUST else algorithm.cancel
-        new = amend(old, limit, now, amount, ticket)
-        if new is not None and (takes or old is not None):
-            self._put(limit, key, old, new)
-        wait, remaining, reset_after, _ = self._look(new or old, limit, now, 1)
-        return wait, remaining, reset_after, 0 if new is None else ANY_TICKET
-
     def _place(
-        self, limit: Limit, key: Key, amount: int, now: int, in_use: list[Key]
+        self, charge: Charge, key: Key, now: int, in_use: list[Key]
     ) -> tuple[Key, bytes | None]:
         """Where a new budget goes: under its own key, or the overflow's if there is no room."""
-        spent = amount * 254 // (limit.capacity or 1)
+        limit = charge.limit
+        used = fullness(max(0, limit.capacity - charge.amount), limit.capacity)
         # Slots need no bound of their own: there are only as many as requests in flight.
-        if limit.algorithm == CONCURRENT or self._room.make(now, spent, in_use):
+        if limit.algorithm.holds_slots or self._eviction.make_room(now, used, in_use):
             return key, None
-        self._room.warn_of_overflow()
+        self._eviction.warn_of_overflow()
         return self._table.find(limit, _OVERFLOW)
 
-    def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes) -> None:
-        if limit.algorithm == CONCURRENT and len(new) == HEAD.size:
-            if old is not None:
-                self._table.delete(key, old)
+    def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes | None) -> None:
+        if new is None:
             return
-        if limit.algorithm == SLIDING_WINDOW and old is not None and self._room.out_of_bytes():
-            new = window.squeezed(new)
-        self._table.put(key, new, old)
+        if old is not None and len(new) > len(old) and self._eviction.is_out_of_bytes():
+            new = limit.algorithm.compacted(new)
+        if len(new) > HEAD.size:
+            self._table.put(key, new, old)
+        elif old is not None:  # a record that is only a head holds nothing
+            self._table.delete(key, old)
 
 
-def _longest_wait(entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> int:
-    answers = zip(entries, verdicts, strict=True)
-    return max((verdict[0] for entry, verdict in answers if not entry[0].shadow), default=0)
+def _longest_delay(verdicts: Sequence[Verdict]) -> int:
+    return max((each.wait for each in verdicts if not each.charge.limit.shadow), default=0)

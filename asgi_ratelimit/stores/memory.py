@@ -4,19 +4,20 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import inf
+from typing import Final
 
 from ..core.limit import TAG_LENGTH, Limit
-from ..core.step import Entry, Op, Outcome
-from ..core.units import LONGEST_WAIT
+from ..core.step import Charge, Op, Outcome, Verdict
 from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
 from .contract import Totals
+from .eviction import Eviction
 from .ledger import Ledger
-from .room import Room
 
 # One dict of a million keys would pause for tens of milliseconds each time it is rebuilt.
-_SHARDS = 64
+_SHARDS: Final = 64
+_LAST_SHARD: Final = _SHARDS - 1
 
 
 class MemoryTable:
@@ -29,23 +30,25 @@ class MemoryTable:
 
     def find(self, limit: Limit, who: str) -> tuple[str, bytes | None]:
         key = limit.tag + who
-        return key, self._shards[hash(key) % _SHARDS].get(key)
+        return key, self._shards[hash(key) & _LAST_SHARD].get(key)
 
     def get(self, key: str) -> bytes | None:
-        return self._shards[hash(key) % _SHARDS].get(key)
+        return self._shards[hash(key) & _LAST_SHARD].get(key)
 
     def replace(self, key: str, record: bytes) -> None:
-        self._shards[hash(key) % _SHARDS][key] = record
+        self._shards[hash(key) & _LAST_SHARD][key] = record
 
     def put(self, key: str, record: bytes, old: bytes | None) -> None:
         self.replace(key, record)
-        self._bytes += len(record) - len(old or b"")
         if old is None:
+            self._bytes += len(record)
             self._keys += 1
             self.keys_by_tag[key[:TAG_LENGTH]] += 1
+        else:
+            self._bytes += len(record) - len(old)
 
     def delete(self, key: str, old: bytes) -> None:
-        del self._shards[hash(key) % _SHARDS][key]
+        del self._shards[hash(key) & _LAST_SHARD][key]
         self._bytes -= len(old)
         self._keys -= 1
         self.keys_by_tag[key[:TAG_LENGTH]] -= 1
@@ -61,8 +64,11 @@ class MemoryTable:
                 found[key] = record
         return list(found.items())
 
-    def usage(self) -> tuple[int, int]:
-        return self._keys, self._bytes
+    def count(self) -> int:
+        return self._keys
+
+    def size(self) -> int:
+        return self._bytes
 
 
 class MemoryStore:
@@ -75,10 +81,9 @@ class MemoryStore:
 
     def _empty(self) -> None:
         self._table = MemoryTable()
+        eviction = Eviction(self._table, self._max_keys, self._log)
         # A slot's holder cannot die and leave this store behind, so leases need not end.
-        self._ledger = Ledger(
-            self._table, Room(self._table, self._max_keys, self._log), LONGEST_WAIT
-        )
+        self._ledger = Ledger(self._table, eviction, leases_end=False)
         self._allowed: Counter[str] = Counter()
         self._denied: Counter[str] = Counter()
 
@@ -88,24 +93,23 @@ class MemoryStore:
     def can_peek(self, limit: Limit) -> bool:
         return True
 
-    def commands(self, entries: Sequence[Entry]) -> tuple[()]:
-        return ()
+    def is_full(self) -> bool:
+        return self._table.count() >= self._max_keys
 
-    def try_charge(self, entries: Sequence[Entry]) -> Outcome:
+    async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
         self._lock.acquire()  # twice as quick as `with`
         try:
-            return self._ledger.charge(entries, self._now())
+            return self._ledger.step(op, charges, self._now())
         finally:
             self._lock.release()
 
-    def try_step(self, op: Op, entries: Sequence[Entry]) -> Outcome:
+    async def raise_to(
+        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
+    ) -> None:
         with self._lock:
-            return self._ledger.step(op, entries, self._now())
+            self._ledger.raise_to(reports, self._now(), may_lower)
 
-    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
-        return self.try_step(op, entries)
-
-    async def started_at(self, io: IO, entry: Entry) -> float:
+    async def started_at(self, io: IO, charge: Charge) -> float:
         return -inf
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:

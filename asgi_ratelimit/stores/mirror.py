@@ -1,40 +1,34 @@
 """Copying a server's answers to the standby, since a dead server can tell it nothing."""
 
 import asyncio
+from collections.abc import Sequence
 
-from ..core.step import FOLLOW, RAISE, Entry, Op
+from ..core.step import Verdict
 from ..runtime.io import ASYNCIO, IO, spawn
 from .catch_up import CatchUp
-from .contract import EmbeddedStore
+from .contract import Store
 
 
 class Mirror:
-    """On an event loop, one turn's answers are copied together, after their responses have left."""
+    """On an event loop, the answers of one iteration are copied together, after their responses."""
 
-    def __init__(self, standby: EmbeddedStore, catch_up: CatchUp) -> None:
+    def __init__(self, standby: Store, catch_up: CatchUp) -> None:
         self._standby = standby
         self._catch_up = catch_up
-        self._pending: dict[asyncio.AbstractEventLoop, list[Entry]] = {}
+        self._pending: dict[asyncio.AbstractEventLoop, list[Verdict]] = {}
 
-    def op(self) -> Op:
-        """Just after an outage, the standby may know of spending that the server does not."""
-        return RAISE if self._catch_up.active else FOLLOW
+    async def copy(self, io: IO, verdicts: Sequence[Verdict]) -> None:
+        # Just after an outage, the standby may know of spending that the server does not.
+        await self._standby.raise_to(io, verdicts, may_lower=not self._catch_up.active)
 
-    def note(self, known: list[Entry]) -> None:
+    def note(self, verdicts: Sequence[Verdict]) -> None:
         loop = asyncio.get_running_loop()
-        pending = self._pending.setdefault(loop, known)
-        if pending is known:
-            loop.call_soon(self._copy, loop)
-        else:
-            pending += known
+        if loop not in self._pending:
+            spawn(self.flush(ASYNCIO))
+        self._pending.setdefault(loop, []).extend(verdicts)
 
     async def flush(self, io: IO) -> None:
-        """For before the standby is read or refunded, which must come after what it was told."""
+        """Call before the standby is read or refunded, which must come after what it was told."""
         for loop in list(self._pending):
-            if known := self._pending.pop(loop, None):
-                await self._standby.step(io, self.op(), known)
-
-    def _copy(self, loop: asyncio.AbstractEventLoop) -> None:
-        known = self._pending.pop(loop, None)
-        if known and self._standby.try_step(self.op(), known) is None:
-            spawn(self._standby.step(ASYNCIO, self.op(), known))
+            if verdicts := self._pending.pop(loop, None):
+                await self.copy(io, verdicts)

@@ -10,11 +10,11 @@ from ..core.errors import ConfigError
 from ..policy.model import StoreSettings
 from ..runtime.clock import Clock
 from ..runtime.log import Log
-from .contract import EmbeddedStore, Store
+from .contract import Store
 from .guarded_file import GuardedFile
-from .in_turn import InTurn
 from .memory import MemoryStore
 from .server import construction_site, server_pid
+from .sharded import Sharded
 
 if TYPE_CHECKING:
     from .file.places import Place
@@ -55,10 +55,10 @@ class StoreOpener:
 
         local = self._embedded(replace(settings, on_error="fallback"))
         server = (HotKVStore if kind == "hotkv" else RedisStore)(settings, self.log)
-        main = InTurn(server, local, settings.on_error, settings.fallback_share, server.groups)
+        main = Sharded(server, local, settings.on_error, settings.fallback_share, server.groups)
         return Stores(main, local)
 
-    def _embedded(self, settings: StoreSettings) -> EmbeddedStore:
+    def _embedded(self, settings: StoreSettings) -> Store:
         memory = MemoryStore(settings.max_keys, self.clock, self.log)
         place = self._place()
         if place is None:

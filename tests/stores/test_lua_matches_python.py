@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from asgi_ratelimit.core.algorithms import ALGORITHMS
 from asgi_ratelimit.core.limit import Limit
-from asgi_ratelimit.core.step import Op
+from asgi_ratelimit.core.step import Charge, Op, Verdict, cancellations
 from asgi_ratelimit.core.units import DAY, LONGEST_WAIT, SECOND
 from asgi_ratelimit.limiter import engine_of
 from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
@@ -22,7 +23,7 @@ def some_limit(rng, name):
     capacity = (
         rng.choice([count, min(count, 2), min(count * 3, 10**12)]) if algorithm == "gcra" else count
     )
-    return Limit(name, count, period, capacity, algorithm, shadow=rng.random() < 0.15)
+    return Limit(name, count, period, capacity, ALGORITHMS[algorithm], shadow=rng.random() < 0.15)
 
 
 def some_step(rng, limits, held):
@@ -32,27 +33,28 @@ def some_step(rng, limits, held):
         return rng.choice([0, 1, 1, 2, limit.capacity // 3, limit.capacity, limit.capacity + 1])
 
     def one(limit):
-        return 1 if limit.algorithm == "concurrent" else amount(limit)
+        return 1 if limit.algorithm.holds_slots else amount(limit)
 
     roll, first = rng.random(), chosen[0]
     if roll < 0.15 and held:
-        limit, who, taken, ticket = held.pop(rng.randrange(len(held)))
+        earlier = held.pop(rng.randrange(len(held)))
         if rng.random() < 0.5:
-            return Op.CANCEL, [(limit, who, taken, ticket)]
-        if limit.algorithm == "concurrent":
-            return Op.ADJUST, [(limit, who, rng.randint(-1, 1), ticket)]
-        return Op.ADJUST, [(limit, who, -rng.randint(0, taken * rng.choice([1, 1, 3])), ticket)]
-    if roll < 0.22 and first.algorithm != "concurrent":
-        return Op.ADJUST, [(first, "a", min(amount(first) * rng.choice([1, 1, 5]), 10**12), 0)]
-    if roll < 0.26 and first.algorithm != "concurrent" and first.count:
+            return Op.CANCEL, [earlier]
+        if earlier.limit.algorithm.holds_slots:
+            return Op.ADJUST, [replace(earlier, amount=rng.randint(-1, 1))]
+        refund = rng.randint(0, earlier.amount * rng.choice([1, 1, 3]))
+        return Op.ADJUST, [replace(earlier, amount=-refund)]
+    if roll < 0.22 and not first.algorithm.holds_slots:
+        return Op.ADJUST, [Charge(first, "a", min(amount(first) * rng.choice([1, 1, 5]), 10**12))]
+    if roll < 0.26 and not first.algorithm.holds_slots and first.count:
         remaining = rng.randrange(first.capacity)
-        return Op.RAISE, [(first, "a", remaining, rng.randint(1, 2 * first.period))]
+        return None, [Verdict(Charge(first, "a"), 0, remaining, rng.randint(1, 2 * first.period))]
     if roll < 0.30:
-        return Op.RESET, [(first, "a", 0, 0)]
+        return Op.RESET, [Charge(first, "a")]
     if roll < 0.38:
-        return Op.PEEK, [(limit, "a", one(limit), 0) for limit in chosen]
-    patiences = [0, 0, 0, SECOND, 60 * SECOND, LONGEST_WAIT]
-    return Op.CHARGE, [(limit, "a", one(limit), rng.choice(patiences)) for limit in chosen]
+        return Op.PEEK, [Charge(limit, "a", one(limit)) for limit in chosen]
+    max_waits = [0, 0, 0, SECOND, 60 * SECOND, LONGEST_WAIT]
+    return Op.CHARGE, [Charge(limit, "a", one(limit), rng.choice(max_waits)) for limit in chosen]
 
 
 @only_on(["redis", "lua54"])
@@ -70,10 +72,13 @@ def test_lua_and_python_decide_identically(store, tmp_path, seed):
         if rng.random() < 0.02 and limits[0].count:  # the policy's numbers change
             count = max(1, limits[0].count * rng.choice([1, 4]) // 2) % 10**12
             limits[0] = replace(limits[0], count=count, capacity=count)
-        op, entries = some_step(rng, limits, held)
-        ours, theirs = (run_blocking(each.step(BLOCKING, op, entries)) for each in (python, lua))
-        assert not theirs[2]
-        if op not in (Op.RAISE, Op.RESET):
-            assert (theirs[0], list(theirs[1])) == (ours[0], list(ours[1])), (op, entries)
+        op, asked = some_step(rng, limits, held)
+        if op is None:
+            for each in (python, lua):
+                run_blocking(each.raise_to(BLOCKING, asked))
+            continue
+        ours, theirs = (run_blocking(each.step(BLOCKING, op, asked)) for each in (python, lua))
+        assert not theirs.degraded
+        assert theirs == ours, op
         if op is Op.CHARGE:
-            held += [(*e[:3], v[3]) for e, v in zip(entries, ours[1], strict=True) if v[3]]
+            held += cancellations(ours.verdicts)

@@ -7,6 +7,7 @@ from redis.crc import key_slot
 from redis.exceptions import AskError, MovedError
 
 from asgi_ratelimit import Limiter
+from asgi_ratelimit.core.step import Charge
 from asgi_ratelimit.core.units import LONGEST_WAIT
 from asgi_ratelimit.stores.contract import StoreError
 from asgi_ratelimit.stores.hotkv.native import Gcra, read_totals
@@ -75,8 +76,8 @@ def test_a_slot_map_with_an_unusable_port_is_not_followed(check, port):
 
 
 def test_a_gcra_reply_is_held_to_what_is_possible():
-    _, remaining, reset_after, _ = Gcra(10, 60_000).verdict([0, 10, 30, 0, 2**63 - 1], 1)
-    assert (remaining, reset_after) == (10, LONGEST_WAIT)
+    verdict = Gcra(10, 60_000).verdict([0, 10, 30, 0, 2**63 - 1], Charge(None, "a"))
+    assert (verdict.remaining, verdict.reset_after) == (10, LONGEST_WAIT)
 
 
 @pytest.mark.parametrize("count", [-1, math.inf])

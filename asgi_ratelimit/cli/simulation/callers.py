@@ -15,6 +15,10 @@ class Refusals:
     would_refuse: int = 0
     by_name: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def total(self) -> int:
+        return self.refused + self.would_refuse
+
 
 class Callers:
     """When it is full it forgets the quieter half, after which every count is a lower bound."""
@@ -52,7 +56,8 @@ class Callers:
             record.by_name[name] = record.by_name.get(name, 0) + 1
 
     def most_refused(self, number: int) -> list[tuple[str, Refusals]]:
-        return nlargest(number, self.refusals.items(), lambda x: x[1].refused + x[1].would_refuse)
+        most = nlargest(number, self.refusals, lambda who: self.refusals[who].total)
+        return [(who, self.refusals[who]) for who in most]
 
     def _forget_quiet_ones(self) -> None:
         self._most_refused_at_once = self.refused

@@ -10,7 +10,7 @@ from .replay import Replay
 
 
 def replay_warnings(replay: Replay, reader: LogReader) -> Iterator[str]:
-    yield from replay.rehearsal.warnings
+    yield from replay.dry_run.warnings
     if reader.unreadable:
         yield f"{reader.unreadable:,} of {counted(reader.lines, 'line')} could not be read"
     if reader.too_late:
@@ -20,7 +20,7 @@ def replay_warnings(replay: Replay, reader: LogReader) -> Iterator[str]:
         )
     if replay.filled_the_store:
         yield (
-            f"the store filled up (max_keys = {replay.rehearsal.policy.store.max_keys:,}) and "
+            f"the store filled up (max_keys = {replay.dry_run.policy.store.max_keys:,}) and "
             "dropped budgets, as an embedded one would; for a Redis store, raise max_keys here"
         )
 

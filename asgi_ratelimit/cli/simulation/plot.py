@@ -4,7 +4,7 @@ from datetime import UTC
 from pathlib import Path
 from typing import Any
 
-from ...core.limit import spell_period
+from ...core.units import spell_period
 from ...runtime.extras import install_hint
 from ..access_log.times import moment_of
 from ..failures import Failure, Misuse

@@ -1,5 +1,6 @@
 """The findings of a replay, as data and as tables."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from .timeline import ADMITTED, REFUSED, SHADOWED
 
 
 def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
-    policy, callers = replay.rehearsal.policy, replay.callers
+    policy, callers = replay.dry_run.policy, replay.callers
     return {
         "lines": reader.lines,
         "unreadable": reader.unreadable,
@@ -41,7 +42,7 @@ def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
                 "refused": record.refused,
                 "would_refuse": record.would_refuse,
                 "first": spell_time(record.first),
-                "by": dict(sorted(record.by_name.items(), key=lambda x: (-x[1], x[0]))),
+                "by": dict(Counter(dict(sorted(record.by_name.items()))).most_common()),
             }
             for who, record in callers.most_refused(top)
         ],

@@ -6,7 +6,6 @@ is the slowest part of a request.
 
 from dataclasses import replace
 
-from ...core.limit import CONCURRENT
 from ...policy.model import Limits, NamedLimit, Override, Policy
 
 
@@ -16,7 +15,7 @@ def without_slots(policy: Policy) -> tuple[Policy, bool]:
 
     def kept(limits: Limits) -> Limits:
         nonlocal had_some
-        rest = tuple(limit for limit in limits if limit.algorithm != CONCURRENT or not limit.count)
+        rest = tuple(x for x in limits if not x.algorithm.holds_slots or not x.count)
         had_some |= len(rest) < len(limits)
         return rest
 

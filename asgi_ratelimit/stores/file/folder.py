@@ -1,7 +1,15 @@
-"""One process's hold on one LMDB, and its turn at it.
+"""One process's handle on one LMDB, and the lock around each transaction.
 
-LMDB's own lock blocks for as long as its holder is stopped. So the turn is a `flock` that can be
-tried without waiting, behind a thread lock, and LMDB's lock is only ever taken within a turn.
+Theory of operation. LMDB's own write lock blocks for as long as its holder is stopped, and cannot
+time out. So a transaction first takes two locks that can be tried without waiting:
+
+1. a thread lock, which excludes the other threads of this process;
+2. a `flock` on the lock file, which excludes other processes, and which the kernel releases if
+   its holder dies.
+
+LMDB's lock is taken only inside both, so it is always free. The lock file is also mapped into
+memory, where it carries two bytes: a counter of acquisitions, by which a waiter tells a busy
+store from a stuck one, and a flag that tells every process to reopen files that were replaced.
 """
 
 import mmap
@@ -21,11 +29,12 @@ from .places import Place
 # Address space only. It is fixed because openers that disagree on it can crash each other.
 _MAP_SIZE = 8 * 2**30
 _PAGE = 4096
-_LOCK_FILE_SIZE = 8192
+_LMDB_LOCK_SIZE = 8192
 _CHECK_SECONDS = 0.25
 
-# The bytes of the turn file.
-_TURNS_TAKEN = 0
+# The name that format 1 gives the lock file, and the offsets of its two bytes.
+_LOCK_FILE = "turn"
+_ACQUISITIONS = 0
 _SUPERSEDED = 1
 
 
@@ -34,24 +43,24 @@ class Folder:
         self.place = place
         self._thread_lock = threading.Lock()
         self._opened = ExitStack()
-        self._turn_file = -1
+        self._lock_file = -1
         self._signals: mmap.mmap | bytearray = bytearray(2)
         self._env: lmdb.Environment | None = None
         self._inode = 0
         self._check_at = 0.0
 
-    def try_turn(self, seconds: float = 0) -> lmdb.Environment | None:
-        """Take the turn if nobody has it. The caller must then `end_turn`.
+    def try_lock(self, seconds: float = 0) -> lmdb.Environment | None:
+        """Take the lock if nobody has it. The caller must then `unlock`.
 
-        A thread that only polled could starve, since a busy one lets go of the GIL only within
-        its turns. So it may wait `seconds` for the other threads of this process.
+        A thread that only polled could starve, since a busy one lets go of the GIL only while it
+        has the lock. So it may wait `seconds` for the other threads of this process.
         """
         if not self._thread_lock.acquire(True, seconds):
             return None
         try:
-            if self._turn_file < 0:
-                self._open_turn_file()
-            flock(self._turn_file, LOCK_EX | LOCK_NB)
+            if self._lock_file < 0:
+                self._open_lock_file()
+            flock(self._lock_file, LOCK_EX | LOCK_NB)
         except BaseException as error:
             self._thread_lock.release()
             if isinstance(error, BlockingIOError):
@@ -59,7 +68,7 @@ class Folder:
             raise
         try:
             signals = self._signals
-            signals[_TURNS_TAKEN] = (signals[_TURNS_TAKEN] + 1) & 255
+            signals[_ACQUISITIONS] = (signals[_ACQUISITIONS] + 1) & 255
             if self._env is not None and not signals[_SUPERSEDED] and monotonic() < self._check_at:
                 return self._env
             if self._still_in_place():
@@ -72,41 +81,49 @@ class Folder:
         self._thread_lock.release()
         return None
 
-    def end_turn(self) -> None:
-        flock(self._turn_file, LOCK_UN)
+    def unlock(self) -> None:
+        flock(self._lock_file, LOCK_UN)
         self._thread_lock.release()
 
-    def turns_taken(self) -> int:
-        """Changes whenever anyone takes a turn, which tells a busy store from a stuck one."""
+    def acquisitions(self) -> int:
+        """Changes whenever anyone takes the lock, which tells a busy store from a stuck one."""
         try:
-            return self._signals[_TURNS_TAKEN]
+            return self._signals[_ACQUISITIONS]
         except ValueError:  # another thread is reopening the files
             return -1
 
     def readable(self) -> lmdb.Environment | None:
-        """The database, for reading without a turn."""
+        """The database, for reading without the lock."""
         return self._env
 
     def close(self) -> None:
         with self._thread_lock:
             self._opened.close()
 
+    def close_and_hold(self) -> None:
+        """Close the files, and keep every thread from opening them until `stop_holding`."""
+        self._thread_lock.acquire()
+        self._opened.close()
+
+    def stop_holding(self) -> None:
+        self._thread_lock.release()
+
     def __del__(self) -> None:
         self._opened.close()
 
-    def _open_turn_file(self) -> None:
+    def _open_lock_file(self) -> None:
         with ExitStack() as opened:
             opened.callback(os.close, self.place.prepare())
-            descriptor = _open_allocated(self.place.path / "turn", _PAGE)
+            descriptor = _open_allocated(self.place.path / _LOCK_FILE, _PAGE)
             opened.callback(os.close, descriptor)
             self._signals = opened.enter_context(mmap.mmap(descriptor, _PAGE))
-            self._turn_file = descriptor
+            self._lock_file = descriptor
             opened.callback(self._forget)
             self._opened = opened.pop_all()
 
     def _open_database(self) -> lmdb.Environment:
         path = self.place.path
-        os.close(_open_allocated(path / "lock.mdb", _LOCK_FILE_SIZE))
+        os.close(_open_allocated(path / "lock.mdb", _LMDB_LOCK_SIZE))
         # Without `writemap`, a full disk is an error to handle rather than a SIGBUS.
         env = lmdb.open(
             str(path),
@@ -122,14 +139,14 @@ class Folder:
         return env
 
     def _forget(self) -> None:
-        self._turn_file, self._env = -1, None
+        self._lock_file, self._env = -1, None
 
     def _still_in_place(self) -> bool:
         """Notice deleted files, or old and new workers would count separately for ever."""
         self._check_at = monotonic() + _CHECK_SECONDS
         path = self.place.path
-        same_turn_file = _inode(path / "turn") == os.fstat(self._turn_file).st_ino
-        if same_turn_file and (self._env is None or _inode(path / "data.mdb") == self._inode):
+        same_lock_file = _inode(path / _LOCK_FILE) == os.fstat(self._lock_file).st_ino
+        if same_lock_file and (self._env is None or _inode(path / "data.mdb") == self._inode):
             self._signals[_SUPERSEDED] = 0
             return True
         if self._env is not None and not self._signals[_SUPERSEDED]:
@@ -183,13 +200,12 @@ def _close_before_fork() -> None:
     _folders_lock.acquire()
     _held_for_fork.extend(_folders.values())
     for folder in _held_for_fork:
-        folder._thread_lock.acquire()
-        folder._opened.close()
+        folder.close_and_hold()
 
 
 def _resume_after_fork() -> None:
     while _held_for_fork:
-        _held_for_fork.pop()._thread_lock.release()
+        _held_for_fork.pop().stop_holding()
     _folders_lock.release()
 
 

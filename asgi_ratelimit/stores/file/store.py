@@ -10,28 +10,27 @@ from typing import TypeVar
 import lmdb
 
 from ...core.limit import Limit
-from ...core.slots import LEASE
-from ...core.step import CHARGE, Entry, Op, Outcome
+from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
-from ...runtime.io import IO
+from ...runtime.io import IO, Work
 from ...runtime.log import Log
 from ..contract import StoreError, Totals
+from ..eviction import Eviction
 from ..ledger import Ledger
 from ..outage import Outage
-from ..room import Room
 from .folder import shared_folder
 from .places import FORMAT, Place
 from .table import FileTable
 
 T = TypeVar("T")
 
-# A turn lasts microseconds, so yielding the processor usually beats sleeping.
+# The lock is held for microseconds, so yielding the processor usually beats sleeping.
 _QUICK_TRIES = 8
 _POLL_SECONDS = 0.001
-# How many time-outs to wait through while others are visibly taking their turns.
-_BUSY_PATIENCE = 20
+# How many time-outs to wait through while the lock keeps changing hands.
+_TIME_OUTS_WHILE_BUSY = 20
 _RETRY_SECONDS = 0.25
 _FAULTS = (OSError, lmdb.Error)
 
@@ -49,7 +48,7 @@ class FileStore:
 
     def _new_ledger(self) -> tuple[FileTable, Ledger[bytes]]:
         table = FileTable()
-        return table, Ledger(table, Room(table, self._max_keys, self._log), LEASE)
+        return table, Ledger(table, Eviction(table, self._max_keys, self._log), leases_end=True)
 
     def reach(self) -> str:
         place = self._folder.place
@@ -59,43 +58,25 @@ class FileStore:
     def can_peek(self, limit: Limit) -> bool:
         return True
 
-    def commands(self, entries: Sequence[Entry]) -> tuple[()]:
-        return ()
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+        return self._transact(io, lambda: self._ledger.step(op, charges, self._now()))
 
-    def try_charge(self, entries: Sequence[Entry]) -> Outcome | None:
-        return self.try_step(CHARGE, entries)
+    async def raise_to(
+        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
+    ) -> None:
+        await self._transact(io, lambda: self._ledger.raise_to(reports, self._now(), may_lower))
 
-    def try_step(self, op: Op, entries: Sequence[Entry]) -> Outcome | None:
-        if self._retry_at:
-            return None
-        try:
-            env = self._folder.try_turn()
-            if env is None:
-                return None
-            try:
-                # Always a write transaction: a reader that is killed pins pages for ever.
-                with env.begin(write=True) as transaction:
-                    self._table.use(transaction)
-                    return self._ledger.step(op, entries, self._now())
-            finally:
-                self._folder.end_turn()
-        except _FAULTS:
-            return None
-
-    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
-        return await self._transact(io, lambda: self._ledger.step(op, entries, self._now()))
-
-    def recall(self, entries: Sequence[Entry]) -> Outcome | None:
-        """Read the budgets without a turn, for when none can be had or nothing can be written."""
+    def recall(self, charges: Sequence[Charge]) -> Sequence[Verdict]:
+        """Peek without the lock, for when that is stuck or nothing can be written."""
         with suppress(*_FAULTS):
             if (env := self._folder.readable()) is not None:
                 table, ledger = self._new_ledger()
                 with env.begin() as transaction:
                     table.use(transaction)
-                    return ledger.step(Op.PEEK, entries, self._now())
-        return None
+                    return ledger.step(Op.PEEK, charges, self._now()).verdicts
+        return ()
 
-    async def started_at(self, io: IO, entry: Entry) -> float:
+    async def started_at(self, io: IO, charge: Charge) -> float:
         return -inf
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
@@ -108,7 +89,7 @@ class FileStore:
         await self._transact(io, self._table.clear)
 
     async def describe(self, io: IO) -> Mapping[str, str]:
-        keys, _ = await self._transact(io, self._table.usage)
+        keys = await self._transact(io, self._table.count)
         return {"server": f"none (LMDB, format {FORMAT})", "keys": str(keys)}
 
     async def close(self, io: IO) -> None:
@@ -119,15 +100,18 @@ class FileStore:
         if recovering and monotonic() < self._retry_at:
             raise StoreError("the file store is unavailable")
         try:
-            env = await self._wait_for_turn(io, polls=0 if recovering else self._polls)
+            env = self._folder.try_lock() or await self._wait_for_lock(
+                io, 0 if recovering else self._polls
+            )
             try:
                 if recovering:
                     env.reader_check()  # in case a worker died inside `recall`
+                # Always a write transaction: a reader that is killed pins pages for ever.
                 with env.begin(write=True) as transaction:
                     self._table.use(transaction)
                     result = work()
             finally:
-                self._folder.end_turn()
+                self._folder.unlock()
         except _FAULTS as error:
             self._retry_at = monotonic() + _RETRY_SECONDS
             self._outage.begin(error)
@@ -137,16 +121,16 @@ class FileStore:
             self._outage.end()
         return result
 
-    async def _wait_for_turn(self, io: IO, polls: int) -> lmdb.Environment:
+    async def _wait_for_lock(self, io: IO, polls: int) -> lmdb.Environment:
         """Counts polls, not time, so that a stall of our own is not blamed on the store."""
-        seen, unchanged = self._folder.turns_taken(), 0
-        for _ in range(polls * _BUSY_PATIENCE + 1):
+        seen, unchanged = self._folder.acquisitions(), 0
+        for _ in range(polls * _TIME_OUTS_WHILE_BUSY + 1):
             for _ in range(_QUICK_TRIES if unchanged < 2 else 1):
-                if (env := self._folder.try_turn(_POLL_SECONDS if io.blocking else 0)) is not None:
+                if (env := self._folder.try_lock(_POLL_SECONDS if io.blocking else 0)) is not None:
                     return env
                 os.sched_yield()
-            turns = self._folder.turns_taken()
-            seen, unchanged = turns, unchanged + 1 if turns == seen else 0
+            acquisitions = self._folder.acquisitions()
+            seen, unchanged = acquisitions, unchanged + 1 if acquisitions == seen else 0
             if unchanged > polls or (polls and self._retry_at):
                 break
             await io.sleep(_POLL_SECONDS)

@@ -7,7 +7,6 @@ records, admissions and refusals.
 """
 
 from binascii import unhexlify
-from collections.abc import Callable
 from hashlib import blake2b
 from struct import Struct
 from typing import Any
@@ -26,25 +25,27 @@ _COUNTERS = Struct("<qqq")
 class FileTable:
     """The table as one transaction sees it."""
 
-    # The transaction's own methods, since each call through ours would be felt.
-    get: Callable[[bytes], Any]
-    replace: Callable[[bytes, bytes], object]
-
     def __init__(self) -> None:
         self._scanned_to = b""
 
     def use(self, transaction: "lmdb.Transaction[Any]") -> None:
         self._transaction = transaction
-        self.get = transaction.get
-        self.replace = transaction.put
 
     def find(self, limit: Limit, who: str) -> tuple[bytes, bytes | None]:
         key = blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + unhexlify(limit.tag)
-        return key, self.get(key)
+        return key, self._transaction.get(key)
+
+    def get(self, key: bytes) -> bytes | None:
+        record: bytes | None = self._transaction.get(key)
+        return record
+
+    def replace(self, key: bytes, record: bytes) -> None:
+        self._transaction.put(key, record)
 
     def put(self, key: bytes, record: bytes, old: bytes | None) -> None:
-        self.replace(key, record)
-        self._account(key, old is None, len(record) - len(old or b""))
+        self._transaction.put(key, record)
+        if old is None or len(record) != len(old):
+            self._account(key, old is None, len(record) - len(old or b""))
 
     def delete(self, key: bytes, old: bytes) -> None:
         self._transaction.delete(key)
@@ -52,7 +53,7 @@ class FileTable:
 
     def scan(self, most: int) -> list[tuple[bytes, bytes]]:
         found: dict[bytes, bytes] = {}
-        most = min(most, self.usage()[0])
+        most = min(most, self.count())
         cursor = self._transaction.cursor()
         for start in (self._scanned_to + b"\0", b"\0"):
             if len(found) < most and cursor.set_range(start):
@@ -64,8 +65,13 @@ class FileTable:
                             break
         return list(found.items())
 
-    def usage(self) -> tuple[int, int]:
-        return self._counters(_USAGE)[:2]
+    def count(self) -> int:
+        records, _, _ = self._counters(_USAGE)
+        return records
+
+    def size(self) -> int:
+        _, size, _ = self._counters(_USAGE)
+        return size
 
     def add_totals(self, limit: Limit, allowed: int, denied: int) -> None:
         self._add(_USAGE + unhexlify(limit.tag), 0, allowed, denied)
@@ -80,8 +86,7 @@ class FileTable:
             cursor.delete()
 
     def _account(self, key: bytes, records: int, size: int) -> None:
-        if records or size:
-            self._add(_USAGE, records, size, 0)
+        self._add(_USAGE, records, size, 0)
         if records:
             self._add(_USAGE + key[_WHO_LENGTH:], records, 0, 0)
 
@@ -90,4 +95,4 @@ class FileTable:
         return _COUNTERS.unpack(packed) if packed else (0, 0, 0)
 
     def _add(self, key: bytes, *changes: int) -> None:
-        self.replace(key, _COUNTERS.pack(*map(int.__add__, self._counters(key), changes)))
+        self._transaction.put(key, _COUNTERS.pack(*map(int.__add__, self._counters(key), changes)))

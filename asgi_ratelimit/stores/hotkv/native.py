@@ -9,25 +9,32 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
-from ...core.limit import CONCURRENT, LEAKY_BUCKET, SLIDING_WINDOW, Limit
-from ...core.step import ANY_TICKET, Verdict
+from ...core.limit import Limit
+from ...core.step import ANY_TICKET, Charge, Verdict
 from ...core.units import BUILT_IN_UNITS, LONGEST_WAIT, MILLISECOND, SECOND, ceil_div
 from ..contract import StoreError, Totals
 from ..redis.endpoint import Command
 from ..redis.script import whole_numbers
 
 _RATE_DIGITS = 15
+# The algorithms that HotKV has under our names: its named limiters, each with the option that
+# takes its rate, and GCRA. Any other algorithm is scripted.
+_NAMED_LIMITERS = {"sliding_window": None, "token_bucket": "REFILL", "leaky_bucket": "DRAIN"}
+_NATIVE = {"gcra", *_NAMED_LIMITERS}
 
 
 def needs_script(limit: Limit) -> bool:
-    """Native commands cannot be undone, and cannot reserve a turn."""
-    return bool(
-        limit.refund_on
+    """Native commands cannot be undone, and cannot reserve."""
+    return (
+        limit.needs_settling
         or limit.refundable
-        or limit.max_wait
-        or limit.algorithm == CONCURRENT
+        or limit.algorithm.name not in _NATIVE
         or limit.unit not in BUILT_IN_UNITS
     )
+
+
+def has_named_limiter(limit: Limit) -> bool:
+    return limit.algorithm.name in _NAMED_LIMITERS
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,18 +47,19 @@ class Gcra:
     def check(self, key: str, amount: int) -> Command:
         return ("GCRA.LIMIT", key, self.period_ms, self.capacity, *([amount] if amount > 1 else []))
 
-    def verdict(self, reply: Any, amount: int) -> Verdict:
+    def verdict(self, reply: Any, charge: Charge) -> Verdict:
+        amount = charge.amount or 1
         denied, _, remaining, retry_ms, reset_ms = whole_numbers(reply, 5)
         wait = _wait(retry_ms, amount * self.period_ms, self.capacity) if denied else 0
         remaining = min(max(0, remaining), self.capacity)
         reset_after = min(max(0, reset_ms) * MILLISECOND, LONGEST_WAIT)
-        return wait, remaining, reset_after, 0 if denied else ANY_TICKET
+        return Verdict(charge, wait, remaining, reset_after, 0 if denied else ANY_TICKET)
 
 
 @lru_cache(maxsize=4096)
 def as_gcra(limit: Limit) -> Gcra:
     capacity, count = limit.capacity, limit.count
-    if limit.algorithm == SLIDING_WINDOW:
+    if not limit.algorithm.has_burst:
         # A window sees at most capacity + count - 1, so the two split the limit between them.
         capacity = ceil_div(limit.count, 2)
         count = limit.count + 1 - capacity
@@ -77,7 +85,8 @@ class Named:
         """Whether this limiter gave the reply. What a server that has lost it says is not known."""
         return isinstance(reply, list) and reply[3:4] == [self.capacity]
 
-    def verdict(self, reply: Any, amount: int) -> Verdict:
+    def verdict(self, reply: Any, charge: Charge) -> Verdict:
+        amount = charge.amount or 1
         allowed, remaining, retry_ms, _, _ = whole_numbers(reply, 5)
         remaining = min(max(0, remaining), self.capacity)
         spent = self.capacity - remaining
@@ -90,18 +99,19 @@ class Named:
         wait = 0 if allowed else _wait(retry_ms, longest * self.window_ms, self.capacity)
         if self.is_window and retry_ms == self.window_ms:
             wait = min(wait, retry_ms * MILLISECOND)
-        return wait, remaining, max(wait, spent and reset_ms * MILLISECOND), allowed and ANY_TICKET
+        reset_after = max(wait, spent and reset_ms * MILLISECOND)
+        return Verdict(charge, wait, remaining, reset_after, allowed and ANY_TICKET)
 
 
 @lru_cache(maxsize=4096)
 def as_named(limit: Limit, prefix: str) -> Named:
-    is_window = limit.algorithm == SLIDING_WINDOW
+    algorithm = limit.algorithm.name
     window_ms = ceil_div(limit.capacity * limit.period, max(limit.count, 1) * MILLISECOND)
     name = f"{name_prefix(prefix)}{_plain(limit.budget)}:{limit.count}:{limit.capacity}"
-    create: Command = ("RATELIMIT.CREATE", name, limit.capacity, window_ms, "ALGO", limit.algorithm)
-    if not is_window:
-        create += ("DRAIN" if limit.algorithm == LEAKY_BUCKET else "REFILL", _per_second(limit))
-    return Named(name, limit.capacity, window_ms, is_window, create)
+    create: Command = ("RATELIMIT.CREATE", name, limit.capacity, window_ms, "ALGO", algorithm)
+    if rate_option := _NAMED_LIMITERS[algorithm]:
+        create += (rate_option, _per_second(limit))
+    return Named(name, limit.capacity, window_ms, rate_option is None, create)
 
 
 def name_prefix(prefix: str) -> str:

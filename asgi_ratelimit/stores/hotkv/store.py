@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from secrets import token_hex
 from typing import Any
 
 from redis.exceptions import ResponseError
 
-from ...core.limit import GCRA, SLIDING_WINDOW, Limit
-from ...core.step import REFUSED, Entry, Op, Outcome, Verdict
+from ...core.limit import Limit
+from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
 from ...core.units import NEVER
 from ...policy.model import StoreSettings
 from ...runtime.io import IO
@@ -18,9 +19,16 @@ from ..redis.endpoint import Command
 from ..redis.node import Node
 from ..redis.store import RedisStore
 from .limiters import Limiters, NoLicense, is_unknown_command, not_hotkv
-from .native import Gcra, Named, as_gcra, as_named, name_prefix, needs_script, read_totals
-
-_NOTHING_KNOWN: Outcome = (0, (), False)
+from .native import (
+    Gcra,
+    Named,
+    as_gcra,
+    as_named,
+    has_named_limiter,
+    name_prefix,
+    needs_script,
+    read_totals,
+)
 
 
 class HotKVStore(RedisStore):
@@ -35,63 +43,67 @@ class HotKVStore(RedisStore):
         """The native form of a limit on this server, or None if it is scripted."""
         if needs_script(limit):
             return None
-        if limit.algorithm != GCRA and self._licensed:
+        if has_named_limiter(limit) and self._licensed:
             return as_named(limit, self._prefix)
-        if limit.algorithm == SLIDING_WINDOW and self._has_lua:
+        if not limit.algorithm.has_burst and self._has_lua:  # GCRA could only approximate it
             return None
         return as_gcra(limit)
 
     def can_peek(self, limit: Limit) -> bool:
         return not isinstance(self.native(limit), Gcra)
 
-    def groups(self, entries: Sequence[Entry]) -> list[list[int]]:
+    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
         """Whatever wastes least when a later limit refuses goes first."""
-        scripted = [i for i, entry in enumerate(entries) if self.native(entry[0]) is None]
-        together = super().groups([entries[i] for i in scripted])
-        groups = [[scripted[i] for i in group] for group in together]
-        groups += [[i] for i in range(len(entries)) if i not in scripted]
+        groups = super().groups([each for each in charges if self.native(each.limit) is None])
+        groups += [[each] for each in charges if self.native(each.limit) is not None]
 
-        def order(group: list[int]) -> tuple[bool, bool, bool, bool, int]:
-            limit = entries[group[0]][0]
-            can_fit = all(entries[i][2] <= entries[i][0].capacity > 0 for i in group)
-            shadow = all(entries[i][0].shadow for i in group)
-            return shadow, can_fit, group[0] not in scripted, limit.in_plan, limit.period
+        def order(group: list[Charge]) -> tuple[bool, bool, bool, bool, int]:
+            limit = group[0].limit
+            can_fit = all(each.amount <= each.limit.capacity > 0 for each in group)
+            shadow = all(each.limit.shadow for each in group)
+            return shadow, can_fit, self.native(limit) is not None, limit.in_plan, limit.period
 
         return sorted(groups, key=order)
 
-    def _command(self, entries: Sequence[Entry]) -> Command:
-        limit, who, amount, _ = entries[0]
-        native = self.native(limit)
+    def _command(self, charges: Sequence[Charge]) -> Command:
+        first = charges[0]
+        native = self.native(first.limit)
         if native is None:
-            return super()._command(entries)
-        return native.check(
-            who if isinstance(native, Named) else self._gcra_key(limit, who), amount
-        )
+            return super()._command(charges)
+        key = first.who if isinstance(native, Named) else self._gcra_key(first.limit, first.who)
+        return native.check(key, first.amount)
 
-    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
-        native = self.native(entries[0][0])
-        if len(entries) > 1 and any(self.native(entry[0]) for entry in entries):
+    async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
+        first = charges[0]
+        native = self.native(first.limit)
+        if len(charges) > 1 and any(self.native(each.limit) for each in charges):
             raise Regroup  # another request has just found that the server has no Lua
         if native is None:
-            if op is Op.RESET and not needs_script(limit := entries[0][0]):
+            if op is Op.RESET and not needs_script(first.limit):
                 # DEL does not show whether the server has Lua, and so which form is in use.
-                await self._reset(io, as_gcra(limit), limit, entries[0][1])
-            return await super().step(io, op, entries)
+                await self._reset(io, as_gcra(first.limit), first.limit, first.who)
+            return await super().step(io, op, charges)
         try:
-            return await self._native_step(io, op, native, entries[0])
+            return await self._native_step(io, op, native, first)
         except NoLicense:
             self._lose_license()
-            return await self.step(io, op, entries)
+            return await self.step(io, op, charges)
 
-    async def _native_step(self, io: IO, op: Op, native: Gcra | Named, entry: Entry) -> Outcome:
-        limit, who, amount, _ = entry
+    async def raise_to(
+        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
+    ) -> None:
+        if scripted := [each for each in reports if self.native(each.charge.limit) is None]:
+            await super().raise_to(io, scripted)
+
+    async def _native_step(self, io: IO, op: Op, native: Gcra | Named, charge: Charge) -> Outcome:
+        limit, amount = charge.limit, charge.amount
         if op is Op.RESET:
-            await self._reset(io, native, limit, who)
+            await self._reset(io, native, limit, charge.who)
         elif op is Op.ADJUST and amount > 0 and native.capacity:
-            verdict = await self._ask(io, native, limit, who, min(amount, native.capacity))
-            if verdict[0] and verdict[1]:
-                verdict = await self._ask(io, native, limit, who, verdict[1])
-            return 0, [verdict], False
+            verdict = await self._ask(io, native, charge, min(amount, native.capacity))
+            if verdict.wait and verdict.remaining:
+                verdict = await self._ask(io, native, charge, verdict.remaining)
+            return Outcome(True, [verdict])
         elif op is Op.ADJUST and amount < 0:
             self._log.sparingly(
                 ("native refund", limit.budget),
@@ -103,25 +115,23 @@ class HotKVStore(RedisStore):
         elif op in (Op.CHARGE, Op.PEEK):
             taken = amount if op is Op.CHARGE else 0
             if max(amount, 1) > native.capacity:
-                verdict = (NEVER, 0, 0, 0)
+                verdict = Verdict(charge, NEVER, 0, 0)
             elif taken or isinstance(native, Named):
-                verdict = await self._ask(io, native, limit, who, taken)
+                verdict = await self._ask(io, native, charge, taken)
             else:
-                return _NOTHING_KNOWN  # GCRA.LIMIT cannot look without charging
-            return REFUSED if verdict[0] and not limit.shadow else 0, [verdict], False
-        return _NOTHING_KNOWN
+                return NOTHING_COUNTED  # GCRA.LIMIT cannot look without charging
+            return Outcome(not verdict.wait or limit.shadow, [verdict])
+        return NOTHING_COUNTED
 
-    async def _ask(
-        self, io: IO, native: Gcra | Named, limit: Limit, who: str, amount: int
-    ) -> Verdict:
-        """Charge `amount`, or look if it is 0."""
+    async def _ask(self, io: IO, native: Gcra | Named, charge: Charge, amount: int) -> Verdict:
+        """Take `amount` from the charge's budget, or only look at that if it is 0."""
         if isinstance(native, Named):
-            node, reply = await self._limiters.ask(io, native, native.check(who, amount))
+            node, reply = await self._limiters.ask(io, native, native.check(charge.who, amount))
         else:
-            key = self._gcra_key(limit, who)
+            key = self._gcra_key(charge.limit, charge.who)
             node, reply = await self._call_gcra(io, key, native.check(key, amount))
-        wait, remaining, reset_after, ticket = self._read(node, native.verdict, reply, amount or 1)
-        return wait, remaining, reset_after, amount and ticket
+        verdict = self._read(node, native.verdict, reply, replace(charge, amount=amount))
+        return replace(verdict, charge=charge, ticket=amount and verdict.ticket)
 
     async def _reset(self, io: IO, native: Gcra | Named, limit: Limit, who: str) -> None:
         if isinstance(native, Named):  # an error means no such limiter, so nothing to forget
@@ -142,14 +152,14 @@ class HotKVStore(RedisStore):
         return self.key(limit, who) + self._gcra_suffix
 
     def _script_error(
-        self, node: Node, reply: ResponseError, entries: Sequence[Entry]
+        self, node: Node, reply: ResponseError, charges: Sequence[Charge]
     ) -> Exception:
         if not is_unknown_command(reply) and not any(
             word in str(reply).lower() for word in ("lua", "scripting", "not supported")
         ):
-            return super()._script_error(node, reply, entries)
+            return super()._script_error(node, reply, charges)
         self._has_lua = False
-        if any(self.native(entry[0]) for entry in entries):
+        if any(self.native(each.limit) for each in charges):
             self._log.once(
                 "no lua",
                 logging.WARNING,
@@ -159,11 +169,11 @@ class HotKVStore(RedisStore):
             return Regroup()
         # The breaker stays closed, since the native limits still work.
         cause = (
-            f"{entries[0][0].name!r} needs a script (for refund_on, refundable, concurrent, "
+            f"{charges[0].limit.name!r} needs a script (for refund_on, refundable, concurrent, "
             "max_wait or a custom unit), but this HotKV has no Lua; remove that setting, or use "
             "a build with Lua"
         )
-        self._log.sparingly(("no lua", entries[0][0].name), logging.ERROR, "%s", cause)
+        self._log.sparingly(("no lua", charges[0].limit.name), logging.ERROR, "%s", cause)
         return StoreError(cause)
 
     def _lose_license(self) -> None:

@@ -6,22 +6,28 @@ from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
-from ...core.limit import BUCKETS, CONCURRENT, SLIDING_WINDOW, Limit
-from ...core.step import Entry, Op, Outcome
+from ...core.algorithms import ALGORITHMS
+from ...core.limit import Limit
+from ...core.step import CHARGE, Charge, Op, Outcome, Verdict
 from ...core.units import NEVER
 from ..contract import StoreError
 from .endpoint import Command
 
-_PARTS = ("arithmetic", "bucket", "window", "slots")
-_KINDS = {**dict.fromkeys(BUCKETS, "b"), SLIDING_WINDOW: "w", CONCURRENT: "s"}
+# The delay in the reply to a step that was refused.
+_REFUSED = -1
 
 
-def _lua(name: str) -> str:
-    return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
+def _source() -> str:
+    def lua(name: str) -> str:
+        return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
+
+    names = {each.lua_code: each.lua_name for each in ALGORITHMS.values()}
+    table = ", ".join(f"{code} = {name}" for code, name in names.items())
+    registry = f"local ALGORITHMS = {{ {table} }}"
+    return "\n".join([lua("arithmetic"), *map(lua, names.values()), registry, lua("step")])
 
 
-_REGISTRY = "local ALGORITHMS = { b = bucket, w = window, s = slots }"
-SOURCE = "\n".join([*map(_lua, _PARTS), _REGISTRY, _lua("step")])
+SOURCE = _source()
 
 
 class Script:
@@ -29,27 +35,36 @@ class Script:
         self.source = SOURCE
         self._sha = sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
-    def command(self, op: Op, keys: Sequence[str], entries: Sequence[Entry]) -> Command:
-        described = [
-            f"{_describe(limit)} {amount} {detail}" for limit, _, amount, detail in entries
-        ]
-        return ("EVALSHA", self._sha, str(len(keys)), *keys, op._value_, *described)
+    def command(self, keys: Sequence[str], arguments: Sequence[str]) -> Command:
+        return ("EVALSHA", self._sha, str(len(keys)), *keys, *arguments)
+
+
+def step_arguments(op: Op, charges: Sequence[Charge]) -> list[str]:
+    if op is CHARGE:
+        return ["charge", *[f"{_describe(x.limit)} {x.amount} {x.max_wait}" for x in charges]]
+    return [op.value, *[f"{_describe(x.limit)} {x.amount} {x.ticket}" for x in charges]]
+
+
+def raise_arguments(reports: Sequence[Verdict]) -> list[str]:
+    return [
+        "raise",
+        *[f"{_describe(x.charge.limit)} {x.remaining} {x.reset_after}" for x in reports],
+    ]
 
 
 @lru_cache(maxsize=4096)
 def _describe(limit: Limit) -> str:
-    kind = _KINDS[limit.algorithm].upper() if limit.shadow else _KINDS[limit.algorithm]
-    return f"{kind} {limit.count} {limit.period} {limit.capacity}"
+    code = limit.algorithm.lua_code
+    return f"{code.upper() if limit.shadow else code} {limit.count} {limit.period} {limit.capacity}"
 
 
-def read_outcome(reply: Any, entry_count: int) -> Outcome:
-    delay, *numbers = whole_numbers(reply, 1 + 4 * entry_count)
-    if delay < -1 or min(numbers) < 0 or max(reply) > NEVER:
+def read_outcome(reply: Any, charges: Sequence[Charge]) -> Outcome:
+    delay, *numbers = whole_numbers(reply, 1 + 4 * len(charges))
+    if delay < _REFUSED or min(numbers) < 0 or max(reply) > NEVER:
         raise _nonsense()
-    if entry_count == 1:
-        return delay, ((numbers[0], numbers[1], numbers[2], numbers[3]),), False
     fields = iter(numbers)
-    return delay, list(zip(fields, fields, fields, fields, strict=False)), False
+    verdicts = list(map(Verdict, charges, fields, fields, fields, fields))
+    return Outcome(False, verdicts) if delay == _REFUSED else Outcome(True, verdicts, delay)
 
 
 def whole_numbers(reply: Any, length: int) -> list[int]:

@@ -8,16 +8,16 @@ from redis.crc import key_slot
 from redis.exceptions import ClusterCrossSlotError, NoScriptError, ResponseError
 
 from ...core.limit import Limit
-from ...core.step import RESET, Entry, Op, Outcome
+from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
 from ...core.units import DAY, MILLISECOND
 from ...policy.model import StoreSettings
-from ...runtime.io import IO
+from ...runtime.io import IO, Work
 from ...runtime.log import Log
 from ..contract import Regroup, StoreError, Totals
 from .client import Client
 from .endpoint import Command
 from .node import Node
-from .script import Script, read_outcome
+from .script import Script, raise_arguments, read_outcome, step_arguments
 
 T = TypeVar("T")
 
@@ -42,46 +42,60 @@ class RedisStore:
         """The braces put one caller's limits on one cluster slot."""
         return f"{self._prefix}:{{{who}}}:{limit.budget}"
 
-    def groups(self, entries: Sequence[Entry]) -> list[list[int]]:
-        by_slot: dict[int, list[int]] = {}
-        for position, (_, who, _, _) in enumerate(entries):
-            by_slot.setdefault(self._has_slots and key_slot(who.encode()), []).append(position)
+    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
+        """The charges that can go in one command, in the order in which to send them."""
+        by_slot: dict[int, list[Charge]] = {}
+        for charge in charges:
+            by_slot.setdefault(self._has_slots and key_slot(charge.who.encode()), []).append(charge)
         # Shadows go last, so that a request that is refused never counts against one.
-        return sorted(by_slot.values(), key=lambda group: all(entries[i][0].shadow for i in group))
+        return sorted(by_slot.values(), key=lambda group: all(x.limit.shadow for x in group))
 
-    def commands(self, entries: Sequence[Entry]) -> list[Command]:
-        return [self._command([entries[i] for i in group]) for group in self.groups(entries)]
+    def commands(self, charges: Sequence[Charge]) -> list[Command]:
+        """What charging would send, for `explain`."""
+        return [self._command(group) for group in self.groups(charges)]
 
-    def _command(self, entries: Sequence[Entry]) -> Command:
-        keys = [self.key(limit, who) for limit, who, _, _ in entries]
-        return self._script.command(Op.CHARGE, keys, entries)
+    def _command(self, charges: Sequence[Charge]) -> Command:
+        keys = [self.key(charge.limit, charge.who) for charge in charges]
+        return self._script.command(keys, step_arguments(Op.CHARGE, charges))
 
     def can_peek(self, limit: Limit) -> bool:
         return True
 
-    def try_charge(self, entries: Sequence[Entry]) -> None:
-        return None
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+        if op is Op.RESET:
+            return self._delete(io, charges)
+        return self._run(io, charges, step_arguments(op, charges))
 
-    async def step(self, io: IO, op: Op, entries: Sequence[Entry]) -> Outcome:
-        keys = [self.key(limit, who) for limit, who, _, _ in entries]
-        command = ("DEL", *keys) if op is RESET else self._script.command(op, keys, entries)
+    async def raise_to(
+        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
+    ) -> None:
+        await self._run(io, [report.charge for report in reports], raise_arguments(reports))
+
+    async def _run(self, io: IO, charges: Sequence[Charge], arguments: list[str]) -> Outcome:
+        keys = [self.key(charge.limit, charge.who) for charge in charges]
+        command = self._script.command(keys, arguments)
         node, reply = await self._client.call(io, keys[0], command, is_step=True)
         if isinstance(reply, NoScriptError):
-            node, reply = await self._client.call(
-                io, keys[0], ("EVAL", self._script.source, *command[2:])
-            )
+            _, _, *after_the_digest = command
+            loading = ("EVAL", self._script.source, *after_the_digest)
+            node, reply = await self._client.call(io, keys[0], loading)
         if isinstance(reply, ResponseError):
-            raise self._script_error(node, reply, entries)
-        if op is RESET:
-            return 0, (), False
-        return self._read(node, read_outcome, reply, len(entries))
+            raise self._script_error(node, reply, charges)
+        return self._read(node, read_outcome, reply, charges)
+
+    async def _delete(self, io: IO, charges: Sequence[Charge]) -> Outcome:
+        keys = [self.key(charge.limit, charge.who) for charge in charges]
+        node, reply = await self._client.call(io, keys[0], ("DEL", *keys), is_step=True)
+        if isinstance(reply, ResponseError):
+            raise self._script_error(node, reply, charges)
+        return NOTHING_COUNTED
 
     def _script_error(
-        self, node: Node, reply: ResponseError, entries: Sequence[Entry]
+        self, node: Node, reply: ResponseError, charges: Sequence[Charge]
     ) -> Exception:
         if isinstance(reply, ClusterCrossSlotError):
             self._has_slots = True
-            if len(self.groups(entries)) > 1:
+            if len(self.groups(charges)) > 1:
                 return Regroup()
         return self._client.reject(node, reply)
 
@@ -97,8 +111,8 @@ class RedisStore:
             node.outage.end()
         return result
 
-    async def started_at(self, io: IO, entry: Entry) -> float:
-        node = self._client.topology.node_for(self.key(entry[0], entry[1]))
+    async def started_at(self, io: IO, charge: Charge) -> float:
+        node = self._client.topology.node_for(self.key(charge.limit, charge.who))
         try:
             return await node.started_at(io) if node else inf
         except StoreError:  # the step that follows will fail too, and say why
@@ -138,14 +152,15 @@ class RedisStore:
             )
             if not isinstance(reply, list):
                 raise StoreError(f"it would not list its keys: {reply!s:.200}")
-            if reply[1]:
-                await node.call(io, *(("DEL", key) for key in reply[1]))
-            if (cursor := reply[0].decode()) == "0":
+            next_cursor, keys = reply
+            if keys:
+                await node.call(io, *(("DEL", key) for key in keys))
+            if (cursor := next_cursor.decode()) == "0":
                 return
 
     async def describe(self, io: IO) -> Mapping[str, str]:
         found = await self._describe_server(io)
-        await self.step(io, Op.PEEK, [(_PROBE_LIMIT, "nobody", 1, 0)])
+        await self.step(io, Op.PEEK, [Charge(_PROBE_LIMIT, "nobody")])
         return found | {"scripts": "yes"}
 
     async def _describe_server(self, io: IO) -> dict[str, str]:

@@ -4,8 +4,7 @@ import re
 import unicodedata
 from contextlib import suppress
 
-from asgi_ratelimit.core.limit import spell_period
-from asgi_ratelimit.core.units import DAY, MAX_AMOUNT, MILLISECOND
+from asgi_ratelimit.core.units import DAY, MAX_AMOUNT, MILLISECOND, spell_period
 from asgi_ratelimit.policy.rates import Rate, parse_duration, parse_rates
 
 from ..inputs import text_of, words

@@ -3,8 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
-from asgi_ratelimit.core.limit import SLIDING_WINDOW, TOKEN_BUCKET, Limit
-from asgi_ratelimit.core.step import REFUSED, Verdict
+from asgi_ratelimit.core.algorithms import ALGORITHMS
+from asgi_ratelimit.core.limit import Limit
+from asgi_ratelimit.core.step import Charge, Verdict
 from asgi_ratelimit.core.units import MINUTE, NEVER
 from asgi_ratelimit.stores.contract import StoreError
 from asgi_ratelimit.stores.hotkv.native import as_gcra, as_named, read_totals
@@ -24,10 +25,11 @@ SEEDS = [
 WORDS = RESP_WORDS
 
 _CAPACITY = 10
+_CHARGE = Charge(Limit("a", _CAPACITY, MINUTE, _CAPACITY), "ann")
 _NATIVES = (
     as_gcra(Limit("a", _CAPACITY, MINUTE, _CAPACITY)),
-    as_named(Limit("a", _CAPACITY, MINUTE, _CAPACITY, TOKEN_BUCKET), "app"),
-    as_named(Limit("a", _CAPACITY, MINUTE, _CAPACITY, SLIDING_WINDOW), "app"),
+    as_named(Limit("a", _CAPACITY, MINUTE, _CAPACITY, ALGORITHMS["token_bucket"]), "app"),
+    as_named(Limit("a", _CAPACITY, MINUTE, _CAPACITY, ALGORITHMS["sliding_window"]), "app"),
 )
 
 
@@ -35,26 +37,30 @@ def check(data: bytes) -> None:
     reply = first_reply(stretched(data))
     if reply is ...:
         return
-    for entries in (1, 2):
+    for charges in (1, 2):
         with suppress(StoreError):
-            _check_outcome(reply, entries)
+            _check_outcome(reply, charges)
     for native in _NATIVES:
         with suppress(StoreError):
-            _check_native(native.verdict(reply, 1))
+            _check_native(native.verdict(reply, _CHARGE))
     with suppress(StoreError):
         totals = read_totals(reply)
         assert all(type(each) is int and each >= 0 for each in totals), totals
 
 
-def _check_outcome(reply: Any, entries: int) -> None:
-    delay, verdicts, failed = read_outcome(reply, entries)
-    assert delay >= REFUSED and len(verdicts) == entries and not failed
-    for verdict in verdicts:
-        assert all(isinstance(each, int) and each >= 0 for each in verdict), verdict
+def _check_outcome(reply: Any, charges: int) -> None:
+    outcome = read_outcome(reply, [_CHARGE] * charges)
+    assert outcome.delay >= 0 and len(outcome.verdicts) == charges and not outcome.degraded
+    for verdict in outcome.verdicts:
+        assert all(isinstance(each, int) and each >= 0 for each in _figures(verdict)), verdict
+
+
+def _figures(verdict: Verdict) -> tuple[int, int, int, int]:
+    return verdict.wait, verdict.remaining, verdict.reset_after, verdict.ticket
 
 
 def _check_native(verdict: Verdict) -> None:
-    wait, remaining, reset_after, ticket = verdict
+    wait, remaining, reset_after, ticket = _figures(verdict)
     assert bool(wait) != bool(ticket), "it is neither refused nor charged, or both"
     assert 0 <= wait <= 2 * MINUTE
     assert 0 <= remaining <= _CAPACITY, f"{remaining} remain of {_CAPACITY}"

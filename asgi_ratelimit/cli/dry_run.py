@@ -8,18 +8,16 @@ from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from hashlib import sha256
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
 from ..core.caller import Caller, KeyCaller, short_digest
 from ..core.errors import ConfigError
-from ..core.step import UNLIMITED, Entry, Outcome
 from ..engine.engine import Engine
-from ..engine.session import Session
+from ..http.exchange import Exchange
 from ..http.gate import Gate
-from ..http.tab import Tab
-from ..identity.callers import caller_of
 from ..identity.hooks import Hooks
+from ..identity.identities import Identities, Identity
 from ..identity.request import ASGIRequest, RequestView
 from ..policy.model import Policy
 from ..policy.store_url import parse_store_url
@@ -30,7 +28,6 @@ from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Work
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
-from ..stores.opening import Stores
 from .user_app import read_routes
 
 T = TypeVar("T")
@@ -40,7 +37,7 @@ NO_MARKS = "@cost, @limit and @exempt are in the app, not the policy; add --app 
 
 
 class StillClock(Clock):
-    """Moves only when it is set. A held request has reserved its turn, so nobody need wait."""
+    """Moves only when it is set. A held request has its reservation, so nothing need sleep."""
 
     time = 0
 
@@ -54,33 +51,37 @@ class StillClock(Clock):
         pass
 
 
-class WatchedStore(MemoryStore):
-    """Remembers the last charge, all of which a refused request's tab does not."""
+class _ToldGate(Gate):
+    """A policy file has no hooks, so the command line says what the app's would answer."""
 
-    entries: Sequence[Entry] = ()
-    outcome: Outcome = UNLIMITED
+    caller_id: str | None = None
+    plan: str | None = None
 
-    def try_charge(self, entries: Sequence[Entry]) -> Outcome:
-        self.entries = entries
-        self.outcome = super().try_charge(entries)
-        return self.outcome
+    def tell(self, caller_id: str | None, plan: str | None) -> None:
+        self.caller_id, self.plan = caller_id, plan
+        self.asks_hooks = caller_id is not None or plan is not None
 
-    def is_full(self) -> bool:
-        return self._table.usage()[0] >= self._max_keys
+    async def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Identity:
+        found = identities.of_request(request)
+        if not self.asks_hooks:
+            return found
+        caller, digest = found.caller, found.key_digest
+        if digest is None and (key := request.presented_key()):
+            digest = sha256(key).digest()
+            caller = KeyCaller(short_digest(digest))
+        if self.caller_id is None:
+            return identities.of(type(caller)(caller.id, self.plan), digest)
+        return identities.of(Caller(self.caller_id, self.plan), digest)
 
 
-class Rehearsal:
-    def __init__(self, policy: Policy, app: Any = None, gate: type[Gate] = Gate) -> None:
+class DryRun:
+    def __init__(self, policy: Policy, app: Any = None) -> None:
         settings = replace(policy.store, url=parse_store_url("memory://"))
-        self.policy = policy = replace(policy, store=settings)
+        self.policy = replace(policy, store=settings)
         self.clock = StillClock()
-        self._engine = engine = Engine(
-            policy, None, Hooks(self._as_briefed, None, None, ()), self.clock
-        )
-        self._briefing: tuple[str | None, str | None] = (None, None)
-        self.store = WatchedStore(settings.max_keys, self.clock, engine.log)
-        self._session = Session(Stores(self.store, self.store), None, self.clock, engine.log)
-        self.gate = gate(engine)
+        self._engine = Engine(self.policy, None, Hooks(None, None, None, ()), self.clock)
+        self.store = cast(MemoryStore, self._engine.start().store)
+        self._gate = _ToldGate(self._engine)
         self._django: DjangoTable | None = None
         # What the limiter would have logged about its set-up.
         self.warnings: list[str] = []
@@ -107,9 +108,8 @@ class Rehearsal:
         user: str | None,
         caller_id: str | None,
         plan: str | None,
-    ) -> Tab:
+    ) -> Exchange:
         """`target` is a path and query string, as they were sent."""
-        engine, policy, store = self._engine, self.policy, self.store
         path, _, query = target.partition("?")
         scope = {
             "type": "websocket" if method == "WS" else "http",
@@ -120,44 +120,32 @@ class Rehearsal:
             "client": (address, 0) if address else None,
             "user": user,
         }
-        self._briefing = caller_id, plan
-        store.entries, store.outcome = (), UNLIMITED
-        tab = Tab(ASGIRequest(scope, policy.identity, engine.log), policy, self._session)
-        found = self._django_view(tab.request) if self._django else None
-        if rest := self.gate.admit(ASYNCIO, tab, found):
-            await rest
-        if tab.deferred is not None:  # the app's `limit_by` dependency cannot run here
-            tab.deferred = None
-            await self.gate.ask_and_charge(ASYNCIO, tab)
-        return tab
+        self._gate.tell(caller_id, plan)
+        request = ASGIRequest(scope, self.policy.identity, self._engine.log)
+        exchange = Exchange(self._gate, request, self._engine.identities, None)
+        await exchange.admit(ASYNCIO, self._django_view(request) if self._django else None)
+        if exchange.claim_deferred():  # the app's `limit_by` dependency cannot run here
+            refusal = await exchange.admit_deferred(ASYNCIO, await self.identify(request))
+            if refusal is not None:
+                exchange.refuse(refusal)
+        return exchange
 
-    async def identify(self, tab: Tab) -> Caller:
-        return await self._engine.identify(ASYNCIO, tab.request, self.policy, self._session)
+    async def identify(self, request: RequestView) -> Identity:
+        return await self._gate.ask_hooks(ASYNCIO, request, self._engine.identities)
 
     def endpoint_of(self, request: RequestView) -> RouteMatch | None:
         if self._django:
             return self._django_view(request)
-        table = self.gate.router.app_map.table
+        table = self._gate.router.app_map.table
         return table.find(request, request.path) if table else None
-
-    def _as_briefed(self, request: Any) -> Caller | None:
-        """What the app's hooks would have answered, as told, since a policy file has none."""
-        caller_id, plan = self._briefing
-        if caller_id is None and plan is None:
-            return None
-        caller = caller_of(request, self.policy)
-        if request.known_key is None and (key := request.presented_key()):
-            request.known_key = sha256(key).digest()
-            caller = KeyCaller(short_digest(request.known_key))
-        return type(caller)(caller.id, plan) if caller_id is None else Caller(caller_id, plan)
 
     def _attach(self, app: Any) -> None:
         app_map = read_routes(app)
         if app_map.table is None:
             self.warnings.append("the app's routes cannot be read, so no marks apply")
-        if problems := self.gate.router.attach(lambda: app_map, self.policy):
+        if problems := self._gate.router.attach(lambda: app_map, self.policy):
             raise ConfigError(*problems)
-        self.gate.cors_inside = has_cors(app)
+        self._gate.note_cors_inside(has_cors(app))
         if isinstance(app_map.table, DjangoTable):
             self._django = app_map.table
 

@@ -5,18 +5,20 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..core.decision import refuses
+from ..core.decision import Stats
 from ..core.limit import Limit
-from ..core.step import Entry, Verdict
+from ..core.step import Verdict
+from ..policy.model import Policy
+from ..policy.names import check_name
 from ..runtime.io import IO
 from ..runtime.log import Log
-from ..stores.contract import Store, StoreError
+from ..stores.contract import Store, StoreError, Totals
 
 _POLL_SECONDS = 0.001
 _MOST_POLLS = 1000
 
 
-class Tally:
+class StatsBuffer:
     def __init__(self, store: Store, log: Log) -> None:
         self._store = store
         self._log = log
@@ -24,24 +26,38 @@ class Tally:
         self.clear()
 
     def clear(self) -> None:
-        self.allowed: defaultdict[Limit, int] = defaultdict(int)
+        self._allowed: defaultdict[Limit, int] = defaultdict(int)
         self._denied: defaultdict[Limit, int] = defaultdict(int)
 
-    def count(self, entries: Sequence[Entry], verdicts: Sequence[Verdict]) -> None:
-        for position, verdict in enumerate(verdicts):
-            entry = entries[position]
-            if verdict[3]:
-                self.allowed[entry[0]] += 1
-            elif refuses(entry, verdict):
-                self._denied[entry[0]] += 1
-                self._log_refusal(entry[0], entry[1])
+    def count(self, verdicts: Sequence[Verdict]) -> None:
+        for verdict in verdicts:
+            if verdict.ticket:
+                self._allowed[verdict.charge.limit] += 1
+            elif verdict.refuses:
+                self._denied[verdict.charge.limit] += 1
+                self._log_refusal(verdict.charge.limit, verdict.charge.who)
 
-    def unsent(self, limit: Limit) -> tuple[int, int]:
+    async def read(self, io: IO, policy: Policy, name: str, *, insist: bool = False) -> list[Stats]:
+        """In an outage: what this process has yet to send, or with `insist` a StoreError."""
+        check_name(policy, name)
+        await self.flush(io)
+        found = []
+        for limit in policy.limits_named(name):
+            try:
+                totals = await self._store.totals(io, limit)
+            except StoreError:
+                if insist:
+                    raise
+                totals = self._unsent(limit)
+            found.append(Stats(name, limit.rate, limit.algorithm.name, *totals))
+        return found
+
+    def _unsent(self, limit: Limit) -> Totals:
         allowed, denied = (
             sum(count for each, count in list(counts.items()) if each.budget == limit.budget)
-            for counts in (self.allowed, self._denied)
+            for counts in (self._allowed, self._denied)
         )
-        return allowed, denied
+        return Totals(allowed, denied, None)
 
     async def flush(self, io: IO) -> None:
         """Returns only once a flush that is under way has ended, so that totals read true."""
@@ -55,7 +71,7 @@ class Tally:
             await io.sleep(_POLL_SECONDS)
 
     async def _send(self, io: IO) -> None:
-        all_allowed, self.allowed = self.allowed, defaultdict(int)
+        all_allowed, self._allowed = self._allowed, defaultdict(int)
         all_denied, self._denied = self._denied, defaultdict(int)
         for limit in {*all_allowed, *all_denied}:
             allowed, denied = all_allowed[limit], all_denied[limit]
@@ -63,7 +79,7 @@ class Tally:
                 await self._store.add_totals(io, limit, allowed, denied)
             except StoreError as error:
                 if not error.maybe_applied:
-                    self.allowed[limit] += allowed
+                    self._allowed[limit] += allowed
                     self._denied[limit] += denied
 
     def _log_refusal(self, limit: Limit, who: str) -> None:

@@ -1,13 +1,16 @@
 """`limiter.attempt`: charge first, and refund only on a stated success."""
 
+from functools import partial
 from typing import Self
 
 from ..core.decision import Decision
 from ..core.errors import RateLimitExceeded
-from ..core.step import Entry
+from ..core.units import COST, REQUESTS
+from ..engine.engine import Engine
 from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
-from .direct import Account, Key
-from .engine import Engine
+from .direct import Key, charge, subject_of
+from .receipt import Receipt
+from .settlement import ReportedCosts
 
 
 class Attempt:
@@ -16,8 +19,9 @@ class Attempt:
     decision: Decision
 
     def __init__(self, engine: Engine, name: str, key: Key) -> None:
-        self._account = Account(engine, name, key)
-        self._refund: list[Entry] = []
+        subject_of(engine, name, key)  # a wrong name is an error here, and not only on entry
+        self._charge = partial(charge, engine=engine, name=name, key=key, cost=1, units={})
+        self._receipt: Receipt | None = None
         self._succeeded = False
         self._open = False
 
@@ -40,7 +44,8 @@ class Attempt:
         await self._exit(ASYNCIO)
 
     async def _enter(self, io: IO) -> Self:
-        self.decision, self._refund, _ = await self._account.charge(io, 1, {})
+        self._receipt = await self._charge(io)
+        self.decision = self._receipt.decision()
         if not self.decision:
             raise RateLimitExceeded(self.decision)
         self._open, self._succeeded = True, False
@@ -48,6 +53,7 @@ class Attempt:
 
     async def _exit(self, io: IO) -> None:
         self._open = False
-        if self._succeeded and self._refund:
-            refund, self._refund = self._refund, []
-            await self._account.session.adjust(io, refund)
+        if self._succeeded and self._receipt is not None:
+            free = ReportedCosts()
+            free.set({COST: 0, REQUESTS: 0})
+            await self._receipt.settle(io, free)

@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Collection
-from typing import Generic, Protocol, TypeVar
+from typing import Generic
 
-from ..core.limit import Limit
-from ..core.record import HEAD, PROTECTED
+from ..core.algorithms.record import HEAD, PROTECTED
 from ..core.units import MILLISECOND, SECOND
 from ..runtime.log import Log
-
-Key = TypeVar("Key")
+from .table import Key, Table
 
 _SWEEP_BATCH = 64
 _SWEEP_EVERY = 20 * MILLISECOND
@@ -22,27 +20,7 @@ _FEWEST_BYTES = 16 * 2**20
 _MOST_BYTES = 2**30
 
 
-class Table(Protocol[Key]):
-    def find(self, limit: Limit, who: str) -> tuple[Key, bytes | None]:
-        """A budget's key, and its record if it has one."""
-
-    def get(self, key: Key, /) -> bytes | None: ...
-
-    def replace(self, key: Key, record: bytes, /) -> object:
-        """Overwrite a record with one of the same length."""
-
-    def put(self, key: Key, record: bytes, old: bytes | None) -> None: ...
-
-    def delete(self, key: Key, old: bytes) -> None: ...
-
-    def scan(self, most: int) -> list[tuple[Key, bytes]]:
-        """The next records of an endless round of the table, none of them twice."""
-
-    def usage(self) -> tuple[int, int]:
-        """The number of records, and their bytes."""
-
-
-class Room(Generic[Key]):
+class Eviction(Generic[Key]):
     def __init__(self, table: Table[Key], max_keys: int, log: Log) -> None:
         self._table = table
         self._max_keys = max_keys
@@ -50,31 +28,31 @@ class Room(Generic[Key]):
         self._log = log
         self.swept_at = self.next_sweep = 0
 
-    def sweep_if_due(self, now: int) -> None:
-        if self.swept_at <= now < self.next_sweep:
-            return
+    def sweep(self, now: int) -> None:
+        """Drop some expired records. Due unless the time is from `swept_at` to `next_sweep`."""
         dropped = 0
         for key, record in self._table.scan(_SWEEP_BATCH):
-            if HEAD.unpack_from(record)[1] + _GRACE <= now:
+            _, expires_at, _ = HEAD.unpack_from(record)
+            if expires_at + _GRACE <= now:
                 self._table.delete(key, record)
                 dropped += 1
         self.swept_at = now
-        # While a quarter of what it sees has expired, every step sweeps.
+        # While a quarter of the records that a sweep sees have expired, every step sweeps.
         self.next_sweep = now if dropped * 4 >= _SWEEP_BATCH else now + _SWEEP_EVERY
 
-    def make(self, now: int, newcomer_spent: int, in_use: Collection[Key]) -> bool:
+    def make_room(self, now: int, newcomer_fullness: int, in_use: Collection[Key]) -> bool:
         """Make room for one more key, besides those that this step may be about to add."""
-        keys, size = self._table.usage()
+        keys, size = self._table.count(), self._table.size()
         # Evicting stops a little short of the byte limit, so that windows have room to grow.
         if keys + len(in_use) < self._max_keys and size < self._max_bytes * 7 // 8:
             return True
         adding = sum(self._table.get(key) is None for key in in_use)
         if keys + adding < self._max_keys and size < self._max_bytes * 7 // 8:
             return True
-        return self._evict(now, newcomer_spent, in_use)
+        return self._evict(now, newcomer_fullness, in_use)
 
-    def out_of_bytes(self) -> bool:
-        return self._table.usage()[1] >= self._max_bytes
+    def is_out_of_bytes(self) -> bool:
+        return self._table.size() >= self._max_bytes
 
     def warn_of_overflow(self) -> None:
         self._log.sparingly(
@@ -86,7 +64,7 @@ class Room(Generic[Key]):
         )
 
     def _evict(self, now: int, good_enough: int, in_use: Collection[Key]) -> bool:
-        """Drop the least-spent of a sample, looking further while each is more spent than that."""
+        """Drop the least-used record of a sample, which grows until one is `good_enough`."""
         least, victim = PROTECTED, None
         for _ in range(_EVICTION_ROUNDS):
             batch = self._table.scan(_EVICTION_BATCH)

@@ -1,0 +1,1 @@
+"""Admitting one request or call, whatever it came by: `Subject` -> `admit` -> `Receipt`."""

@@ -1,0 +1,59 @@
+"""The one admission. Every request and every direct call is decided here."""
+
+from dataclasses import replace
+from time import perf_counter
+
+from ..core.limit import PER_CALLER
+from ..core.step import CHARGE, NOTHING_COUNTED, Charge, Outcome
+from ..core.units import COST
+from ..engine.engine import Engine
+from ..runtime.io import IO
+from .receipt import Receipt
+from .subject import Subject
+
+
+async def admit(io: IO, engine: Engine, subject: Subject) -> Receipt:
+    """Charge all the limits that apply, in one store step, or none of them.
+
+    If the subject may wait and has to, this returns when the wait is over. Whoever gets an
+    allowed receipt must settle it in the end, if it `needs_settling` or costs were reported.
+    """
+    session = engine.session or engine.start()
+    identity, amounts, max_wait = subject.identity, subject.amounts, subject.max_wait
+    applicable = subject.scope.limits_for(identity)
+    charges = []
+    for limit in applicable.charged if amounts[COST] else applicable.charged_when_free:
+        amount = amounts.get(limit.unit)
+        if amount is not None:
+            who = identity.who if limit.per == PER_CALLER else subject.who(limit.per)
+            charges.append(
+                Charge(limit, who, amount, limit.max_wait if max_wait is None else max_wait)
+            )
+
+    observers = engine.hooks.on_decision
+    started = perf_counter() if observers else 0.0
+    if not charges:
+        outcome = NOTHING_COUNTED
+    elif applicable.needs_settling or max_wait:
+        max_waiters = None if subject.request is None else subject.scope.policy.max_waiters
+        outcome = await session.waiting.charge(io, charges, max_waiters)
+    else:
+        outcome = await session.store.step(io, CHARGE, charges)
+    session.stats.count(outcome.verdicts)
+    if max_wait and not outcome.allowed:
+        outcome = _with_whole_waits(outcome, charges)
+
+    receipt = Receipt(session, subject, applicable, charges, outcome)
+    if observers:
+        store_seconds = perf_counter() - started if charges and not outcome.delay else None
+        try:
+            await engine.observe(io, subject.request, receipt.decision(store_seconds))
+        except BaseException:  # cancelled inside an async observer, perhaps holding a slot
+            await receipt.settle(io)
+            raise
+    return receipt
+
+
+def _with_whole_waits(outcome: Outcome, charges: list[Charge]) -> Outcome:
+    """A request is told when it could be held. A call that timed out is told when it would pass."""
+    return outcome.answering([replace(charge, max_wait=0) for charge in charges])

@@ -1,0 +1,101 @@
+"""Who asks to be admitted, for what, and whose budget each limit's `per` then means."""
+
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Final
+from uuid import UUID
+
+from ..core.address import parse_address
+from ..core.caller import EVERYONE, Caller, hashed, key_safe, short_digest
+from ..core.limit import PER_ALL, PER_CALLER
+from ..identity.identities import Identity
+from ..identity.request import RequestView
+from .scope import Scope
+
+_NUMBER: Final = re.compile(r"\s*[-+]?\d[\d_]{0,40}(?:\.0*)?\s*")
+_NO_SUCH_ATTRIBUTE: Final = (
+    "per = %r names none of a caller's attrs (%.200s), so that caller has a budget of their own; "
+    "check the spelling, or give the attribute as None"
+)
+
+
+@dataclass(slots=True)
+class Subject:
+    identity: Identity
+    scope: Scope
+    # What it costs, by unit. A limit in any other unit is not charged on admission.
+    amounts: Mapping[str, int]
+    # The request and its path parameters. A direct call has neither.
+    request: RequestView | None = None
+    parameters: Mapping[str, str] | None = None
+    # By `per`: the value that a direct call gives in place of a request.
+    given: Mapping[str, str] | None = None
+    # How long it will wait. None leaves that to each limit's own `max_wait`.
+    max_wait: int | None = None
+
+    def who(self, per: str) -> str:
+        """The name of the budget's owner. Where `per` has no value, that is the caller."""
+        given = self.given.get(per) if self.given else None
+        owner: str | None
+        if per == PER_CALLER:
+            owner = None
+        elif per == PER_ALL:
+            owner = EVERYONE if given is None else None
+        elif per == "ip":
+            address = self._address(given)
+            owner = self.scope.policy.who(address) if address else None
+        elif per == "api_key":
+            digest = self._key_digest(given)
+            owner = "key:" + short_digest(digest) if digest else None
+        elif per.startswith("caller."):
+            value = self._attribute(per) if given is None else given
+            owner = None if value is None else "attr:" + key_safe(value)
+        else:
+            value = self._chosen_by_client(per) if given is None else given
+            # Always a digest, since what a client sends may be a secret.
+            owner = None if value is None else "value:" + hashed(_canonical(value))
+        return owner or self.identity.who
+
+    def _address(self, given: str | None) -> Caller | None:
+        if self.request is not None:
+            return self.request.client_address().caller
+        return Caller.from_ip(given) if given and parse_address(given) else None
+
+    def _key_digest(self, given: str | None) -> bytes | None:
+        if given is None:
+            return self.identity.key_digest
+        return sha256(given.encode("utf-8", "replace")).digest()
+
+    def _attribute(self, per: str) -> str | None:
+        attrs, name = self.identity.caller.attrs or {}, per.removeprefix("caller.")
+        if attrs and name not in attrs and self.request is not None:
+            self.request.log.once(per, logging.WARNING, _NO_SUCH_ATTRIBUTE, per, list(attrs))
+        value = attrs.get(name)
+        return None if value is None or value == "" else str(value)
+
+    def _chosen_by_client(self, per: str) -> str | None:
+        """A header, query or path value. None if it is missing, empty or repeated."""
+        kind, _, name = per.partition(":")
+        if self.request is None or kind == "path":
+            return (self.parameters or {}).get(name) or None
+        if kind == "header":
+            value = (self.request.joined_header(name.encode()) or b"").decode("latin-1").strip()
+            # A WSGI server joins repeated lines with a comma, so only a comma shows them.
+            return value if value and "," not in value else None
+        value, *repeats = self.request.query.getlist(name) or [""]
+        return value if value and not repeats else None
+
+
+def _canonical(value: str) -> str:
+    """One spelling for what an app would read as one number or UUID, such as 7 and 007."""
+    with suppress(ValueError):
+        if _NUMBER.fullmatch(value):
+            whole, _, _ = value.partition(".")
+            return str(int(whole))
+        if 32 <= len(value) <= 45:
+            return str(UUID(value))
+    return value

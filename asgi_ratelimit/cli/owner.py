@@ -1,0 +1,89 @@
+"""Whose budgets `peek` and `reset` mean."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from ..admission.direct import subject_of, with_any_per
+from ..admission.subject import Subject
+from ..core.address import parse_address
+from ..core.caller import AddressCaller, Caller, KeyCaller, short_digest
+from ..core.limit import PER_ALL, PER_CALLER
+from ..engine.engine import Engine
+from ..policy.model import Limits, Policy
+from .arguments import check_plan, checked_address
+from .failures import Misuse
+from .hash_key import read_api_key
+from .redaction import is_listed_key
+
+_AS_LOGGED = {"id": "X", "ip": "--ip X", "user": "--user X"}
+
+
+@dataclass(frozen=True)
+class Owner:
+    # As in a direct call.
+    key: str | Caller
+    # A KEY that the policy does not know is never repeated, since it may be an API key.
+    label: str
+    key_digest: bytes | None = None
+
+    def subject(self, engine: Engine, name: str, plan: str | None = None) -> Subject:
+        """Reaches the budgets that the owner's requests are charged to."""
+        check_plan(plan, engine.policy)
+        if plan is not None and name in engine.policy.plans:
+            raise Misuse(f"--plan is for a named limit, and {name!r} is a plan itself")
+        subject = subject_of(engine, name, self.key)
+        identity = subject.identity
+        identity = replace(identity, plan=plan or identity.plan, key_digest=self.key_digest)
+        subject = replace(subject, identity=identity)
+        return with_any_per(subject) if isinstance(self.key, str) else subject
+
+    def doubts(self, limits: Limits) -> Iterator[str]:
+        """Where the owner is not the kind of thing that a limit is kept for."""
+        key = self.key
+        is_address = type(key) is AddressCaller or (isinstance(key, str) and parse_address(key))
+        if isinstance(key, str) and (kind := key.partition(":")[0]) in _AS_LOGGED and ":" in key:
+            yield f"KEY was read as it stands; for the log's {kind}:X, give {_AS_LOGGED[kind]}"
+        for limit in limits:
+            if limit.per == "ip" and not is_address:
+                yield f"{limit.rate} is kept for each address; give --ip to reach it"
+            elif limit.per == PER_CALLER and is_address and isinstance(key, str):
+                yield "KEY was read as a caller's id; for an anonymous caller, give --ip"
+            elif limit.per == "api_key" and not self.key_digest and not is_address:
+                yield f"{limit.rate} is kept for each API key; give --api-key to reach it"
+            elif limit.per not in (PER_CALLER, "ip", PER_ALL, "api_key") and (
+                len({each.per for each in limits}) > 1 or not isinstance(key, str)
+            ):
+                yield f"{limit.rate} is kept for each {limit.per}; give that value as KEY"
+
+
+def choose_owner(
+    policy: Policy, name: str, key: str | None, ip: str | None, user: str | None, by_api_key: bool
+) -> Owner:
+    if [key is not None, ip is not None, user is not None, by_api_key].count(True) != 1:
+        raise Misuse("give exactly one of KEY, --ip ADDRESS, --user ID and --api-key")
+    if "" in (key, user):
+        raise Misuse("the id is empty; is a shell variable unset?")
+    if key is not None:
+        if is_listed_key(key, policy):
+            return _owner_of(key, policy, name)
+        who = policy.who(Caller(key))
+        return Owner(key, who if who in policy.customers else "that key")
+    if by_api_key:
+        return _owner_of(read_api_key(), policy, name)
+    caller = Caller.from_user(user) if user else Caller.from_ip(checked_address(ip or ""))
+    return Owner(caller, policy.who(caller))
+
+
+def _owner_of(api_key: str, policy: Policy, name: str) -> Owner:
+    digest = sha256(api_key.encode("utf-8", "replace")).digest()
+    caller = policy.api_keys.get(digest)
+    if caller is None:
+        plan = policy.identity.api_key_plan
+        if not plan and all(limit.per != "api_key" for limit in policy.limits_named(name)):
+            raise Misuse(
+                "the policy does not list this API key; give the caller's id that the app's "
+                "lookup returns for it as KEY"
+            )
+        caller = KeyCaller(short_digest(digest), plan)
+    return Owner(caller, policy.who(caller), digest)

@@ -1,0 +1,70 @@
+"""What every algorithm provides: its traits, and pure functions from one record to the next."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, ClassVar, Final
+
+from ..step import Charge, Verdict
+from ..units import spell_period
+
+if TYPE_CHECKING:
+    from ..limit import Limit
+
+# No wait is this short, so a charge with this `max_wait` only reports on its budget.
+LOOK_ONLY: Final = -1
+
+
+class Algorithm(ABC):
+    """A record is the stored state of one budget, and None is a fresh one. See `Op` for each
+    function's meaning."""
+
+    # The Lua twin in stores/redis/lua: its file and function, and the letter that selects it.
+    lua_name: ClassVar[str]
+    lua_code: ClassVar[str]
+    # Whether its capacity may differ from its count.
+    has_burst: ClassVar[bool] = False
+    # Whether a charge that does not fit yet can book the time at which it will.
+    can_reserve: ClassVar[bool] = True
+    # Whether a charge is a slot, which is held on a lease until it is released, and not spent.
+    holds_slots: ClassVar[bool] = False
+
+    def __init__(self, name: str) -> None:
+        # As a policy spells it. It is part of each budget's stored name.
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def charge(
+        self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
+    ) -> tuple[Verdict, bytes | None]:
+        """Charge for a time at least `delay` away. A refusal returns no record."""
+
+    @abstractmethod
+    def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
+        """Take or give back, whatever is left."""
+
+    @abstractmethod
+    def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
+        """Undo a charge, or return None if that is not safe."""
+
+    @abstractmethod
+    def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
+        """Spend as much as another store has reported, or return None if that is spent already."""
+
+    @abstractmethod
+    def most_within(self, limit: "Limit", span: int) -> int:
+        """The bound: the most that the limit can admit in any `span` of time."""
+
+    def spell(self, limit: "Limit") -> str:
+        """The limit's numbers, as a policy would give them."""
+        burst = "" if limit.capacity == limit.count else f" burst {limit.capacity}"
+        return f"{limit.count}/{spell_period(limit.period)}{burst}"
+
+    def compacted(self, record: bytes) -> bytes:
+        """A record that admits no more than this one, for a store that is short of bytes."""
+        return record
+
+    def with_endless_leases(self) -> "Algorithm":
+        """For a store that cannot outlive the holders of its slots."""
+        return self

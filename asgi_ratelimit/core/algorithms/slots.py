@@ -1,0 +1,84 @@
+"""`concurrent`: a set of slots, each held on a lease and named by its ticket."""
+
+from struct import Struct
+from typing import TYPE_CHECKING, Final
+
+from ..step import Charge, Verdict
+from ..units import LONGEST_WAIT, NEVER, SECOND
+from .base import LOOK_ONLY, Algorithm
+from .record import HEAD, PROTECTED, head_of
+
+if TYPE_CHECKING:
+    from ..limit import Limit
+
+# How long a slot outlives a worker that was killed while holding it.
+LEASE: Final = 10 * SECOND
+# Nobody knows when a slot will come free, so a refusal suggests this.
+_SUGGESTED_WAIT: Final = SECOND
+
+# ticket, end of lease
+_SLOT: Final = Struct("<qq")
+
+
+class Slots(Algorithm):
+    lua_name, lua_code = "slots", "s"
+    can_reserve = False
+    holds_slots = True
+
+    def __init__(self, name: str, lease: int = LEASE) -> None:
+        super().__init__(name)
+        self._lease = lease
+
+    def charge(
+        self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
+    ) -> tuple[Verdict, bytes | None]:
+        held, capacity = _read(record, now), charge.limit.capacity
+        free = capacity - len(held)
+        if free <= 0:
+            return Verdict(charge, _SUGGESTED_WAIT if capacity else NEVER, 0, _SUGGESTED_WAIT), None
+        if max_wait == LOOK_ONLY:
+            return Verdict(charge, 0, free, _SUGGESTED_WAIT if held else 0), None
+        ticket = max(now, max(held, default=0) + 1)
+        held[ticket] = now + self._lease
+        return Verdict(charge, 0, free - 1, _SUGGESTED_WAIT, ticket), _write(held, now)
+
+    def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
+        if charge.amount < 0:
+            return self.cancel(record, charge, now)
+        held = _read(record, now)
+        if charge.amount or charge.ticket in held:
+            held[charge.ticket] = now + self._lease
+        return _write(held, now)
+
+    def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes:
+        held = _read(record, now)
+        held.pop(charge.ticket, None)
+        return _write(held, now)
+
+    def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
+        if not reported.ticket:
+            return None
+        return _write(_read(record, now) | {reported.ticket: now + self._lease}, now)
+
+    def most_within(self, limit: "Limit", span: int) -> int:
+        return limit.count
+
+    def spell(self, limit: "Limit") -> str:
+        return f"{limit.count} concurrent"
+
+    def with_endless_leases(self) -> "Slots":
+        return Slots(self.name, LONGEST_WAIT)
+
+
+def _read(record: bytes | None, now: int) -> dict[int, int]:
+    """The end of each live lease, by ticket."""
+    if not record:
+        return {}
+    step_back = max(0, head_of(record).written_at - now)
+    slots = _SLOT.iter_unpack(record[HEAD.size :])
+    return {ticket: until - step_back for ticket, until in slots if until - step_back > now}
+
+
+def _write(held: dict[int, int], now: int) -> bytes:
+    head = HEAD.pack(PROTECTED, max(held.values(), default=now), now)
+    return head + b"".join(_SLOT.pack(*slot) for slot in held.items())

@@ -1,0 +1,106 @@
+"""Who is calling, and what a policy knows about them."""
+
+import logging
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+from typing import Final
+
+from ..core.caller import NO_ADDRESS, AddressCaller, Caller, KeyCaller, UserCaller, short_digest
+from ..policy.model import Override, Policy
+from ..runtime.io import IO
+from ..runtime.log import Log
+from .hooks import Identify, awaited, checked_caller
+from .lookups import Lookups
+from .request import RequestView
+
+_MOST_CACHED: Final = 16_384
+
+
+@dataclass(slots=True)
+class Identity:
+    caller: Caller
+    # The caller's name in a store.
+    who: str
+    # A plan that exists. None only under a policy that has no plans.
+    plan: str | None
+    override: Override | None
+    # The SHA-256 of the API key, if a customer, `lookup` or a gateway has vouched for it.
+    key_digest: bytes | None
+
+
+class Identities:
+    """For one policy. They are cached, since building one takes longer than charging it."""
+
+    def __init__(self, policy: Policy, log: Log) -> None:
+        self.policy = policy
+        self._log = log
+        self._customers_by_key: dict[bytes, Identity] = {}
+        self._of_verified_key = lru_cache(_MOST_CACHED)(self._for_verified_key)
+        self._of_user = lru_cache(_MOST_CACHED)(lambda id: self.of(UserCaller(id)))
+        self._of_address = lru_cache(_MOST_CACHED)(lambda text: self.of(AddressCaller(text)))
+
+    def of(self, caller: Caller, key_digest: bytes | None = None) -> Identity:
+        policy = self.policy
+        who = policy.who(caller)
+        return Identity(caller, who, self._plan(caller, who), policy.overrides.get(who), key_digest)
+
+    def of_request(self, request: RequestView) -> Identity:
+        """By the policy alone: a known API key, else the user, else the address."""
+        if key := request.presented_key():
+            identity = self._customers_by_key.get(key) or self._of_new_key(key)
+            if identity is not None:
+                return identity
+        user = request.user
+        return self.of_address(request) if user is None else self._of_user(user)
+
+    def of_address(self, request: RequestView) -> Identity:
+        return self._of_address(request.client_address().text or NO_ADDRESS)
+
+    async def ask_hooks(
+        self, io: IO, request: RequestView, identify: Identify | None, lookups: Lookups | None
+    ) -> Identity:
+        """As `of_request`, with the program's hooks asked at their place in the order."""
+        if identify is not None:
+            try:
+                answer = await awaited(io, "identify", request.call_hook(identify, request))
+                caller = checked_caller("identify", answer)
+            except Exception as error:
+                self._log.failure("identify", error, request.api_key)
+                return self.of_address(request)
+            if caller is not None:
+                return self.of(caller)
+        if lookups is not None and (key := request.presented_key()):
+            digest = sha256(key).digest()
+            if digest not in self.policy.api_keys:
+                caller = await lookups.caller(io, digest, request, self.policy)
+                if caller is not None:
+                    return self.of(caller, digest)
+        return self.of_request(request)
+
+    def _of_new_key(self, key: bytes) -> Identity | None:
+        digest = sha256(key).digest()
+        if (customer := self.policy.api_keys.get(digest)) is not None:
+            return self._customers_by_key.setdefault(key, self.of(customer, digest))
+        return self._of_verified_key(digest) if self.policy.identity.api_key_plan else None
+
+    def _for_verified_key(self, digest: bytes) -> Identity:
+        return self.of(KeyCaller(short_digest(digest), self.policy.identity.api_key_plan), digest)
+
+    def _plan(self, caller: Caller, who: str) -> str | None:
+        policy = self.policy
+        if caller.plan is None:
+            if type(caller) is AddressCaller:
+                return policy.default_plan
+            customer = policy.customers.get(who)
+            return (customer and customer.plan) or policy.identity.user_plan
+        if caller.plan in policy.plans:
+            return caller.plan
+        self._log.sparingly(
+            "unknown plan",
+            logging.ERROR,
+            "a caller names the unknown plan %.60r, so default_plan applies; the plans are %.300s",
+            caller.plan,
+            ", ".join(map(repr, list(policy.plans)[:20])),
+        )
+        return policy.default_plan

@@ -1,0 +1,49 @@
+"""A step whose limits cannot go in one command: several cluster slots, or HotKV's own commands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..core.step import CHARGE, Charge, Op, Outcome, Verdict, cancellations
+from ..runtime.io import IO, Work
+from .contract import Store
+from .guarded_network import GuardedNetwork
+
+# Parts charges into the groups that can go together, in the order in which to send them.
+Grouping = Callable[[Sequence[Charge]], list[list[Charge]]]
+
+
+class Sharded(GuardedNetwork):
+    """Each group falls back alone, so that a dead node affects only its own keys."""
+
+    def __init__(
+        self, primary: Store, standby: Store, on_error: str, share: float, grouping: Grouping
+    ) -> None:
+        super().__init__(primary, standby, on_error, share)
+        self._grouping = grouping
+
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+        if len(charges) > 1 and len(groups := self._grouping(charges)) > 1:
+            return self._one_by_one(io, op, charges, groups)
+        return super().step(io, op, charges)
+
+    async def _one_by_one(
+        self, io: IO, op: Op, charges: Sequence[Charge], groups: list[list[Charge]]
+    ) -> Outcome:
+        answered: dict[int, Verdict] = {}
+        allowed, delay, degraded = True, 0, False
+        for group in groups:
+            # After a refusal the rest are only looked at, to find the longest wait.
+            outcome = await self.step(io, op if allowed or op is not CHARGE else Op.PEEK, group)
+            answered.update(zip(map(id, group), outcome.verdicts, strict=False))
+            allowed, delay = allowed and outcome.allowed, max(delay, outcome.delay)
+            degraded = degraded or outcome.degraded
+        verdicts = [
+            answered.get(id(charge)) or Verdict(charge, 0, charge.limit.capacity, 0)
+            for charge in (charges if answered else ())
+        ]
+        if not allowed and (charged := cancellations(verdicts)):
+            await self.step(io, Op.CANCEL, charged)
+            verdicts = [
+                replace(each, wait=0, ticket=0) if each.ticket else each for each in verdicts
+            ]
+        return Outcome(allowed, verdicts, delay if allowed else 0, degraded)

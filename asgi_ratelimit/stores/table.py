@@ -1,0 +1,30 @@
+"""What an embedded store's table of records provides. The store holds its lock meanwhile."""
+
+from typing import Protocol, TypeVar
+
+from ..core.limit import Limit
+
+Key = TypeVar("Key")
+
+
+class Table(Protocol[Key]):
+    def find(self, limit: Limit, who: str) -> tuple[Key, bytes | None]:
+        """A budget's key, and its record if it has one."""
+
+    def get(self, key: Key, /) -> bytes | None: ...
+
+    def replace(self, key: Key, record: bytes, /) -> object:
+        """Overwrite a record with one of the same length, which needs no accounting."""
+
+    def put(self, key: Key, record: bytes, old: bytes | None) -> None: ...
+
+    def delete(self, key: Key, old: bytes) -> None: ...
+
+    def scan(self, most: int) -> list[tuple[Key, bytes]]:
+        """The next records of an endless round of the table, none of them twice."""
+
+    def count(self) -> int:
+        """The number of records."""
+
+    def size(self) -> int:
+        """The bytes of all the records."""

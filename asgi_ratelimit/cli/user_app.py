@@ -60,7 +60,7 @@ def engines_in(app: Any) -> list[Engine]:
     found: list[Engine] = []
     for each in inwards(app):
         if hasattr(type(each), IS_LIMITER):
-            found.append(each._engine)
+            found.append(engine_of(each.limiter))
         for added in getattr(each, "user_middleware", ()):
             given = (*added.args, *added.kwargs.values()) if hasattr(added.cls, IS_LIMITER) else ()
             found += [engine_of(value) for value in given if isinstance(value, Limiter)]

@@ -28,6 +28,7 @@ class RateLimitMiddleware:
         if _takes_an_environ(app):
             raise ConfigError("app: this is a WSGI app; use WSGIRateLimitMiddleware")
         self.app = app
+        self.limiter = limiter
         self._engine = engine_of(limiter)
         self._gate = Gate(self._engine)
         self._attached = False

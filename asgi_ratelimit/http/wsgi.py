@@ -27,6 +27,7 @@ class WSGIRateLimitMiddleware:
         if is_async(app):
             raise ConfigError("app: this is an ASGI app; use RateLimitMiddleware")
         self.app = app
+        self.limiter = limiter
         self._engine = engine_of(limiter)
         self._engine.hooks.require_sync()
         self._gate = Gate(self._engine)

@@ -4,6 +4,7 @@ A parent's id alone would merge unrelated programs, such as two test runs from o
 process counts as a worker only when a known server started it as one.
 """
 
+import inspect
 import multiprocessing
 import os
 import sys
@@ -29,7 +30,7 @@ def server_pid() -> int | None:
 
 
 def _gunicorn_master() -> int:
-    for frame in _outwards(sys._getframe()):
+    for frame in _outwards(inspect.currentframe()):
         if _module_of(frame) == "gunicorn.arbiter":
             # The arbiter has no pid yet while it preloads the app.
             return int(getattr(frame.f_locals.get("self"), "pid", None) or os.getpid())
@@ -39,7 +40,7 @@ def _gunicorn_master() -> int:
 def construction_site() -> str:
     """Name the limiter being built by its module, function and ordinal there."""
     package = __name__.partition(".")[0]
-    frames = _outwards(sys._getframe())
+    frames = _outwards(inspect.currentframe())
     frame = next(
         (each for each in frames if _module_of(each).partition(".")[0] != package), frames[-1]
     )

@@ -175,4 +175,4 @@ def engine_of(limiter: Limiter) -> Engine:
             f"limiter: expected a Limiter, not {type(limiter).__name__}; write "
             "limiter=Limiter('100/minute')"
         )
-    return limiter._engine
+    return limiter._engine  # noqa: SLF001 - the class is this module's own

@@ -56,7 +56,7 @@ class Stats:
 
 
 def details_of(decision: Decision) -> Details:
-    return decision._details
+    return decision._details  # noqa: SLF001 - the class is this module's own
 
 
 def tightest(verdicts: Iterable[Verdict]) -> Verdict | None:

@@ -12,13 +12,14 @@ from .http.exchange import Exchange
 from .http.gate import Gate
 from .http.headers import cors_headers
 from .http.raised import refusal_in
+from .http.rewrites import warn_if_rerouted
 from .http.text_headers import as_bytes, as_text, with_our_headers
 from .identity.hooks import awaited, is_async
 from .identity.request import WSGIRequest, user_id
 from .limiter import engine_of
 from .policy.model import IdentityRules
 from .routing.discovery import AppMap
-from .routing.django_table import DjangoTable
+from .routing.django_table import REQUEST_KEY, DjangoTable
 from .routing.endpoints import ViewReader
 from .routing.router import report_bad_marks
 from .routing.table import RouteMatch
@@ -36,8 +37,6 @@ with needs_extra("django"):
 
 __all__ = ["RateLimitMiddleware"]
 
-# Where hooks find the HttpRequest, in `request.raw`.
-_REQUEST_KEY = "django.request"
 # The attribute of an HttpRequest that holds its exchange until that has been admitted.
 _UNADMITTED = "_ratelimit_unadmitted"
 
@@ -57,6 +56,10 @@ class _DjangoRequest(WSGIRequest):
         self._raw = getattr(request, "scope", request.META)
         self._path = request.path_info
         self._request = request
+
+    def refresh(self) -> None:
+        """Take the method and path as they are now, since middleware may change either."""
+        self._method, self._path = str(self._request.method).upper(), self._request.path_info
 
     @property
     def user(self) -> str | None:
@@ -116,12 +119,14 @@ class RateLimitMiddleware:
         view = _DjangoRequest(request, identities.policy.identity, self._engine.log, io)
         exchange = Exchange(self._gate, view, identities, outer_exchange(view.raw))
         vars(request)[_UNADMITTED] = exchange
-        exchange.request.raw[_REQUEST_KEY] = request
+        exchange.request.raw[REQUEST_KEY] = request
         token = CURRENT_REQUEST.set(exchange)
         streaming = False
         try:
             answer = self._get_response(request)
             response: HttpResponseBase = answer if io.blocking else await answer
+            if request.method != view.method and request.resolver_match:
+                self._check_late_method_change(exchange, request)
             # No view was reached: a 404, or another middleware answered. Those are charged too.
             if not _is_answered_preflight(request, response):
                 await self._admit(request, None)
@@ -137,9 +142,16 @@ class RateLimitMiddleware:
             return response
         finally:
             CURRENT_REQUEST.reset(token)
-            exchange.request.raw.pop(_REQUEST_KEY, None)  # or the request would hold itself
+            exchange.request.raw.pop(REQUEST_KEY, None)  # or the request would hold itself
             if not streaming:
                 await exchange.end(io)
+
+    def _check_late_method_change(self, exchange: Exchange, request: HttpRequest) -> None:
+        """Later middleware may change the method in its own `process_view`, after the charge."""
+        served = _DjangoRequest(request, exchange.request.rules, self._engine.log, self._io)
+        served.refresh()
+        match = self._routes().match(request.resolver_match, served.method)
+        warn_if_rerouted(exchange, served, match)
 
     def _process_view_blocking(self, *arguments: Any) -> HttpResponse | None:
         return run_blocking(self._process_view(*arguments))
@@ -155,8 +167,11 @@ class RateLimitMiddleware:
         exchange: Exchange | None = vars(request).pop(_UNADMITTED, None)
         if exchange is not None:
             self._routes()
-            if isinstance(exchange.request, _DjangoRequest) and not self._io.blocking:
-                await exchange.request.load_user()
+            view = exchange.request
+            assert isinstance(view, _DjangoRequest)
+            view.refresh()
+            if not self._io.blocking:
+                await view.load_user()
             await exchange.admit(self._io, found)
         return exchange
 

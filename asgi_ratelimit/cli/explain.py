@@ -124,8 +124,9 @@ def _known_by(caller: Caller, by_option: bool) -> str:
 
 def _route_facts(dry_run: DryRun, exchange: Exchange, identity: Identity) -> dict[str, Any]:
     request, policy = exchange.request, dry_run.policy
-    rule, _ = policy.rules.find(request.method, request.path) or (None, None)
-    endpoint, _ = dry_run.endpoint_of(request) or (None, None)
+    match = dry_run.endpoint_of(request)
+    rule, _ = exchange.gate.router.find_rule(request, policy, match) or (None, None)
+    endpoint, _ = match or (None, None)
     facts = route_facts(route_policy_for(policy, rule, endpoint), rule, endpoint, policy)
     if exchange.receipt is not None:  # with what any @cost function returned
         facts["cost"] = {unit: exchange.receipt.subject.amounts[unit] for unit in facts["cost"]}

@@ -8,13 +8,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..core.errors import CURRENT_REQUEST, ConfigError
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
-from ..routing.placement import IS_LIMITER, has_cors, inwards, layers
+from ..routing.placement import IS_LIMITER, forced_root_path, has_cors, layers
 from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import ASYNCIO
 from .asgi_exchange import ASGIExchange
 from .exchange import EXCHANGE_KEY
 from .gate import Gate
+from .rewrites import check_for_rewrite, watch_for_rewrites
 
 _LIMITED = frozenset({"http", "websocket"})
 
@@ -32,8 +33,8 @@ class RateLimitMiddleware:
         self._engine = engine_of(limiter)
         self._gate = Gate(self._engine)
         self._attached = False
-        roots = (getattr(each, "root_path", None) for each in inwards(app))
-        self._root_path = next((root for root in roots if isinstance(root, str)), "")
+        self._root_path = ""
+        self._checks_rewrites = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in _LIMITED:
@@ -42,15 +43,14 @@ class RateLimitMiddleware:
             return
         if not self._attached:
             report_bad_marks(self._attach(scope), self._engine.log)
-        if self._root_path:  # as the FastAPI inside us is about to
-            scope["root_path"] = self._root_path
-        exchange = ASGIExchange(self._gate, scope, receive, send)
+        exchange = ASGIExchange(self._gate, scope, receive, send, self._root_path)
         await exchange.admit(ASYNCIO)
         if exchange.reply is not None:
             await exchange.send_reply(exchange.reply)
             return
 
         scope[EXCHANGE_KEY] = exchange
+        method, path = scope.get("method"), scope["path"]
         token = CURRENT_REQUEST.set(exchange)
         try:
             await self.app(scope, receive, exchange.send)
@@ -62,9 +62,11 @@ class RateLimitMiddleware:
             scope[EXCHANGE_KEY] = exchange.outer
             if exchange.mark_closed():
                 await exchange.settle(ASYNCIO)
+        if (scope.get("method") != method or scope["path"] != path) and self._checks_rewrites:
+            check_for_rewrite(exchange, scope, is_mounted=True)
 
     def _attach(self, scope: Scope) -> list[str]:
-        """Read the app. `scope["app"]` serves if a middleware inside us hides what it wraps."""
+        """Read the app. `scope["app"]` is used if middleware further in hides what it wraps."""
         owner = scope.get("app")
         is_in_owner = any(
             hasattr(layer.cls, IS_LIMITER) and layer.options for layer in layers(owner)
@@ -73,6 +75,8 @@ class RateLimitMiddleware:
         problems = self._gate.router.attach(read_app, self._engine.policy)
         self._gate.note_cors_inside(has_cors(self.app))
         warn_of_setup(owner if is_in_owner else self, self._gate.router.app_map, self._engine.log)
+        self._root_path = forced_root_path(self.app)
+        self._checks_rewrites = watch_for_rewrites(self, self._gate.router.app_map)
         self._attached = True
         return problems
 

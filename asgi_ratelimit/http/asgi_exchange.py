@@ -21,9 +21,11 @@ _TRY_AGAIN_LATER = 1013
 class ASGIExchange(Exchange):
     __slots__ = ("_receive", "_send")
 
-    def __init__(self, gate: Gate, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, gate: Gate, scope: Scope, receive: Receive, send: Send, root_path: str
+    ) -> None:
         identities = gate.engine.started_identities()
-        request = ASGIRequest(scope, identities.policy.identity, gate.engine.log)
+        request = ASGIRequest(scope, identities.policy.identity, gate.engine.log, root_path)
         Exchange.__init__(self, gate, request, identities, scope.get(EXCHANGE_KEY))
         self._receive = receive
         self._send = send

@@ -15,6 +15,7 @@ from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import BLOCKING, run_blocking
 from .gate import Gate
+from .rewrites import check_for_rewrite, watch_for_rewrites
 from .wsgi_exchange import WSGIExchange
 
 
@@ -31,7 +32,7 @@ class WSGIRateLimitMiddleware:
         self._engine = engine_of(limiter)
         self._engine.hooks.require_sync()
         self._gate = Gate(self._engine)
-        self._attached = False
+        self._attached = self._checks_rewrites = False
         _keep_refusals_out_of_flasks_log(app)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -39,7 +40,12 @@ class WSGIRateLimitMiddleware:
             self._attach()
         exchange = WSGIExchange(self._gate, environ, start_response)
         run_blocking(exchange.admit(BLOCKING))
-        return exchange.run(self.app)
+        method, path = environ.get("REQUEST_METHOD"), environ.get("PATH_INFO")
+        body = exchange.run(self.app)
+        is_changed = environ.get("REQUEST_METHOD") != method or environ.get("PATH_INFO") != path
+        if is_changed and self._checks_rewrites:
+            check_for_rewrite(exchange, environ, is_mounted=True)
+        return body
 
     def _attach(self) -> None:
         if getattr(self.app, "wsgi_app", None) is self:
@@ -47,6 +53,7 @@ class WSGIRateLimitMiddleware:
         router, log = self._gate.router, self._engine.log
         report_bad_marks(router.attach(partial(AppMap.of, self.app), self._engine.policy), log)
         warn_of_setup(self, router.app_map, log)
+        self._checks_rewrites = watch_for_rewrites(self, router.app_map)
         self._attached = True
 
 

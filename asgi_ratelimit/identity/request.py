@@ -164,7 +164,10 @@ class RequestView(Request):
 class ASGIRequest(RequestView):
     __slots__ = ("_first_lines",)
 
-    def __init__(self, scope: MutableMapping[str, Any], rules: IdentityRules, log: Log) -> None:
+    def __init__(
+        self, scope: MutableMapping[str, Any], rules: IdentityRules, log: Log, root_path: str = ""
+    ) -> None:
+        """`root_path` is what the app will use in place of the scope's."""
         self._raw = scope
         self.rules = rules
         self.log = log
@@ -172,7 +175,7 @@ class ASGIRequest(RequestView):
         self._method = scope.get("method", WEBSOCKET).upper()
         path = scope["path"]
         # Some servers include root_path in the path, and some do not.
-        if (root := scope.get("root_path")) and (path + "/").startswith(root + "/"):
+        if (root := root_path or scope.get("root_path")) and (path + "/").startswith(root + "/"):
             path = path[len(root) :]
         self._path = path
         lines = scope.get("headers", ())

@@ -82,13 +82,28 @@ def has_limiter(app: Any) -> bool:
     return any(hasattr(layer.cls, IS_LIMITER) for layer in layers(app))
 
 
+def has_limiter_inside(middleware: Any) -> bool:
+    """Whether our middleware wraps another of ours. Flask's `wsgi_app` leads back to the first."""
+    return sum(hasattr(layer.cls, IS_LIMITER) for layer in layers(middleware)) > 1
+
+
+def forced_root_path(app: Any) -> str:
+    """The `root_path` that a FastAPI app will put in place of the server's, if it has one.
+
+    Flask and Quart have an attribute of the same name, which is a folder.
+    """
+    fastapi = next((each for each in inwards(app) if Layer(type(each), {}).is_a("FastAPI")), None)
+    return getattr(fastapi, "root_path", None) or ""
+
+
 def has_foreign_middleware(app: Any) -> bool:
-    """Whether any middleware in the app is not its framework's own, nor ours."""
-    return any(
-        layer.cls is not MethodType
-        and str(getattr(layer.cls, "__module__", "")).partition(".")[0] not in _KNOWN_PACKAGES
-        for layer in layers(app)
-    )
+    """Whether any middleware in the app runs code that is not its framework's, nor ours."""
+    for layer in layers(app):
+        package, _, _ = str(getattr(layer.cls, "__module__", "")).partition(".")
+        is_known = package in _KNOWN_PACKAGES or layer.cls is MethodType
+        if not is_known or layer.is_a("BaseHTTPMiddleware"):
+            return True
+    return False
 
 
 def placement_warnings(app: Any) -> list[str]:

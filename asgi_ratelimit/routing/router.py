@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from itertools import count
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
@@ -27,6 +28,8 @@ _NO_PARAMETERS: Mapping[str, str] = {}
 # A route added late is seen at once if its path matched nothing or its marks are new, else within
 # this many requests.
 _RECHECK_EVERY = 64
+# After this many changed paths, only one in `_RECHECK_EVERY` is checked.
+_REWRITES_CHECKED_IN_FULL = 1000
 
 
 class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):
@@ -50,6 +53,8 @@ class Router:
         self._lock = threading.Lock()
         self._until_recheck = _RECHECK_EVERY
         self._marks_seen = 0
+        self._expects_redirects = True
+        self._rewrites = count(-_REWRITES_CHECKED_IN_FULL)
         self.app_map = AppMap.of()
 
     def attach(self, read_app: Callable[[], AppMap], policy: Policy) -> list[str]:
@@ -101,7 +106,9 @@ class Router:
             rule_match = policy.rules.find_for_alias(request.method, path, main)
         else:
             rule_match = policy.rules.find(request.method, path)
-        if rule_match is None or found is not None or not self.app_map.redirects(request):
+        if rule_match is None or found is not None:
+            return rule_match
+        if not (self._expects_redirects and self.app_map.redirects(request)):
             return rule_match
         if self.app_map.is_stale():  # a route may since have been added for this very path
             self._read_again(policy)
@@ -112,6 +119,15 @@ class Router:
             return rule_match
         is_free = rule.cost.get(COST) == 0 or (rule.plan and not policy.plans[rule.plan])
         return (_free_of_charge(rule), _NO_PARAMETERS) if is_free else None
+
+    def stop_expecting_redirects(self) -> None:
+        """From now on every spelling of a path pays for its rule, as if none were redirected."""
+        self._expects_redirects = False
+
+    def samples_rewrite(self) -> bool:
+        """Whether to check this changed path. Some middleware changes every one."""
+        number = next(self._rewrites)
+        return number < 0 or number % _RECHECK_EVERY == 0
 
     def answers_preflight(self, request: Request, policy: Policy) -> bool:
         if self.app_map.is_stale():

@@ -176,6 +176,11 @@ def test_flask_cors_headers_are_not_doubled_on_a_refusal_from_a_view(read):
     assert refusal.headers.getlist("Access-Control-Allow-Origin") == [ORIGIN["Origin"]]
 
 
+def test_quart(read):
+    client = TestClient(read("docs/recipes/frameworks.md", "Quart").quart_app)
+    assert [client.post("/feedback").status_code for _ in range(2)] == [200, 429]
+
+
 def test_other_frameworks(read):
     page = read("docs/recipes/frameworks.md")
     clients = (

@@ -1,6 +1,7 @@
 """Django's ways of serving one route under several paths, and django-ninja."""
 
 import asyncio
+import json
 import sys
 import types
 
@@ -15,6 +16,7 @@ from django.test import AsyncClient, override_settings
 from django.urls import include, path, re_path
 from django.utils import translation
 from django.utils.decorators import method_decorator
+from django.utils.deprecation import MiddlewareMixin
 from django.views import View
 from django.views.decorators.csrf import csrf_exempt
 
@@ -274,3 +276,41 @@ def test_marks_in_a_urlconf_that_a_request_may_name_are_not_reported(
     urls.urlpatterns = [path("a", plain)]
     assert client_for("sync", make("9/hour"))("/a") == [200]
     assert not logged(f" on {__name__}")
+
+
+class Rewrites(MiddlewareMixin):
+    def process_request(self, request):
+        request.method, request.path_info = "DELETE", request.path_info.lower()
+
+
+class OverridesLate(MiddlewareMixin):
+    def process_view(self, request, *others):
+        request.method = "DELETE"
+
+
+@AS_MIDDLEWARE
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_a_request_is_charged_as_other_middleware_has_rewritten_it(urls, make, logged, how, place):
+    urls.urlpatterns = [path("thing", plain)]
+    urls.Rewrites = Rewrites
+    call = client_for(how, make(ruled("DELETE /thing")), **{place: ["site_urls.Rewrites"]})
+    assert call("POST /THING", "POST /thing") == [200, 429]
+    assert not logged("middleware inside")
+
+
+@AS_MIDDLEWARE
+def test_a_method_changed_after_the_charge_is_one_warning(urls, make, logged, how):
+    urls.urlpatterns = [path("thing", plain)]
+    urls.OverridesLate = OverridesLate
+    call = client_for(how, make(ruled("DELETE /thing")), after=["site_urls.OverridesLate"])
+    assert call("POST /thing", "POST /thing") == [200, 200]
+    assert len(logged("turned POST '/thing' into DELETE '/thing'")) == 1
+
+
+def test_explain_names_the_rule_of_a_format_suffix(urls, make, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    urls.urlpatterns, settings.RATELIMIT_LIMITER = exports(), make("9/hour")
+    urls.app = WSGIHandler()
+    (policy := tmp_path / "policy.json").write_text(json.dumps(ruled("/exports")))
+    main(["explain", str(policy), "GET", "/exports.json", "--app", "site_urls:app", "--json"])
+    assert json.loads(capsys.readouterr().out)["rule"] == "routes[0]"

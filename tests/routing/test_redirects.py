@@ -2,6 +2,7 @@
 
 import flask
 import pytest
+import quart
 from fastapi import APIRouter, FastAPI
 from starlette.responses import Response
 from starlette.testclient import TestClient
@@ -86,7 +87,7 @@ def test_a_path_that_a_later_route_serves_is_not_taken_for_a_redirect(make):
     assert statuses(client, "/reset/", "/reset") == [200, 429]
 
 
-@pytest.mark.parametrize("framework", [flask.Flask])
+@pytest.mark.parametrize("framework", [flask.Flask, quart.Quart])
 @pytest.mark.parametrize(
     ("asked", "served", "status"),
     [("/a/b", "/a/b/", 308), ("/a//b/", "/a/b/", 308), ("/a/page/1", "/a/", 308)],

@@ -1,0 +1,161 @@
+"""Middleware inside the limiter that changes a request's method or path."""
+
+import falcon
+import flask
+import pytest
+import quart
+import werkzeug.test
+from fastapi import FastAPI
+from starlette.testclient import TestClient
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.middleware.proxy_fix import ProxyFix
+
+from asgi_ratelimit import RateLimitMiddleware, WSGIRateLimitMiddleware, limit
+
+pytestmark = pytest.mark.fastapi
+
+POLICY = {
+    "plans": {"p": "100/hour"},
+    "limits": {"once": "1/hour"},
+    "routes": [{"match": ["DELETE /ruled", "DELETE /sub/ruled"], "limits": ["once"]}],
+}
+WARNING = "middleware inside the limiter"
+
+
+def rewriting(app, change, copies):
+    """`change(method, path)` gives the new ones. Serves as ASGI or WSGI middleware."""
+
+    class Rewrite:
+        def __init__(self):
+            self.app = app
+
+        def __call__(self, raw, *others):
+            keys = ("method", "path") if "type" in raw else ("REQUEST_METHOD", "PATH_INFO")
+            raw = dict(raw) if copies else raw
+            raw.update(zip(keys, change(*map(raw.get, keys)), strict=True))
+            return app(raw, *others)
+
+    return Rewrite()
+
+
+def with_routes(app):
+    for path in ("/ruled", "/marked", "/plain"):
+        app.post(path, **name(app, "post", path))(lambda: "posted")
+        view = limit("1/hour")(lambda: "deleted") if path == "/marked" else lambda: "deleted"
+        app.delete(path, **name(app, "delete", path))(view)
+    return app
+
+
+def name(app, method, path):
+    return {} if isinstance(app, FastAPI) else {"endpoint": method + path}
+
+
+def on_fastapi(limiter, wrap):
+    app = with_routes(FastAPI())
+    app.add_middleware(wrap)
+    app.add_middleware(RateLimitMiddleware, limiter=limiter)
+    return TestClient(app), ""
+
+
+def on_a_mounted_app(limiter, wrap):
+    app = FastAPI()
+    app.mount("/sub", wrap(with_routes(FastAPI())))
+    return TestClient(RateLimitMiddleware(app, limiter)), "/sub"
+
+
+def on_quart(limiter, wrap):
+    return TestClient(RateLimitMiddleware(wrap(with_routes(quart.Quart(__name__))), limiter)), ""
+
+
+def on_flask(limiter, wrap):
+    app = with_routes(flask.Flask(__name__))
+    app.wsgi_app = WSGIRateLimitMiddleware(wrap(app.wsgi_app), limiter)
+    return app.test_client(), ""
+
+
+def on_a_dispatcher(limiter, wrap):
+    default, mounted = (with_routes(flask.Flask(__name__)) for _ in range(2))
+    app = DispatcherMiddleware(default, {"/sub": wrap(mounted)})
+    return werkzeug.test.Client(WSGIRateLimitMiddleware(app, limiter)), "/sub"
+
+
+@pytest.fixture(params=[on_fastapi, on_a_mounted_app, on_quart, on_flask, on_a_dispatcher])
+def build(request):
+    return request.param
+
+
+@pytest.fixture(params=["in place", "on a copy"])
+def serve(request, build, make):
+    def use(change):
+        copies = request.param == "on a copy"
+        return build(make(POLICY), lambda app: rewriting(app, change, copies))
+
+    return use
+
+
+@pytest.mark.parametrize("path", ["/ruled", "/marked"])
+def test_a_changed_method_is_one_warning(serve, logged, path):
+    client, prefix = serve(lambda method, path: ("DELETE", path))
+    assert all("deleted" in client.post(prefix + path).text for _ in range(2))
+    [warning] = logged(WARNING)
+    assert f"POST '{prefix}{path}' into DELETE '{prefix}{path}'" in warning
+    assert "put the limiter inside that middleware" in warning
+
+
+@pytest.mark.parametrize("path", ["/ruled", "/marked"])
+def test_a_changed_path_is_one_warning(serve, logged, path):
+    client, prefix = serve(lambda method, path: (method, path.lower()))
+    assert all("deleted" in client.delete(prefix + path.upper()).text for _ in range(2))
+    [warning] = logged(WARNING)
+    assert f"into DELETE '{prefix}{path}'" in warning
+
+
+def test_a_change_that_escapes_nothing_draws_no_warning(serve, logged):
+    client, prefix = serve(lambda method, path: ("DELETE", path.lower()))
+    assert "deleted" in client.post(prefix + "/PLAIN").text
+    assert [client.delete(prefix + "/ruled").status_code for _ in range(2)] == [200, 429]
+    assert not logged(WARNING)
+
+
+def test_a_stripped_slash_is_not_taken_for_a_redirect_again(serve):
+    client, prefix = serve(lambda method, path: (method, path.rstrip("/")))
+    statuses = [client.delete(prefix + "/ruled/").status_code for _ in range(3)]
+    assert (statuses[0], statuses[2]) == (200, 429)
+
+
+def test_a_mount_is_not_a_rewrite(make, logged):
+    default, mounted = with_routes(flask.Flask(__name__)), flask.Flask(__name__)
+    app = ProxyFix(DispatcherMiddleware(default, {"/other": ProxyFix(mounted)}), x_prefix=1)
+    client = werkzeug.test.Client(WSGIRateLimitMiddleware(app, make(POLICY)))
+    for headers in ({}, {"X-Forwarded-Prefix": "/proxy"}):
+        assert client.delete("/other/marked", headers=headers).status_code == 404
+    assert not logged(WARNING)
+
+
+def test_a_prefix_that_http_middleware_moves_into_the_root_path(make, logged):
+    app = with_routes(FastAPI())
+
+    @app.middleware("http")
+    async def behind_a_proxy(request, call_next):
+        request.scope["root_path"] = "/api"
+        return await call_next(request)
+
+    app.add_middleware(RateLimitMiddleware, limiter=make(POLICY))
+    assert TestClient(app).delete("/api/marked").status_code == 200
+    assert len(logged("'/api/marked' into DELETE '/marked'")) == 1
+
+
+def test_a_framework_whose_routes_are_not_read(make, logged):
+    app = rewriting(falcon.App(), lambda method, path: ("DELETE", path), copies=False)
+    werkzeug.test.Client(WSGIRateLimitMiddleware(app, make(POLICY))).post("/ruled")
+    assert len(logged(WARNING)) == 1
+
+
+def test_in_the_advised_order_the_request_is_limited(make, logged):
+    app = with_routes(FastAPI())
+    app.add_middleware(RateLimitMiddleware, limiter=(limiter := make(POLICY)))
+    app.add_middleware(rewriting, lambda method, path: ("DELETE", path), copies=False)
+    # A second pass through the same limiter, further out, has nothing to warn of either.
+    client = TestClient(RateLimitMiddleware(app, limiter))
+    assert [client.post("/marked").status_code for _ in range(2)] == [200, 429]
+    assert not logged(WARNING)

@@ -46,10 +46,10 @@ def watch_for_rewrites(middleware: Any, app_map: AppMap) -> bool:
 def check_for_rewrite(exchange: Exchange, raw: Mapping[str, Any], *, is_mounted: bool) -> None:
     """`raw` is the scope or environ further in. `is_mounted` if a mount may have shortened it."""
     request = exchange.request
-    is_wsgi = isinstance(request, WSGIRequest)
+    is_wsgi = "type" not in raw  # which every ASGI scope has
     if is_wsgi:
         method, root = raw.get("REQUEST_METHOD", "GET"), raw.get("SCRIPT_NAME", "")
-        path = raw.get("PATH_INFO") or "/"
+        path = raw.get("PATH_INFO") or ("" if is_mounted and request.path != "/" else "/")
         if not path.isascii() and path != request.path:  # Django leaves it decoded
             path = WSGIRequest(dict(raw), request.rules, request.log).path
     else:

@@ -125,10 +125,12 @@ def test_a_stripped_slash_is_not_taken_for_a_redirect_again(serve):
 
 def test_a_mount_is_not_a_rewrite(make, logged):
     default, mounted = with_routes(flask.Flask(__name__)), flask.Flask(__name__)
+    mounted.get("/")(limit("1/hour")(lambda: "ok"))
     app = ProxyFix(DispatcherMiddleware(default, {"/other": ProxyFix(mounted)}), x_prefix=1)
     client = werkzeug.test.Client(WSGIRateLimitMiddleware(app, make(POLICY)))
     for headers in ({}, {"X-Forwarded-Prefix": "/proxy"}):
         assert client.delete("/other/marked", headers=headers).status_code == 404
+        assert client.get("/other", headers=headers).status_code == 308
     assert not logged(WARNING)
 
 

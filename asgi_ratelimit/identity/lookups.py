@@ -1,6 +1,5 @@
 """Calling `lookup` as seldom as possible: cached, once at a time for a key, and rationed."""
 
-import asyncio
 import logging
 import threading
 from collections import Counter, OrderedDict
@@ -16,7 +15,16 @@ from ..core.step import Verdict
 from ..core.units import SECOND
 from ..policy.model import Policy
 from ..runtime.clock import Clock
-from ..runtime.io import BLOCKING, IO, run_blocking, spawn
+from ..runtime.io import (
+    BLOCKING,
+    IO,
+    Loop,
+    run_blocking,
+    running_loop,
+    spawn,
+    spawn_on,
+    with_timeout,
+)
 from ..runtime.log import Log
 from .hooks import Lookup, awaited, checked_caller, is_async
 from .request import RequestView
@@ -99,7 +107,7 @@ class Lookups:
             await self._unknown.refund(io, refund)
             return call
         run = partial(self._run, digest, request, mine, refund, policy)
-        loop = None if io.blocking else asyncio.get_running_loop()
+        loop = None if io.blocking else running_loop()
         if loop and self._is_async:
             spawn(run(io, loop))
         elif request.hosts_lookup:
@@ -137,7 +145,7 @@ class Lookups:
         refund: Sequence[Verdict],
         policy: Policy,
         io: IO,
-        loop: asyncio.AbstractEventLoop | None,
+        loop: Loop | None,
     ) -> None:
         try:
             try:
@@ -157,16 +165,14 @@ class Lookups:
                     del self._calls_from[call.address]
             call.finished.set_result(None)
 
-    async def _ask(
-        self, io: IO, loop: asyncio.AbstractEventLoop | None, request: RequestView, policy: Policy
-    ) -> Any:
+    async def _ask(self, io: IO, loop: Loop | None, request: RequestView, policy: Policy) -> Any:
         result = request.call_hook(self._lookup, request.api_key)
         if loop is None or not hasattr(result, "__await__"):
             return await awaited(io, "lookup", result)
         # A late answer is still worth caching, but one that never comes must not hold the key.
-        answer = asyncio.wait_for(result, 10 * policy.identity.lookup_timeout / SECOND)
+        answer = with_timeout(result, 10 * policy.identity.lookup_timeout / SECOND)
         if io.blocking:  # a plain function, such as a lambda, has returned a coroutine
-            return asyncio.run_coroutine_threadsafe(answer, loop).result()
+            return spawn_on(loop, answer).result()
         return await answer
 
     def _remember(self, digest: bytes, caller: Caller | None, stale_at: int) -> None:

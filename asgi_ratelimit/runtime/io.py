@@ -10,22 +10,19 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cache
-from typing import TYPE_CHECKING, Any, Final, Protocol, TypeAlias, TypeVar
+from typing import Any, Final, Protocol, TypeAlias, TypeVar
 
 from .log import logger
 
-if TYPE_CHECKING:
-    from trio.lowlevel import TrioToken
-
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
-# Identifies a running event loop, and lets other threads reach it.
-Loop: TypeAlias = "asyncio.AbstractEventLoop | TrioToken"
+# Identifies a running event loop to any thread: asyncio's loop itself, or trio's token.
+Loop: TypeAlias = Hashable
 
 
 class IO(Protocol):
@@ -105,13 +102,13 @@ async def _shielded_on_trio(work: Work[T], undo: Callable[[T], Work[None]] | Non
     return result
 
 
-def running_loop() -> "Loop | None":
+def running_loop() -> Loop | None:
     try:
         return asyncio.get_running_loop()
     except RuntimeError:
         pass
     with suppress(KeyError, AttributeError, RuntimeError):  # trio is not imported, or not running
-        token: TrioToken = sys.modules["trio"].lowlevel.current_trio_token()
+        token: Loop = sys.modules["trio"].lowlevel.current_trio_token()
         return token
     return None
 

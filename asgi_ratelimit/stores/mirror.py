@@ -1,10 +1,9 @@
 """Copying a server's answers to the standby, since a dead server can tell it nothing."""
 
-import asyncio
 from collections.abc import Sequence
 
 from ..core.step import Verdict
-from ..runtime.io import ASYNCIO, IO, spawn
+from ..runtime.io import ASYNCIO, IO, Loop, running_loop, spawn
 from .catch_up import CatchUp
 from .contract import Store
 
@@ -15,14 +14,14 @@ class Mirror:
     def __init__(self, standby: Store, catch_up: CatchUp) -> None:
         self._standby = standby
         self._catch_up = catch_up
-        self._pending: dict[asyncio.AbstractEventLoop, list[Verdict]] = {}
+        self._pending: dict[Loop | None, list[Verdict]] = {}
 
     async def copy(self, io: IO, verdicts: Sequence[Verdict]) -> None:
         # Just after an outage, the standby may know of spending that the server does not.
         await self._standby.raise_to(io, verdicts, may_lower=not self._catch_up.active)
 
     def note(self, verdicts: Sequence[Verdict]) -> None:
-        loop = asyncio.get_running_loop()
+        loop = running_loop()
         if loop not in self._pending:
             spawn(self.flush(ASYNCIO))
         self._pending.setdefault(loop, []).extend(verdicts)

@@ -7,8 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from asgi_ratelimit import Caller, Limiter, add_cost, limit
+from asgi_ratelimit.cli.connection import try_store
+from asgi_ratelimit.policy.loading import load_value
 from tests.support.hotkv_standin import CONTRARY, LIKELY, HotKVStandIn, HotKVStandInCluster
+from tests.support.hotkv_standin.resp import CommandError
+from tests.support.proxy import Proxy
+from tests.support.redis_servers import RedisServer
 from tests.support.sites import PEER, AsgiSite
+from tests.support.waiting import eventually
 
 NAMED = ["sliding_window", "token_bucket", "leaky_bucket"]
 READINGS = {
@@ -222,3 +228,58 @@ def test_a_new_process_can_reset_a_window_that_became_a_gcra():
         assert admitted(limiter, 10) == 5
         on(server.url, window).reset("p", "a")
         assert admitted(limiter, 10) == 5
+
+
+class WithoutTimeInScripts(HotKVStandIn):
+    """It has Lua, but a script that asks for the time fails, in words that we have never seen."""
+
+    def execute(self, command, database, pass_on):
+        if command[0] == "EVAL" and "TIME" in command[1]:
+            raise CommandError("ERR no clock in here")
+        return super().execute(command, database, pass_on)
+
+
+def supported(server):
+    found = try_store(load_value("1/s", {"store": server.url}))
+    return [found[feature] for feature in ("GCRA.LIMIT", "named limiters", "scripts")]
+
+
+def test_features_are_found_by_trying_them(shared_redis):
+    with HotKVStandIn(redis=shared_redis) as server:
+        assert supported(server) == ["yes", "yes", "yes"]
+        assert sent(server, "RATELIMIT.CHECK") and not server.limiters.named
+        assert not server.relied_on_unknown
+    with HotKVStandIn(licensed=False) as server:
+        assert supported(server) == ["yes", "no", "no"]
+    with HotKVStandIn(max_limiters=0) as server:
+        assert supported(server) == ["yes", "no", "no"]
+
+
+def test_lua_that_cannot_run_our_script_counts_as_none(logged):
+    with RedisServer() as redis, WithoutTimeInScripts(licensed=False, redis=redis) as server:
+        assert supported(server) == ["yes", "no", "no"]
+        limiter = on(server.url, {"rate": "10/day", "algorithm": "sliding_window"})
+        assert admitted(limiter, 10) == 5
+    assert logged("has no Lua either")
+
+
+def test_a_passing_fault_is_not_taken_for_a_lack_of_lua(logged):
+    with RedisServer() as redis, HotKVStandIn(licensed=False, redis=redis) as server:
+        limiter = on(server.url, {"rate": "10/day", "algorithm": "sliding_window"})
+        assert admitted(limiter, 8) == 8
+        redis.call("CONFIG", "SET", "maxmemory", 1)
+        assert limiter.check("p", "a").degraded
+        redis.call("CONFIG", "SET", "maxmemory", 0)
+        eventually(lambda: not limiter.check("p", "b").degraded)
+        assert admitted(limiter, 8) == 2
+        limiter.close()
+
+
+def test_on_a_distant_server_a_limiter_is_created_in_the_background():
+    with HotKVStandIn() as server, Proxy(server, delay=0.15) as proxy:
+        window = {"rate": "99/day", "algorithm": "sliding_window"}
+        limiter = on(f"hotkv://{proxy.address}", window, store_timeout="500ms")
+        assert limiter.check("p", "a").degraded
+        eventually(lambda: not limiter.check("p", "a").degraded)
+        assert len(sent(server, "RATELIMIT.CREATE")) == 1
+        limiter.close()

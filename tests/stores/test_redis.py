@@ -180,7 +180,7 @@ def test_a_unix_socket():
         assert works(on(server.url))
 
 
-def test_an_acl_user_with_only_the_documented_commands(server):
+def test_an_acl_user_with_only_the_commands_of_the_first_release(server):
     commands = "+evalsha +eval +time +get +set +del +hincrby +hmget +pexpire +ping"
     server.call("ACL", "SETUSER", "limiter", "on", ">pw", "~ratelimit:*", *commands.split())
     limiter = on(f"valkey://limiter:pw@{server.address}")

@@ -127,6 +127,17 @@ def test_a_reply_that_drips_is_cut_off_at_store_timeout(server, on, check):
     assert decision.degraded and seconds < 1.5  # the whole reply takes over 3 s
 
 
+def test_the_round_trips_of_one_step_share_store_timeout(server, on, check):
+    with Proxy(server) as proxy:
+        limiter = on(proxy.url, "1s")
+        assert not check(limiter).degraded
+        proxy.delay = 0.6
+        assert not check(limiter).degraded
+        server.call("SCRIPT", "FLUSH")  # so that the next step takes two
+        assert check(limiter).degraded
+        eventually(lambda: not check(limiter).degraded)
+
+
 def test_a_burst_too_large_for_the_socket_is_sent_in_pieces(server):
     many = {"plans": {"p": [f"9/{n} hours" for n in range(1, 33)]}, "store_timeout": "10s"}
 

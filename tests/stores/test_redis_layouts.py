@@ -1,4 +1,4 @@
-"""Sentinels that disagree, cluster nodes that know nothing, and hosted clusters' certificates."""
+"""Sentinels that disagree, cluster nodes that know nothing, hosted clusters, and proxies."""
 
 import asyncio
 import time
@@ -6,8 +6,15 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from asgi_ratelimit import Limiter
-from tests.support.redis_servers import HOST, SLOTS, RedisCluster, RedisServer, SentinelProcess
+from asgi_ratelimit import Caller, Limiter
+from tests.support.redis_servers import (
+    HOST,
+    SLOTS,
+    RedisCluster,
+    RedisServer,
+    SentinelProcess,
+    Twemproxy,
+)
 from tests.support.waiting import eventually
 
 
@@ -143,3 +150,23 @@ def test_a_node_announced_by_address_is_verified_by_the_urls_name(on, stack, nam
     url = f"rediss+cluster://localhost:{seed.port}?ssl_ca_certs={seed.ca_file}"
     decisions = [on(url).check("p", "a"), asyncio.run(on(url).acheck("p", "a"))]
     assert [not each.degraded for each in decisions] == [reached] * 2
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_behind_twemproxy_a_limit_that_is_not_first_is_counted_once(stack, logged, is_async):
+    proxy = stack.enter_context(Twemproxy(*(stack.enter_context(RedisServer()) for _ in range(2))))
+    plan = ["99/day", {"rate": "10/day", "per": "all"}]
+    policy = {"plans": {"p": plan}, "store_timeout": "5s"}
+    limiter = stack.enter_context(closing(Limiter(policy, store=proxy.url)))
+
+    async def at_once():
+        return await asyncio.gather(*(limiter.acheck("p", Caller(str(n))) for n in range(40)))
+
+    decisions = (
+        asyncio.run(at_once())
+        if is_async
+        else [limiter.check("p", Caller(str(n))) for n in range(40)]
+    )
+    assert (sum(map(bool, decisions)), any(each.degraded for each in decisions)) == (10, False)
+    assert len(logged("is taken for a proxy")) == 1
+    assert [each.allowed for each in limiter.stats("p")] == [10, 10]

@@ -84,7 +84,7 @@ def lua_on(clock):
     """Make the script read `clock` in place of TIME, and keep its keys from really expiring."""
     source = script.SOURCE
     for real, fake in {
-        "redis.call('TIME')": "{ 0, tonumber(ARGV[#ARGV]) or 0 }",
+        "redis.call('TIME')": "{ 0, ARGV[#ARGV] }",
         "/ 1000 + 2)": "/ 1000 + 600000)",
     }.items():
         assert source.count(real) == 1

@@ -1,16 +1,18 @@
 """Using HotKV's named limiters, which must be created first and may later be lost."""
 
 import logging
+import threading
+from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
 from redis.exceptions import ResponseError
 
-from ...runtime.io import IO
+from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
 from ..contract import StoreError
 from ..redis.client import Client
-from ..redis.endpoint import Command
+from ..redis.endpoint import Command, TimeLeft
 from ..redis.node import Node
 from .native import Named
 
@@ -30,23 +32,27 @@ class Limiters:
         # For each limiter that the server would not create: why, and when to ask again.
         self._denied: dict[str, tuple[str, float]] = {}
         self._created: set[str] = set()
+        self._creating: dict[str, Future[None]] = {}
 
-    async def ask(self, io: IO, limiter: Named, command: Command) -> tuple[Node, Any]:
+    async def ask(
+        self, io: IO, limiter: Named, command: Command, time_left: TimeLeft
+    ) -> tuple[Node, Any]:
         """Send a CHECK or a PEEK. Neither charges anything when the limiter is missing."""
         if limiter.name in self._created:
-            node, reply = await self.call(io, limiter.name, command)
+            node, reply = await self.call(io, limiter.name, command, time_left)
             if limiter.is_own(reply):
                 return node, reply
-        await self._ensure(io, limiter)
-        node, reply = await self.call(io, limiter.name, command)
+        await self._wait_until_created(io, limiter, time_left)
+        node, reply = await self.call(io, limiter.name, command, time_left)
         if not limiter.is_own(reply):
             cause = reply if isinstance(reply, ResponseError) else f"it has lost {limiter.name}"
             raise self._client.reject(node, cause)
-        self._created.add(limiter.name)
         return node, reply
 
-    async def call(self, io: IO, name: str, command: Command) -> tuple[Node, Any]:
-        node, reply = await self._client.call(io, name, command)
+    async def call(
+        self, io: IO, name: str, command: Command, time_left: TimeLeft | None = None
+    ) -> tuple[Node, Any]:
+        node, reply = await self._client.call(io, name, command, time_left=time_left)
         if isinstance(reply, ResponseError):
             if str(reply).startswith("NOLICENSE"):
                 raise NoLicense
@@ -58,11 +64,37 @@ class Limiters:
         _, reply = await self.call(io, limiter.name, ("RATELIMIT.STATS", limiter.name))
         return None if isinstance(reply, ResponseError) or not reply else reply
 
-    async def _ensure(self, io: IO, limiter: Named) -> None:
-        """CREATE on an existing name might wipe it, so one worker at a time looks and creates."""
+    async def _wait_until_created(self, io: IO, limiter: Named, time_left: TimeLeft) -> None:
+        """Creating takes several round trips, so it goes on in the background if time runs out."""
         cause, ask_at = self._denied.get(limiter.name, ("", 0.0))
         if monotonic() < ask_at:
             raise StoreError(cause)
+        if node := self._client.topology.node_for(limiter.name):
+            node.check_breaker()
+        mine: Future[None] = Future()
+        creating = self._creating.setdefault(limiter.name, mine)
+        if creating is mine:
+            name = "ratelimit-create"
+            threading.Thread(None, self._ensure_and_report, name, (limiter,), daemon=True).start()
+        started = monotonic()
+        await io.wait_for(creating, time_left.seconds)
+        if not creating.done():
+            raise StoreError(f"{limiter.name} was not created within store_timeout")
+        creating.result()
+        # Never all of it, since the wait may have been long only because the loop was blocked.
+        time_left.seconds -= min(monotonic() - started, time_left.seconds * 3 / 4)
+
+    def _ensure_and_report(self, limiter: Named) -> None:
+        try:
+            run_blocking(self._ensure(BLOCKING, limiter))
+        except Exception as error:
+            self._creating.pop(limiter.name).set_exception(error)
+        else:
+            self._created.add(limiter.name)
+            self._creating.pop(limiter.name).set_result(None)
+
+    async def _ensure(self, io: IO, limiter: Named) -> None:
+        """CREATE on an existing name might wipe it, so one worker at a time looks and creates."""
         lock = f"{limiter.name}:creating"
         for _ in range(round(1.5 * _LOCK_MS / 1000 / _POLL_SECONDS)):
             if await self.stats(io, limiter):

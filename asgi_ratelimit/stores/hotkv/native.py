@@ -83,7 +83,10 @@ class Named:
 
     def is_own(self, reply: Any) -> bool:
         """Whether this limiter gave the reply. What a server that has lost it says is not known."""
-        return isinstance(reply, list) and reply[3:4] == [self.capacity]
+        match reply:
+            case [_, _, _, capacity, *_]:
+                return bool(capacity == self.capacity)
+        return False
 
     def verdict(self, reply: Any, charge: Charge) -> Verdict:
         amount = charge.amount or 1

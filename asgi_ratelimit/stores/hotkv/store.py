@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from secrets import token_hex
 from typing import Any
 
-from redis.exceptions import ResponseError
+from redis.exceptions import ClusterCrossSlotError, ResponseError
 
+from ...core.algorithms import ALGORITHMS
 from ...core.limit import Limit
 from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
-from ...core.units import NEVER
+from ...core.units import NEVER, SECOND
 from ...policy.model import StoreSettings
 from ...runtime.io import IO
 from ...runtime.log import Log
 from ..contract import Regroup, StoreError, Totals
-from ..redis.endpoint import Command
+from ..redis.client import is_refusal
+from ..redis.endpoint import Command, TimeLeft
 from ..redis.node import Node
+from ..redis.script import Script, whole_numbers
 from ..redis.store import RedisStore
 from .limiters import Limiters, NoLicense, is_unknown_command, not_hotkv
 from .native import (
@@ -30,6 +35,9 @@ from .native import (
     read_totals,
 )
 
+_TRIAL_GCRA = Gcra(1000, 1000)
+_TRIAL_WINDOW = Limit("connection test", 1000, SECOND, 1000, ALGORITHMS["sliding_window"])
+
 
 class HotKVStore(RedisStore):
     def __init__(self, settings: StoreSettings, log: Log) -> None:
@@ -38,6 +46,10 @@ class HotKVStore(RedisStore):
         self._licensed = True
         self._has_lua = True
         self._gcra_suffix = ":native"
+
+    @staticmethod
+    def _trial(script: Script, key: str) -> list[Command]:
+        return [_TRIAL_GCRA.check(f"{key}:native", 1), script.trial(key)]
 
     def native(self, limit: Limit) -> Gcra | Named | None:
         """The native form of a limit on this server, or None if it is scripted."""
@@ -97,12 +109,13 @@ class HotKVStore(RedisStore):
 
     async def _native_step(self, io: IO, op: Op, native: Gcra | Named, charge: Charge) -> Outcome:
         limit, amount = charge.limit, charge.amount
+        ask = partial(self._ask, io, native, charge, TimeLeft(self._client.timeout))
         if op is Op.RESET:
             await self._reset(io, native, limit, charge.who)
         elif op is Op.ADJUST and amount > 0 and native.capacity:
-            verdict = await self._ask(io, native, charge, min(amount, native.capacity))
+            verdict = await ask(min(amount, native.capacity))
             if verdict.wait and verdict.remaining:
-                verdict = await self._ask(io, native, charge, verdict.remaining)
+                verdict = await ask(verdict.remaining)
             return Outcome(True, [verdict])
         elif op is Op.ADJUST and amount < 0:
             self._log.sparingly(
@@ -117,19 +130,22 @@ class HotKVStore(RedisStore):
             if max(amount, 1) > native.capacity:
                 verdict = Verdict(charge, NEVER, 0, 0)
             elif taken or isinstance(native, Named):
-                verdict = await self._ask(io, native, charge, taken)
+                verdict = await ask(taken)
             else:
                 return NOTHING_COUNTED  # GCRA.LIMIT cannot look without charging
             return Outcome(not verdict.wait or limit.shadow, [verdict])
         return NOTHING_COUNTED
 
-    async def _ask(self, io: IO, native: Gcra | Named, charge: Charge, amount: int) -> Verdict:
+    async def _ask(
+        self, io: IO, native: Gcra | Named, charge: Charge, time_left: TimeLeft, amount: int
+    ) -> Verdict:
         """Take `amount` from the charge's budget, or only look at that if it is 0."""
         if isinstance(native, Named):
-            node, reply = await self._limiters.ask(io, native, native.check(charge.who, amount))
+            command = native.check(charge.who, amount)
+            node, reply = await self._limiters.ask(io, native, command, time_left)
         else:
             key = self._gcra_key(charge.limit, charge.who)
-            node, reply = await self._call_gcra(io, key, native.check(key, amount))
+            node, reply = await self._call_gcra(io, key, native.check(key, amount), time_left)
         verdict = self._read(node, native.verdict, reply, replace(charge, amount=amount))
         return replace(verdict, charge=charge, ticket=amount and verdict.ticket)
 
@@ -141,8 +157,10 @@ class HotKVStore(RedisStore):
             node, reply = await self._call_gcra(io, key, ("GCRA.RESET", key))
             self._read(node, bool, reply)
 
-    async def _call_gcra(self, io: IO, key: str, command: Command) -> tuple[Node, Any]:
-        node, reply = await self._client.call(io, key, command)
+    async def _call_gcra(
+        self, io: IO, key: str, command: Command, time_left: TimeLeft | None = None
+    ) -> tuple[Node, Any]:
+        node, reply = await self._client.call(io, key, command, time_left=time_left)
         if isinstance(reply, ResponseError) and is_unknown_command(reply):
             raise self._client.reject(node, not_hotkv(("GCRA.LIMIT",)))
         return node, reply
@@ -151,13 +169,14 @@ class HotKVStore(RedisStore):
         """Apart from the script's key, so that a limit can change from one to the other."""
         return self.key(limit, who) + self._gcra_suffix
 
-    def _script_error(
-        self, node: Node, reply: ResponseError, charges: Sequence[Charge]
-    ) -> Exception:
-        if not is_unknown_command(reply) and not any(
-            word in str(reply).lower() for word in ("lua", "scripting", "not supported")
-        ):
-            return super()._script_error(node, reply, charges)
+    async def _check_scripting(
+        self, io: IO, error: ResponseError, charges: Sequence[Charge], time_left: TimeLeft
+    ) -> None:
+        """HotKV's error texts are not known, so a trial charge decides whether scripts work."""
+        if is_refusal(error) or isinstance(error, ClusterCrossSlotError):
+            return
+        if self._has_lua and await self._runs_scripts(io, time_left):
+            return
         self._has_lua = False
         if any(self.native(each.limit) for each in charges):
             self._log.once(
@@ -166,7 +185,7 @@ class HotKVStore(RedisStore):
                 "this HotKV has no Lua either, so each sliding window becomes a GCRA that never "
                 "admits more: half of the limit at once, and the other half over the window",
             )
-            return Regroup()
+            raise Regroup
         # The breaker stays closed, since the native limits still work.
         cause = (
             f"{charges[0].limit.name!r} needs a script (for refund_on, refundable, concurrent, "
@@ -174,7 +193,20 @@ class HotKVStore(RedisStore):
             "a build with Lua"
         )
         self._log.sparingly(("no lua", charges[0].limit.name), logging.ERROR, "%s", cause)
-        return StoreError(cause)
+        raise StoreError(cause)
+
+    async def _runs_scripts(self, io: IO, time_left: TimeLeft | None = None) -> bool:
+        """False if the script fails while GCRA.LIMIT works. StoreError if neither does."""
+        key = f"{self._prefix}:{{connection-test}}"
+        native, scripted = self._trial(self._script, key)
+        node, reply = await self._client.call(io, key, scripted, time_left=time_left)
+        if isinstance(reply, list):
+            return True
+        if isinstance(reply, ResponseError) and is_refusal(reply):
+            raise self._client.reject(node, reply)
+        node, reply = await self._call_gcra(io, key, native, time_left)
+        self._read(node, whole_numbers, reply, 5)
+        return False
 
     def _lose_license(self) -> None:
         self._licensed = False
@@ -213,13 +245,23 @@ class HotKVStore(RedisStore):
 
     async def describe(self, io: IO) -> Mapping[str, str]:
         found = await self._describe_server(io)
-        key = f"{self._prefix}:connection-test"
-        node, reply = await self._call_gcra(io, key, ("GCRA.RESET", key))
-        self._read(node, bool, reply)
-        _, limiters = await self._client.call(io, key, ("RATELIMIT.LIST",))
-        _, scripted = await self._client.call(io, key, ("EVAL", "return 1", 0))
+        key = f"{self._prefix}:{{connection-test}}:native"
+        node, reply = await self._call_gcra(io, key, _TRIAL_GCRA.check(key, 1))
+        self._read(node, whole_numbers, reply, 5)
         return found | {
             "GCRA.LIMIT": "yes",
-            "named limiters": "yes" if isinstance(limiters, list) else "no",
-            "scripts": "yes" if scripted == 1 else "no",
+            "named limiters": "yes" if await self._has_named_limiters(io) else "no",
+            "scripts": "yes" if await self._runs_scripts(io) else "no",
         }
+
+    async def _has_named_limiters(self, io: IO) -> bool:
+        """Create one, charge it and drop it. Its name is new, so that no other trial meets it."""
+        limiter = as_named(replace(_TRIAL_WINDOW, name=f"test-{token_hex(4)}"), self._prefix)
+        with suppress(NoLicense):
+            await self._limiters.call(io, limiter.name, limiter.create)
+            try:
+                _, reply = await self._limiters.call(io, limiter.name, limiter.check("nobody", 1))
+                return limiter.is_own(reply)
+            finally:
+                await self._limiters.call(io, limiter.name, ("RATELIMIT.DROP", limiter.name))
+        return False

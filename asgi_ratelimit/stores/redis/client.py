@@ -1,5 +1,6 @@
 """Sending a command to whichever node has its key, and probing nodes that have failed."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +23,6 @@ from ...runtime.io import IO
 from ...runtime.log import Log
 from ...runtime.periodic import PeriodicTask
 from ..contract import StoreError
-from . import script
 from .cluster import Cluster
 from .endpoint import Address, Command, TimeLeft
 from .node import Node
@@ -49,15 +49,19 @@ _CODES = {
     OutOfMemoryError: "OOM",
     ReadOnlyError: "READONLY",
 }
-# Errors that a server gives before it has written anything.
-_NOT_APPLIED = ("BUSY", "MISCONF", "NOREPLICAS", *_CODES.values())
+_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", *_CODES.values())
 
 
 class Client:
-    def __init__(self, settings: StoreSettings, log: Log) -> None:
+    """`trial(key)` gives commands that each make a real charge on a key, for use as a probe."""
+
+    def __init__(
+        self, settings: StoreSettings, log: Log, trial: Callable[[str], list[Command]]
+    ) -> None:
         self.topology = LAYOUTS[settings.url.layout](settings, log)
         self.timeout = settings.timeout / SECOND
-        self._settings = settings
+        self._prefix = settings.prefix
+        self._trial = trial
         self._probing = PeriodicTask("probe", _PROBE_SECONDS, self._probe, log)
 
     async def call(
@@ -119,9 +123,8 @@ class Client:
         """Treat a reply that decides nothing as an outage, and return the error to raise."""
         maybe_applied = True
         if isinstance(cause, ResponseError):
-            code = getattr(cause, "status_code", None) or _CODES.get(type(cause), "ERR")
-            maybe_applied = code not in _NOT_APPLIED and not str(cause).startswith(_NOT_APPLIED)
-            cause = f"it answered {code}: {cause!s:.200}"
+            maybe_applied = not is_refusal(cause)
+            cause = f"it answered {_code(cause)}: {cause!s:.200}"
         error = node.fail(str(cause), maybe_applied=maybe_applied)
         node.outage.begin(error)
         return error
@@ -135,24 +138,27 @@ class Client:
         self.topology.refresh()
         for node in self.topology.nodes():
             if node.failure is not None:
-                node.probe(self._probe_command(self._probe_key(node)), self._probe_succeeded)
+                node.probe(self._trial(self._probe_key(node)), self._probe_succeeded)
 
     def _probe_key(self, node: Node) -> str:
-        prefix = self._settings.prefix
-        keys = (f"{prefix}:{{probe-{n}}}" for n in range(_PROBE_KEYS))
+        keys = (f"{self._prefix}:{{probe-{n}}}" for n in range(_PROBE_KEYS))
         its_own = (key for key in keys if self.topology.node_for(key) is node)
-        return next(its_own, f"{prefix}:{{probe}}")
-
-    def _probe_command(self, key: str) -> Command:
-        if self._settings.url.kind == "hotkv":
-            return ("GCRA.LIMIT", key, 1000, 1000)
-        return ("EVAL", script.SOURCE, 1, key, "charge", "b 1000000 1000 1000000 1 0")
+        return next(its_own, f"{self._prefix}:{{probe}}")
 
     def _probe_succeeded(self, reply: Any) -> bool:
         if isinstance(reply, ResponseError):  # a redirect: it works, and another node has the key
-            is_redirect = isinstance(_recognised(reply), AskError)
+            is_redirect = isinstance(_recognised(reply), AskError | MovedError)
             return is_redirect and isinstance(self.topology, Cluster)
         return isinstance(reply, list)
+
+
+def is_refusal(error: ResponseError) -> bool:
+    """Whether the server's state or the user's rights turned a command away before any write."""
+    return _code(error) in _REFUSALS or str(error).startswith(_REFUSALS)
+
+
+def _code(error: ResponseError) -> str:
+    return getattr(error, "status_code", None) or _CODES.get(type(error), "ERR")
 
 
 def _recognised(error: ResponseError) -> ResponseError:

@@ -24,11 +24,12 @@ _REDIS_PY_TLS_OPTIONS = inspect.signature(redis.asyncio.SSLConnection).parameter
 def connect(endpoint: Endpoint) -> tuple[Connection, Any]:
     """Return a connection that has answered, and its reply to INFO. Raises only StoreError."""
     try:
-        try:
-            return _connect_and_ask(endpoint, ("INFO", "server"))
-        except ConnectionResetError:  # twemproxy closes the connection on any INFO
-            connection, _ = _connect_and_ask(endpoint, ("PING",))
-            return connection, None
+        # twemproxy closes the connection on any INFO. Only once could be a coincidence.
+        for _ in range(2):
+            with suppress(ConnectionResetError):
+                return _connect_and_ask(endpoint, ("INFO", "server"))
+        connection, _ = _connect_and_ask(endpoint, ("PING",))
+        return connection, None
     except TimeoutError:
         raise StoreError(f"no connection within {endpoint.connect_timeout:g} s") from None
     except Exception as error:

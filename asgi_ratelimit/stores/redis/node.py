@@ -77,6 +77,10 @@ class Node:
         server.answered_at = monotonic()
         return reply
 
+    def check_breaker(self) -> None:
+        if self.failure is not None:
+            raise StoreError(self.failure)
+
     def fail(self, cause: str, *, maybe_applied: bool = False) -> StoreError:
         """Open the breaker, and return the error to raise."""
         if len(password := self._endpoint.options.password) > 3:
@@ -88,8 +92,8 @@ class Node:
                 pipeline.retire()
         return StoreError(cause, maybe_applied=maybe_applied)
 
-    def probe(self, command: Command, succeeded: Callable[[Any], bool]) -> None:
-        """Close the breaker if the command succeeds within the time that a step has."""
+    def probe(self, commands: list[Command], succeeded: Callable[[Any], bool]) -> None:
+        """Close the breaker if all the commands are answered in time, and one has succeeded."""
         # Enough that no loop, nor the first thread, has to wait for a slow connection afterwards.
         wanted = 1 + sum(not loop.is_closed() for loop in list(self._pipelines))
         self._pool.fill(wanted)
@@ -97,8 +101,8 @@ class Node:
         if self._pool.is_filling(wanted) or (connection := self._pool.take()) is None:
             return
         try:
-            [reply] = connection.exchange(pack(command), 1, monotonic() + self._endpoint.timeout)
-            is_back = succeeded(reply)
+            packed, deadline = b"".join(map(pack, commands)), monotonic() + self._endpoint.timeout
+            is_back = any(map(succeeded, connection.exchange(packed, len(commands), deadline)))
         except Exception:
             is_back = False
         if is_back:
@@ -109,7 +113,8 @@ class Node:
 
     async def started_at(self, io: IO) -> float:
         """On our monotonic clock, and out by up to a second. Infinity if it will not say."""
-        if self.failure is not None or self.server.answered_at == inf:
+        self.check_breaker()
+        if self.server.answered_at == inf:
             await self.call(io, ("PING",))
         return self.server.started_at
 

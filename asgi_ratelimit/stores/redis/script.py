@@ -9,12 +9,13 @@ from typing import Any
 from ...core.algorithms import ALGORITHMS
 from ...core.limit import Limit
 from ...core.step import CHARGE, Charge, Op, Outcome, Verdict
-from ...core.units import NEVER
+from ...core.units import MAX_AMOUNT, MILLISECOND, NEVER
 from ..contract import StoreError
 from .endpoint import Command
 
 # The delay in the reply to a step that was refused.
 _REFUSED = -1
+_ROOMY = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT)
 
 
 def _source() -> str:
@@ -37,6 +38,15 @@ class Script:
 
     def command(self, keys: Sequence[str], arguments: Sequence[str]) -> Command:
         return ("EVALSHA", self._sha, str(len(keys)), *keys, *arguments)
+
+    def in_full(self, command: Command) -> Command:
+        """The same call with the script's text, for a server that does not have it yet."""
+        _, _, *after_the_digest = command
+        return ("EVAL", self.source, *after_the_digest)
+
+    def trial(self, key: str) -> Command:
+        """A real charge that always fits, and is forgotten within milliseconds."""
+        return self.in_full(self.command([key], step_arguments(CHARGE, [Charge(_ROOMY, "")])))
 
 
 def step_arguments(op: Op, charges: Sequence[Charge]) -> list[str]:

@@ -35,7 +35,7 @@ class Sentinel(Topology):
     def refresh(self) -> None:
         for sentinel in self._sentinels:
             if sentinel.failure is not None:
-                sentinel.probe(("PING",), lambda reply: True)
+                sentinel.probe([("PING",)], lambda reply: True)
         # Asked even while all is well: after a planned failover the old master still answers.
         with suppress(StoreError):
             run_blocking(self.find(BLOCKING, None))

@@ -1,6 +1,8 @@
 """`redis://` and its kin: each step is one call of one script."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import inf
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ from ...runtime.io import IO, Work
 from ...runtime.log import Log
 from ..contract import Regroup, StoreError, Totals
 from .client import Client
-from .endpoint import Command
+from .endpoint import Command, TimeLeft
 from .node import Node
 from .script import Script, raise_arguments, read_outcome, step_arguments
 
@@ -30,10 +32,16 @@ class RedisStore:
         self._url = settings.url
         self._prefix = settings.prefix
         self._log = log
-        self._client = Client(settings, log)
         self._script = Script()
+        self._client = Client(settings, log, partial(self._trial, self._script))
+        self._is_behind_proxy = False
         # A hosted cluster behind one address shows itself only by answering CROSSSLOT.
         self._has_slots = settings.url.layout == "cluster"
+
+    @staticmethod
+    def _trial(script: Script, key: str) -> list[Command]:
+        """Static, so that the client does not keep this store, and its own thread, alive."""
+        return [script.trial(key)]
 
     def reach(self) -> str:
         return f"{self._url.shown}, which holds limits for the fleet"
@@ -45,8 +53,9 @@ class RedisStore:
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
         """The charges that can go in one command, in the order in which to send them."""
         by_slot: dict[int, list[Charge]] = {}
-        for charge in charges:
-            by_slot.setdefault(self._has_slots and key_slot(charge.who.encode()), []).append(charge)
+        for position, charge in enumerate(charges):
+            slot = key_slot(charge.who.encode()) if self._has_slots else 0
+            by_slot.setdefault(position if self._is_behind_proxy else slot, []).append(charge)
         # Shadows go last, so that a request that is refused never counts against one.
         return sorted(by_slot.values(), key=lambda group: all(x.limit.shadow for x in group))
 
@@ -74,25 +83,44 @@ class RedisStore:
     async def _run(self, io: IO, charges: Sequence[Charge], arguments: list[str]) -> Outcome:
         keys = [self.key(charge.limit, charge.who) for charge in charges]
         command = self._script.command(keys, arguments)
-        node, reply = await self._client.call(io, keys[0], command, is_step=True)
-        if isinstance(reply, NoScriptError):
-            _, _, *after_the_digest = command
-            loading = ("EVAL", self._script.source, *after_the_digest)
-            node, reply = await self._client.call(io, keys[0], loading)
+        client, key = self._client, keys[0]
+        time_left = TimeLeft(client.timeout)
+        try:
+            node, reply = await client.call(io, key, command, is_step=True, time_left=time_left)
+            if isinstance(reply, NoScriptError):
+                command = self._script.in_full(command)
+                node, reply = await client.call(io, key, command, is_step=True, time_left=time_left)
+        except Regroup:
+            self._note_proxy()
+            raise
         if isinstance(reply, ResponseError):
-            raise self._script_error(node, reply, charges)
+            await self._check_scripting(io, reply, charges, time_left)
+            raise self._step_error(node, reply, charges)
         return self._read(node, read_outcome, reply, charges)
 
     async def _delete(self, io: IO, charges: Sequence[Charge]) -> Outcome:
         keys = [self.key(charge.limit, charge.who) for charge in charges]
         node, reply = await self._client.call(io, keys[0], ("DEL", *keys), is_step=True)
         if isinstance(reply, ResponseError):
-            raise self._script_error(node, reply, charges)
+            raise self._step_error(node, reply, charges)
         return NOTHING_COUNTED
 
-    def _script_error(
-        self, node: Node, reply: ResponseError, charges: Sequence[Charge]
-    ) -> Exception:
+    def _note_proxy(self) -> None:
+        self._is_behind_proxy = True
+        self._log.once(
+            "proxy",
+            logging.WARNING,
+            "%s has no INFO command, so it is taken for a proxy that routes a script by its first "
+            "key; a request's limits are charged one at a time, and refunded on a refusal",
+            self._url.shown,
+        )
+
+    async def _check_scripting(
+        self, io: IO, error: ResponseError, charges: Sequence[Charge], time_left: TimeLeft
+    ) -> None:
+        """After a script's error. A store that can do without scripts raises its own here."""
+
+    def _step_error(self, node: Node, reply: ResponseError, charges: Sequence[Charge]) -> Exception:
         if isinstance(reply, ClusterCrossSlotError):
             self._has_slots = True
             if len(self.groups(charges)) > 1:
@@ -164,9 +192,9 @@ class RedisStore:
         return found | {"scripts": "yes"}
 
     async def _describe_server(self, io: IO) -> dict[str, str]:
-        _, reply = await self._client.call(io, "", ("INFO", "server"))
-        text = reply.decode(errors="replace") if isinstance(reply, bytes) else ""
-        info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+        time_left = TimeLeft(self._url.options.connect_timeout + self._client.timeout)
+        node, _ = await self._client.call(io, "", ("PING",), time_left=time_left)
+        info = node.server.info
         versions = (
             (name, info.get(f"{name.lower()}_version")) for name in ("HotKV", "Valkey", "Redis")
         )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,8 @@ from .core.decision import Decision, Stats
 from .core.errors import ConfigError, RateLimitExceeded
 from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
-from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused
+from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused, is_async
+from .policy.model import Credentials
 from .routing.validation import validate_app
 from .runtime.clock import Clock, GivenClock
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
@@ -40,6 +42,7 @@ class Limiter:
         on_refused: OnRefused | None = None,
         on_decision: OnDecision | Iterable[OnDecision] | None = None,
         clock: Callable[[], float] | None = None,
+        store_credentials: Credentials | None = None,
     ) -> None:
         # Not at the top: modules that import only the marks should not pay for pydantic.
         from .policy.loading import PolicySource, load_value
@@ -48,6 +51,12 @@ class Limiter:
             raise ConfigError("clock: expected FakeClock(), or a function that returns seconds")
         if store is not None and not isinstance(store, str):
             raise ConfigError("store: expected a URL, such as 'redis://host' or 'file:///var/app'")
+        if store_credentials is not None and (
+            not callable(store_credentials) or is_async(store_credentials)
+        ):
+            raise ConfigError(
+                "store_credentials: expected a plain def that returns a user name and a password"
+            )
         is_list = isinstance(on_decision, Iterable) and not callable(on_decision)
         observers: Any = on_decision if is_list else [on_decision]
         hooks = Hooks(identify, lookup, on_refused, tuple(x for x in observers if x is not None))
@@ -61,6 +70,7 @@ class Limiter:
                 watcher = PolicyWatcher(source, content)
         else:
             loaded = load_value(policy, overrides)
+        loaded = replace(loaded, store=replace(loaded.store, credentials=store_credentials))
         self._engine = Engine(
             loaded, watcher, hooks, Clock() if clock is None else GivenClock(clock)
         )
@@ -77,6 +87,7 @@ class Limiter:
         on_refused: OnRefused | None = None,
         on_decision: OnDecision | Iterable[OnDecision] | None = None,
         clock: Callable[[], float] | None = None,
+        store_credentials: Credentials | None = None,
     ) -> Self:
         """Load a TOML, JSON or YAML policy."""
         file: Any = _File(Path(path))
@@ -89,6 +100,7 @@ class Limiter:
             on_refused=on_refused,
             on_decision=on_decision,
             clock=clock,
+            store_credentials=store_credentials,
         )
 
     def validate(self, app: object) -> None:

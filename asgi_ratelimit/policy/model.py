@@ -1,6 +1,6 @@
 """A policy as the request path uses it: checked, compiled and never changed again."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -61,6 +61,9 @@ class IdentityRules:
     unknown_limit: Limits
 
 
+Credentials = Callable[[], tuple[str | None, str]]
+
+
 @dataclass(frozen=True, slots=True)
 class StoreSettings:
     url: StoreURL
@@ -69,6 +72,8 @@ class StoreSettings:
     on_error: str
     fallback_share: float
     max_keys: int
+    # The limiter's `store_credentials`, which no policy file sets.
+    credentials: Credentials | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -16,7 +16,7 @@ from tests.support.pages import ROOT, Page
 
 OPTIONS = (
     "store=None, prefix=None, identify=None, lookup=None, on_refused=None, on_decision=None, "
-    "clock=None"
+    "clock=None, store_credentials=None"
 )
 TRANSPORT = "(limiter, name, *, key='all', cost=None, timeout=None, transport=None)"
 RELEASED = {

@@ -69,7 +69,7 @@ class Topology:
     def _node(self, address: Address) -> Node:
         if node := self._nodes.get(address):
             return node
-        node = self._new_node(address, self._url.options, None)
+        node = self._new_node(address, self._url.options, self._settings.credentials)
         return self._nodes.setdefault(address, node)
 
     def _new_node(

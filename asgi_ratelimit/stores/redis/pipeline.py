@@ -112,7 +112,7 @@ class Pipeline:
         self.ready = True
 
     def _expect_reply(self, seconds: float) -> asyncio.Future[Any]:
-        future = self._loop.create_future()
+        future: asyncio.Future[Any] = asyncio.Future(loop=self._loop)
         self._waiting.append(future)
         self._deadlines.append(self.waited + seconds)
         if not self._ticking:

@@ -50,9 +50,12 @@ class Script:
 
 
 def step_arguments(op: Op, charges: Sequence[Charge]) -> list[str]:
-    if op is CHARGE:
-        return ["charge", *[f"{_describe(x.limit)} {x.amount} {x.max_wait}" for x in charges]]
-    return [op.value, *[f"{_describe(x.limit)} {x.amount} {x.ticket}" for x in charges]]
+    is_charge = op is CHARGE
+    arguments = ["charge" if is_charge else op.value]
+    for charge in charges:
+        detail = charge.max_wait if is_charge else charge.ticket
+        arguments.append(f"{_describe(charge.limit)} {charge.amount} {detail}")
+    return arguments
 
 
 def raise_arguments(reports: Sequence[Verdict]) -> list[str]:
@@ -69,11 +72,21 @@ def _describe(limit: Limit) -> str:
 
 
 def read_outcome(reply: Any, charges: Sequence[Charge]) -> Outcome:
-    delay, *numbers = whole_numbers(reply, 1 + 4 * len(charges))
-    if delay < _REFUSED or min(numbers) < 0 or max(reply) > NEVER:
+    fields = iter(whole_numbers(reply, 1 + 4 * len(charges)))
+    delay, verdicts = next(fields), []
+    for charge in charges:
+        wait, remaining, reset_after, ticket = (
+            next(fields),
+            next(fields),
+            next(fields),
+            next(fields),
+        )
+        # NEVER is all ones in binary, so this checks that each is from 0 to NEVER.
+        if not 0 <= wait | remaining | reset_after | ticket <= NEVER:
+            raise _nonsense()
+        verdicts.append(Verdict(charge, wait, remaining, reset_after, ticket))
+    if not _REFUSED <= delay <= NEVER:
         raise _nonsense()
-    fields = iter(numbers)
-    verdicts = list(map(Verdict, charges, fields, fields, fields, fields))
     return Outcome(False, verdicts) if delay == _REFUSED else Outcome(True, verdicts, delay)
 
 

@@ -40,6 +40,10 @@ class Outage:
             self._announced.append(now)
             logger.error(message, self._subject, cause, self._consequence)
 
+    def explain(self, cause: object) -> None:
+        """Log a cause that was not yet known when the outage began."""
+        self._log.sparingly((self, "cause"), logging.ERROR, "%s: %s", self._subject, cause)
+
     def end(self) -> None:
         since = self.ongoing.pop("since", None)
         if since is not None and since in self._announced:

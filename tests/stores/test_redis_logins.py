@@ -152,6 +152,13 @@ def test_faulty_credentials_are_an_outage_that_shows_no_secret(server, on, caplo
     assert cause in caplog.text and "s3cret" not in caplog.text
 
 
+def test_a_login_that_fails_after_the_request_gave_up_is_still_logged(server, on, logged):
+    policy = POLICY | {"store_timeout": "50ms"}
+    limiter = on(server.url, policy, store_credentials=lambda: time.sleep(0.3) or raises())
+    assert limiter.check("p", "a").degraded
+    eventually(lambda: logged("store_credentials raised RuntimeError"))
+
+
 @pytest.mark.parametrize("wrong", [("user", "password"), asyncio.sleep])
 def test_credentials_must_be_a_plain_function(wrong):
     with pytest.raises(ConfigError, match="store_credentials: expected a plain def"):

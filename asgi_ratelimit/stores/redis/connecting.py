@@ -13,7 +13,7 @@ from redis.exceptions import ResponseError
 from ...policy.store_options import ConnectionOptions
 from ..contract import StoreError
 from .connection import Connection
-from .endpoint import WRONG_PASSWORD, Command, Endpoint, pack, store_error
+from .endpoint import WRONG_PASSWORD, Command, Endpoint, LoginError, pack, store_error
 
 # Load balancers silently drop connections that are idle for a minute or more. macOS calls the
 # first option TCP_KEEPALIVE.
@@ -30,6 +30,8 @@ def connect(endpoint: Endpoint) -> tuple[Connection, Any]:
                 return _connect_and_ask(endpoint, ("INFO", "server"))
         connection, _ = _connect_and_ask(endpoint, ("PING",))
         return connection, None
+    except LoginError:
+        raise
     except TimeoutError:
         raise StoreError(f"no connection within {endpoint.connect_timeout:g} s") from None
     except Exception as error:
@@ -47,7 +49,7 @@ def _connect_and_ask(endpoint: Endpoint, question: Command) -> tuple[Connection,
         for name, reply in zip(set_up, replies, strict=True):
             if isinstance(reply, ResponseError):
                 refusal = f"it refused {name}: {reply!s:.200}"
-                raise StoreError(WRONG_PASSWORD if name == "AUTH" else refusal)
+                raise LoginError(WRONG_PASSWORD if name == "AUTH" else refusal)
         on_failure.pop_all()
     return connection, answer
 
@@ -72,11 +74,11 @@ def _login(endpoint: Endpoint) -> tuple[Any, Any]:
         login = endpoint.credentials()
     except BaseException as error:
         # Only the type, since the message may quote a secret.
-        raise StoreError(f"store_credentials raised {type(error).__name__}") from None
+        raise LoginError(f"store_credentials raised {type(error).__name__}") from None
     match login:
         case (str() | bytes() | None as username, str() | bytes() as password):
             return username, password
-    raise StoreError("store_credentials must return a user name (or None) and a password")
+    raise LoginError("store_credentials must return a user name (or None) and a password")
 
 
 def _open_socket(endpoint: Endpoint) -> socket.socket:
@@ -122,6 +124,6 @@ def _tls_context(options: ConnectionOptions) -> ssl.SSLContext:
     context: ssl.SSLContext = redis.asyncio.SSLConnection(**settings).ssl_context.get()
     if ca_path:
         context.load_verify_locations(capath=ca_path)
-    if certificate:
+    if certificate and "ssl_certfile" in options.tls:
         context.load_cert_chain(*certificate)
     return context

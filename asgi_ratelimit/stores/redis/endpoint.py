@@ -14,6 +14,11 @@ Command = tuple[str | int, ...]
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
 WRONG_PASSWORD = "authentication failed: wrong or missing password or user name"
+NO_CONNECTION = "no connection within store_timeout"
+
+
+class LoginError(StoreError):
+    """The server was reached, but the credentials could not be had or were refused."""
 
 
 class Address(NamedTuple):
@@ -53,9 +58,9 @@ def store_error(error: BaseException, *, sent: bool) -> StoreError:
         cause = str(error)
     elif isinstance(error, redis.AuthenticationError):
         # No command ran. The server's own text is left out, in case it quotes the password.
-        return StoreError(WRONG_PASSWORD)
+        return LoginError(WRONG_PASSWORD)
     elif isinstance(error, TimeoutError):
-        cause = f"no {'answer' if sent else 'connection'} within store_timeout"
+        cause = "no answer within store_timeout" if sent else NO_CONNECTION
     elif isinstance(error, hiredis.ProtocolError):
         cause = "it does not speak the Redis protocol; check the URL's port and scheme"
     elif sent:

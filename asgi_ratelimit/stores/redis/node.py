@@ -15,7 +15,7 @@ from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
 from ..contract import Regroup, Restarted, StoreError
 from ..outage import Outage
 from .connection import Connection
-from .endpoint import Command, Endpoint, TimeLeft, pack, store_error
+from .endpoint import NO_CONNECTION, Command, Endpoint, TimeLeft, pack, store_error
 from .pipeline import Pipeline
 from .pool import Pool
 from .server_state import ServerState
@@ -94,6 +94,8 @@ class Node:
 
     def probe(self, commands: list[Command], succeeded: Callable[[Any], bool]) -> None:
         """Close the breaker if all the commands are answered in time, and one has succeeded."""
+        if self.failure == NO_CONNECTION and (cause := self._pool.login_failure):
+            self.outage.explain(self.fail(cause))  # it came after the caller had stopped waiting
         # Enough that no loop, nor the first thread, has to wait for a slow connection afterwards.
         wanted = 1 + sum(not loop.is_closed() for loop in list(self._pipelines))
         self._pool.fill(wanted)

@@ -1,0 +1,71 @@
+"""What the Redis store tells the layers above it: whether a step ran, and whether data was lost."""
+
+import asyncio
+import time
+
+import pytest
+
+from asgi_ratelimit.core.limit import Limit
+from asgi_ratelimit.core.step import Charge, Op
+from asgi_ratelimit.core.units import DAY
+from asgi_ratelimit.policy.loading import load_value
+from asgi_ratelimit.runtime.io import ASYNCIO, BLOCKING
+from asgi_ratelimit.runtime.log import Log
+from asgi_ratelimit.stores.contract import Restarted, StoreError
+from asgi_ratelimit.stores.redis.store import RedisStore
+from tests.support.redis_servers import RedisServer
+
+CHARGE = Charge(Limit("p", 99, DAY, 99), "a")
+
+
+@pytest.fixture
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(params=[BLOCKING, ASYNCIO], ids=["sync", "async"])
+async def step(request, server):
+    policy = load_value({"plans": {"p": "1/s"}, "store_timeout": "500ms"}, {"store": server.url})
+    store = RedisStore(policy.store, Log())
+    yield lambda: store.step(request.param, Op.CHARGE, [CHARGE])
+    await store.close(request.param)
+
+
+FAULTS = {
+    "stopped": (RedisServer.stop, False),
+    "frozen": (RedisServer.freeze, True),
+    "full": (lambda server: server.call("CONFIG", "SET", "maxmemory", 1), False),
+    "alone": (lambda server: server.call("CONFIG", "SET", "min-replicas-to-write", 1), False),
+    "forbidden": (lambda server: server.call("ACL", "SETUSER", "default", "-evalsha"), False),
+}
+
+
+@pytest.mark.parametrize(("fault", "maybe_applied"), FAULTS.values(), ids=FAULTS)
+async def test_an_error_says_whether_the_step_may_have_run(server, step, fault, maybe_applied):
+    await step()
+    await asyncio.to_thread(fault, server)
+    await asyncio.sleep(0.01)
+    for expected in (maybe_applied, False):  # the second is never sent
+        with pytest.raises(StoreError) as raised:
+            await step()
+        assert raised.value.maybe_applied is expected
+
+
+@pytest.mark.parametrize("noticed", [False, True], ids=["between steps", "after an outage"])
+async def test_a_restart_is_reported_once_before_any_step_runs(server, step, noticed):
+    await step()
+    await asyncio.to_thread(server.stop)
+    if noticed:
+        with pytest.raises(StoreError):
+            await step()
+    await asyncio.to_thread(server.start)
+    with pytest.raises(Restarted) as raised:
+        async with asyncio.timeout(15):
+            while True:
+                with pytest.raises(StoreError):
+                    await step()
+                await asyncio.sleep(0.02)
+    assert 0 <= time.monotonic() - raised.value.started_at < 15
+    [verdict] = (await step()).verdicts
+    assert verdict.remaining == 98

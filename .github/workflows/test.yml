@@ -33,5 +33,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - name: Install Redis
-        run: sudo apt-get update -qq && sudo apt-get install -qq -y redis-server
+        run: sudo apt-get update -qq && sudo apt-get install -qq -y redis-server nutcracker
       - run: scripts/${{ matrix.script }}

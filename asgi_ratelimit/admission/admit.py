@@ -7,16 +7,18 @@ from ..core.limit import PER_CALLER
 from ..core.step import CHARGE, NOTHING_COUNTED, Charge, Outcome
 from ..core.units import COST
 from ..engine.engine import Engine
+from ..engine.waiter import Client
 from ..runtime.io import IO
 from .receipt import Receipt
 from .subject import Subject
 
 
-async def admit(io: IO, engine: Engine, subject: Subject) -> Receipt:
+async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None = None) -> Receipt:
     """Charge all the limits that apply, in one store step, or none of them.
 
-    If the subject may wait and has to, this returns when the wait is over. Whoever gets an
-    allowed receipt must settle it in the end, if it `needs_settling` or costs were reported.
+    If the subject may wait and has to, this returns when the wait is over or the `client` has left.
+    Whoever gets an allowed receipt must settle it in the end, if it `needs_settling` or costs
+    were reported.
     """
     session = engine.session or engine.start()
     identity, amounts, max_wait = subject.identity, subject.amounts, subject.max_wait
@@ -36,7 +38,7 @@ async def admit(io: IO, engine: Engine, subject: Subject) -> Receipt:
         outcome = NOTHING_COUNTED
     elif applicable.needs_settling or max_wait:
         max_waiters = None if subject.request is None else subject.scope.policy.max_waiters
-        outcome = await session.waiting.charge(io, charges, max_waiters)
+        outcome = await session.waiting.charge(io, charges, max_waiters, client)
     else:
         outcome = await session.store.step(io, CHARGE, charges)
     session.stats.count(outcome.verdicts)

@@ -47,7 +47,7 @@ class StillClock(Clock):
     def epoch(self) -> int:
         return self.time
 
-    async def sleep(self, io: IO, duration: int) -> None:
+    async def sleep(self, io: IO, duration: int, unless: object = None) -> None:
         pass
 
 

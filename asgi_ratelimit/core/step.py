@@ -52,6 +52,8 @@ class Charge:
     # To adjust or cancel an earlier charge: these two fields of its verdict.
     ticket: int = 0
     tier: int = 0
+    # To adjust many slots of one budget at once: the tickets of the rest.
+    other_tickets: Sequence[int] = ()
 
 
 @dataclass(slots=True)

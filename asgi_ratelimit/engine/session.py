@@ -32,7 +32,7 @@ class Session:
         self.stats = StatsBuffer(self.store, log)
         self.unknown_limit = UnknownLimit(local)
         self.lookups = None if lookup is None else Lookups(lookup, self.unknown_limit, clock, log)
-        self._leases = Leases(self.store)
+        self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
         self._housekeeping = PeriodicTask(
             "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
@@ -43,6 +43,7 @@ class Session:
         """Memory needs no thread: nobody else reads its totals, and its leases never end."""
         if not self.is_private:
             self._housekeeping.start()
+            self._leases.resume()
             _with_totals_to_send.add(self)
 
     async def adjust(self, io: IO, charges: Sequence[Charge]) -> None:
@@ -54,6 +55,7 @@ class Session:
     async def _adjust(self, io: IO, charges: Sequence[Charge]) -> None:
         if (await self.store.step(io, Op.ADJUST, charges)).degraded:
             self._leases.release_later(charges)
+        self.waiting.queues.note_released(charges)
 
     async def clear(self, io: IO) -> None:
         await self.stats.flush(io)
@@ -64,6 +66,7 @@ class Session:
 
     async def close(self, io: IO) -> None:
         self._housekeeping.stop()
+        self._leases.stop()
         _with_totals_to_send.discard(self)
         await self.stats.flush(io)
         await self.store.close(io)
@@ -74,7 +77,6 @@ class Session:
         _inherited.append(self)
 
     def _keep_house(self) -> None:
-        run_blocking(self._leases.renew(BLOCKING))
         run_blocking(self.stats.flush(BLOCKING))
 
 

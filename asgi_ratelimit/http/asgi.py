@@ -44,24 +44,28 @@ class RateLimitMiddleware:
         if not self._attached:
             report_bad_marks(self._attach(scope), self._engine.log)
         exchange = ASGIExchange(self._gate, scope, receive, send, self._root_path)
-        await exchange.admit(ASYNCIO)
-        if exchange.reply is not None:
-            await exchange.send_reply(exchange.reply)
-            return
-
-        scope[EXCHANGE_KEY] = exchange
-        method, path = scope.get("method"), scope["path"]
-        token = CURRENT_REQUEST.set(exchange)
         try:
-            await self.app(scope, receive, exchange.send)
-        except Exception as error:
-            if not await exchange.recover(error):
-                raise
+            await exchange.admit(ASYNCIO)
+            if exchange.reply is not None:
+                await exchange.send_reply(exchange.reply)
+                return
+
+            scope[EXCHANGE_KEY] = exchange
+            method, path = scope.get("method"), scope["path"]
+            token = CURRENT_REQUEST.set(exchange)
+            try:
+                await self.app(scope, exchange.receive, exchange.send)
+            except Exception as error:
+                if not await exchange.recover(error):
+                    raise
+            finally:
+                CURRENT_REQUEST.reset(token)
+                scope[EXCHANGE_KEY] = exchange.outer
+                if exchange.mark_closed():
+                    await exchange.settle(ASYNCIO)
         finally:
-            CURRENT_REQUEST.reset(token)
-            scope[EXCHANGE_KEY] = exchange.outer
-            if exchange.mark_closed():
-                await exchange.settle(ASYNCIO)
+            if exchange.receive is not receive:
+                exchange.read_ahead().stop()
         if (scope.get("method") != method or scope["path"] != path) and self._checks_rewrites:
             check_for_rewrite(exchange, scope, is_mounted=True)
 

@@ -1,12 +1,13 @@
 """One ASGI request's response: the app's with our headers added, or ours in its place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from starlette.types import Message, Receive, Scope, Send
 
 from ..core.errors import CURRENT_REQUEST
 from ..identity.request import ASGIRequest
-from ..runtime.io import ASYNCIO
+from ..runtime.io import ASYNCIO, IO
+from .disconnects import ReadAhead
 from .exchange import EXCHANGE_KEY, Exchange
 from .gate import Gate
 from .headers import cors_headers, lacking
@@ -19,7 +20,7 @@ _TRY_AGAIN_LATER = 1013
 
 
 class ASGIExchange(Exchange):
-    __slots__ = ("_receive", "_send")
+    __slots__ = ("_send", "receive")
 
     def __init__(
         self, gate: Gate, scope: Scope, receive: Receive, send: Send, root_path: str
@@ -27,8 +28,26 @@ class ASGIExchange(Exchange):
         identities = gate.engine.started_identities()
         request = ASGIRequest(scope, identities.policy.identity, gate.engine.log, root_path)
         Exchange.__init__(self, gate, request, identities, scope.get(EXCHANGE_KEY))
-        self._receive = receive
+        # What the app is given to receive with.
+        self.receive = receive
         self._send = send
+
+    def has_left(self) -> bool:
+        return self.read_ahead().has_left
+
+    def on_leaving(self, callback: Callable[[], None]) -> bool:
+        self.read_ahead().start(callback)
+        return False
+
+    def read_ahead(self) -> ReadAhead:
+        """From now on, the request's messages come through this. It must be stopped in the end."""
+        if not isinstance(self.receive, ReadAhead) or self.receive.request is not self.request:
+            self.receive = ReadAhead(self.receive, self.request)
+        return self.receive
+
+    async def _defer(self, io: IO) -> None:
+        self.read_ahead()  # `limit_by` may have to wait, and by then the app has its `receive`
+        await super()._defer(io)
 
     async def send(self, message: Message) -> None:
         """What the app is given to send with."""
@@ -106,7 +125,7 @@ class ASGIExchange(Exchange):
         response = await self.gate.own_response(ASYNCIO, self.request, reply)
         try:
             if response is not None:
-                await response(self.request.raw, self._receive, send)
+                await response(self.request.raw, self.receive, send)
         except Exception as error:
             if self.status:
                 raise

@@ -6,7 +6,7 @@ the app's headers through `response_headers`, and calls `end`.
 
 import logging
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Final
 
 from ..admission.admit import admit
@@ -23,6 +23,7 @@ from ..policy.names import checked_units
 from ..routing.route_policy import RoutePolicy
 from ..routing.table import RouteMatch
 from ..runtime.io import IO, run_soon
+from .disconnects import disconnect_check
 from .gate import Gate
 from .headers import Headers, describe, merged
 from .nesting import is_tighter, unpaid_part
@@ -98,7 +99,15 @@ class Exchange:
                 identity = identities.of_request(request)
             amounts = route.fixed_amounts or await gate.amounts(io, request, route)
             subject = Subject(identity, route.scope, amounts, request, self._parameters)
-            self._accept(await admit(io, engine, subject))
+            self._accept(await admit(io, engine, subject, self))
+
+    def has_left(self) -> bool:
+        check = disconnect_check(self.request.raw)
+        return check is not None and check()
+
+    def on_leaving(self, callback: Callable[[], None]) -> bool:
+        """See `Client`. A WSGI server never says when a client leaves, but some can be asked."""
+        return disconnect_check(self.request.raw) is not None
 
     def claim_deferred(self) -> bool:
         """Whether the charge was waiting for `limit_by`. It no longer is."""
@@ -109,7 +118,7 @@ class Exchange:
         """Make the charge that was left to `limit_by`. Returns the refusal, for that to raise."""
         amounts = await self.gate.amounts(io, self.request, self.route)
         subject = Subject(identity, self.route.scope, amounts, self.request, self._parameters)
-        self._accept(await admit(io, self.gate.engine, subject))
+        self._accept(await admit(io, self.gate.engine, subject, self))
         reply, self.reply = self.reply, None
         return reply.decision() if reply else None
 
@@ -234,7 +243,7 @@ class Exchange:
             first.change_own_costs({unit: amounts[unit] for unit in unseen}, add=False)
         if is_unpaid:
             subject = Subject(identity, rest, amounts, self.request, self._parameters)
-            self._accept(await admit(io, self.gate.engine, subject))
+            self._accept(await admit(io, self.gate.engine, subject, self))
 
     def _warn_of_undeclared_units(self, receipt: Receipt, amounts: Mapping[str, int]) -> None:
         for limit in receipt.applicable.limits:

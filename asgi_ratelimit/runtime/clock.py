@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from time import monotonic_ns
 
-from ..core.units import SECOND
+from ..core.units import MILLISECOND, SECOND
 from .io import IO
 
-_LOOK_AGAIN_SECONDS = 0.002
+# A given clock does not say when it moves, so a sleeper looks at it this often.
+_LOOK_AGAIN = 2 * MILLISECOND
 
 
 class Clock:
@@ -19,8 +21,10 @@ class Clock:
         """For headers."""
         return time.time_ns() // 1000
 
-    async def sleep(self, io: IO, duration: int) -> None:
-        await io.sleep(duration / SECOND)
+    async def sleep(self, io: IO, duration: int, unless: Future[None] | None = None) -> None:
+        """Sleep for `duration`, or until the future is done."""
+        seconds = duration / SECOND
+        await (io.sleep(seconds) if unless is None else io.wait_for(unless, seconds))
 
 
 class GivenClock(Clock):
@@ -33,8 +37,18 @@ class GivenClock(Clock):
     def epoch(self) -> int:
         return self.now()
 
-    async def sleep(self, io: IO, duration: int) -> None:
-        """End when the time has passed on the given clock or on the real one."""
-        until, really_until = self.now() + duration, super().now() + duration
-        while self.now() < until and (left := really_until - super().now()) > 0:
-            await io.sleep(min(left / SECOND, _LOOK_AGAIN_SECONDS))
+    async def sleep(self, io: IO, duration: int, unless: Future[None] | None = None) -> None:
+        stopwatch = Stopwatch(self)
+        while (left := duration - stopwatch.elapsed()) > 0 and not (unless and unless.done()):
+            await io.sleep(min(left, _LOOK_AGAIN) / SECOND)
+
+
+class Stopwatch:
+    """Goes by the clock or by real time, whichever is ahead, so a stopped clock hangs nothing."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._started, self._really_started = clock.now(), monotonic_ns() // 1000
+
+    def elapsed(self) -> int:
+        return max(self._clock.now() - self._started, monotonic_ns() // 1000 - self._really_started)

@@ -139,6 +139,21 @@ def spawn(work: Work[Any]) -> None:
         _start_task(work)
 
 
+def spawn_cancellable(work: Work[Any]) -> Callable[[], object]:
+    """As `spawn`. Returns a function that cancels the work, for use on the same loop."""
+    if not (trio := _trio()):
+        return _start_task(work).cancel
+    scope = trio.CancelScope()
+
+    async def in_scope() -> None:
+        with scope:
+            await work
+
+    spawn(in_scope())
+    cancel: Callable[[], object] = scope.cancel
+    return cancel
+
+
 async def _logging_errors(work: Work[Any]) -> None:
     """An exception that leaves one of trio's system tasks would end the whole program."""
     try:
@@ -188,8 +203,12 @@ def on_selector_loop() -> bool:
 
 async def run_on_selector_loop(work: Work[T]) -> T:
     """Await `work` that needs `add_reader`, by running it on a background thread's loop."""
+    return await run_on_background_loop(ASYNCIO, work)
+
+
+async def run_on_background_loop(io: IO, work: Work[T]) -> T:
     future = spawn_on(_background_loop(os.getpid()), work)
-    await ASYNCIO.wait_for(future, None)
+    await io.wait_for(future, None)
     return future.result()
 
 

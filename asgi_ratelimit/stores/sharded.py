@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..core.step import CHARGE, Charge, Op, Outcome, Verdict, cancellations
 from ..runtime.io import IO, Work
+from ..runtime.together import run_together
 from .contract import Store
 from .guarded_network import GuardedNetwork
 
 # Parts charges into the groups that can go together, in the order in which to send them.
 Grouping = Callable[[Sequence[Charge]], list[list[Charge]]]
+
+_MOST_ONE_BY_ONE = 4
 
 
 class Sharded(GuardedNetwork):
@@ -23,8 +27,22 @@ class Sharded(GuardedNetwork):
 
     def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
         if len(charges) > 1 and len(groups := self._grouping(charges)) > 1:
+            if op is Op.ADJUST and len(groups) > _MOST_ONE_BY_ONE:
+                return self._together(io, charges, groups)
             return self._one_by_one(io, op, charges, groups)
         return super().step(io, op, charges)
+
+    async def _together(
+        self, io: IO, charges: Sequence[Charge], groups: list[list[Charge]]
+    ) -> Outcome:
+        """Adjustments do not depend on one another, and a batch of leases may have hundreds."""
+        jobs = [partial(self.step, op=Op.ADJUST, charges=group) for group in groups]
+        outcomes = await run_together(io, jobs)
+        answered: dict[int, Verdict] = {}
+        for group, outcome in zip(groups, outcomes, strict=True):
+            answered.update(zip(map(id, group), outcome.verdicts, strict=False))
+        degraded = any(outcome.degraded for outcome in outcomes)
+        return Outcome(True, _in_order(charges, answered), degraded=degraded)
 
     async def _one_by_one(
         self, io: IO, op: Op, charges: Sequence[Charge], groups: list[list[Charge]]
@@ -37,13 +55,18 @@ class Sharded(GuardedNetwork):
             answered.update(zip(map(id, group), outcome.verdicts, strict=False))
             allowed, delay = allowed and outcome.allowed, max(delay, outcome.delay)
             degraded = degraded or outcome.degraded
-        verdicts = [
-            answered.get(id(charge)) or Verdict(charge, 0, charge.limit.capacity, 0)
-            for charge in (charges if answered else ())
-        ]
+        verdicts = _in_order(charges, answered)
         if not allowed and (charged := cancellations(verdicts)):
             await self.step(io, Op.CANCEL, charged)
             verdicts = [
                 replace(each, wait=0, ticket=0) if each.ticket else each for each in verdicts
             ]
         return Outcome(allowed, verdicts, delay if allowed else 0, degraded)
+
+
+def _in_order(charges: Sequence[Charge], answered: dict[int, Verdict]) -> list[Verdict]:
+    """A verdict for each charge, found by its `id`, or none at all if nothing was counted."""
+    return [
+        answered.get(id(charge)) or Verdict(charge, 0, charge.limit.capacity, 0)
+        for charge in (charges if answered else ())
+    ]

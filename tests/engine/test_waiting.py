@@ -1,12 +1,19 @@
 """On the fake clock a sleep ends when the clock gets there, so these wait only as long as told."""
 
 import asyncio
+import socket
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import fastapi
 import pytest
 
-from asgi_ratelimit import Caller, RateLimitExceeded, RateLimitMiddleware
-from tests.support.asgi_calls import Call, ok
+from asgi_ratelimit import Caller, RateLimitExceeded, RateLimitMiddleware, WSGIRateLimitMiddleware
+from asgi_ratelimit.engine.waiting import Waiting
+from asgi_ratelimit.fastapi import limit_by
+from tests.support.asgi_calls import Call, let_others_run, ok, scope_for
+from tests.support.proxy import Proxy
 from tests.support.sites import PEER, WsgiSite
 from tests.support.stores import on_the_fake_clock, only_on
 from tests.support.waiting import eventually
@@ -137,3 +144,206 @@ def test_under_wsgi_only_max_waiters_are_held(store, hourly):
 def test_a_bad_timeout(make, timeout):
     with pytest.raises(ValueError, match="timeout must be"):
         make("1/s").acquire("default", "a", timeout=timeout)
+
+
+ONE_SLOT = {"concurrent": 1, "max_wait": "1m"}
+
+
+class Holding:
+    """An app in which `/hold` keeps its slot until `release` is set. It notes whom it serves."""
+
+    def __init__(self, limiter):
+        self.served, self.release = [], asyncio.Event()
+        self.app = RateLimitMiddleware(self._serve, limiter)
+
+    async def _serve(self, scope, receive, send):
+        self.served.append(scope["path"])
+        if scope["path"] == "/hold":
+            await self.release.wait()
+        await ok(scope, receive, send)
+
+    async def hold(self, count=1):
+        calls = [Call(self.app, "/hold") for _ in range(count)]
+        await until(lambda: len(self.served) == count)
+        return calls
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """Each answer that the store has given to a caller who may wait."""
+    ask, outcomes = Waiting._ask, []
+
+    async def recording(*arguments):
+        outcomes.append(outcome := await ask(*arguments))
+        return outcome
+
+    monkeypatch.setattr(Waiting, "_ask", recording)
+    return outcomes
+
+
+@only_on(["redis"])
+async def test_time_on_the_network_counts_towards_max_wait(store, shared_redis, answers):
+    with Proxy(shared_redis, delay=0.1) as proxy:
+        site = Holding(store.limiter([ONE_SLOT | {"max_wait": "500ms"}], store=proxy.url))
+        [holder] = await site.hold()
+        started, waiters = time.monotonic(), [Call(site.app) for _ in range(5)]
+        assert [await each for each in waiters] == [429] * 5
+        assert time.monotonic() - started >= 0.5
+        assert len(answers) <= 1 + 5 + 500 // 100
+        assert {each.headers["retry-after"] for each in waiters} == {"1"}
+        site.release.set()
+        await holder
+
+
+async def test_waiters_for_a_slot_share_their_polling_and_go_in_order(store, answers):
+    site = Holding(store.limiter([ONE_SLOT]))
+    await site.hold()
+    waiters = []
+    for n in range(40):
+        waiters.append(Call(site.app, f"/{n}"))
+        await until(lambda: len(answers) > len(waiters))
+    before, started = len(answers), time.monotonic()
+    await asyncio.sleep(0.1)
+    assert len(answers) - before <= (time.monotonic() - started) / 0.02 + 3
+    site.release.set()
+    assert {await each for each in waiters} == {200}
+    if store.kind == "memory":  # elsewhere, two answers may overtake each other
+        assert site.served[1:] == [f"/{n}" for n in range(40)]
+
+
+@only_on(["file", "redis"])
+async def test_slots_that_another_worker_frees_are_all_taken(store, answers):
+    plan = [ONE_SLOT | {"concurrent": 5}]
+    there, here = Holding(store.limiter(plan)), Holding(store.limiter(plan))
+    holders = await there.hold(5)
+    waiters = [Call(here.app, "/hold") for _ in range(8)]
+    await until(lambda: len(answers) >= 13)
+    there.release.set()
+    await until(lambda: len(here.served) == 5)
+    here.release.set()
+    assert {await each for each in holders + waiters} == {200}
+
+
+@only_on(["hotkv"])
+async def test_waiters_for_a_native_limit_share_their_polling_and_keep_their_timeout(
+    store, answers
+):
+    limiter = store.limiter("1/hour")
+    assert await limiter.aacquire("default", "a")
+    calls = [limiter.aacquire("default", "a", timeout=1.5 * HOUR) for _ in range(20)]
+    waiters = asyncio.gather(*calls, return_exceptions=True)
+    await until(lambda: len(answers) == 21)
+    store.advance(HOUR)
+    await until(lambda: len(answers) == 23)  # one passes, and the next learns of another hour
+    store.advance(HOUR / 2)
+    first, *refused = sorted(await waiters, key=lambda x: isinstance(x, RateLimitExceeded))
+    assert first.allowed
+    assert all(each.decision.retry_after > 0 for each in refused)
+    assert len(answers) == 23
+
+
+@on_the_fake_clock
+async def test_clients_that_leave_are_not_served_and_their_turns_return(store, hourly):
+    limiter, caller = store.limiter([hourly]), Caller.from_ip(PEER)
+    site = Holding(limiter)
+    assert await Call(site.app) == 200
+    waiters = [Call(site.app, "/left") for _ in range(4)]
+    await queue_reaches(limiter, 5, caller)
+    for waiter in waiters:
+        waiter.drop()
+    assert [await each for each in waiters] == [429] * 4
+    assert site.served == ["/"]
+    assert (await limiter.apeek("default", caller)).retry_after == HOUR
+
+
+async def test_a_client_that_leaves_the_queue_for_a_slot_is_not_served(store, answers):
+    site = Holding(store.limiter([ONE_SLOT]))
+    [holder] = await site.hold()
+    leaves, stays = Call(site.app, "/left"), Call(site.app, "/stayed")
+    await until(lambda: len(answers) >= 3)
+    leaves.drop()
+    assert await leaves == 429
+    site.release.set()
+    assert (await holder, await stays, site.served) == (200, 200, ["/hold", "/stayed"])
+
+
+def echo(limiter, *, deferred):
+    app = fastapi.FastAPI()
+    app.add_middleware(RateLimitMiddleware, limiter=limiter)
+    marks = [limit_by(lambda: None, lambda _: Caller.from_ip(PEER))] if deferred else []
+
+    @app.get("/", dependencies=marks)
+    async def body(request: fastapi.Request):
+        return fastapi.Response(await request.body())
+
+    return app
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+async def test_a_client_may_leave_before_or_inside_a_dependency(make, hourly, deferred):
+    limiter, caller = make([hourly]), Caller.from_ip(PEER)
+    app = echo(limiter, deferred=deferred)
+    assert await Call(app) == 200
+    held = Call(app)
+    await queue_reaches(limiter, 2, caller)
+    held.drop()
+    assert await held == 429
+    assert limiter.peek("default", caller).retry_after == HOUR
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize(
+    ("early", "size", "headers", "unread"),
+    [
+        (0, 10, {}, 0),
+        (3, 10, {}, 0),
+        (8, 10, {}, 0),
+        (8, 600_000, {}, 6),
+        (8, 10, {"Expect": "100-continue"}, 8),
+    ],
+)
+async def test_a_held_request_keeps_its_body(make, clock, deferred, early, size, headers, unread):
+    limiter = make([{"rate": "1/hour", "max_wait": "1h"}])
+    app, incoming, sent = echo(limiter, deferred=deferred), asyncio.Queue(), asyncio.Queue()
+    assert await Call(app) == 200
+    chunks = [b"%d" % n * size for n in range(8)]
+    messages = [{"type": "http.request", "body": x, "more_body": x != chunks[-1]} for x in chunks]
+    tasks = asyncio.all_tasks()
+    held = asyncio.create_task(app(scope_for("/", headers), incoming.get, sent.put))
+    for message in messages[:early]:
+        incoming.put_nowait(message)
+    await queue_reaches(limiter, 2, Caller.from_ip(PEER))
+    await let_others_run()
+    assert incoming.qsize() == unread
+    clock.advance(HOUR)
+    for message in messages[early:]:
+        await asyncio.sleep(0.003)
+        incoming.put_nowait(message)
+    await held
+    assert (await sent.get())["status"] == 200
+    assert (await sent.get())["body"] == b"".join(chunks)
+    await let_others_run()
+    assert asyncio.all_tasks() <= tasks
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs POLLRDHUP")
+@on_the_fake_clock
+def test_under_wsgi_a_client_that_leaves_is_not_served(store, hourly):
+    limiter, caller, served = store.limiter([hourly]), Caller.from_ip(PEER), []
+    app = WSGIRateLimitMiddleware(lambda environ, start: served.append(1) or [], limiter)
+    client, server = socket.socketpair()
+    environ = {"REMOTE_ADDR": PEER, "gunicorn.socket": server}
+    app(dict(environ), lambda *_: None)
+    with server, ThreadPoolExecutor() as pool:
+        held = pool.submit(app, environ, lambda *_: None)
+        with client:
+            client.sendall(b"a body that nobody has read")
+            eventually(lambda: limiter.peek("default", caller).retry_after > HOUR)
+        held.result(15)
+    assert (served, limiter.peek("default", caller).retry_after) == ([1], HOUR)

@@ -43,11 +43,12 @@ class Slots(Algorithm):
         return Verdict(charge, 0, free - 1, _SUGGESTED_WAIT, ticket), _write(held, now)
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        if charge.amount < 0:
-            return self.cancel(record, charge, now)
         held = _read(record, now)
-        if charge.amount or charge.ticket in held:
-            held[charge.ticket] = now + self._lease
+        for ticket in (charge.ticket, *charge.other_tickets):
+            if charge.amount < 0:
+                held.pop(ticket, None)
+            elif charge.amount or ticket in held:
+                held[ticket] = now + self._lease
         return _write(held, now)
 
     def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes:

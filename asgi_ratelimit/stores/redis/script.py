@@ -53,9 +53,13 @@ def step_arguments(op: Op, charges: Sequence[Charge]) -> list[str]:
     is_charge = op is CHARGE
     arguments = ["charge" if is_charge else op.value]
     for charge in charges:
-        detail = charge.max_wait if is_charge else charge.ticket
+        detail = charge.max_wait if is_charge else _tickets(charge)
         arguments.append(f"{_describe(charge.limit)} {charge.amount} {detail}")
     return arguments
+
+
+def _tickets(charge: Charge) -> str:
+    return ",".join(map(str, (charge.ticket, *charge.other_tickets)))
 
 
 def raise_arguments(reports: Sequence[Verdict]) -> list[str]:

@@ -52,10 +52,15 @@ local function slots(now)
       return true
     end
 
-    function A.adjust(s, amount, ticket)
+    local function adjust_one(s, amount, ticket)
       if amount < 0 then return A.cancel(s, 1, ticket) end
       if amount > 0 and not s.leases[ticket] then s.leases[ticket], s.held = 0, s.held + 1 end
       if s.leases[ticket] then s.leases[ticket] = now + LEASE end
+    end
+
+    function A.adjust(s, amount, ticket, words)
+      adjust_one(s, amount, ticket)
+      for other in (words or ''):gmatch(',(%d+)') do adjust_one(s, amount, other + 0.0) end
       return true
     end
 

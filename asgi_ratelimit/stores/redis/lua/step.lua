@@ -3,6 +3,7 @@
 -- for each key: wait, remaining, time until full and ticket. core/step.py says what these mean.
 -- The detail is max_wait for a charge, and a ticket to adjust or cancel. For 'raise', the amount
 -- and detail are what another store reported: what remained, and the time until full.
+-- To adjust several slots of one key, their other tickets follow the first, each after a comma.
 
 local time = redis.call('TIME')
 local now = time[1] * SECOND + time[2]
@@ -11,7 +12,7 @@ local op = ARGV[1]
 local budgets, delay, refused, shadow_refused = {}, 0, false, false
 for i = 1, #KEYS do
   local kind, count, period, capacity, amount, detail =
-    ARGV[i + 1]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+)$')
+    ARGV[i + 1]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+)')
   local shadow = kind:byte() < 97
   if shadow then kind = kind:lower() end
   -- Redis runs the whole script for each call, and building functions is much of its cost. So
@@ -53,7 +54,7 @@ for i = 1, #budgets do
       changed = algorithm.amendments().adjust(budget, 0, 0)
     end
   elseif op ~= 'peek' then
-    changed = algorithm.amendments()[op](budget, budget.amount, budget.detail)
+    changed = algorithm.amendments()[op](budget, budget.amount, budget.detail, ARGV[i + 1])
     ticket = changed and ANY_TICKET or 0
     budget.wait = budget.capacity == 0 and NEVER or algorithm.wait(budget, 1)
   end

@@ -93,7 +93,9 @@ class Leases:
 
     def _renew(self) -> None:
         long_ago = monotonic() - _RENEW_AFTER
-        due = {slot: x for slot, x in self._held.copy().items() if x.renewed_at <= long_ago}
+        held = self._held.copy()
+        due_slots = (slot for slot, lease in held.items() if lease.renewed_at <= long_ago)
+        due = {slot: held[slot] for slot in sorted(due_slots, key=lambda x: held[x].renewed_at)}
         for batch in _batches(due):
             self._renew_batch(batch, due)
         self._release(self._unreleased.copy())

@@ -1,6 +1,9 @@
 """For httpx: transports that hold outbound calls under a named limit, across all workers."""
 
 from collections.abc import Callable, Mapping
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+from urllib.request import getproxies
 
 from .admission.direct import Key
 from .admission.outbound import Outbound
@@ -34,10 +37,44 @@ async def _acquire(io: IO, outbound: Outbound, cost: Cost | None, request: httpx
         raise OutboundLimitExceeded(decision, request=request)
 
 
+def _has_proxies() -> bool:
+    return bool(getproxies().keys() & {"http", "https", "all"})
+
+
+def _routing_only() -> dict[str, Any]:
+    """Options for a client that leaves credentials and cookies to the client in front of it."""
+    return {"auth": httpx.Auth(), "cookies": CookieJar(DefaultCookiePolicy(allowed_domains=[]))}
+
+
+class _ProxiedTransport(httpx.BaseTransport):
+    """httpx applies the environment's proxies only in a client with no transport of its own."""
+
+    def __init__(self) -> None:
+        self._client = httpx.Client(**_routing_only())
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        return self._client.send(request, stream=True)
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class _AsyncProxiedTransport(httpx.AsyncBaseTransport):
+    def __init__(self) -> None:
+        self._client = httpx.AsyncClient(**_routing_only())
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await self._client.send(request, stream=True)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+
 class RateLimitTransport(httpx.BaseTransport):
     """Each call waits for its turn, for at most `timeout` seconds, and then goes to `transport`.
 
-    `cost` is a function of the request, giving a number or amounts by unit.
+    `cost` is a function of the request, giving a number or amounts by unit. With no
+    `transport`, calls follow the environment's proxy settings, as a plain client's do.
     """
 
     def __init__(
@@ -52,7 +89,9 @@ class RateLimitTransport(httpx.BaseTransport):
     ) -> None:
         self._outbound = Outbound(engine_of(limiter), name, key, timeout)
         self._cost = cost
-        self._transport = transport or httpx.HTTPTransport()
+        self._transport = transport or (
+            _ProxiedTransport() if _has_proxies() else httpx.HTTPTransport()
+        )
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         run_blocking(_acquire(BLOCKING, self._outbound, self._cost, request))
@@ -79,7 +118,9 @@ class AsyncRateLimitTransport(httpx.AsyncBaseTransport):
     ) -> None:
         self._outbound = Outbound(engine_of(limiter), name, key, timeout)
         self._cost = cost
-        self._transport = transport or httpx.AsyncHTTPTransport()
+        self._transport = transport or (
+            _AsyncProxiedTransport() if _has_proxies() else httpx.AsyncHTTPTransport()
+        )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await _acquire(ASYNCIO, self._outbound, self._cost, request)

@@ -3,6 +3,7 @@ and set RATELIMIT_LIMITER to a `Limiter` or its dotted path."""
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .core.errors import CURRENT_REQUEST, ConfigError
@@ -14,6 +15,7 @@ from .http.headers import cors_headers
 from .http.raised import refusal_in
 from .http.rewrites import warn_if_rerouted
 from .http.text_headers import as_bytes, as_text, with_our_headers
+from .identity.body import keeping_django_body
 from .identity.hooks import awaited, is_async
 from .identity.request import WSGIRequest, user_id
 from .limiter import engine_of
@@ -66,9 +68,19 @@ class _DjangoRequest(WSGIRequest):
         return user_id(getattr(self._request, "user", None)) or super().user
 
     def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
-        if not self._on_a_loop or is_async(hook):
-            return hook(*arguments)
-        return _off_the_loop(hook, *arguments)
+        return (
+            self._call_async(hook, *arguments)
+            if self._on_a_loop
+            else self.call_here(hook, *arguments)
+        )
+
+    def keeping_body(self) -> AbstractContextManager[None]:
+        has_stream = "_stream" in vars(self._request)  # one that is built by hand has none
+        return keeping_django_body(self._request) if has_stream else nullcontext()
+
+    async def _call_async(self, hook: Callable[..., Any], *arguments: object) -> Any:
+        with self.keeping_body() if self.may_read_body(arguments) else nullcontext():
+            return await (hook(*arguments) if is_async(hook) else _off_the_loop(hook, *arguments))
 
     async def load_user(self) -> None:
         """`request.user` is lazy, and may not touch the database from the event loop."""

@@ -109,7 +109,10 @@ class Engine:
     async def observe(self, io: IO, request: RequestView | None, decision: Decision) -> None:
         for observer in self.hooks.on_decision:
             try:
-                result = observer(request, decision)
+                if request is None:
+                    result = observer(None, decision)
+                else:
+                    result = request.call_here(observer, request, decision)
             except Exception as error:
                 self.log.failure("on_decision", error, request.api_key if request else None)
                 continue

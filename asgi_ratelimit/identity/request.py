@@ -6,7 +6,7 @@ key is the same key under both protocols.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -19,6 +19,7 @@ from ..core.caller import LONGEST_API_KEY
 from ..policy.model import IdentityRules
 from ..policy.paths import WEBSOCKET
 from ..runtime.log import Log
+from .body import keeping_wsgi_body
 from .client_address import ClientAddress, find_client
 
 # A longer query string or Cookie header reads as empty.
@@ -117,6 +118,9 @@ class RequestView(Request):
     def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         """Call the app's code where its framework would. The result may need awaiting."""
         return hook(*arguments)
+
+    # Calls the app's code on this thread, whatever the framework would do.
+    call_here = call_hook
 
     def client_address(self) -> ClientAddress:
         if self._client is None:
@@ -229,6 +233,24 @@ class WSGIRequest(RequestView):
     @property
     def user(self) -> str | None:
         return user_id(self._environ.get("REMOTE_USER"))
+
+    def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
+        if not self.may_read_body(arguments):
+            return hook(*arguments)
+        with self.keeping_body():
+            return hook(*arguments)
+
+    call_here = call_hook
+
+    def may_read_body(self, arguments: tuple[object, ...]) -> bool:
+        """Whether there may be a body, and a hook with these arguments could reach it."""
+        environ = self._environ
+        has_body = environ.get("CONTENT_LENGTH") or "HTTP_TRANSFER_ENCODING" in environ
+        return bool(has_body or self._method != "GET") and arguments[0] is self
+
+    def keeping_body(self) -> AbstractContextManager[None]:
+        """What a hook reads of the body inside this block is still there for the app."""
+        return keeping_wsgi_body(self._environ) if "wsgi.input" in self._environ else nullcontext()
 
     def header(self, name: bytes) -> bytes | None:
         value = self._environ.get(_environ_key(name))

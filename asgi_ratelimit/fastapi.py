@@ -55,7 +55,9 @@ def limit_by(
         for each in deferred:
             refusal = await each.admit_deferred(ASYNCIO, each.identity_of(caller))
             if refusal is not None:
-                raise RateLimitExceeded(refusal)
+                raised = RateLimitExceeded(refusal)
+                exchange.note_unhandled(raised)  # a 429, even through middleware that catches all
+                raise raised
 
     setattr(charge_caller, DEFERS, True)
     registry.made += 1

@@ -20,7 +20,12 @@ class ConfigError(ValueError):
         return "\n  - ".join([f"{len(self.args)} mistakes:", *self.args])
 
 
-class RateLimitExceeded(Exception):
+class Refusal(Exception):
+    """What the limiter registers its own error handlers for. A handler that an app has registered
+    for RateLimitExceeded is then neither replaced nor passed over."""
+
+
+class RateLimitExceeded(Refusal):
     """A refusal, described by `decision`. Raised inside a request, it becomes the usual 429."""
 
     def __init__(self, decision: Decision) -> None:
@@ -36,6 +41,8 @@ class RateLimitExceeded(Exception):
 
 class RequestInFlight(Protocol):
     def note_raised(self, error: RateLimitExceeded) -> None: ...
+
+    def note_unhandled(self, error: RateLimitExceeded | None) -> None: ...
 
     def change_costs(self, amounts: dict[str, int], *, add: bool) -> None: ...
 

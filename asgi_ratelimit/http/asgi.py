@@ -15,6 +15,7 @@ from ..runtime.io import ASYNCIO
 from .asgi_exchange import ASGIExchange
 from .exchange import EXCHANGE_KEY
 from .gate import Gate
+from .raised import watch_apps
 from .rewrites import check_for_rewrite, watch_for_rewrites
 
 _LIMITED = frozenset({"http", "websocket"})
@@ -55,6 +56,8 @@ class RateLimitMiddleware:
             token = CURRENT_REQUEST.set(exchange)
             try:
                 await self.app(scope, exchange.receive, exchange.send)
+                if exchange.held:
+                    await exchange.send_held()
             except Exception as error:
                 if not await exchange.recover(error):
                     raise
@@ -81,6 +84,7 @@ class RateLimitMiddleware:
         warn_of_setup(owner if is_in_owner else self, self._gate.router.app_map, self._engine.log)
         self._root_path = forced_root_path(self.app)
         self._checks_rewrites = watch_for_rewrites(self, self._gate.router.app_map)
+        self._gate.changes_task = watch_apps(self.app, owner)
         self._attached = True
         return problems
 

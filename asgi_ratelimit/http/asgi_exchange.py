@@ -1,10 +1,12 @@
 """One ASGI request's response: the app's with our headers added, or ours in its place."""
 
+import sys
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from starlette.types import Message, Receive, Scope, Send
 
-from ..core.errors import CURRENT_REQUEST
+from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
 from ..identity.request import ASGIRequest
 from ..runtime.io import ASYNCIO, IO
 from .disconnects import ReadAhead
@@ -15,12 +17,23 @@ from .raised import refusal_in
 from .replies import Reply
 
 _STARTS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
+_BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
+# A response in more messages than this is a stream, and no framework's error page.
+_MOST_HELD = 4
 _SWITCHING_PROTOCOLS = 101
 _TRY_AGAIN_LATER = 1013
 
 
+class _Held(NamedTuple):
+    """A 500 that is kept back. Starlette sends one, and only then raises what caused it."""
+
+    messages: list[Message]
+    # The refusal that was being handled when the 500 began, if one could be seen.
+    cause: RateLimitExceeded | None
+
+
 class ASGIExchange(Exchange):
-    __slots__ = ("_send", "receive")
+    __slots__ = ("_send", "held", "receive")
 
     def __init__(
         self, gate: Gate, scope: Scope, receive: Receive, send: Send, root_path: str
@@ -31,6 +44,7 @@ class ASGIExchange(Exchange):
         # What the app is given to receive with.
         self.receive = receive
         self._send = send
+        self.held: _Held | None = None
 
     def has_left(self) -> bool:
         return self.read_ahead().has_left
@@ -57,11 +71,15 @@ class ASGIExchange(Exchange):
         if kind in _STARTS:
             status = message.get("status", _SWITCHING_PROTOCOLS)
             theirs = message.get("headers") or ()
-            if self.raised is not None and (refusal := self.swallowed_refusal(status)):
-                await self.send_reply(self.refuse(refusal.decision), cors_headers(theirs))
+            if status == 500 and await self._intercept(message):
                 return
             message = {**message, "headers": self.response_headers(status, theirs)}
-        elif kind == "http.response.body" and not message.get("more_body"):
+        elif self.held:
+            self.held.messages.append(message)
+            if len(self.held.messages) > _MOST_HELD:
+                await self.send_held()
+            return
+        elif kind in _BODIES and not message.get("more_body"):
             if self.needs_settling:  # a client that sees the end may at once ask for a slot
                 await self.settle(ASYNCIO, with_costs=False)
             # The server now starts its keep-alive timer, in a copy of the current context. If this
@@ -82,6 +100,11 @@ class ASGIExchange(Exchange):
         """Turn a refusal that the app raised into a response. False for any other error, or if it
         is too late."""
         refusal = refusal_in(error)
+        if held := self.held:
+            if cause := held.cause or (refusal if refusal is self.raised else None):
+                await self._replace(held.messages[0], cause)
+            else:
+                await self.send_held()
         if refusal is None:
             self.status = self.status or 500
         elif self.reply is not None:
@@ -93,6 +116,28 @@ class ASGIExchange(Exchange):
             await self.send_reply(self.refuse(refusal.decision))
             return True
         return False
+
+    async def send_held(self) -> None:
+        """Send the 500 that was kept back, which has turned out to be the app's own."""
+        assert self.held is not None
+        (start, *rest), self.held = self.held.messages, None
+        await self._send({**start, "headers": self.response_headers(500, start["headers"])})
+        for message in rest:
+            await self.send(message)
+
+    async def _intercept(self, start: Message) -> bool:
+        """Replace a 500 that stands for a refusal, or hold one that may. False for any other."""
+        if self.unhandled is not None:
+            await self._replace(start, self.unhandled)
+            return True
+        cause, headers = refusal_in(sys.exception()), start.get("headers") or ()
+        if cause or (self.raised and self.gate.changes_task):
+            self.held = _Held([{**start, "headers": list(headers)}], cause)
+        return self.held is not None
+
+    async def _replace(self, start: Message, refusal: RateLimitExceeded) -> None:
+        kept = cors_headers(start.get("headers") or ())
+        await self.send_reply(self.refuse(refusal.decision), kept)
 
     async def send_reply(self, reply: Reply, kept: Sequence[tuple[bytes, bytes]] = ()) -> None:
         """`kept` are headers that carry over from a response that this one replaces."""

@@ -25,9 +25,9 @@ from ..routing.table import RouteMatch
 from ..runtime.io import IO, run_soon
 from .disconnects import disconnect_check
 from .gate import Gate
-from .headers import Headers, describe, merged
+from .headers import Headers, describe, merged, overridden
 from .nesting import is_tighter, unpaid_part
-from .raised import reached_framework
+from .raised import watch_running_framework
 from .replies import MISCONFIGURED, Reply, refusal
 
 # Where an exchange is kept in the scope or environ, for a limiter further in to find.
@@ -48,6 +48,7 @@ class Exchange:
     __slots__ = (
         *("gate", "request", "identities", "outer", "route", "receipt", "reply", "_is_deferred"),
         *("status", "raised", "is_closed", "needs_settling", "_parameters", "_headers", "_costs"),
+        "unhandled",
     )
 
     # Set once the request has been routed.
@@ -71,7 +72,9 @@ class Exchange:
         self._is_deferred = False
         # Of the response, once that has started.
         self.status = 0
+        # The last refusal that was raised inside the app, and the one that reached its framework.
         self.raised: RateLimitExceeded | None = None
+        self.unhandled: RateLimitExceeded | None = None
         self.is_closed = self.needs_settling = False
         self._headers: Headers | None = None
         self._costs: ReportedCosts | None = None
@@ -133,11 +136,14 @@ class Exchange:
 
     def note_raised(self, error: RateLimitExceeded) -> None:
         self.raised = error
+        watch_running_framework()
+
+    def note_unhandled(self, error: RateLimitExceeded | None) -> None:
+        self.unhandled = error
 
     def swallowed_refusal(self, status: int) -> RateLimitExceeded | None:
         """The refusal that the framework has turned into a response with this status, if any."""
-        raised = self.raised
-        return raised if status == 500 and raised and reached_framework(raised) else None
+        return self.unhandled if status == 500 else None
 
     def response_headers(self, status: int, theirs: Iterable[tuple[bytes, bytes]]) -> Headers:
         """Note the status, and add our headers to the response's."""
@@ -145,6 +151,8 @@ class Exchange:
         ours = self._headers
         if self.reply is not None:
             ours = self.reply.headers
+            if self.gate.engine.hooks.on_refused is not None:
+                ours = overridden(ours, theirs := list(theirs))
             if status < 300:
                 self.request.log.once(
                     "refusal status", logging.WARNING, _REFUSAL_AS_SUCCESS, status

@@ -25,6 +25,8 @@ class Gate:
         self.router = Router(engine.policy, engine.log)
         self.asks_hooks = engine.hooks.identify is not None or engine.hooks.lookup is not None
         self._has_cors_inside = False
+        # Whether middleware between the limiter and the app passes responses on from another task.
+        self.changes_task = False
         engine.dependants.add(self.router)
 
     def note_cors_inside(self, is_inside: bool) -> None:

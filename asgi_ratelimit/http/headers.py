@@ -56,10 +56,12 @@ def _ietf(verdicts: Sequence[Verdict], draft_12: bool, refused: bool) -> Headers
         else:
             window = ceil_div(limit.period, SECOND)
             quota = min(limit.count * window * SECOND // limit.period, _LARGEST_IETF_INTEGER)
-            unit = "" if limit.unit in BUILT_IN_UNITS else f';qu="{limit.unit}"'
+            # `qu` takes only registered units. The drafts allow parameters with a vendor's prefix.
+            unit = "" if limit.unit in BUILT_IN_UNITS else f';asgi-unit="{quote(limit.unit)}"'
             policies.append(f"{label};q={quota}{unit};w={window}")
         can_retry = refused and verdict.wait != NEVER
-        seconds = ceil_div(verdict.retry_after if can_retry else verdict.reset_after, SECOND)
+        wait = verdict.retry_after if can_retry else limit.algorithm.until_more(verdict)
+        seconds = ceil_div(wait, SECOND)
         if draft_12:
             states.append(f"{label};a={remaining};w={seconds};c={verdict.charge.amount}")
         else:
@@ -92,6 +94,16 @@ def merged(
         ours = [*ours, (_EXPOSE, _readable(names, exposed))]
         names += (_EXPOSE,)
     return [(name, value) for name, value in headers if name.lower() not in names] + ours
+
+
+def overridden(ours: Headers, theirs: Headers) -> Headers:
+    """Our headers for a refusal, with the values that `on_refused` has set in place of ours."""
+    own = [(name.lower(), value) for name, value in theirs]
+    replaced = {name for name, _ in own}
+    if b"retry-after" in replaced:  # SDKs would prefer our Retry-After-Ms to it
+        replaced.add(b"retry-after-ms")
+    our_names = {name for name, _ in ours}
+    return lacking(ours, replaced) + [(name, value) for name, value in own if name in our_names]
 
 
 @lru_cache(maxsize=64)

@@ -1,13 +1,25 @@
-"""Recognising a RateLimitExceeded that was raised inside the app."""
+"""Learning that a RateLimitExceeded raised inside the app has reached its framework.
 
-from traceback import walk_tb
+Most frameworks answer an unhandled exception with a 500 and tell nobody further out. So each is
+asked to report to the request in flight, whose adapter then sends the 429 in place of that 500. A
+refusal that the app caught is never reported. Starlette needs none of this, since it raises the
+exception again after its 500.
+"""
 
-from ..core.errors import RateLimitExceeded
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
 
-_FRAMEWORKS = ("django", "falcon", "fastapi", "flask", "litestar", "quart", "starlette")
+from ..core.errors import CURRENT_REQUEST, RateLimitExceeded, Refusal
+from ..routing.placement import Layer, inwards, is_flask
+
+_REPORTS = "_reports_refusals"
 
 
-def refusal_in(error: BaseException) -> RateLimitExceeded | None:
+def refusal_in(error: BaseException | None) -> RateLimitExceeded | None:
     """The refusal, if that is all the error is. Task groups wrap whatever they raise."""
     if isinstance(error, BaseExceptionGroup):
         refusals = [refusal_in(each) for each in error.exceptions]
@@ -15,9 +27,130 @@ def refusal_in(error: BaseException) -> RateLimitExceeded | None:
     return error if isinstance(error, RateLimitExceeded) else None
 
 
-def reached_framework(error: RateLimitExceeded) -> bool:
-    """False if the app caught it, in which case a 500 that follows has another cause."""
+def report_unhandled(error: BaseException | None) -> bool:
+    """Tell the request in flight what its 500 stands for. True if that is a refusal."""
+    request, refusal = CURRENT_REQUEST.get(None), refusal_in(error)
+    if request is not None:
+        request.note_unhandled(refusal)
+    return request is not None and refusal is not None
+
+
+def watch_apps(*apps: Any) -> bool:
+    """Ask every framework behind these apps to report.
+
+    Returns whether a BaseHTTPMiddleware is among them. That passes a response on from another
+    task, where the exception behind it cannot be seen.
+    """
+    changes_task = False
+    for app in _reachable(apps):
+        layer = Layer(type(app), {})
+        if is_flask(app):
+            _watch_flask(app)
+        elif (falcon := sys.modules.get("falcon")) and isinstance(app, falcon.App):
+            _watch_falcon(app)
+        elif layer.is_a("Litestar"):
+            _watch_litestar(app)
+        added = [Layer(each.cls, {}) for each in _list_in(app, "user_middleware")]
+        changes_task |= any(each.is_a("BaseHTTPMiddleware") for each in (layer, *added))
+    watch_running_framework()
+    return changes_task
+
+
+def watch_running_framework() -> None:
+    """Flask, Quart and Django can be found from inside a request, however they are mounted."""
+    for module in filter(None, map(sys.modules.get, ("flask", "quart"))):
+        if module.has_app_context():
+            _watch_flask(module.current_app.app_context().app)  # the app itself, not its proxy
+    if signals := sys.modules.get("django.core.signals"):
+        signals.got_request_exception.connect(_report_from_django)
+        logging.getLogger("django.request").addFilter(_is_no_refusal)
+
+
+def _reachable(apps: tuple[Any, ...]) -> Iterator[Any]:
+    """The apps, and whatever they wrap or mount."""
+    waiting, seen = list(apps), {}
+    while waiting:
+        for app in inwards(waiting.pop()):
+            if id(app) in seen:
+                break
+            seen[id(app)] = app
+            yield app
+            waiting += [route for route in _list_in(app, "routes") if hasattr(route, "routes")]
+            if isinstance(mounts := getattr(app, "mounts", None), dict):
+                waiting += mounts.values()
+            if inspect.isfunction(app):  # middleware that is a closure
+                with suppress(ValueError):  # one of its variables is not yet set
+                    waiting += filter(callable, inspect.getclosurevars(app).nonlocals.values())
+
+
+def _list_in(app: Any, name: str) -> list[Any]:
+    value = getattr(app, name, None)
+    return value if isinstance(value, list) else []
+
+
+def _watch_flask(app: Any) -> None:
+    """Also for Quart. An error handler would not do: none can be added after the first request,
+    and a blueprint's catch-all handler and Flask-RESTful's both come before it."""
+    if vars(app).get(_REPORTS):
+        return
+    setattr(app, _REPORTS, True)
+    is_quart = inspect.iscoroutinefunction(app.handle_exception)
+
+    def reporting(handle: Callable[[Exception], Any]) -> Callable[[Exception], Any]:
+        def handle_or_report(error: Exception) -> Any:
+            if not _has_own_handler(app, error, is_quart) and report_unhandled(error):
+                return app.response_class("", 500)
+            return handle(error)
+
+        async def handle_or_report_async(error: Exception) -> Any:
+            response = handle_or_report(error)
+            return await response if inspect.isawaitable(response) else response
+
+        return handle_or_report_async if is_quart else handle_or_report
+
+    app.handle_user_exception = reporting(app.handle_user_exception)
+    app.handle_exception = reporting(app.handle_exception)
+
+
+def _has_own_handler(app: Any, error: Exception, is_quart: bool) -> bool:
+    """Whether the app or the request's blueprint has a handler for refusals in particular."""
+    module = sys.modules["quart" if is_quart else "flask"]
+    request = module.request or getattr(module, "websocket", None)
     return any(
-        str(frame.f_globals.get("__name__")).partition(".")[0] in _FRAMEWORKS
-        for frame, _ in walk_tb(error.__traceback__)
+        issubclass(handled, RateLimitExceeded) and isinstance(error, handled)
+        for name in (None, *(request.blueprints if request else ()))
+        for handled in app.error_handler_spec.get(name, {}).get(None, ())
     )
+
+
+def _watch_falcon(app: Any) -> None:
+    def report(req: Any, resp: Any, error: Exception, params: Any) -> None:
+        if not report_unhandled(error) or resp is None:  # a WebSocket has no response
+            raise error
+        resp.status = 500
+
+    async def report_async(req: Any, resp: Any, error: Exception, params: Any, **_: Any) -> None:
+        report(req, resp, error, params)
+
+    is_asgi = inspect.iscoroutinefunction(type(app).__call__)
+    app.add_error_handler(Refusal, report_async if is_asgi else report)
+
+
+def _watch_litestar(app: Any) -> None:
+    if _report_from_litestar not in app.after_exception:
+        app.after_exception.append(_report_from_litestar)
+    if isinstance(unlogged := getattr(app.logging_config, "disable_stack_trace", None), set):
+        unlogged.add(RateLimitExceeded)
+
+
+async def _report_from_litestar(error: Exception, scope: Any) -> None:
+    report_unhandled(error)
+
+
+def _report_from_django(**_: Any) -> None:
+    report_unhandled(sys.exception())
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    _, error, _ = record.exc_info or (None, None, None)
+    return refusal_in(error) is None or CURRENT_REQUEST.get(None) is None

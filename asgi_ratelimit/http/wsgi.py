@@ -1,20 +1,18 @@
 """The WSGI middleware."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
-from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..core.errors import ConfigError, RateLimitExceeded
+from ..core.errors import ConfigError
 from ..identity.hooks import is_async
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
-from ..routing.placement import inwards, is_flask
 from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
 from ..runtime.io import BLOCKING, run_blocking
 from .gate import Gate
+from .raised import watch_apps
 from .rewrites import check_for_rewrite, watch_for_rewrites
 from .wsgi_exchange import WSGIExchange
 
@@ -33,7 +31,6 @@ class WSGIRateLimitMiddleware:
         self._engine.hooks.require_sync()
         self._gate = Gate(self._engine)
         self._attached = self._checks_rewrites = False
-        _keep_refusals_out_of_flasks_log(app)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if not self._attached:
@@ -54,12 +51,5 @@ class WSGIRateLimitMiddleware:
         report_bad_marks(router.attach(partial(AppMap.of, self.app), self._engine.policy), log)
         warn_of_setup(self, router.app_map, log)
         self._checks_rewrites = watch_for_rewrites(self, router.app_map)
+        watch_apps(self.app)
         self._attached = True
-
-
-def _keep_refusals_out_of_flasks_log(app: Any) -> None:
-    """Unhandled, each would be logged with a traceback. The 500 is replaced on its way out."""
-    flask = next(filter(is_flask, inwards(app)), None)
-    if flask is not None and RateLimitExceeded not in flask.error_handler_spec[None][None]:
-        with suppress(AssertionError):  # it has already served a request
-            flask.register_error_handler(RateLimitExceeded, lambda error: ("", 500))

@@ -11,7 +11,7 @@ from starlette.testclient import TestClient, WebSocketDenialResponse
 from starlette.websockets import WebSocketDisconnect
 
 from asgi_ratelimit import Caller, RateLimitMiddleware, add_cost, cost, set_cost
-from tests.support.asgi_calls import Call, ok, scope_for
+from tests.support.asgi_calls import Call, let_others_run, ok, scope_for
 from tests.support.sites import PEER
 from tests.support.stores import only_on
 
@@ -286,3 +286,28 @@ async def test_a_servers_keep_alive_timer_does_not_keep_the_request_alive(make):
     app = RateLimitMiddleware(ok, make("9/hour", identify=identify))
     await app(scope_for(marker=asyncio.Event()), None, send)
     assert (len(timers), scopes[0]()) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ({"type": "http.response.pathsend", "path": "/a"}, 200),
+        ({"type": "http.response.zerocopysend", "file": 0}, 200),
+        ({"type": "http.response.zerocopysend", "file": 0, "more_body": True}, 429),
+    ],
+)
+async def test_a_slot_returns_when_a_file_ends_the_response(make, message, status):
+    done = asyncio.Event()
+
+    async def sends_a_file(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send(message)
+        await done.wait()
+
+    app = RateLimitMiddleware(sends_a_file, make([{"concurrent": 1}]))
+    first = Call(app)
+    await let_others_run()
+    second = Call(app)
+    await let_others_run()
+    done.set()
+    assert [await first, await second] == [200, status]

@@ -2,7 +2,8 @@ import flask
 import pytest
 from starlette.responses import PlainTextResponse
 
-from asgi_ratelimit import cost, limit
+from asgi_ratelimit import Caller, cost, limit
+from tests.support.sites import PEER
 
 pytestmark = pytest.mark.fastapi
 
@@ -51,8 +52,8 @@ def test_a_tie_goes_to_the_later_reset(site, make):
 @pytest.mark.parametrize(
     ("style", "admitted", "refused"),
     [
-        ("ietf-12", "a=1;w=40;c=2", "a=1;w=20;c=2"),
-        ("ietf-10", "r=1;t=40", "r=1;t=20"),
+        ("ietf-12", "a=1;w=20;c=2", "a=1;w=20;c=2"),
+        ("ietf-10", "r=1;t=20", "r=1;t=20"),
     ],
 )
 def test_the_ietf_styles(site, make, style, admitted, refused):
@@ -107,3 +108,39 @@ def test_on_refused_answers_and_the_headers_are_still_added(site, make):
 def test_a_broken_on_refused_is_logged_and_the_usual_429_is_sent(site, make, logged, on_refused):
     assert site(make("0/minute", on_refused=on_refused)).get().json()["status"] == 429
     assert len(logged("on_refused failed")) == 1
+
+
+@pytest.mark.parametrize("rate", ["3/minute", "7/minute burst 3", "1000/hour"])
+def test_the_ietf_time_is_when_more_is_available(site, make, clock, rate):
+    limiter = make({"plans": {"p": rate}, "headers": ["ietf-10"]})
+    app = site(limiter)
+    app.get()
+    clock.advance(1.5)
+    left, seconds = (int(part[2:]) for part in app.get().headers["ratelimit"].split(";")[1:])
+    clock.advance(seconds - 1)
+    assert limiter.peek("p", Caller.from_ip(PEER)).remaining == left
+    clock.advance(1)
+    assert limiter.peek("p", Caller.from_ip(PEER)).remaining == left + 1
+
+
+def test_qu_names_only_registered_units(site, make):
+    limits = {"t": {"rate": "9/minute", "unit": "tokens"}, "c": {"concurrent": 2}}
+    app = site(make({"limits": limits, "headers": ["ietf-12"]}))
+    app.route("/x", cost(tokens=1), limit("t"), limit("c"))
+    assert sorted(app.get("/x").headers["ratelimit-policy"].split(", ")) == [
+        '"c";q=2;qu="concurrent-requests"',
+        '"t";q=9;asgi-unit="tokens";w=60',
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["Retry-After", "retry-after", "Retry-After-Ms", "Cache-Control", "X-RateLimit-Limit"]
+)
+def test_a_header_that_on_refused_sets_is_kept(site, make, name):
+    response = {"asgi": PlainTextResponse, "wsgi": flask.Response}[site.protocol]
+    app = site(make("1/hour", on_refused=lambda *_: response("no", 429, {name: "7"})))
+    app.get()
+    headers = app.get("/", {"Origin": "https://app.example"}).headers
+    assert (headers.getlist(name), headers["x-ratelimit-remaining"]) == (["7"], "0")
+    assert ("retry-after-ms" in headers) == (name.lower() != "retry-after")
+    assert "X-RateLimit-Limit" in headers["access-control-expose-headers"]

@@ -194,3 +194,10 @@ def test_the_setting():
         Client().get("/")
     settings.RATELIMIT_LIMITER = f"{__name__}.BY_DOTTED_PATH"
     assert Client().get("/")["X-RateLimit-Limit"] == "3"
+
+
+def test_on_refused_keeps_its_own_retry_after(make, serve):
+    own = HttpResponse(status=429, headers={"Retry-After": "7"})
+    call = serve(make("1/hour", on_refused=lambda request, decision: own))
+    _, refusal = call("/"), call("/")
+    assert (refusal["Retry-After"], refusal.has_header("Retry-After-Ms")) == ("7", False)

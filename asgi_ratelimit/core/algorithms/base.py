@@ -56,6 +56,10 @@ class Algorithm(ABC):
     def most_within(self, limit: "Limit", span: int) -> int:
         """The bound: the most that the limit can admit in any `span` of time."""
 
+    def until_more(self, verdict: Verdict) -> int:
+        """The time until `remaining` grows, or a later one if the verdict does not show that."""
+        return verdict.reset_after
+
     def spell(self, limit: "Limit") -> str:
         """The limit's numbers, as a policy would give them."""
         burst = "" if limit.capacity == limit.count else f" burst {limit.capacity}"

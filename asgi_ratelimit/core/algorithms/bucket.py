@@ -71,6 +71,13 @@ class Bucket(Algorithm):
         level, _ = _read(record, limit.count, now)
         return _write(target, limit, now) if target > level else None
 
+    def until_more(self, verdict: Verdict) -> int:
+        limit = verdict.charge.limit
+        after_the_next = limit.capacity - verdict.remaining - 1
+        if after_the_next < 0 or not limit.count:
+            return 0
+        return max(1, verdict.reset_after - ceil_div(after_the_next * limit.period, limit.count))
+
     def most_within(self, limit: "Limit", span: int) -> int:
         return limit.count and limit.capacity + ceil_div(limit.count * span, limit.period) - 1
 

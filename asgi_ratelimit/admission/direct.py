@@ -67,14 +67,16 @@ async def charge(
 
 async def peek(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) -> Decision:
     """Whether a cost of 1 would pass. Slots count only where there is nothing else."""
-    store = (engine.session or engine.start()).store
+    session = engine.session or engine.start()
     applicable = subject.scope.limits_for(subject.identity)
     limits = limits or applicable.charged or applicable.limits
     outcome = NOTHING_COUNTED
     if limits and engine.is_enabled:
-        outcome = await store.step(io, Op.PEEK, [Charge(x, subject.who(x.per)) for x in limits])
+        outcome = await session.store.step(
+            io, Op.PEEK, [Charge(x, subject.who(x.per)) for x in limits]
+        )
         for limit in limits:
-            if not store.can_peek(limit):
+            if not session.backend.can_peek(limit):
                 raise ConfigError(
                     f"{limit.name!r} uses HotKV's GCRA.LIMIT, which has no peek; set "
                     "refundable = true on it, to run it as a script"

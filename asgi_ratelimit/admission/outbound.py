@@ -11,8 +11,8 @@ from typing import Any
 
 from ..core.decision import Decision
 from ..core.limit import Limit
-from ..core.step import Charge, Op, Verdict
-from ..core.units import COST, DAY, MILLISECOND, REQUESTS, SECOND
+from ..core.step import Charge, Op
+from ..core.units import COST, DAY, MILLISECOND, REQUESTS, SECOND, ceil_div
 from ..engine.engine import Engine
 from ..policy.names import check_name
 from ..runtime.io import IO
@@ -76,8 +76,8 @@ class Outbound:
             return
         subject = subject_of(engine, self._name, self._key)
         if engine.is_enabled:
-            exhausted = Verdict(Charge(self._pause, subject.identity.who), 0, 0, reset_after=pause)
-            await (engine.session or engine.start()).store.raise_to(io, [exhausted])
+            debt = Charge(self._pause, subject.identity.who, ceil_div(pause, MILLISECOND))
+            await (engine.session or engine.start()).store.step(io, Op.RAISE, [debt])
             engine.log.sparingly(
                 ("pause", self._name),
                 logging.WARNING,

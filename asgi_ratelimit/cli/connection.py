@@ -80,7 +80,7 @@ def _engine(policy: Policy) -> Iterator[Engine]:
 
 
 def _describe(engine: Engine) -> Mapping[str, str]:
-    return run_blocking(engine.start().store.describe(BLOCKING))
+    return run_blocking(engine.start().backend.describe(BLOCKING))
 
 
 def _try_a_charge(engine: Engine) -> None:

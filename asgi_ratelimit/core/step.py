@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Final
 
-from .units import NEVER
+from .units import NEVER, ceil_div
 
 if TYPE_CHECKING:
     from .limit import Limit
@@ -27,6 +27,8 @@ class Op(Enum):
     ADJUST = "adjust"
     # Undo a charge that was never used, unless that could break the bound.
     CANCEL = "cancel"
+    # Spend until at least the amount is outstanding.
+    RAISE = "raise"
     # Forget the budget.
     RESET = "reset"
 
@@ -68,7 +70,7 @@ class Verdict:
     reset_after: int
     # Names what the step did to the budget, for a later refund. 0 if it did nothing.
     ticket: int = 0
-    # Who answered: 0 for the store, 1 for its fallback, 2 for the fallback's own fallback.
+    # Who answered: 0 for the store, 1 for its standby.
     tier: int = 0
 
     @property
@@ -109,6 +111,13 @@ class Outcome:
 
 
 NOTHING_COUNTED: Final = Outcome(True)
+
+
+def level_of(charge: Charge) -> Verdict:
+    """For RAISE: the report on a budget that has the charge's amount outstanding."""
+    limit = charge.limit
+    refill = ceil_div(charge.amount * limit.period, limit.count or 1)
+    return Verdict(charge, 0, max(0, limit.capacity - charge.amount), refill)
 
 
 def cancellations(verdicts: Iterable[Verdict]) -> list[Charge]:

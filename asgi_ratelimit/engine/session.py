@@ -26,10 +26,11 @@ _with_totals_to_send: WeakSet["Session"] = WeakSet()
 
 class Session:
     def __init__(self, stores: Stores, lookup: Lookup | None, clock: Clock, log: Log) -> None:
-        self.store, local = stores
+        self._stores = stores
+        self.store, self.backend, local = stores.main, stores.backend, stores.local
         # Whether the store is this process's own memory.
         self.is_private = isinstance(self.store, MemoryStore)
-        self.stats = StatsBuffer(self.store, log)
+        self.stats = StatsBuffer(self.backend, log)
         self.unknown_limit = UnknownLimit(local)
         self.lookups = None if lookup is None else Lookups(lookup, self.unknown_limit, clock, log)
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
@@ -37,13 +38,14 @@ class Session:
         self._housekeeping = PeriodicTask(
             "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
         )
-        log.once("reach", logging.INFO, "the store is %s", self.store.reach())
+        log.once("reach", logging.INFO, "the store is %s", self.backend.reach())
 
     def resume(self) -> None:
         """Memory needs no thread: nobody else reads its totals, and its leases never end."""
         if not self.is_private:
             self._housekeeping.start()
             self._leases.resume()
+            self._stores.resume()
             _with_totals_to_send.add(self)
 
     async def adjust(self, io: IO, charges: Sequence[Charge]) -> None:
@@ -62,14 +64,14 @@ class Session:
         self.stats.clear()
         if self.lookups is not None:
             self.lookups.clear()
-        await self.store.clear(io)
+        await self._stores.clear(io)
 
     async def close(self, io: IO) -> None:
         self._housekeeping.stop()
         self._leases.stop()
         _with_totals_to_send.discard(self)
         await self.stats.flush(io)
-        await self.store.close(io)
+        await self._stores.close(io)
 
     def disown(self) -> None:
         """Leave the totals and the connections to the parent process, whose they are."""

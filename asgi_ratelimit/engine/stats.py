@@ -12,14 +12,14 @@ from ..policy.model import Policy
 from ..policy.names import check_name
 from ..runtime.io import IO
 from ..runtime.log import Log
-from ..stores.contract import Store, StoreError, Totals
+from ..stores.contract import Backend, StoreError, Totals
 
 _POLL_SECONDS = 0.001
 _MOST_POLLS = 1000
 
 
 class StatsBuffer:
-    def __init__(self, store: Store, log: Log) -> None:
+    def __init__(self, store: Backend, log: Log) -> None:
         self._store = store
         self._log = log
         self._flushing = threading.Lock()

@@ -1,6 +1,8 @@
 """What every store does. `core.step` defines the operations."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple, Protocol
 
 from ..core.limit import Limit
@@ -21,26 +23,18 @@ class Regroup(Exception):
     """Nothing was applied, and the store has just learned that it must group charges otherwise."""
 
 
-class Restarted(Exception):
-    """The server has restarted since it last answered. The step was not sent, and may be."""
+class NewRun(Exception):
+    """A step was held back, as the first to meet this run of a server. It may now be sent."""
 
-    def __init__(self, started_at: float) -> None:
+    def __init__(self, server: str, run: str, started_at: float) -> None:
+        self.server = server
+        self.run = run
+        # On the monotonic clock, and out by up to a second.
         self.started_at = started_at
 
 
-class Totals(NamedTuple):
-    allowed: int
-    denied: int
-    keys: int | None
-
-
 class Store(Protocol):
-    """Any method that waits may raise StoreError, and `step` also Regroup and Restarted."""
-
-    def reach(self) -> str:
-        """What the store is and who shares it, as a phrase for the log."""
-
-    def can_peek(self, limit: Limit) -> bool: ...
+    """All that a request needs, and all that a layer wraps."""
 
     def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
         """Apply `op` to all the charges, on the store's clock.
@@ -49,16 +43,20 @@ class Store(Protocol):
         the store, and happens at most once. Every promise of the limiter rests on that.
         """
 
-    async def raise_to(
-        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
-    ) -> None:
-        """Spend at least as much of each budget as another store has reported.
 
-        With `may_lower`, an embedded store also gives up an older record that shows more spent.
-        """
+class Totals(NamedTuple):
+    allowed: int
+    denied: int
+    keys: int | None
 
-    async def started_at(self, io: IO, charge: Charge) -> float:
-        """When, on the monotonic clock, whatever holds this budget last began from nothing."""
+
+class Backend(Store, Protocol):
+    """A store at the bottom of the layers. Whatever waits may raise StoreError."""
+
+    def reach(self) -> str:
+        """What the store is and who shares it, as a phrase for the log."""
+
+    def can_peek(self, limit: Limit) -> bool: ...
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
 
@@ -72,3 +70,43 @@ class Store(Protocol):
 
     async def close(self, io: IO) -> None:
         """Let go of files and connections. The next use opens them again."""
+
+
+class Status(NamedTuple):
+    """Of the server that holds one budget, as far as is known without asking it."""
+
+    # Tells the nodes of a cluster apart.
+    server: str = ""
+    is_down: bool = False
+    # On the monotonic clock.
+    recovered_at: float = -inf
+
+
+@dataclass(frozen=True, slots=True)
+class Missed:
+    """What a store has missed of one budget: `reset`, `level` and `charge`, in that order."""
+
+    # A store ignores an id that it has applied before. Empty if applying it twice does no harm.
+    id: str
+    # The run of the server that this was worked out for. Any other raises NewRun.
+    run: str
+    reset: bool
+    # At least as much must be spent as this shows.
+    level: Verdict | None
+    # Whether `level` dates from before the store restarted. If so, the store counts the highest
+    # such level once, apart from whatever has been added since.
+    is_baseline: bool
+    # An adjustment.
+    charge: Charge
+
+
+class Recoverable(Backend, Protocol):
+    """A backend that can fail. `step` and `replay` may also raise Regroup and NewRun."""
+
+    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
+        """The charges that can go in one step, in the order in which to send them."""
+
+    def status(self, charge: Charge) -> Status: ...
+
+    async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
+        """Apply one group's worth, and report on as many of those budgets as it can."""

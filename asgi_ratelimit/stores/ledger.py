@@ -11,8 +11,9 @@ from ..core.algorithms import ALGORITHMS
 from ..core.algorithms.base import LOOK_ONLY, Algorithm
 from ..core.algorithms.record import HEAD, PROTECTED, fullness, head_of, protected
 from ..core.limit import Limit
-from ..core.step import ANY_TICKET, CHARGE, NOTHING_COUNTED, Charge, Op, Outcome, Verdict
+from ..core.step import ANY_TICKET, CHARGE, NOTHING_COUNTED, Charge, Op, Outcome, Verdict, level_of
 from ..core.units import NEVER, SECOND
+from .contract import Missed
 from .eviction import Eviction
 from .table import Key, Table
 
@@ -24,7 +25,7 @@ _SLOWEST_REPORT: Final = SECOND
 
 class Ledger(Generic[Key]):
     def __init__(self, table: Table[Key], eviction: Eviction[Key], *, leases_end: bool) -> None:
-        self._table = table
+        self.table = table
         self._eviction = eviction
         self._algorithms: dict[Algorithm, Algorithm] = {
             each: each if leases_end else each.with_endless_leases() for each in ALGORITHMS.values()
@@ -41,7 +42,7 @@ class Ledger(Generic[Key]):
         all_fit = True
         for charge in charges:
             limit = charge.limit
-            key, old = self._table.find(limit, charge.who)
+            key, old = self.table.find(limit, charge.who)
             if old is None:
                 key, old = self._place(charge, key, now, [key for _, key, _, _ in writes])
             algorithm = self._algorithms[limit.algorithm]
@@ -54,7 +55,7 @@ class Ledger(Generic[Key]):
             return self._refuse_or_reserve(verdicts, writes, now)
         for limit, key, old, new in writes:
             if old and new and len(new) == len(old):
-                self._table.replace(key, new)
+                self.table.replace(key, new)
             else:
                 self._put(limit, key, old, new)
         return Outcome(True, verdicts)
@@ -66,26 +67,42 @@ class Ledger(Generic[Key]):
         if op is not Op.RESET:
             return Outcome(True, [self._amend(op, each, now) for each in charges])
         for charge in charges:
-            key, old = self._table.find(charge.limit, charge.who)
+            key, old = self.table.find(charge.limit, charge.who)
             if old is not None:
-                self._table.delete(key, old)
+                self.table.delete(key, old)
         return NOTHING_COUNTED
 
-    def raise_to(self, reports: Sequence[Verdict], now: int, may_lower: bool) -> None:
+    def raise_to(self, reports: Sequence[Verdict], now: int, may_lower: bool = False) -> None:
+        """Spend at least as much of each budget as another store has reported.
+
+        With `may_lower`, an older record that shows more spent gives way to the report.
+        """
         if not self._eviction.swept_at <= now < self._eviction.next_sweep:
             self._eviction.sweep(now)
         for reported in reports:
             if reported.wait == NEVER:  # its figures may be placeholders
                 continue
             limit = reported.charge.limit
-            key, old = self._table.find(limit, reported.charge.who)
+            key, old = self.table.find(limit, reported.charge.who)
             algorithm = self._algorithms[limit.algorithm]
             new = algorithm.raise_to(old, reported, now)
             if new is None and may_lower and old and self._is_outdated(old, reported, now):
-                self._table.delete(key, old)
+                self.table.delete(key, old)
                 old, new = None, algorithm.raise_to(None, reported, now)
             if new and (old or self._eviction.make_room(now, head_of(new).fullness, ())):
                 self._put(limit, key, old, new)
+
+    def replay(self, missed: Missed, now: int) -> Verdict:
+        """The store must have checked the id. It never restarts alone, so it has no baselines."""
+        if missed.reset:
+            self.step(Op.RESET, [missed.charge], now)
+        if missed.level is not None:
+            self.raise_to([missed.level], now)
+        return self._amend(Op.ADJUST, missed.charge, now)
+
+    def written_at(self, charge: Charge) -> int | None:
+        record = self._record_of(charge)
+        return None if record is None else head_of(record).written_at
 
     def _refuse_or_reserve(
         self,
@@ -125,11 +142,14 @@ class Ledger(Generic[Key]):
 
     def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
         algorithm = self._algorithms[charge.limit.algorithm]
-        key, old = self._table.find(charge.limit, charge.who)
-        takes = op is Op.ADJUST and charge.amount > 0
+        key, old = self.table.find(charge.limit, charge.who)
+        takes = op is not Op.CANCEL and charge.amount > 0
         if old is None and takes:
             key, old = self._place(charge, key, now, [])
-        new = (algorithm.adjust if op is Op.ADJUST else algorithm.cancel)(old, charge, now)
+        if op is Op.RAISE:
+            new = algorithm.raise_to(old, level_of(charge), now)
+        else:
+            new = (algorithm.adjust if op is Op.ADJUST else algorithm.cancel)(old, charge, now)
         if takes or old is not None:
             self._put(charge.limit, key, old, new)
         after = self._look(new or old, Charge(charge.limit, charge.who), now)
@@ -137,7 +157,7 @@ class Ledger(Generic[Key]):
         return Verdict(charge, after.wait, after.remaining, after.reset_after, ticket)
 
     def _record_of(self, charge: Charge) -> bytes | None:
-        _, record = self._table.find(charge.limit, charge.who)
+        _, record = self.table.find(charge.limit, charge.who)
         return record
 
     def _look(self, record: bytes | None, charge: Charge, now: int) -> Verdict:
@@ -163,7 +183,7 @@ class Ledger(Generic[Key]):
         if limit.algorithm.holds_slots or self._eviction.make_room(now, used, in_use):
             return key, None
         self._eviction.warn_of_overflow()
-        return self._table.find(limit, _OVERFLOW)
+        return self.table.find(limit, _OVERFLOW)
 
     def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes | None) -> None:
         if new is None:
@@ -171,9 +191,9 @@ class Ledger(Generic[Key]):
         if old is not None and len(new) > len(old) and self._eviction.is_out_of_bytes():
             new = limit.algorithm.compacted(new)
         if len(new) > HEAD.size:
-            self._table.put(key, new, old)
+            self.table.put(key, new, old)
         elif old is not None:  # a record that is only a head holds nothing
-            self._table.delete(key, old)
+            self.table.delete(key, old)
 
 
 def _longest_delay(verdicts: Sequence[Verdict]) -> int:

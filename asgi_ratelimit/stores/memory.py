@@ -1,17 +1,18 @@
 """`memory://`: budgets in this process."""
 
 import threading
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
-from math import inf
+from itertools import islice
 from typing import Final
 
 from ..core.limit import TAG_LENGTH, Limit
-from ..core.step import Charge, Op, Outcome, Verdict
+from ..core.step import Charge, Op, Outcome
 from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
 from .contract import Totals
+from .embedded import T, Transaction
 from .eviction import Eviction
 from .ledger import Ledger
 
@@ -27,6 +28,7 @@ class MemoryTable:
         self.keys_by_tag: Counter[str] = Counter()
         self._scanning = 0
         self._unscanned: list[str] = []
+        self._notes: OrderedDict[bytes, bytes] = OrderedDict()
 
     def find(self, limit: Limit, who: str) -> tuple[str, bytes | None]:
         key = limit.tag + who
@@ -70,9 +72,25 @@ class MemoryTable:
     def size(self) -> int:
         return self._bytes
 
+    def note(self, name: bytes) -> bytes | None:
+        return self._notes.get(name)
+
+    def put_note(self, name: bytes, value: bytes | None) -> None:
+        if value is None:
+            self._notes.pop(name, None)
+        else:
+            self._notes[name] = value
+
+    def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
+        names = list(islice((name for name in self._notes if name.startswith(prefix)), most))
+        for name in names:
+            self._notes.move_to_end(name)
+        return [self._notes[name] for name in names]
+
 
 class MemoryStore:
-    def __init__(self, max_keys: int, clock: Clock, log: Log) -> None:
+    def __init__(self, max_keys: int, clock: Clock, log: Log, *, leases_end: bool) -> None:
+        self._leases_end = leases_end
         self._max_keys = max_keys
         self._now = clock.now
         self._log = log
@@ -82,8 +100,7 @@ class MemoryStore:
     def _empty(self) -> None:
         self._table = MemoryTable()
         eviction = Eviction(self._table, self._max_keys, self._log)
-        # A slot's holder cannot die and leave this store behind, so leases need not end.
-        self._ledger = Ledger(self._table, eviction, leases_end=False)
+        self._ledger = Ledger(self._table, eviction, leases_end=self._leases_end)
         self._allowed: Counter[str] = Counter()
         self._denied: Counter[str] = Counter()
 
@@ -103,14 +120,9 @@ class MemoryStore:
         finally:
             self._lock.release()
 
-    async def raise_to(
-        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
-    ) -> None:
+    async def transact(self, io: IO, transaction: Transaction[T]) -> T:
         with self._lock:
-            self._ledger.raise_to(reports, self._now(), may_lower)
-
-    async def started_at(self, io: IO, charge: Charge) -> float:
-        return -inf
+            return transaction(self._ledger, self._now())
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         with self._lock:

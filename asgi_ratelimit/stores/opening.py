@@ -1,29 +1,56 @@
-"""Choosing the store for a policy, and stacking its fallback under it."""
+"""Choosing the store for a policy, and putting the failover layers on it."""
 
 import logging
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
 from ..policy.model import StoreSettings
 from ..runtime.clock import Clock
+from ..runtime.io import IO
 from ..runtime.log import Log
-from .contract import Store
-from .guarded_file import GuardedFile
+from .contract import Backend, Recoverable, Store
+from .embedded import Embedded
+from .layers.fallback import Fallback, OnError
+from .layers.mirror import Mirror
+from .layers.recovery import Recovery
+from .layers.sharding import Sharding
+from .layers.standby import Standby
 from .memory import MemoryStore
 from .server import construction_site, server_pid
-from .sharded import Sharded
 
 if TYPE_CHECKING:
     from .file.places import Place
+    from .file.store import FileStore
 
 
-class Stores(NamedTuple):
+@dataclass(frozen=True)
+class Stores:
+    # Where charges go: the backend, under its layers.
     main: Store
-    # On this host and never a network trip away. It is `main` itself if that is embedded.
+    # On this host, and never a network trip away. It is `main` itself if that is embedded.
     local: Store
+    backend: Backend
+    standby: Standby | None = None
+    recovery: Recovery | None = None
+
+    def resume(self) -> None:
+        if self.recovery is not None:
+            self.recovery.background.start()
+
+    async def clear(self, io: IO) -> None:
+        if self.standby is not None:
+            await self.standby.clear(io)
+        await self.backend.clear(io)
+
+    async def close(self, io: IO) -> None:
+        if self.recovery is not None:
+            self.recovery.background.stop()
+        await self.backend.close(io)
+        for copy in self.standby.copies if self.standby else ():
+            await copy.close(io)
 
 
 @dataclass
@@ -45,29 +72,52 @@ class StoreOpener:
             import_module(".redis.store", __package__)  # slow, so not left for the first request
 
     def open(self) -> Stores:
-        settings = self.settings
-        kind = settings.url.kind
-        if kind not in ("redis", "hotkv"):
-            store = self._embedded(settings)
-            return Stores(store, store)
+        """`stores.layers` says what each layer is for."""
+        settings, clock, log = self.settings, self.clock, self.log
+        is_remote = settings.url.kind in ("redis", "hotkv")
+        files = self._files(replace(settings, on_error="fallback") if is_remote else settings)
+        # Alone, memory cannot outlive a slot's holder. As a standby, it may miss a slot's release.
+        memory = MemoryStore(settings.max_keys, clock, log, leases_end=is_remote or bool(files))
+        recall = files.recall if files else None
+        backend: Recoverable
+        if is_remote:
+            backend = self._server()
+            copies: list[Embedded] = [files, memory] if files else [memory]
+            standby = Standby(copies, recall, settings.fallback_share, clock, log)
+        elif files:
+            backend, standby = files, Standby([memory], recall, 1.0, clock, log)
+        else:
+            return Stores(memory, memory, memory)
+
+        main: Store
+        recovery = None
+        if settings.on_error == "fallback":
+            # Files can still be read when they fail, so only a server needs mirroring.
+            recovery = Recovery(
+                Mirror(backend, standby) if is_remote else backend, backend, standby, log
+            )
+            main = Fallback(recovery, standby)
+        else:
+            main = OnError(backend, allow=settings.on_error == "allow")
+        if is_remote:
+            return Stores(Sharding(main, backend.groups), standby, backend, standby, recovery)
+        return Stores(main, main, backend, standby, recovery)
+
+    def _server(self) -> Recoverable:
         from .hotkv.store import HotKVStore
         from .redis.store import RedisStore
 
-        local = self._embedded(replace(settings, on_error="fallback"))
-        server = (HotKVStore if kind == "hotkv" else RedisStore)(settings, self.log)
-        main = Sharded(server, local, settings.on_error, settings.fallback_share, server.groups)
-        return Stores(main, local)
+        return (HotKVStore if self.settings.url.kind == "hotkv" else RedisStore)(
+            self.settings, self.log
+        )
 
-    def _embedded(self, settings: StoreSettings) -> Store:
-        memory = MemoryStore(settings.max_keys, self.clock, self.log)
+    def _files(self, settings: StoreSettings) -> "FileStore | None":
         place = self._place()
         if place is None:
-            return memory
+            return None
         from .file.store import FileStore
 
-        return GuardedFile(
-            FileStore(place, settings, self.clock, self.log), memory, settings.on_error
-        )
+        return FileStore(place, settings, self.clock, self.log)
 
     def _place(self) -> "Place | None":
         url = self.settings.url

@@ -17,7 +17,7 @@ _FLAPPING_SECONDS = 60
 
 class Outage:
     def __init__(self, subject: str, on_error: str, log: Log) -> None:
-        self._subject = subject
+        self.subject = subject
         self._consequence = _CONSEQUENCES[on_error]
         self._log = log
         self._announced: deque[float] = deque(maxlen=_FLAPPING_OUTAGES)
@@ -34,17 +34,17 @@ class Outage:
             and now - self._announced[0] < _FLAPPING_SECONDS
         ):
             self._log.sparingly(
-                self, logging.ERROR, message, self._subject, cause, self._consequence
+                self, logging.ERROR, message, self.subject, cause, self._consequence
             )
         else:
             self._announced.append(now)
-            logger.error(message, self._subject, cause, self._consequence)
+            logger.error(message, self.subject, cause, self._consequence)
 
     def explain(self, cause: object) -> None:
         """Log a cause that was not yet known when the outage began."""
-        self._log.sparingly((self, "cause"), logging.ERROR, "%s: %s", self._subject, cause)
+        self._log.sparingly((self, "cause"), logging.ERROR, "%s: %s", self.subject, cause)
 
     def end(self) -> None:
         since = self.ongoing.pop("since", None)
         if since is not None and since in self._announced:
-            logger.warning("%s is back after %.1f s", self._subject, time.monotonic() - since)
+            logger.warning("%s is back after %.1f s", self.subject, time.monotonic() - since)

@@ -28,3 +28,12 @@ class Table(Protocol[Key]):
 
     def size(self) -> int:
         """The bytes of all the records."""
+
+    def note(self, name: bytes) -> bytes | None:
+        """Notes hold what is not a budget. They neither expire nor count towards `max_keys`."""
+
+    def put_note(self, name: bytes, value: bytes | None) -> None:
+        """None deletes it."""
+
+    def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
+        """The next values of an endless round of the notes with this prefix, none of them twice."""

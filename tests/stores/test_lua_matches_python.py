@@ -7,7 +7,7 @@ import pytest
 
 from asgi_ratelimit.core.algorithms import ALGORITHMS
 from asgi_ratelimit.core.limit import Limit
-from asgi_ratelimit.core.step import Charge, Op, Verdict, cancellations
+from asgi_ratelimit.core.step import Charge, Op, cancellations
 from asgi_ratelimit.core.units import DAY, LONGEST_WAIT, SECOND
 from asgi_ratelimit.limiter import engine_of
 from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
@@ -47,8 +47,7 @@ def some_step(rng, limits, held):
     if roll < 0.22 and not first.algorithm.holds_slots:
         return Op.ADJUST, [Charge(first, "a", min(amount(first) * rng.choice([1, 1, 5]), 10**12))]
     if roll < 0.26 and not first.algorithm.holds_slots and first.count:
-        remaining = rng.randrange(first.capacity)
-        return None, [Verdict(Charge(first, "a"), 0, remaining, rng.randint(1, 2 * first.period))]
+        return Op.RAISE, [Charge(first, "a", rng.randint(1, 2 * first.count))]
     if roll < 0.30:
         return Op.RESET, [Charge(first, "a")]
     if roll < 0.38:
@@ -73,10 +72,6 @@ def test_lua_and_python_decide_identically(store, tmp_path, seed):
             count = max(1, limits[0].count * rng.choice([1, 4]) // 2) % 10**12
             limits[0] = replace(limits[0], count=count, capacity=count)
         op, asked = some_step(rng, limits, held)
-        if op is None:
-            for each in (python, lua):
-                run_blocking(each.raise_to(BLOCKING, asked))
-            continue
         ours, theirs = (run_blocking(each.step(BLOCKING, op, asked)) for each in (python, lua))
         assert not theirs.degraded
         assert theirs == ours, op

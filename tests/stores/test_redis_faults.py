@@ -11,7 +11,7 @@ from asgi_ratelimit.core.units import DAY
 from asgi_ratelimit.policy.loading import load_value
 from asgi_ratelimit.runtime.io import ASYNCIO, BLOCKING
 from asgi_ratelimit.runtime.log import Log
-from asgi_ratelimit.stores.contract import Restarted, StoreError
+from asgi_ratelimit.stores.contract import NewRun, StoreError
 from asgi_ratelimit.stores.redis.store import RedisStore
 from tests.support.redis_servers import RedisServer
 
@@ -41,9 +41,15 @@ FAULTS = {
 }
 
 
+async def meet_the_server(step):
+    with pytest.raises(NewRun):
+        await step()
+    await step()
+
+
 @pytest.mark.parametrize(("fault", "maybe_applied"), FAULTS.values(), ids=FAULTS)
 async def test_an_error_says_whether_the_step_may_have_run(server, step, fault, maybe_applied):
-    await step()
+    await meet_the_server(step)
     await asyncio.to_thread(fault, server)
     await asyncio.sleep(0.01)
     for expected in (maybe_applied, False):  # the second is never sent
@@ -54,13 +60,13 @@ async def test_an_error_says_whether_the_step_may_have_run(server, step, fault, 
 
 @pytest.mark.parametrize("noticed", [False, True], ids=["between steps", "after an outage"])
 async def test_a_restart_is_reported_once_before_any_step_runs(server, step, noticed):
-    await step()
+    await meet_the_server(step)
     await asyncio.to_thread(server.stop)
     if noticed:
         with pytest.raises(StoreError):
             await step()
     await asyncio.to_thread(server.start)
-    with pytest.raises(Restarted) as raised:
+    with pytest.raises(NewRun) as raised:
         async with asyncio.timeout(15):
             while True:
                 with pytest.raises(StoreError):

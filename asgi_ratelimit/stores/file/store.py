@@ -1,11 +1,10 @@
 """`file:///dir`, and the default store under a server with several workers."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from math import inf
 from time import monotonic
-from typing import TypeVar
 
 import lmdb
 
@@ -16,7 +15,8 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import StoreError, Totals
+from ..contract import Missed, Status, StoreError, Totals
+from ..embedded import T, Transaction
 from ..eviction import Eviction
 from ..ledger import Ledger
 from ..outage import Outage
@@ -24,14 +24,13 @@ from .folder import shared_folder
 from .places import FORMAT, Place
 from .table import FileTable
 
-T = TypeVar("T")
-
 # The lock is held for microseconds, so yielding the processor usually beats sleeping.
 _QUICK_TRIES = 8
 _POLL_SECONDS = 0.001
 # How many time-outs to wait through while the lock keeps changing hands.
 _TIME_OUTS_WHILE_BUSY = 20
 _RETRY_SECONDS = 0.25
+_MOST_REPLAYED = 1024
 _FAULTS = (OSError, lmdb.Error)
 
 
@@ -45,6 +44,7 @@ class FileStore:
         self._table, self._ledger = self._new_ledger()
         self._outage = Outage(f"the store in {place.root}", settings.on_error, log)
         self._retry_at = 0.0
+        self._replayed: deque[str] = deque(maxlen=_MOST_REPLAYED)
 
     def _new_ledger(self) -> tuple[FileTable, Ledger[bytes]]:
         table = FileTable()
@@ -59,12 +59,29 @@ class FileStore:
         return True
 
     def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
-        return self._transact(io, lambda: self._ledger.step(op, charges, self._now()))
+        return self.transact(io, lambda ledger, now: ledger.step(op, charges, now))
 
-    async def raise_to(
-        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
-    ) -> None:
-        await self._transact(io, lambda: self._ledger.raise_to(reports, self._now(), may_lower))
+    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
+        return [list(charges)]
+
+    def status(self, charge: Charge) -> Status:
+        return Status(is_down=monotonic() < self._retry_at)
+
+    async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
+        """Only this process has its journal, so the ids that were applied need not be stored."""
+        new: list[Missed] = []
+
+        def apply(ledger: Ledger[bytes], now: int) -> list[Verdict]:
+            new.extend(each for each in missed if each.id not in self._replayed)
+            self._replayed.extend(each.id for each in new)
+            return [ledger.replay(each, now) for each in new]
+
+        try:
+            return await self.transact(io, apply)
+        except StoreError:
+            for each in new:  # the transaction was rolled back
+                self._replayed.remove(each.id)
+            raise
 
     def recall(self, charges: Sequence[Charge]) -> Sequence[Verdict]:
         """Peek without the lock, for when that is stuck or nothing can be written."""
@@ -76,26 +93,23 @@ class FileStore:
                     return ledger.step(Op.PEEK, charges, self._now()).verdicts
         return ()
 
-    async def started_at(self, io: IO, charge: Charge) -> float:
-        return -inf
-
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
-        await self._transact(io, lambda: self._table.add_totals(limit, allowed, denied))
+        await self.transact(io, lambda *_: self._table.add_totals(limit, allowed, denied))
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
-        return await self._transact(io, lambda: self._table.totals(limit))
+        return await self.transact(io, lambda *_: self._table.totals(limit))
 
     async def clear(self, io: IO) -> None:
-        await self._transact(io, self._table.clear)
+        await self.transact(io, lambda *_: self._table.clear())
 
     async def describe(self, io: IO) -> Mapping[str, str]:
-        keys = await self._transact(io, self._table.count)
+        keys = await self.transact(io, lambda *_: self._table.count())
         return {"server": f"none (LMDB, format {FORMAT})", "keys": str(keys)}
 
     async def close(self, io: IO) -> None:
         self._folder.close()
 
-    async def _transact(self, io: IO, work: Callable[[], T]) -> T:
+    async def transact(self, io: IO, transaction: Transaction[T]) -> T:
         recovering = bool(self._retry_at)
         if recovering and monotonic() < self._retry_at:
             raise StoreError("the file store is unavailable")
@@ -107,9 +121,9 @@ class FileStore:
                 if recovering:
                     env.reader_check()  # in case a worker died inside `recall`
                 # Always a write transaction: a reader that is killed pins pages for ever.
-                with env.begin(write=True) as transaction:
-                    self._table.use(transaction)
-                    result = work()
+                with env.begin(write=True) as writing:
+                    self._table.use(writing)
+                    result = transaction(self._ledger, self._now())
             finally:
                 self._folder.unlock()
         except _FAULTS as error:

@@ -3,7 +3,7 @@
 A budget's key is 12 bytes of BLAKE2b of who is charged, then the 6 bytes of the limit's tag. Its
 value is the algorithm's record. Shorter keys hold counters, as little-endian 64-bit integers:
 `#` has the number of records and their bytes, and `#` plus a tag has that limit's number of
-records, admissions and refusals.
+records, admissions and refusals. Longer keys are notes, which sort after everything else.
 """
 
 from binascii import unhexlify
@@ -19,6 +19,7 @@ from ..contract import Totals
 _WHO_LENGTH = 12
 _KEY_LENGTH = _WHO_LENGTH + TAG_LENGTH // 2
 _USAGE = b"#"
+_NOTES = b"\xff" * (_KEY_LENGTH + 1)
 _COUNTERS = Struct("<qqq")
 
 
@@ -27,6 +28,7 @@ class FileTable:
 
     def __init__(self) -> None:
         self._scanned_to = b""
+        self._notes_scanned_to: dict[bytes, bytes] = {}
 
     def use(self, transaction: "lmdb.Transaction[Any]") -> None:
         self._transaction = transaction
@@ -58,6 +60,8 @@ class FileTable:
         for start in (self._scanned_to + b"\0", b"\0"):
             if len(found) < most and cursor.set_range(start):
                 for key, record in cursor:
+                    if key.startswith(_NOTES):
+                        break
                     if len(key) == _KEY_LENGTH:
                         found[key] = record
                         self._scanned_to = key
@@ -72,6 +76,25 @@ class FileTable:
     def size(self) -> int:
         _, size, _ = self._counters(_USAGE)
         return size
+
+    def note(self, name: bytes) -> bytes | None:
+        return self.get(_NOTES + name)
+
+    def put_note(self, name: bytes, value: bytes | None) -> None:
+        if value is None:
+            self._transaction.delete(_NOTES + name)
+        else:
+            self._transaction.put(_NOTES + name, value)
+
+    def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
+        first, cursor = _NOTES + prefix, self._transaction.cursor()
+        found: dict[bytes, bytes] = {}
+        for start in (self._notes_scanned_to.get(prefix, first) + b"\0", first):
+            for key, value in cursor if cursor.set_range(start) else ():
+                if len(found) == most or not key.startswith(first) or key in found:
+                    break
+                found[key], self._notes_scanned_to[prefix] = value, key
+        return list(found.values())
 
     def add_totals(self, limit: Limit, allowed: int, denied: int) -> None:
         self._add(_USAGE + unhexlify(limit.tag), 0, allowed, denied)

@@ -13,11 +13,11 @@ from redis.exceptions import ClusterCrossSlotError, ResponseError
 from ...core.algorithms import ALGORITHMS
 from ...core.limit import Limit
 from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
-from ...core.units import NEVER, SECOND
+from ...core.units import DAY, MILLISECOND, NEVER, SECOND
 from ...policy.model import StoreSettings
 from ...runtime.io import IO
 from ...runtime.log import Log
-from ..contract import Regroup, StoreError, Totals
+from ..contract import Missed, Regroup, StoreError, Totals
 from ..redis.client import is_refusal
 from ..redis.endpoint import Command, TimeLeft
 from ..redis.node import Node
@@ -37,6 +37,7 @@ from .native import (
 
 _TRIAL_GCRA = Gcra(1000, 1000)
 _TRIAL_WINDOW = Limit("connection test", 1000, SECOND, 1000, ALGORITHMS["sliding_window"])
+_ID_LIFETIME_MS = DAY // MILLISECOND
 
 
 class HotKVStore(RedisStore):
@@ -101,11 +102,21 @@ class HotKVStore(RedisStore):
             self._lose_license()
             return await self.step(io, op, charges)
 
-    async def raise_to(
-        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
-    ) -> None:
-        if scripted := [each for each in reports if self.native(each.charge.limit) is None]:
-            await super().raise_to(io, scripted)
+    async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
+        first = missed[0]
+        if self.native(first.charge.limit) is None:
+            return await super().replay(io, missed)
+        # Native commands cannot check an id themselves. It is claimed first, so at most once.
+        key = f"{self.key(first.charge.limit, first.charge.who)}:replayed:{first.id}"
+        claim = ("SET", key, 1, "NX", "PX", _ID_LIFETIME_MS)
+        _, claimed = await self._client.call(io, key, claim, is_step=True)
+        if not first.id or claimed is None:
+            return ()
+        if first.reset:
+            await self.step(io, Op.RESET, [first.charge])
+        if first.charge.amount <= 0:  # a native command gives nothing back
+            return ()
+        return (await self.step(io, Op.ADJUST, [first.charge])).verdicts
 
     async def _native_step(self, io: IO, op: Op, native: Gcra | Named, charge: Charge) -> Outcome:
         limit, amount = charge.limit, charge.amount

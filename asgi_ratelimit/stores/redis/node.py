@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from math import inf
+from secrets import token_hex
 from time import monotonic, sleep
 from typing import Any
 
 from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
-from ..contract import Regroup, Restarted, StoreError
+from ..contract import NewRun, Regroup, StoreError
 from ..outage import Outage
 from .connection import Connection
 from .endpoint import NO_CONNECTION, Command, Endpoint, TimeLeft, pack, store_error
@@ -30,11 +31,14 @@ class Node:
     def __init__(self, endpoint: Endpoint, outage: Outage) -> None:
         self.address = endpoint.address
         self.outage = outage
+        # Tells the nodes of a cluster apart. A master that Sentinel replaces keeps its name.
+        self.name = outage.subject
         self.server = ServerState()
+        self.recovered_at = -inf
         # Why the breaker is open, while it is.
         self.failure: str | None = None
         self._endpoint = endpoint
-        self._restarts_reported = 0
+        self._runs_reported = 0
         self._pool = Pool(endpoint, self.server)
         self._pipelines: _Pipelines = {}
         self._close_all = partial(_close_all, self._pool, self._pipelines)
@@ -45,8 +49,8 @@ class Node:
     ) -> Any:
         """Send the commands in one write and return the last reply, which may be an error.
 
-        A step is not sent if the server has turned out to have restarted, or to be a proxy that
-        would misroute it: Restarted or Regroup is raised instead.
+        A step is not sent if the server is a run that no step has met yet, or a proxy that
+        would misroute it: NewRun or Regroup is raised instead.
         """
         if self.failure is not None:
             raise StoreError(self.failure)
@@ -55,7 +59,7 @@ class Node:
         if io.blocking:
             return self._call_blocking(commands, is_step, time_left)
         # Read before connecting, so that every step that waits for the connection is told.
-        restarts_reported = self._restarts_reported
+        runs_reported = self._runs_reported
         try:
             pipeline = self._pipelines[asyncio.get_running_loop()]
         except (KeyError, RuntimeError):
@@ -66,15 +70,14 @@ class Node:
         if not pipeline.ready:
             pipeline = await self._ready_pipeline(time_left)
         server = self.server
-        if is_step and (server.restarts != restarts_reported or server.is_proxy):
-            self._check_step(commands, restarts_reported)
+        if is_step and (server.runs != runs_reported or server.is_proxy):
+            self._check_step(commands, runs_reported)
         waited = pipeline.waited
         packed = b"".join(map(pack, commands))
         reply = await pipeline.call(packed, len(commands), time_left.seconds)
         time_left.seconds -= pipeline.waited - waited
         if type(reply) is StoreError:
             raise self.fail(str(reply), maybe_applied=reply.maybe_applied)
-        server.answered_at = monotonic()
         return reply
 
     def check_breaker(self) -> None:
@@ -109,16 +112,10 @@ class Node:
             is_back = False
         if is_back:
             self._pool.give_back(connection)
-            self.failure = None
+            self.server.note_recovery()
+            self.failure, self.recovered_at = None, monotonic()
         else:
             connection.close()
-
-    async def started_at(self, io: IO) -> float:
-        """On our monotonic clock, and out by up to a second. Infinity if it will not say."""
-        self.check_breaker()
-        if self.server.answered_at == inf:
-            await self.call(io, ("PING",))
-        return self.server.started_at
 
     async def close(self, io: IO) -> None:
         if on_selector_loop() and (pipeline := self._pipelines.get(asyncio.get_running_loop())):
@@ -129,12 +126,12 @@ class Node:
         self, commands: tuple[Command, ...], is_step: bool, time_left: TimeLeft
     ) -> Any:
         deadline = monotonic() + time_left.seconds
-        server, restarts_reported = self.server, self._restarts_reported
+        server, runs_reported = self.server, self._runs_reported
         connection = self._pool.take() or self._wait_for_connection(time_left)
-        if is_step and (server.restarts != restarts_reported or server.is_proxy):
+        if is_step and (server.runs != runs_reported or server.is_proxy):
             try:
-                self._check_step(commands, restarts_reported)
-            except (Regroup, Restarted):
+                self._check_step(commands, runs_reported)
+            except (Regroup, NewRun):
                 self._pool.give_back(connection)
                 raise
         try:
@@ -146,7 +143,6 @@ class Node:
             time_left.seconds = deadline - monotonic()
             failure = store_error(error, sent=True)
             raise self.fail(str(failure), maybe_applied=failure.maybe_applied) from None
-        server.answered_at = connection.used_at
         time_left.seconds = deadline - connection.used_at
         self._pool.give_back(connection)
         return replies.pop()
@@ -184,10 +180,10 @@ class Node:
         pipeline = self._pipelines[loop] = Pipeline(loop, self._pool, self._endpoint.timeout)
         return pipeline
 
-    def _check_step(self, commands: tuple[Command, ...], restarts_reported: int) -> None:
-        if self.server.restarts != restarts_reported:
-            self._restarts_reported = self.server.restarts
-            raise Restarted(min(self.server.started_at, monotonic()))
+    def _check_step(self, commands: tuple[Command, ...], runs_reported: int) -> None:
+        if self.server.runs != runs_reported:
+            self._runs_reported = self.server.runs
+            raise NewRun(self.name, self.server.run_id or token_hex(8), self.server.started_at)
         for command in commands:
             match command:
                 case ("EVAL" | "EVALSHA", _, key_count, *_) if int(key_count) > 1:

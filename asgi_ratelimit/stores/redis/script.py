@@ -8,9 +8,9 @@ from typing import Any
 
 from ...core.algorithms import ALGORITHMS
 from ...core.limit import Limit
-from ...core.step import CHARGE, Charge, Op, Outcome, Verdict
+from ...core.step import CHARGE, Charge, Op, Outcome, Verdict, level_of
 from ...core.units import MAX_AMOUNT, MILLISECOND, NEVER
-from ..contract import StoreError
+from ..contract import Missed, StoreError
 from .endpoint import Command
 
 # The delay in the reply to a step that was refused.
@@ -18,17 +18,18 @@ _REFUSED = -1
 _ROOMY = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT)
 
 
-def _source() -> str:
+def _source(main: str) -> str:
     def lua(name: str) -> str:
         return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
 
     names = {each.lua_code: each.lua_name for each in ALGORITHMS.values()}
     table = ", ".join(f"{code} = {name}" for code, name in names.items())
     registry = f"local ALGORITHMS = {{ {table} }}"
-    return "\n".join([lua("arithmetic"), *map(lua, names.values()), registry, lua("step")])
+    return "\n".join([lua("arithmetic"), *map(lua, names.values()), registry, lua(main)])
 
 
-SOURCE = _source()
+SOURCE = _source("step")
+REPLAY_SOURCE = _source("replay")
 
 
 class Script:
@@ -51,6 +52,8 @@ class Script:
 
 def step_arguments(op: Op, charges: Sequence[Charge]) -> list[str]:
     is_charge = op is CHARGE
+    if not is_charge and op is Op.RAISE:
+        return ["raise", *[f"{_describe(x.limit)} {_level(level_of(x))}" for x in charges]]
     arguments = ["charge" if is_charge else op.value]
     for charge in charges:
         detail = charge.max_wait if is_charge else _tickets(charge)
@@ -62,11 +65,16 @@ def _tickets(charge: Charge) -> str:
     return ",".join(map(str, (charge.ticket, *charge.other_tickets)))
 
 
-def raise_arguments(reports: Sequence[Verdict]) -> list[str]:
-    return [
-        "raise",
-        *[f"{_describe(x.charge.limit)} {x.remaining} {x.reset_after}" for x in reports],
-    ]
+def replay_argument(missed: Missed, *, may_be_baseline: bool) -> str:
+    charge = missed.charge
+    level = _level(missed.level) if missed.level else f"{charge.limit.capacity} 0"
+    flags = {"i": missed.id, "r": missed.reset, "b": missed.is_baseline and may_be_baseline}
+    letters = "".join(letter for letter, is_set in flags.items() if is_set)
+    return f"{_describe(charge.limit)} {charge.amount} {charge.ticket} {level} {letters}"
+
+
+def _level(report: Verdict) -> str:
+    return f"{report.remaining} {report.reset_after}"
 
 
 @lru_cache(maxsize=4096)

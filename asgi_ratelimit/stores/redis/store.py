@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import inf
 from typing import Any, TypeVar
 
 from redis.crc import key_slot
@@ -15,11 +14,11 @@ from ...core.units import DAY, MILLISECOND
 from ...policy.model import StoreSettings
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import Regroup, StoreError, Totals
+from ..contract import Missed, NewRun, Regroup, Status, StoreError, Totals
 from .client import Client
 from .endpoint import Command, TimeLeft
 from .node import Node
-from .script import Script, raise_arguments, read_outcome, step_arguments
+from .script import REPLAY_SOURCE, Script, read_outcome, replay_argument, step_arguments
 
 T = TypeVar("T")
 
@@ -75,10 +74,32 @@ class RedisStore:
             return self._delete(io, charges)
         return self._run(io, charges, step_arguments(op, charges))
 
-    async def raise_to(
-        self, io: IO, reports: Sequence[Verdict], *, may_lower: bool = False
-    ) -> None:
-        await self._run(io, [report.charge for report in reports], raise_arguments(reports))
+    def status(self, charge: Charge) -> Status:
+        node = self._client.topology.node_for(self.key(charge.limit, charge.who))
+        return Status(node.name, node.failure is not None, node.recovered_at) if node else Status()
+
+    async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
+        charges = [each.charge for each in missed]
+        budgets = [self.key(charge.limit, charge.who) for charge in charges]
+        # A step goes first, to learn of a restart or a proxy before anything is written.
+        client, first = self._client, budgets[0]
+        node, _ = await client.call(io, first, ("GET", first), is_step=True)
+        if node.server.is_proxy and len(missed) > 1:
+            self._note_proxy()
+            raise Regroup
+        run = node.server.run_id
+        if run and any(each.run != run for each in missed):
+            raise NewRun(node.name, run, node.server.started_at)
+        keys = []
+        for key, each in zip(budgets, missed, strict=True):
+            keys += [key, f"{key}:replayed:{each.id}", f"{key}:restored:{run}"]
+        arguments = [replay_argument(each, may_be_baseline=bool(run)) for each in missed]
+        command: Command = ("EVAL", REPLAY_SOURCE, len(keys), *keys, *arguments)
+        node, reply = await client.call(io, first, command)
+        if isinstance(reply, ResponseError):
+            await self._check_scripting(io, reply, charges, TimeLeft(client.timeout))
+            raise self._step_error(node, reply, charges)
+        return self._read(node, read_outcome, reply, charges).verdicts
 
     async def _run(self, io: IO, charges: Sequence[Charge], arguments: list[str]) -> Outcome:
         keys = [self.key(charge.limit, charge.who) for charge in charges]
@@ -139,13 +160,6 @@ class RedisStore:
             node.outage.end()
         return result
 
-    async def started_at(self, io: IO, charge: Charge) -> float:
-        node = self._client.topology.node_for(self.key(charge.limit, charge.who))
-        try:
-            return await node.started_at(io) if node else inf
-        except StoreError:  # the step that follows will fail too, and say why
-            return inf
-
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         key = self._totals_key(limit)
         await self._client.call(
@@ -188,7 +202,11 @@ class RedisStore:
 
     async def describe(self, io: IO) -> Mapping[str, str]:
         found = await self._describe_server(io)
-        await self.step(io, Op.PEEK, [Charge(_PROBE_LIMIT, "nobody")])
+        trial = [Charge(_PROBE_LIMIT, "nobody")]
+        try:
+            await self.step(io, Op.PEEK, trial)
+        except NewRun:
+            await self.step(io, Op.PEEK, trial)
         return found | {"scripts": "yes"}
 
     async def _describe_server(self, io: IO) -> dict[str, str]:

@@ -4,33 +4,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..core.step import CHARGE, Charge, Op, Outcome, Verdict, cancellations
-from ..runtime.io import IO, Work
-from ..runtime.together import run_together
-from .contract import Store
-from .guarded_network import GuardedNetwork
-
-# Parts charges into the groups that can go together, in the order in which to send them.
-Grouping = Callable[[Sequence[Charge]], list[list[Charge]]]
+from ...core.step import CHARGE, Charge, Op, Outcome, Verdict, cancellations
+from ...runtime.io import IO
+from ...runtime.together import run_together
+from ..contract import NewRun, Regroup, Store
 
 _MOST_ONE_BY_ONE = 4
 
 
-class Sharded(GuardedNetwork):
+class Sharding:
     """Each group falls back alone, so that a dead node affects only its own keys."""
 
     def __init__(
-        self, primary: Store, standby: Store, on_error: str, share: float, grouping: Grouping
+        self, store: Store, groups: Callable[[Sequence[Charge]], list[list[Charge]]]
     ) -> None:
-        super().__init__(primary, standby, on_error, share)
-        self._grouping = grouping
+        self._store = store
+        self._groups = groups
 
-    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
-        if len(charges) > 1 and len(groups := self._grouping(charges)) > 1:
+    async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
+        if len(charges) > 1 and len(groups := self._groups(charges)) > 1:
             if op is Op.ADJUST and len(groups) > _MOST_ONE_BY_ONE:
-                return self._together(io, charges, groups)
-            return self._one_by_one(io, op, charges, groups)
-        return super().step(io, op, charges)
+                return await self._together(io, charges, groups)
+            return await self._one_by_one(io, op, charges, groups)
+        try:
+            return await self._store.step(io, op, charges)
+        except (Regroup, NewRun):
+            return await self.step(io, op, charges)
 
     async def _together(
         self, io: IO, charges: Sequence[Charge], groups: list[list[Charge]]

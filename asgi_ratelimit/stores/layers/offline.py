@@ -1,0 +1,212 @@
+"""The standby's arithmetic, inside one of its transactions. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...core.step import ANY_TICKET, NEWEST_TICKET, Charge, Op, Outcome, Verdict, level_of
+from ...core.units import ceil_div
+from ..contract import Missed, NewRun
+from ..ledger import Ledger
+from .journal import MOST_ENTRIES, Changes, Entry, Journal
+from .restarts import note_run, restarts_in, run_of
+from .share import as_whole, part_of, starting_level
+
+
+class Offline:
+    def __init__(self, ledger: Ledger[Any], now: int, share: float) -> None:
+        self.journal = Journal(ledger.table)
+        # Whether a change could not be recorded, because the journal is full.
+        self.has_overflowed = False
+        self._ledger = ledger
+        self._now = now
+        self._share = share
+
+    def decide(self, op: Op, charges: Sequence[Charge], maybe_applied: bool) -> Outcome:
+        """Do a step in the store's place, and record it. The store may have applied it too."""
+        entries = [self._entry_for(charge) if op is not Op.PEEK else None for charge in charges]
+        own = [_with_own_ticket(charge) for charge in charges]
+        if self._share == 1:
+            outcome = self._ledger.step(op, own, self._now)
+        else:
+            outcome = self._step_within_share(op, own)
+        outcome = outcome.answering(charges)
+        verdicts = [replace(verdict, tier=1) for verdict in outcome.verdicts]
+        for position, entry in enumerate(entries):
+            if entry is not None and (op is Op.RESET or verdicts[position].ticket):
+                self._record(entry, op, charges[position], maybe_applied)
+        return Outcome(outcome.allowed, verdicts, outcome.delay, degraded=True)
+
+    def follow(self, op: Op, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
+        """Take in the store's answer to a step."""
+        if op is Op.RESET:
+            self._ledger.step(op, charges, self._now)
+        elif op is Op.ADJUST or op is Op.CANCEL:
+            # A level never falls to match a fresh report, so refunds are repeated here.
+            applied = (_as_adjustment(op, each.charge) for each in verdicts if each.ticket)
+            given_back = [x for x in applied if x.amount <= 0 or x.limit.algorithm.holds_slots]
+            self._ledger.step(Op.ADJUST, list(map(_with_own_ticket, given_back)), self._now)
+            verdicts = [replace(verdict, ticket=0) for verdict in verdicts]
+        self.learn(verdicts)
+        # The next outage has a share of what is left now.
+        if self._share != 1 and (verdicts or op is Op.RESET):
+            self._ledger.step(Op.RESET, self._parts(_rates(charges)), self._now)
+
+    def learn(self, reports: Sequence[Verdict], *, may_lower: bool = True) -> None:
+        """Bring budgets to the store's level, plus whatever the store has yet to be sent."""
+        if not self.journal.size:
+            self._ledger.raise_to(reports, self._now, may_lower)
+            return
+        for report in reports:
+            entry = self.journal.find(report.charge)
+            if entry is not None:
+                if any(changes.reset for changes in entry.unsent):
+                    continue
+                unsent = self._owed(entry, *entry.unsent)
+                report = _at_level(report, _spent(report) + unsent)
+            self._ledger.raise_to([report], self._now, may_lower and entry is None)
+
+    def missed(self, charge: Charge, server: str) -> Missed | None:
+        """What the store needs before it decides for this budget. This seals its journal entry."""
+        table, entry = self._ledger.table, self.journal.find(charge)
+        budget = Charge(charge.limit, charge.who, 0)
+        known_at = entry.known_at if entry else self._ledger.written_at(budget)
+        restart_seen_at = restarts_in(table).get(server, -1)
+        is_forgotten = known_at is not None and known_at <= restart_seen_at
+        # A stopped clock cannot tell before from after, and only a plain level is safe to repeat.
+        is_baseline = is_forgotten and known_at != restart_seen_at
+        if entry is None and not is_forgotten:
+            return None
+        whole, run = self._peek(budget), run_of(table, server)
+        if entry is None:
+            return Missed("", run, False, whole, is_baseline, budget) if whole.reset_after else None
+
+        if entry.sealed is None:
+            entry.sealed, entry.open = entry.open or Changes(), None
+            self.journal.save(entry)
+        changes, level = entry.sealed, None
+        if is_forgotten or changes.raised:
+            level = _at_level(whole, _spent(whole) - self._owed(entry, *entry.unsent))
+        adjustment = replace(budget, amount=self._owed(entry, changes), ticket=changes.ticket)
+        is_baseline = is_baseline and not changes.raised
+        return Missed(changes.id, run, changes.reset, level, is_baseline, adjustment)
+
+    def note_run(self, run: NewRun) -> None:
+        note_run(self._ledger.table, run, self._now)
+
+    def acknowledge(self, missed: Sequence[Missed], verdicts: Sequence[Verdict]) -> None:
+        for each in missed:
+            entry = self.journal.find(each.charge)
+            if entry is not None and entry.sealed is not None and entry.sealed.id == each.id:
+                entry.sealed, entry.known_at = None, self._now
+                self.journal.save(entry)
+            # Rewritten, so that the record no longer dates from before a restart.
+            self._ledger.step(Op.ADJUST, [replace(each.charge, amount=0)], self._now)
+        self.learn(verdicts)
+
+    def drop_if_refilled(self, entry: Entry) -> bool:
+        """Delete an entry whose spending has all refilled by now."""
+        if any(x.reset or x.amount < 0 for x in entry.unsent):
+            return False
+        if (
+            self._owed(entry, *entry.unsent)
+            or self._peek(Charge(entry.limit, entry.who)).reset_after
+        ):
+            return False
+        self.journal.save(replace(entry, sealed=None, open=None))
+        return True
+
+    def _step_within_share(self, op: Op, charges: Sequence[Charge]) -> Outcome:
+        """The part decides, and the whole is kept up with what the part has done."""
+        ledger, now, rates = self._ledger, self._now, _rates(charges)
+        if op is Op.RESET or op is Op.RAISE:
+            ledger.step(Op.RESET, self._parts(rates), now)
+            return ledger.step(op, charges, now)
+        unstarted = [x for x in rates if ledger.written_at(part_of(x, self._share)) is None]
+        wholes = (self._peek(Charge(charge.limit, charge.who)) for charge in unstarted)
+        ledger.raise_to([starting_level(x, self._share) for x in wholes if x.reset_after], now)
+        outcome = ledger.step(op, self._parts(charges), now)
+        verdicts = list(map(as_whole, outcome.verdicts, charges))
+        applied = _rates([verdict.charge for verdict in verdicts if verdict.ticket])
+        ledger.step(
+            Op.ADJUST, [replace(_as_adjustment(op, x), ticket=NEWEST_TICKET) for x in applied], now
+        )
+        return replace(outcome, verdicts=verdicts)
+
+    def _entry_for(self, charge: Charge) -> Entry | None:
+        """Slots have none: their holders renew and release them."""
+        if charge.limit.algorithm.holds_slots:
+            return None
+        entry = self.journal.find(charge)
+        return entry or Entry(charge.limit, charge.who, self._ledger.written_at(charge) or 0)
+
+    def _record(self, entry: Entry, op: Op, charge: Charge, maybe_applied: bool) -> None:
+        if not entry.unsent and self.journal.size >= MOST_ENTRIES:
+            self.has_overflowed = True
+            return
+        changes = entry.open or Changes()
+        amount = _as_adjustment(op, charge).amount
+        if op is Op.RESET:
+            changes = Changes(reset=True)
+        elif op is Op.RAISE:
+            changes.raised = True
+        elif amount >= 0 or charge.tier:
+            changes.amount += amount
+        elif maybe_applied or (op is Op.CANCEL and charge.ticket != ANY_TICKET):
+            # Refunding twice, or a reservation that others have queued behind, breaks the bound.
+            return
+        else:
+            changes.amount += amount
+            changes.ticket = min(changes.ticket, charge.ticket)
+        self.journal.save(replace(entry, limit=charge.limit, open=changes))
+
+    def _owed(self, entry: Entry, *changes: Changes) -> int:
+        """The net amount of these changes, less what has refilled in the meantime."""
+        amount = sum(each.amount for each in changes)
+        charge = Charge(entry.limit, entry.who)
+        if self._share != 1 and self._ledger.written_at(part := part_of(charge, self._share)):
+            charge = part
+        return min(amount, _spent(self._peek(charge)))
+
+    def _peek(self, charge: Charge) -> Verdict:
+        [verdict] = self._ledger.step(Op.PEEK, [charge], self._now).verdicts
+        return verdict
+
+    def _parts(self, charges: Sequence[Charge]) -> list[Charge]:
+        return [part_of(charge, self._share) for charge in charges]
+
+
+def _rates(charges: Sequence[Charge]) -> list[Charge]:
+    return [charge for charge in charges if not charge.limit.algorithm.holds_slots]
+
+
+def _as_adjustment(op: Op, charge: Charge) -> Charge:
+    return replace(charge, amount=-charge.amount) if op is Op.CANCEL else charge
+
+
+def _with_own_ticket(charge: Charge) -> Charge:
+    """A rate's ticket from the store is a time on the store's clock, which means nothing here."""
+    if charge.tier or not charge.ticket or charge.limit.algorithm.holds_slots:
+        return charge
+    return replace(charge, ticket=NEWEST_TICKET)
+
+
+def _spent(verdict: Verdict) -> int:
+    """How much of the budget is spent, debt included."""
+    limit = verdict.charge.limit
+    if verdict.remaining:
+        return limit.capacity - verdict.remaining
+    return max(limit.capacity, ceil_div(verdict.reset_after * limit.count, limit.period))
+
+
+def _at_level(verdict: Verdict, spent: int) -> Verdict:
+    """The report on the same budget if `spent` were spent."""
+    limit = verdict.charge.limit
+    if spent == _spent(verdict):
+        return verdict
+    if spent <= 0:
+        return Verdict(verdict.charge, 0, limit.capacity, 0)
+    level = level_of(replace(verdict.charge, amount=spent))
+    if level.remaining:  # a window then takes the time of its newest item from this
+        return replace(level, reset_after=max(level.reset_after, verdict.reset_after))
+    return level

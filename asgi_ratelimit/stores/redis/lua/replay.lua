@@ -1,0 +1,62 @@
+-- Applies what the server missed in an outage; see Missed in stores/contract.py. Each budget has
+-- three keys: its own, one that marks its id as applied, and one for the baseline restored so far.
+-- Its argument has the words that step.lua reads, and then: what remained and the time until full
+-- of the level to raise it to, and letters for id (i), reset (r) and baseline (b).
+-- The reply is as step.lua's.
+
+local time = redis.call('TIME')
+local now = time[1] * SECOND + time[2]
+-- Far longer than a host goes on resending an id whose acknowledgement it did not get.
+local ID_LIFETIME_MS = 24 * 60 * 60 * 1000
+
+local function milliseconds(duration)
+  return string.format('%d', floor(duration / 1000 + 2))
+end
+
+-- Hosts remember overlapping parts of the same spending, so only the highest baseline counts.
+local function restore(budget, key, remaining, reset_after, amendments, spent_already)
+  local baseline, restored = budget.capacity - remaining, tonumber(redis.call('GET', key))
+  if not restored then
+    if reset_after > 0 then amendments.raise(budget, remaining, reset_after) end
+  elseif baseline > restored then
+    amendments.adjust(budget, baseline - restored, 0)
+  end
+  local highest = string.format('%d', floor(max(baseline, restored or spent_already)))
+  redis.call('SET', key, highest, 'PX', milliseconds(max(reset_after, budget.period)))
+end
+
+local reply = { 0 }
+for i = 1, #ARGV do
+  local key, id_key, baseline_key = KEYS[3 * i - 2], KEYS[3 * i - 1], KEYS[3 * i]
+  local kind, count, period, capacity, amount, ticket, remaining, reset_after, flags =
+    ARGV[i]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+) (%d+) (%d+) (%a*)$')
+  local algorithm = ALGORITHMS[kind:lower()](now)
+  local budget = { count = count + 0.0, period = period + 0.0, capacity = capacity + 0.0 }
+  local is_new = not flags:find('i') or not redis.call('GET', id_key)
+  local resets = is_new and flags:find('r')
+  local value = not resets and redis.pcall('GET', key)
+  algorithm.load(budget, type(value) == 'string' and value:byte() == FORMAT and value)
+
+  if is_new then
+    local amendments = algorithm.amendments()
+    amount, remaining, reset_after = amount + 0.0, remaining + 0.0, reset_after + 0.0
+    if flags:find('b') then
+      -- After a reset, no other host's baseline may be restored.
+      local spent = budget.capacity - (resets and 0 or algorithm.figures(budget))
+      restore(budget, baseline_key, remaining, reset_after, amendments, spent)
+    elseif reset_after > 0 then
+      amendments.raise(budget, remaining, reset_after)
+    end
+    amendments.adjust(budget, amount, ticket + 0.0)
+  end
+
+  remaining, reset_after = algorithm.figures(budget)
+  if is_new and reset_after == 0 then
+    redis.call('DEL', key)
+  elseif is_new then
+    redis.call('SET', key, algorithm.dump(budget, reset_after), 'PX', milliseconds(reset_after))
+  end
+  if is_new and flags:find('i') then redis.call('SET', id_key, 1, 'PX', ID_LIFETIME_MS) end
+  for _, figure in ipairs({ 0, remaining, reset_after, 0 }) do reply[#reply + 1] = floor(figure) end
+end
+return reply

@@ -1,0 +1,320 @@
+"""Several hosts and one server: what the server is told after an outage, and the total bound."""
+
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import httpx
+import pytest
+
+from asgi_ratelimit import Limiter
+from asgi_ratelimit.httpx import OutboundLimitExceeded, RateLimitTransport
+from tests.support.hotkv_standin import HotKVStandIn
+from tests.support.proxy import Proxy
+from tests.support.redis_servers import RedisCluster, RedisServer
+from tests.support.waiting import eventually
+
+ALGORITHMS = ["gcra", "sliding_window"]
+
+
+class Fleet(contextlib.ExitStack):
+    """A host is a limiter with a fallback of its own, and its own way to the server."""
+
+    def __init__(self, server):
+        super().__init__()
+        self.server = server
+        self.links = []
+
+    def host(self, plan="100/day", link=None, **settings):
+        if link is None:
+            link = self.enter_context(Proxy(self.server))
+            self.links.append(link)
+        policy = {"plans": {"p": plan}, "store": link.url, "store_timeout": "2s", **settings}
+        return self.enter_context(contextlib.closing(Limiter(policy)))
+
+    def cut(self):
+        for link in self.links:
+            link.cut()
+
+    def restore(self):
+        for link in self.links:
+            link.restore()
+
+    def left(self, key, plan="100/day"):
+        """As the server has it, asked by a host that has nothing to tell."""
+        with contextlib.closing(Limiter({"plans": {"p": plan}}, store=self.server.url)) as limiter:
+            return limiter.peek("p", key).remaining
+
+
+@pytest.fixture
+def fleet():
+    with RedisServer() as server, Fleet(server) as fleet:
+        yield fleet
+
+
+def admitted(limiter, key, count=120):
+    return sum(bool(limiter.check("p", key)) for _ in range(count))
+
+
+def returns(limiter):
+    eventually(lambda: not limiter.check("p", "probe").degraded)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_four_hosts_share_one_limit_across_two_outages(fleet, algorithm):
+    plan = {"rate": "100/day", "algorithm": algorithm}
+    hosts = [fleet.host(plan, fallback_share=0.25) for _ in range(4)]
+    total = 0
+
+    def spend_until_all_have_returned():
+        nonlocal total
+        decisions = [host.check("p", "ann") for host in hosts]
+        total += sum(map(bool, decisions))
+        return not any(each.degraded for each in decisions)
+
+    for _ in range(2):
+        fleet.cut()
+        total += sum(admitted(host, "ann") for host in hosts)
+        fleet.restore()
+        eventually(spend_until_all_have_returned)
+        total += sum(admitted(host, "ann") for host in hosts)
+    assert total == 100
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("comes_back_empty", [False, True])
+def test_spending_is_added_up_though_the_caller_stays_away(fleet, algorithm, comes_back_empty):
+    plan = {"rate": "100/day", "algorithm": algorithm}
+    hosts = [fleet.host(plan) for _ in range(3)]
+    # They remember 0, 10 and 40 spent, and the one that knows least returns first.
+    assert (admitted(hosts[1], "ann", 10), admitted(hosts[2], "ann", 30)) == (10, 30)
+    hosts[0].check("p", "other")
+    fleet.cut()
+    if comes_back_empty:
+        fleet.server.stop()
+        fleet.server.start()
+    assert [admitted(host, "ann", 7) for host in hosts] == [7, 7, 7]
+    for link, left in zip(
+        fleet.links, [93, 76, 39] if comes_back_empty else [53, 46, 39], strict=True
+    ):
+        link.restore()
+        eventually(lambda left=left: fleet.left("ann", plan) == left)
+
+
+def test_what_has_refilled_during_the_outage_is_not_added(fleet, clock):
+    link = fleet.enter_context(Proxy(fleet.server))
+    policy = {"plans": {"p": "100/day"}, "store": link.url}
+    host = fleet.enter_context(contextlib.closing(Limiter(policy, clock=clock)))
+    link.cut()
+    for _ in range(5):
+        assert admitted(host, "ann") == 100
+        clock.advance(86400)
+    assert admitted(host, "ann", 30) == 30
+    link.restore()
+    eventually(lambda: fleet.left("ann") == 70)
+
+
+def test_a_reset_a_refund_and_a_pause_reach_the_server(fleet):
+    here, elsewhere = fleet.host(), fleet.host()
+    assert (admitted(here, "reset", 60), admitted(here, "refund", 9)) == (60, 9)
+    asks_to_wait = httpx.MockTransport(lambda _: httpx.Response(429, headers={"Retry-After": "90"}))
+
+    def call_partner(limiter):
+        transport = RateLimitTransport(limiter, "p", timeout=0, transport=asks_to_wait)
+        return transport.handle_request(httpx.Request("GET", "http://partner.invalid"))
+
+    with here.attempt("p", "refund") as attempt:
+        fleet.links[0].cut()
+        here.reset("p", "reset")
+        attempt.succeeded()
+    assert admitted(here, "reset", 3) == 3
+    call_partner(here)
+    fleet.restore()
+    eventually(lambda: (fleet.left("reset"), fleet.left("refund")) == (97, 91))
+    with pytest.raises(OutboundLimitExceeded) as refused:
+        eventually(lambda: not call_partner(elsewhere))
+    assert 80 < refused.value.decision.retry_after <= 90
+
+
+def test_an_entry_whose_acknowledgement_is_lost_counts_once(fleet, monkeypatch):
+    from asgi_ratelimit.stores.contract import StoreError
+    from asgi_ratelimit.stores.redis.store import RedisStore
+
+    replay, sent = RedisStore.replay, []
+
+    async def losing_replies(store, io, missed):
+        verdicts = await replay(store, io, missed)
+        sent.append(missed)
+        if len(sent) < 3:
+            raise StoreError("no answer", maybe_applied=True)
+        return verdicts
+
+    monkeypatch.setattr(RedisStore, "replay", losing_replies)
+    host = fleet.host()
+    fleet.cut()
+    assert admitted(host, "ann", 12) == 12
+    fleet.restore()
+    eventually(lambda: len(sent) >= 3)
+    assert (fleet.left("ann"), host.check("p", "ann").remaining) == (88, 87)
+
+
+def test_thousands_of_callers_reach_a_distant_server(fleet):
+    host = fleet.host()
+    fleet.cut()
+    assert all(host.check("p", number) for number in range(2000))
+    fleet.links[0].delay = 0.05
+    fleet.restore()
+    eventually(lambda: len(fleet.server.call("KEYS", "*{id:*gcra:caller")) == 2000)
+    assert {fleet.left(number) for number in (0, 999, 1999)} == {99}
+
+
+def test_a_full_journal_says_so_and_still_limits(fleet, monkeypatch, logged):
+    monkeypatch.setattr("asgi_ratelimit.stores.layers.offline.MOST_ENTRIES", 2)
+    host = fleet.host("5/day")
+    fleet.cut()
+    assert [admitted(host, key, 9) for key in "abc"] == [5, 5, 5]
+    assert len(logged("will not be told of more")) == 1
+
+
+WORKER = """
+import os, sys, time
+# What the limiter knows a gunicorn worker by, so that these processes share their fallback.
+sys.modules["gunicorn.arbiter"] = sys
+os.environ["SERVER_SOFTWARE"] = "gunicorn"
+from asgi_ratelimit import Limiter
+
+limiter = Limiter({"plans": {"p": "100/day"}, "store_timeout": "2s"}, store=sys.argv[1])
+for line in sys.stdin:
+    key, count = line.split()
+    print(sum(bool(limiter.check("p", key)) for _ in range(int(count))), flush=True)
+"""
+
+
+@pytest.fixture
+def worker(fleet, tmp_path, pytestconfig):
+    def start(link):
+        process = subprocess.Popen(
+            [sys.executable, "-c", WORKER, link.url],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=pytestconfig.rootpath,
+            env=os.environ | {"TMPDIR": str(tmp_path)},
+        )
+        fleet.enter_context(process)
+
+        def spend(key, count):
+            print(key, count, file=process.stdin, flush=True)
+            return int(process.stdout.readline())
+
+        process.spend = spend
+        return process
+
+    return start
+
+
+def test_the_journal_outlives_the_worker_that_wrote_it(fleet, worker):
+    link = fleet.enter_context(Proxy(fleet.server))
+    dying, surviving = worker(link), worker(link)
+    assert surviving.spend("other", 1) == 1
+    link.cut()
+    assert dying.spend("ann", 30) == 30
+    dying.send_signal(signal.SIGKILL)
+    link.restore()
+    eventually(lambda: fleet.left("ann") == 70)
+
+
+def test_workers_of_which_only_one_reaches_the_server_hold_one_limit(fleet, worker):
+    working, broken = (fleet.enter_context(Proxy(fleet.server)) for _ in range(2))
+    broken.cut()
+    workers = [worker(broken), worker(working), worker(broken)]
+    total = sum(each.spend("ann", 3) for _ in range(20) for each in workers)
+    # The worker on the server learns of the others' journal from its first answer after it.
+    assert 100 <= total <= 103
+
+
+def test_one_cluster_node_is_told_what_it_missed():
+    with RedisCluster() as cluster, contextlib.closing(Limiter("9/day", store=cluster.url)) as host:
+        dead = cluster.nodes[0]
+        theirs = [n for n in range(30) if cluster.node_for(f"id:{n}") is dead]
+        assert all(host.check("default", n) for n in range(30))
+        dead.stop()
+        assert all(host.check("default", n, 3) for n in theirs)
+        dead.start()
+        cluster.wait_until_ready()
+        eventually(lambda: len(dead.call("KEYS", "*{id:*gcra:caller")) == len(theirs))
+        with contextlib.closing(Limiter("9/day", store=cluster.url)) as other:
+            assert {other.peek("default", n).remaining for n in theirs} == {5}
+
+
+@pytest.mark.parametrize("algorithm", ["gcra", "token_bucket"])
+def test_hotkvs_native_limits_are_told_too(algorithm):
+    with HotKVStandIn() as server, Proxy(server) as link:
+        plan, url = {"rate": "9/day", "algorithm": algorithm}, f"hotkv://{link.address}"
+        with contextlib.closing(Limiter({"plans": {"p": plan}}, store=url)) as host:
+            link.cut()
+            assert admitted(host, "ann", 4) == 4
+            link.restore()
+            returns(host)
+            assert admitted(host, "ann") == 5
+
+
+class Model:
+    """What docs/outages.md promises, for callers whose budgets do not refill during the test."""
+
+    LIMIT, SHARE = 40, 0.25
+
+    def __init__(self):
+        self.total = Counter()
+        # By host and caller: what the server last said was left, and what was admitted since.
+        self.known, self.offline = {}, Counter()
+
+    def note(self, host, key, decision):
+        self.total[key] += decision.allowed
+        known = self.known.get((host, key), self.LIMIT)
+        if decision.degraded:
+            self.offline[host, key] += decision.allowed
+            assert self.offline[host, key] <= known * self.SHARE
+        else:
+            # No outage and no restart gives a host back what it has seen spent.
+            assert decision.remaining <= max(0, known - self.offline.pop((host, key), 0) - 1)
+            self.known[host, key] = decision.remaining
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_bound_holds_through_outages_restarts_and_partial_reach(fleet, seed):
+    rng, model = random.Random(seed), Model()
+    plan = {"rate": f"{model.LIMIT}/100 days", "algorithm": ALGORITHMS[seed % 2]}
+    has_restarts, keys = seed >= 2, range(12)
+    hosts = [fleet.host(plan, fallback_share=model.SHARE) for _ in range(3)]
+    for number in range(14):
+        event = rng.choice(["cut", "cut all", "restore", "restore all", "restart"])
+        if number == 5:  # a host starts during an outage
+            hosts.append(fleet.host(plan, fallback_share=model.SHARE))
+            fleet.cut()
+        elif event == "restart" and has_restarts:
+            fleet.server.stop()
+            fleet.server.start()
+        else:
+            for link in fleet.links if event.endswith("all") else [rng.choice(fleet.links)]:
+                link.cut() if event.startswith("cut") else link.restore()
+        time.sleep(rng.choice([0, 0, 0.3, 1.4]))
+        for _ in range(60):
+            host, key = rng.choice(hosts), int(rng.triangular(0, len(keys), 0))
+            model.note(host, key, host.check("p", key))
+
+    fleet.restore()
+    for host in hosts:
+        returns(host)
+        for key in keys:
+            model.note(host, key, host.check("p", key))
+    assert max(model.total.values()) >= model.LIMIT
+    if not has_restarts:
+        assert max(model.total.values()) <= model.LIMIT * (1 + len(hosts) * model.SHARE)
+        left = {key: max(0, model.LIMIT - model.total[key]) for key in keys}
+        assert {key: fleet.left(key, plan) for key in keys} == left

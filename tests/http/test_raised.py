@@ -4,6 +4,7 @@ import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import a2wsgi
 import falcon
@@ -26,6 +27,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
+from starlette.testclient import TestClient
+from starlette.websockets import WebSocketDisconnect
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from asgi_ratelimit import Caller, RateLimitExceeded, RateLimitMiddleware, WSGIRateLimitMiddleware
@@ -106,7 +109,7 @@ def on_falcon_asgi(work):
     return app
 
 
-def on_litestar(work):
+def on_litestar(work, **options):
     @litestar.get("/", sync_to_thread=True)
     def view() -> litestar.Response:
         return litestar.Response("", status_code=work())
@@ -114,7 +117,7 @@ def on_litestar(work):
     logs = litestar.logging.LoggingConfig(log_exceptions="always")
     # Configuring would take over the root logger.
     logs.configure = lambda: lambda name: logging.getLogger("tests.litestar")
-    return litestar.Litestar([view], logging_config=logs)
+    return litestar.Litestar([view], logging_config=logs, **options)
 
 
 def on_django(work, handler, middleware=()):
@@ -310,3 +313,43 @@ def test_a_refusal_raised_in_djangos_middleware(limiter, is_asgi, caplog):
 
 def refusing(get_response):
     return lambda request: refuse(settings.RATELIMIT_LIMITER)
+
+
+def quart_socket(work):
+    app = quart.Quart(__name__)
+    app.websocket("/")(work)
+    return app
+
+
+def falcon_socket(work):
+    class Feed:
+        async def on_websocket(self, req, ws):
+            await work()
+
+    app = falcon.asgi.App()
+    app.add_route("/", Feed())
+    return app
+
+
+@pytest.mark.parametrize("build", [quart_socket, falcon_socket])
+def test_a_refusal_raised_in_a_websocket_handshake(limiter, build, caplog):
+    async def work():
+        refuse(limiter)
+
+    client = TestClient(RateLimitMiddleware(build(work), limiter))
+    with pytest.raises(WebSocketDisconnect) as refusal, client.websocket_connect("/"):
+        pass
+    assert refusal.value.status_code == 429
+    assert not [record for record in caplog.records if record.exc_info]
+
+
+@pytest.mark.parametrize("place", ["handler", "middleware"])
+def test_a_limiter_inside_litestar(limiter, place, caplog):
+    limiting = partial(RateLimitMiddleware, limiter=limiter)
+    if place == "handler":
+        app = on_litestar(lambda: refuse(limiter))
+        app.asgi_handler = limiting(app.asgi_handler)
+    else:
+        app = on_litestar(lambda: refuse(limiter), middleware=[limiting])
+    assert get(app).status_code == 429
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]

@@ -1,7 +1,8 @@
 """For FastAPI: charging the caller whom a dependency has authenticated, and documenting limits."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from functools import cache
 from operator import is_not
 from typing import Any
 
@@ -9,6 +10,7 @@ from .core.caller import Caller
 from .core.errors import CURRENT_REQUEST, RateLimitExceeded
 from .http.exchange import Exchange
 from .http.openapi import add_limits
+from .identity.credentials import Sources
 from .identity.hooks import awaited, checked_caller
 from .limiter import Limiter, engine_of
 from .routing.discovery import AppMap
@@ -20,6 +22,10 @@ from .runtime.log import Log
 
 with needs_extra("fastapi"):
     from fastapi import Depends, FastAPI, params
+    from fastapi.dependencies.models import Dependant
+    from fastapi.dependencies.utils import get_dependant
+    from fastapi.openapi.models import APIKey
+    from fastapi.security.base import SecurityBase
 
 __all__ = ["document_limits", "limit_by"]
 
@@ -35,6 +41,8 @@ def limit_by(
     The dependency still runs once. If `to_caller` gives None or fails, the address is charged.
     """
     authenticated = Depends(dependency)
+    # Read at first use, when the names in the dependency's annotations have all been defined.
+    sources = cache(lambda: _credential_sources(dependency))
 
     async def charge_caller(ratelimit_subject: Any = authenticated) -> None:
         exchange = CURRENT_REQUEST.get(None)
@@ -50,9 +58,13 @@ def limit_by(
                 "to_caller", await awaited(ASYNCIO, "to_caller", to_caller(ratelimit_subject))
             )
         except Exception as error:
-            exchange.request.log.failure("limit_by's to_caller", error, exchange.request.api_key)
+            exchange.request.log.failure(
+                "limit_by's to_caller", error, *exchange.request.api_keys()
+            )
             caller = None
         for each in deferred:
+            if caller is not None:
+                each.gate.session().passed_credentials.remember(each.request, sources())
             refusal = await each.admit_deferred(ASYNCIO, each.identity_of(caller))
             if refusal is not None:
                 raised = RateLimitExceeded(refusal)
@@ -62,6 +74,32 @@ def limit_by(
     setattr(charge_caller, DEFERS, True)
     registry.made += 1
     return params.Depends(charge_caller)
+
+
+def _credential_sources(dependency: Callable[..., Any]) -> Sources:
+    """What the dependency declares that it reads. Empty if it takes the whole request."""
+    sources = []
+    for each in _with_dependencies(get_dependant(path="", call=dependency)):
+        if isinstance(each.call, SecurityBase):
+            scheme = each.call.model
+            if isinstance(scheme, APIKey):
+                sources.append((scheme.in_.value, scheme.name))
+            else:
+                sources.append(("header", "authorization"))
+        elif each.request_param_name or each.http_connection_param_name:
+            return ()
+        sources += [("header", field.alias) for field in each.header_params]
+        sources += [("cookie", field.alias) for field in each.cookie_params]
+        sources += [("query", field.alias) for field in each.query_params]
+    return tuple(
+        (kind, (name.lower() if kind == "header" else name).encode()) for kind, name in sources
+    )
+
+
+def _with_dependencies(dependant: Dependant) -> Iterator[Dependant]:
+    yield dependant
+    for each in dependant.dependencies:
+        yield from _with_dependencies(each)
 
 
 def document_limits(app: FastAPI, limiter: Limiter) -> None:

@@ -17,7 +17,7 @@ class Address(NamedTuple):
     number: int
 
 
-def parse_address(text: str) -> Address | None:
+def parse_address(text: str, *, may_have_port: bool = True) -> Address | None:
     """Read an address, with or without a port or zone."""
     if len(text) > _LONGEST_SPELLING:
         return None
@@ -31,11 +31,25 @@ def parse_address(text: str) -> Address | None:
             return parse_address(text.partition(":")[0])
         packed = inet_pton(AF_INET6, text.partition("%")[0])
     except (OSError, ValueError):
-        return None
+        # Some proxies append a port to an IPv6 address with no brackets.
+        return parse_with_port(text) if may_have_port else None
     number = int.from_bytes(packed)
     if number >> 32 << 32 in (_MAPPED, _NAT64):
         return Address(inet_ntop(AF_INET, packed[12:]), _MAPPED | number & 0xFFFFFFFF)
     return Address(inet_ntop(AF_INET6, packed), number)
+
+
+def parse_with_port(text: str) -> Address | None:
+    """Read ADDRESS:PORT, where what follows the last colon is known to be the port."""
+    host, _, port = text.strip().rpartition(":")
+    return parse_address(host, may_have_port=False) if port.isdecimal() else None
+
+
+def split_last_hop(hops: str) -> tuple[str, str | None]:
+    """The earlier hops of a forwarded list, and its last one if that is an address."""
+    earlier, _, last = hops.rstrip(", \t").rpartition(",")
+    address = parse_address(last.strip())
+    return earlier, address.text if address else None
 
 
 def ipv6_network(address: str, prefix: int) -> str:

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, Final
 from uuid import UUID
 
-from .address import ipv6_network, parse_address
+from .address import ipv6_network, parse_address, split_last_hop
 
 NO_ADDRESS: Final = "unknown"
 LONGEST_API_KEY: Final = 8192
@@ -64,6 +64,9 @@ class Caller:
     def from_ip(address: str | None) -> "Caller":
         """The caller that the middleware charges for an anonymous request from `address`."""
         text = NO_ADDRESS if address is None else str(address)
+        if "," in text:  # a whole forwarded header, where a client writes all but the last hop
+            _, last = split_last_hop(text)
+            text = last or NO_ADDRESS
         parsed = parse_address(text)
         return AddressCaller(parsed.text if parsed else key_safe(text))
 

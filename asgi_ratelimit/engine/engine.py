@@ -114,7 +114,7 @@ class Engine:
                 else:
                     result = request.call_here(observer, request, decision)
             except Exception as error:
-                self.log.failure("on_decision", error, request.api_key if request else None)
+                self.log.failure("on_decision", error, *(request.api_keys() if request else ()))
                 continue
             if hasattr(result, "__await__"):
                 finishing = self._finish_observing(result, request)
@@ -127,4 +127,4 @@ class Engine:
         try:
             await awaited(ASYNCIO, "on_decision", result)
         except Exception as error:
-            self.log.failure("on_decision", error, request.api_key if request else None)
+            self.log.failure("on_decision", error, *(request.api_keys() if request else ()))

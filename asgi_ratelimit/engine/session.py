@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from weakref import WeakSet
 
 from ..core.step import Charge, Op
+from ..identity.credentials import PassedCredentials
 from ..identity.hooks import Lookup
 from ..identity.lookups import Lookups
 from ..identity.unknown import UnknownLimit
@@ -32,6 +33,7 @@ class Session:
         self.is_private = isinstance(self.store, MemoryStore)
         self.stats = StatsBuffer(self.backend, log)
         self.unknown_limit = UnknownLimit(local)
+        self.passed_credentials = PassedCredentials(clock)
         self.lookups = None if lookup is None else Lookups(lookup, self.unknown_limit, clock, log)
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
@@ -62,6 +64,7 @@ class Session:
     async def clear(self, io: IO) -> None:
         await self.stats.flush(io)
         self.stats.clear()
+        self.passed_credentials.clear()
         if self.lookups is not None:
             self.lookups.clear()
         await self._stores.clear(io)

@@ -174,7 +174,9 @@ class ASGIExchange(Exchange):
         except Exception as error:
             if self.status:
                 raise
-            self.request.log.failure("the response from on_refused", error, self.request.api_key)
+            self.request.log.failure(
+                "the response from on_refused", error, *self.request.api_keys()
+            )
         return bool(self.status)
 
     async def _close_socket(self) -> None:

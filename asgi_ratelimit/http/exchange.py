@@ -15,7 +15,7 @@ from ..admission.settlement import ReportedCosts
 from ..admission.subject import Subject
 from ..core.caller import Caller
 from ..core.decision import Decision, details_of, make_decision
-from ..core.errors import RateLimitExceeded
+from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
 from ..core.units import COST
 from ..identity.identities import Identities, Identity
 from ..identity.request import RequestView
@@ -26,6 +26,7 @@ from ..runtime.io import IO, run_soon
 from .disconnects import disconnect_check
 from .gate import Gate
 from .headers import Headers, describe, merged, overridden
+from .inner_requests import is_made_by, under_policy
 from .nesting import is_tighter, unpaid_part
 from .raised import watch_running_framework
 from .replies import MISCONFIGURED, Reply, refusal
@@ -48,7 +49,7 @@ class Exchange:
     __slots__ = (
         *("gate", "request", "identities", "outer", "route", "receipt", "reply", "_is_deferred"),
         *("status", "raised", "is_closed", "needs_settling", "_parameters", "_headers", "_costs"),
-        "unhandled",
+        *("unhandled", "origin"),
     )
 
     # Set once the request has been routed.
@@ -68,16 +69,19 @@ class Exchange:
         self.receipt: Receipt | None = None
         # What to send in place of the app's response.
         self.reply: Reply | None = None
-        # Whether the charge is waiting for `limit_by` to name the caller.
-        self._is_deferred = False
         # Of the response, once that has started.
         self.status = 0
         # The last refusal that was raised inside the app, and the one that reached its framework.
         self.raised: RateLimitExceeded | None = None
         self.unhandled: RateLimitExceeded | None = None
-        self.is_closed = self.needs_settling = False
+        # A deferred charge is waiting for `limit_by` to name the caller.
+        self.is_closed = self.needs_settling = self._is_deferred = False
         self._headers: Headers | None = None
         self._costs: ReportedCosts | None = None
+        # The request whose endpoint made this one, in this process.
+        self.origin: Exchange | None = None
+        if CURRENT_REQUEST.get(None):
+            self._find_origin()
 
     async def admit(self, io: IO, match: RouteMatch | None = None) -> None:
         """Route the request and charge it. Django gives the `match` that it has found itself."""
@@ -100,6 +104,8 @@ class Exchange:
                 identity = await gate.ask_hooks(io, request, identities)
             else:
                 identity = identities.of_request(request)
+            if self.origin:
+                identity = await self._or_origins(io, identity)
             amounts = route.fixed_amounts or await gate.amounts(io, request, route)
             subject = Subject(identity, route.scope, amounts, request, self._parameters)
             self._accept(await admit(io, engine, subject, self))
@@ -119,11 +125,23 @@ class Exchange:
 
     async def admit_deferred(self, io: IO, identity: Identity) -> Decision | None:
         """Make the charge that was left to `limit_by`. Returns the refusal, for that to raise."""
+        identity = await self._or_origins(io, identity)
         amounts = await self.gate.amounts(io, self.request, self.route)
         subject = Subject(identity, self.route.scope, amounts, self.request, self._parameters)
         self._accept(await admit(io, self.gate.engine, subject, self))
         reply, self.reply = self.reply, None
         return reply.decision() if reply else None
+
+    async def identify(self, io: IO) -> Identity:
+        """Who was charged or, where nobody has been, who would be."""
+        if self.receipt is not None:
+            return self.receipt.subject.identity
+        token = CURRENT_REQUEST.set(None)  # or a hook that calls the app would come back here
+        try:
+            identity = await self.gate.ask_hooks(io, self.request, self.identities)
+        finally:
+            CURRENT_REQUEST.reset(token)
+        return await self._or_origins(io, identity)
 
     def identity_of(self, caller: Caller | None) -> Identity:
         identities = self.identities
@@ -192,9 +210,9 @@ class Exchange:
     async def settle(self, io: IO, *, with_costs: bool = True) -> None:
         """Settle the receipt. Leave out the costs while the app may still report more."""
         if self.claim_deferred():  # the request never got as far as `limit_by`
-            engine = self.gate.engine
-            unknown = (engine.session or engine.start()).unknown_limit
-            await unknown.charge(io, self.request, self.identities.policy)
+            session = self.gate.session()
+            session.passed_credentials.forget(self.request)
+            await session.unknown_limit.charge(io, self.request, self.identities.policy)
         self.needs_settling = self._costs is not None and not with_costs
         if self.receipt is not None:
             await self.receipt.settle(io, self._costs if with_costs else None, self.status)
@@ -220,15 +238,31 @@ class Exchange:
 
     async def _defer(self, io: IO) -> None:
         """Leave the charge to `limit_by`, unless this address has failed to reach it too often."""
-        engine = self.gate.engine
-        unknown = (engine.session or engine.start()).unknown_limit
-        outcome = await unknown.peek(io, self.request, self.identities.policy)
-        if outcome.allowed:
+        session = self.gate.session()
+        outcome = await session.unknown_limit.peek(io, self.request, self.identities.policy)
+        if outcome.allowed or session.passed_credentials.are_in(self.request):
             self._is_deferred = self.needs_settling = True
         else:
             decision = make_decision(outcome, None, self.request.client_address().caller, None)
             self.refuse(decision)
-            await engine.observe(io, self.request, decision)
+            await self.gate.engine.observe(io, self.request, decision)
+
+    def _find_origin(self) -> None:
+        running, request = CURRENT_REQUEST.get(), self.request
+        if not isinstance(running, Exchange) or running.is_closed:
+            return
+        if running is self.outer and request.peer() == running.request.peer():
+            self.origin = running.origin  # it is the same request, in a second middleware
+        elif is_made_by(request, running.request, has_responded=bool(running.status)):
+            self.origin = running
+        if self.origin is not None:
+            request.take_address_of(self.origin.request)
+
+    async def _or_origins(self, io: IO, identity: Identity) -> Identity:
+        """`identity`, unless that is only an address and another request made this one."""
+        if self.origin is None or identity.caller != self.request.client_address().caller:
+            return identity
+        return under_policy(self.identities, await self.origin.identify(io))
 
     def _earlier_passes(self) -> list["Exchange"]:
         """This request's exchanges with the same limiter further out, outermost first."""

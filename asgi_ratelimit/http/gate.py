@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.units import COST, REQUESTS, checked_amount
 from ..engine.engine import Engine
+from ..engine.session import Session
 from ..identity.hooks import awaited
 from ..identity.identities import Identities, Identity
 from ..identity.request import RequestView
@@ -33,6 +34,9 @@ class Gate:
         """Whether CORS middleware between the limiter and the app will answer every preflight."""
         self._has_cors_inside = is_inside
 
+    def session(self) -> Session:
+        return self.engine.session or self.engine.start()
+
     def is_exempt(self, request: RequestView, route: RoutePolicy, policy: Policy) -> bool:
         if request.method == "OPTIONS" and self._is_free_preflight(request, policy):
             return True
@@ -55,7 +59,7 @@ class Gate:
                     amount = checked_amount(answer, unit)
                 except Exception as error:
                     what = "a @cost function, which then counts as 1,"
-                    self.engine.log.failure(what, error, request.api_key)
+                    self.engine.log.failure(what, error, *request.api_keys())
                     amount = 1
             amounts[unit] = amount
         return amounts
@@ -78,7 +82,7 @@ class Gate:
                 return response
             raise TypeError(f"it must return a response object, not {type(response).__name__}")
         except Exception as error:
-            self.engine.log.failure("on_refused", error, request.api_key)
+            self.engine.log.failure("on_refused", error, *request.api_keys())
             return None
 
     def _is_free_preflight(self, request: RequestView, policy: Policy) -> bool:

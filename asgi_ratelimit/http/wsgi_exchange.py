@@ -77,7 +77,7 @@ class WSGIExchange(Exchange):
                 if started:
                     raise
                 self.request.log.failure(
-                    "the response from on_refused", error, self.request.api_key
+                    "the response from on_refused", error, *self.request.api_keys()
                 )
         start(f"{reply.status} {HTTPStatus(reply.status).phrase}", as_text(reply.content_headers))
         return [] if self.request.method == "HEAD" else [reply.body]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..core.address import PRIVATE_NETWORKS, parse_address
+from ..core.address import PRIVATE_NETWORKS, parse_address, parse_with_port, split_last_hop
 from ..core.caller import Caller
 from ..policy.model import IdentityRules
 from ..runtime.log import Log
@@ -38,6 +38,8 @@ def find_client(
     peer: str | None, header: Callable[[bytes], bytes | None], rules: IdentityRules, log: Log
 ) -> ClientAddress:
     """`header` gives all the lines of a header, joined."""
+    if peer and "," in peer:
+        return _client_in_list(peer, header, rules, log)
     client, is_trusted = _peer(peer[:200], rules) if peer else (_NOBODY, rules.trusts_unix)
     number = client.number
     if is_trusted:
@@ -71,6 +73,18 @@ def find_client(
     return client
 
 
+def _client_in_list(
+    hops: str, header: Callable[[bytes], bytes | None], rules: IdentityRules, log: Log
+) -> ClientAddress:
+    """Lambda adapters give a whole X-Forwarded-For as the peer. Its last hop is the real peer."""
+    earlier, peer = split_last_hop(hops[-_LONGEST_TAIL:])
+    if peer is None:
+        return _NOBODY
+    listed = {b"x-forwarded-for": earlier.encode("latin-1", "replace")}
+    client = find_client(peer, lambda name: header(name) or listed.get(name), rules, log)
+    return _never_allow_listed(client)
+
+
 @lru_cache(maxsize=_MOST_CACHED)
 def _peer(text: str, rules: IdentityRules) -> tuple[ClientAddress, bool]:
     """The address, and whether it is a trusted proxy."""
@@ -102,6 +116,10 @@ _cached_walk = lru_cache(maxsize=_MOST_CACHED)(_walk)
 
 
 def _hops(text: str, rules: IdentityRules) -> list[str]:
+    if rules.forwarded_header == b"cloudfront-viewer-address":
+        # It always has a port, which can look like the last group of an IPv6 address.
+        last = text.rpartition(",")[2]
+        return [address.text if (address := parse_with_port(last)) else last]
     if rules.forwarded_header != b"forwarded":
         return text.split(",")[-_MOST_HOPS:]
     # A proxy quotes the client's Host in its own element, so nothing inside quotes may part it.

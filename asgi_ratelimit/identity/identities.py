@@ -46,11 +46,12 @@ class Identities:
         return Identity(caller, who, self._plan(caller, who), policy.overrides.get(who), key_digest)
 
     def of_request(self, request: RequestView) -> Identity:
-        """By the policy alone: a known API key, else the user, else the address."""
-        if key := request.presented_key():
-            identity = self._customers_by_key.get(key) or self._of_new_key(key)
-            if identity is not None:
+        """By the policy alone: the first known API key, else the user, else the address."""
+        tried: tuple[bytes, ...] = ()
+        while key := request.presented_key(tried):
+            if identity := self._customers_by_key.get(key) or self._of_new_key(key):
                 return identity
+            tried += (key,)
         user = request.user
         return self.of_address(request) if user is None else self._of_user(user)
 
@@ -66,16 +67,19 @@ class Identities:
                 answer = await awaited(io, "identify", request.call_hook(identify, request))
                 caller = checked_caller("identify", answer)
             except Exception as error:
-                self._log.failure("identify", error, request.api_key)
+                self._log.failure("identify", error, *request.api_keys())
                 return self.of_address(request)
             if caller is not None:
                 return self.of(caller)
-        if lookups is not None and (key := request.presented_key()):
+        tried: tuple[bytes, ...] = ()
+        while lookups is not None and (key := request.presented_key(tried)):
             digest = sha256(key).digest()
-            if digest not in self.policy.api_keys:
-                caller = await lookups.caller(io, digest, request, self.policy)
-                if caller is not None:
-                    return self.of(caller, digest)
+            if digest in self.policy.api_keys:
+                break
+            caller = await lookups.caller(io, key, digest, request, self.policy)
+            if caller is not None:
+                return self.of(caller, digest)
+            tried += (key,)
         return self.of_request(request)
 
     def _of_new_key(self, key: bytes) -> Identity | None:

@@ -2,10 +2,11 @@
 
 import logging
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import copy_context
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
@@ -27,14 +28,17 @@ from ..runtime.io import (
 )
 from ..runtime.log import Log
 from .hooks import Lookup, awaited, checked_caller, is_async
-from .request import RequestView
+from .request import RequestView, key_text
+from .threads import LookupThreads
 from .unknown import UnknownLimit
 
 _MOST_HITS = 100_000
 _MOST_MISSES = 10_000
 _MOST_IN_FLIGHT = 1_000
-_THREADS = 16
 _POLL_SECONDS = 0.005
+# How long after its time-out a key whose call hangs is asked again. The pause doubles each time.
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
 
 
 class _Answer(NamedTuple):
@@ -42,12 +46,17 @@ class _Answer(NamedTuple):
     stale_at: int
 
 
-class _Call(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class _Call:
     """A look-up in flight, which every request with that key waits for."""
 
-    finished: Future[None]
-    deadline: float
+    key: bytes = field(repr=False)
+    digest: bytes
     address: str
+    deadline: float
+    # How long after the deadline another call may take its place.
+    pause: float
+    finished: Future[None] = field(default_factory=Future)
 
 
 class Lookups:
@@ -61,24 +70,21 @@ class Lookups:
         self._hits: OrderedDict[bytes, _Answer] = OrderedDict()
         self._misses: OrderedDict[bytes, _Answer] = OrderedDict()
         self._calls: dict[bytes, _Call] = {}
-        self._calls_from: Counter[str] = Counter()
+        self._calls_from: dict[str, set[_Call]] = {}
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(_THREADS, "ratelimit-lookup")
+        self._threads = LookupThreads()
 
     async def caller(
-        self, io: IO, digest: bytes, request: RequestView, policy: Policy
+        self, io: IO, key: bytes, digest: bytes, request: RequestView, policy: Policy
     ) -> Caller | None:
         cached = self._hits.get(digest) or self._misses.get(digest)
         if cached is not None and self._clock.now() < cached.stale_at:
             return cached.caller
-        call = self._calls.get(digest) or await self._start(io, digest, request, policy)
+        call = self._calls.get(digest)
+        if call is None or self._is_due_a_retry(call):
+            call = await self._start(io, key, digest, call, request, policy)
         if call is not None:
-            if (left := call.deadline - monotonic()) > 0:
-                await io.wait_for(call.finished, left)
-            if not call.finished.done():
-                self._log.sparingly(
-                    "slow lookup", logging.ERROR, "lookup took longer than identity.lookup_timeout"
-                )
+            await self._wait(io, call, policy)
         # Stale or not: when lookup fails, the last answer stands.
         last = self._hits.get(digest)
         return last.caller if last else None
@@ -88,8 +94,31 @@ class Lookups:
             self._hits.clear()
             self._misses.clear()
 
+    def _is_due_a_retry(self, call: _Call) -> bool:
+        is_hung = call.finished.running() and monotonic() > call.deadline + call.pause
+        return is_hung and self._threads.has_room_for_a_retry()
+
+    async def _wait(self, io: IO, call: _Call, policy: Policy) -> None:
+        """Until the call ends or times out. While it is stuck in the queue, threads are added."""
+        finished, interval = call.finished, policy.identity.lookup_timeout / SECOND / 10
+        while not finished.done():
+            if (left := call.deadline - monotonic()) <= 0:
+                self._log.sparingly(
+                    "slow lookup", logging.ERROR, "lookup took longer than identity.lookup_timeout"
+                )
+                return
+            await io.wait_for(finished, left if finished.running() else min(left, interval))
+            if not (finished.running() or finished.done()):
+                self._threads.grow()
+
     async def _start(
-        self, io: IO, digest: bytes, request: RequestView, policy: Policy
+        self,
+        io: IO,
+        key: bytes,
+        digest: bytes,
+        hung: _Call | None,
+        request: RequestView,
+        policy: Policy,
     ) -> _Call | None:
         address = policy.who(request.client_address().caller)
         timeout = policy.identity.lookup_timeout / SECOND
@@ -97,23 +126,26 @@ class Lookups:
         refund = () if digest in self._hits else await self._ration(io, request, address, policy)
         if refund is None:
             return None
-        mine = _Call(Future(), monotonic() + timeout, address)
+        pause = min(2 * hung.pause, _LONGEST_PAUSE_SECONDS) if hung else _FIRST_PAUSE_SECONDS
+        mine = _Call(key, digest, address, monotonic() + timeout, pause)
         with self._lock:
-            has_room = len(self._calls) < _MOST_IN_FLIGHT
-            call = self._calls.setdefault(digest, mine) if has_room else None
+            call = self._calls.get(digest)
+            if call is hung or call is None:
+                call = mine if call or len(self._calls) < _MOST_IN_FLIGHT else None
             if call is mine:
-                self._calls_from[address] += 1
+                self._calls[digest] = mine
+                self._calls_from.setdefault(address, set()).add(mine)
         if call is not mine:
             await self._unknown.refund(io, refund)
             return call
-        run = partial(self._run, digest, request, mine, refund, policy)
+        run = partial(self._run, request, mine, refund, policy)
         loop = None if io.blocking else running_loop()
         if loop and self._is_async:
             spawn(run(io, loop))
         elif request.hosts_lookup:
             await run(io, loop)
         else:
-            self._threads.submit(copy_context().run, run_blocking, run(BLOCKING, loop))
+            self._threads.submit(partial(copy_context().run, run_blocking, run(BLOCKING, loop)))
         return mine
 
     async def _ration(
@@ -123,7 +155,9 @@ class Lookups:
         deadline = monotonic() + policy.identity.lookup_timeout / SECOND
         while True:
             # Look-ups in flight may yet find someone and give their charge back.
-            may_be_refunded = address in self._calls_from
+            with self._lock:
+                now, calls = monotonic(), self._calls_from.get(address, ())
+                may_be_refunded = any(now < call.deadline for call in calls)
             outcome = await self._unknown.charge(io, request, policy)
             if outcome.allowed:
                 return outcome.verdicts
@@ -139,7 +173,6 @@ class Lookups:
 
     async def _run(
         self,
-        digest: bytes,
         request: RequestView,
         call: _Call,
         refund: Sequence[Verdict],
@@ -147,26 +180,36 @@ class Lookups:
         io: IO,
         loop: Loop | None,
     ) -> None:
+        call.finished.set_running_or_notify_cancel()
         try:
             try:
-                caller = checked_caller("lookup", await self._ask(io, loop, request, policy))
+                answer = await self._ask(io, loop, call.key, request, policy)
+                caller = checked_caller("lookup", answer)
             except Exception as error:
-                self._log.failure("lookup", error, request.api_key)
+                self._log.failure("lookup", error, key_text(call.key))
             else:
-                self._remember(digest, caller, self._clock.now() + policy.identity.lookup_ttl)
+                if call.digest in self._calls:  # else a later call has given a newer answer
+                    stale_at = self._clock.now() + policy.identity.lookup_ttl
+                    self._remember(call.digest, caller, stale_at)
                 if caller is None:
                     return
             await self._unknown.refund(io, refund)
         finally:
-            with self._lock:
-                del self._calls[digest]
-                self._calls_from[call.address] -= 1
-                if not self._calls_from[call.address]:
-                    del self._calls_from[call.address]
-            call.finished.set_result(None)
+            self._finish(call)
 
-    async def _ask(self, io: IO, loop: Loop | None, request: RequestView, policy: Policy) -> Any:
-        result = request.call_hook(self._lookup, request.api_key)
+    def _finish(self, call: _Call) -> None:
+        with self._lock:
+            if self._calls.get(call.digest) is call:
+                del self._calls[call.digest]
+            self._calls_from[call.address].remove(call)
+            if not self._calls_from[call.address]:
+                del self._calls_from[call.address]
+        call.finished.set_result(None)
+
+    async def _ask(
+        self, io: IO, loop: Loop | None, key: bytes, request: RequestView, policy: Policy
+    ) -> Any:
+        result = request.call_hook(self._lookup, key_text(key))
         if loop is None or not hasattr(result, "__await__"):
             return await awaited(io, "lookup", result)
         # A late answer is still worth caching, but one that never comes must not hold the key.

@@ -103,8 +103,7 @@ class RequestView(Request):
 
     @property
     def cookies(self) -> Mapping[str, str]:
-        text = (self.joined_header(b"cookie", b"; ") or b"").decode("latin-1")
-        return MappingProxyType(cookie_parser(text) if len(text) <= _LONGEST_PARSED else {})
+        return MappingProxyType(cookie_parser(self._bounded_cookie_line().decode("latin-1")))
 
     @property
     def ip(self) -> str | None:
@@ -115,6 +114,13 @@ class RequestView(Request):
         key = self.presented_key()
         return key_text(key) if key else None
 
+    def api_keys(self) -> list[str]:
+        """Every key that the request presents."""
+        keys: tuple[bytes, ...] = ()
+        while key := self.presented_key(keys):
+            keys += (key,)
+        return [key_text(key) for key in keys]
+
     def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         """Call the app's code where its framework would. The result may need awaiting."""
         return hook(*arguments)
@@ -124,14 +130,18 @@ class RequestView(Request):
 
     def client_address(self) -> ClientAddress:
         if self._client is None:
-            self._client = find_client(self._peer(), self.joined_header, self.rules, self.log)
+            self._client = find_client(self.peer(), self.joined_header, self.rules, self.log)
         return self._client
+
+    def take_address_of(self, other: "RequestView") -> None:
+        self._client = other.client_address()
 
     def is_allow_listed(self) -> bool:
         number, allow = self.client_address().number, self.rules.allow
         return number is not None and allow is not None and allow.holds(number)
 
-    def presented_key(self) -> bytes | None:
+    def presented_key(self, tried: tuple[bytes, ...] = ()) -> bytes | None:
+        """The first key in the order of `identity.api_key`, apart from those already `tried`."""
         for kind, name in self.rules.key_sources:
             if kind == "header":
                 key = self.header(name)
@@ -139,9 +149,8 @@ class RequestView(Request):
                 key = self.header(name)
                 key = key[7:] if key and key[:7].lower() == b"bearer " else None
             else:
-                values = self._undecoded_query() if kind == "query" else self.cookies
-                key = _bytes_of(values.get(name.decode("latin-1"), ""))
-            if key and len(key) <= LONGEST_API_KEY and (key := key.strip()):
+                key = self._query_bytes(name) if kind == "query" else self._cookie_bytes(name)
+            if key and len(key) <= LONGEST_API_KEY and (key := key.strip()) and key not in tried:
                 return key
         return None
 
@@ -149,10 +158,19 @@ class RequestView(Request):
     def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
         """All the lines of a header, as one."""
 
-    def _undecoded_query(self) -> Mapping[str, str]:
-        """As Latin-1, like headers and cookies, so that each character stands for one byte."""
-        query_string = self._bounded_query_string()
-        return dict(parse_qsl(query_string, keep_blank_values=True, encoding="latin-1"))
+    def _query_bytes(self, name: bytes) -> bytes:
+        pairs = parse_qsl(self._bounded_query_string(), keep_blank_values=True, encoding="latin-1")
+        return _bytes_of(dict(pairs).get(name.decode("latin-1"), ""))
+
+    def _cookie_bytes(self, name: bytes) -> bytes:
+        # Read as Latin-1, the last byte of a character such as "à" would be stripped as a space.
+        cookies = cookie_parser(self._bounded_cookie_line().decode("ascii", "surrogateescape"))
+        value = cookies.get(name.decode("ascii", "surrogateescape"), "")
+        return value.encode("latin-1", "surrogateescape")
+
+    def _bounded_cookie_line(self) -> bytes:
+        line = self.joined_header(b"cookie", b"; ") or b""
+        return line if len(line) <= _LONGEST_PARSED else b""
 
     def _bounded_query_string(self) -> str:
         text = self._query_string()
@@ -162,7 +180,8 @@ class RequestView(Request):
     def _query_string(self) -> str: ...
 
     @abstractmethod
-    def _peer(self) -> str | None: ...
+    def peer(self) -> str | None:
+        """Who connected, as the server gives it."""
 
 
 class ASGIRequest(RequestView):
@@ -203,9 +222,9 @@ class ASGIRequest(RequestView):
         return separator.join([value for key, value in lines if key == name])
 
     def _query_string(self) -> str:
-        return bytes(self._raw.get("query_string", b"")).decode("latin-1")
+        return _query_string_of(self._raw)
 
-    def _peer(self) -> str | None:
+    def peer(self) -> str | None:
         host, *_ = self._raw.get("client") or (None,)
         return host
 
@@ -260,9 +279,11 @@ class WSGIRequest(RequestView):
         return self.header(name)  # a WSGI server has already joined the lines
 
     def _query_string(self) -> str:
+        if self._raw is not self._environ:  # Django under ASGI has decoded its copy as UTF-8
+            return _query_string_of(self._raw)
         return str(self._environ.get("QUERY_STRING", ""))
 
-    def _peer(self) -> str | None:
+    def peer(self) -> str | None:
         return self._environ.get("REMOTE_ADDR")
 
 
@@ -285,6 +306,10 @@ def user_id(user: Any) -> str | None:
                 if value not in (None, ""):
                     return str(value)
     return None
+
+
+def _query_string_of(scope: Mapping[str, Any]) -> str:
+    return bytes(scope.get("query_string", b"")).decode("latin-1")
 
 
 @lru_cache(maxsize=256)

@@ -33,12 +33,14 @@ class Log:
         if (suffix := self._suffix_if_due(topic)) is not None:
             logger.log(level, message + suffix, *args)
 
-    def failure(self, what: str, error: BaseException, api_key: str | None = None) -> None:
-        """Report that `what` raised, with the traceback as text so that the key can be hidden."""
+    def failure(self, what: str, error: BaseException, *api_keys: str) -> None:
+        """Report that `what` raised, with the traceback as text so that keys can be hidden."""
         if (suffix := self._suffix_if_due(what)) is None:
             return
         text = "".join(traceback.format_exception(error)).rstrip()
-        logger.error("%s failed%s\n%s", what, suffix, _without(api_key, text) if api_key else text)
+        for key in sorted(api_keys, key=len, reverse=True):  # one may hold another
+            text = _without(key, text)
+        logger.error("%s failed%s\n%s", what, suffix, text)
 
     def _suffix_if_due(self, topic: Hashable) -> str | None:
         """None while the topic is held back, and else what to add to its line."""

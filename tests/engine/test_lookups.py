@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,3 +129,78 @@ async def test_a_sync_lookup_runs_off_the_loop(make):
     limiter = make(policy(), lookup=lambda key: threads.append(threading.current_thread()))
     await Call(RateLimitMiddleware(ok, limiter), "/", {"X-API-Key": "k"})
     assert threads[0] is not threading.current_thread()
+
+
+@pytest.fixture
+def hanging():
+    """A database in which keys that start with `hang` get no answer while it is `broken`."""
+
+    def lookup(key):
+        lookup.asked.append(key)
+        if key.startswith("hang") and lookup.broken:
+            lookup.released.wait(60)
+            return None
+        return Caller(key, "pro")
+
+    lookup.asked, lookup.broken, lookup.released = [], True, threading.Event()
+    yield lookup
+    lookup.released.set()
+
+
+def test_healthy_keys_are_served_while_others_hang(site, make, hanging):
+    app = site(make(policy(lookup_timeout="1s"), lookup=hanging))
+    app.get()
+    with ThreadPoolExecutor(20) as pool:
+        hung = [pool.submit(is_pro, app, f"hang-{n}") for n in range(20)]
+        eventually(lambda: len(hanging.asked) >= 16)
+        assert is_pro(app, "good-1")
+    assert not any(answer.result() for answer in hung)
+    assert is_pro(app, "good-2")
+
+
+def test_a_hung_key_is_asked_again_and_its_late_answer_is_dropped(site, make, hanging):
+    app = site(make(policy(lookup_timeout="50ms"), lookup=hanging))
+    assert not is_pro(app, "hang")
+    eventually(lambda: hanging.asked)
+    hanging.broken = False
+    eventually(lambda: is_pro(app, "hang"))
+    hanging.released.set()
+    assert all(is_pro(app, "hang") for _ in range(10))
+    assert hanging.asked == ["hang"] * 2
+
+
+async def test_hung_lookups_take_a_bounded_number_of_threads(make, hanging):
+    limiter = make(policy(lookup_timeout="500ms", unknown_limit="unlimited"), lookup=hanging)
+    app, before = RateLimitMiddleware(ok, limiter), set(threading.enumerate())
+    statuses = await asyncio.gather(
+        *(Call(app, "/", {"X-API-Key": f"hang-{n}"}) for n in range(200))
+    )
+    assert set(statuses) == {200}
+    assert 16 < len(set(threading.enumerate()) - before) <= 96
+
+
+SERVER_WITH_A_HUNG_LOOKUP = """
+import signal, sys, threading
+from werkzeug.test import Client
+from asgi_ratelimit import Limiter, WSGIRateLimitMiddleware
+from werkzeug.wrappers import Response
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+policy = {"plans": {"p": "9/s"}, "identity": {"lookup_timeout": "50ms"}}
+limiter = Limiter(policy, lookup=lambda key: threading.Event().wait())
+client = Client(WSGIRateLimitMiddleware(Response(), limiter))
+print(client.get(headers={"X-API-Key": "k"}).status_code, flush=True)
+while True:
+    threading.Event().wait(0.05)
+"""
+
+
+def test_the_process_exits_on_sigterm_while_a_lookup_hangs():
+    command = [sys.executable, "-c", SERVER_WITH_A_HUNG_LOOKUP]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout.readline() == "200\n"
+            server.terminate()
+            assert server.wait(15) == 0
+        finally:
+            server.kill()

@@ -1,12 +1,15 @@
+import itertools
 from typing import Annotated
 
 import pytest
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException
+from fastapi import APIRouter, Cookie, Depends, FastAPI, Header, HTTPException, Request
+from fastapi.security import APIKeyHeader, APIKeyQuery, HTTPBearer
 from starlette.responses import StreamingResponse
 from starlette.testclient import TestClient
 
 from asgi_ratelimit import Caller, RateLimitMiddleware, add_cost, cost, exempt, limit, set_cost
 from asgi_ratelimit.fastapi import document_limits, limit_by
+from asgi_ratelimit.testing import clear
 
 pytestmark = pytest.mark.fastapi
 
@@ -117,3 +120,85 @@ def test_a_cost_added_before_limit_by_adds_to_the_routes(make):
     app.get("/", dependencies=[by_user])(cost(4)(lambda: "ok"))
     TestClient(app).get("/")
     assert limiter.peek("pro", "ann").remaining == 4
+
+
+def from_header(x_who: Annotated[str, Header()] = ""):
+    return x_who
+
+
+def from_cookie(sid: Annotated[str, Cookie()] = ""):
+    return sid
+
+
+def from_bearer(found: Annotated[object, Depends(HTTPBearer())]):
+    return found.credentials
+
+
+def from_request(request: Request):
+    return request.headers.get("x-token") or request.cookies.get("sid")
+
+
+def guarded(limiter, read, valid):
+    def current_user(token: Annotated[str, Depends(read)]):
+        if token not in valid:
+            raise HTTPException(401)
+        return token
+
+    app = FastAPI()
+    app.add_middleware(RateLimitMiddleware, limiter=limiter)
+    app.get("/", dependencies=[limit_by(current_user, lambda x: Caller(x, "pro"))])(lambda: "ok")
+    return TestClient(app)
+
+
+@pytest.mark.parametrize(
+    ("read", "name", "value"),
+    [
+        (from_header, "X-Who", "{}"),
+        (from_cookie, "Cookie", "theme=dark; sid={}"),
+        (from_bearer, "Authorization", "Bearer {}"),
+        (APIKeyHeader(name="X-Pass"), "X-Pass", "{}"),
+        (APIKeyQuery(name="k"), "k", "{}"),
+        (from_request, "X-Token", "{}"),
+        (from_request, "Cookie", "theme=dark; sid={}"),
+    ],
+)
+def test_credentials_that_passed_lately_outlast_a_spent_address(make, read, name, value):
+    valid, ids = {"ann", "bob"}, itertools.count()
+    client = guarded(make(POLICY), read, valid)
+
+    def statuses(*tokens):
+        place = "params" if name == "k" else "headers"
+        sent = ({name: value.format(x), "X-Request-ID": str(next(ids))} for x in tokens)
+        return [client.get("/", **{place: each}).status_code for each in sent]
+
+    assert statuses("ann", "x", "y", "z", "x") == [200, 401, 401, 401, 429]
+    assert statuses("ann", "bob", "w", "ann") == [200, 429, 429, 200]
+    valid.remove("ann")
+    assert statuses("ann", "ann") == [401, 429]
+
+
+def test_a_remembered_credential_carries_no_guesses_at_another(make):
+    client = guarded(make(POLICY), from_request, {"ann"})
+    ann = {"Cookie": "sid=ann", "Authorization": "shared"}
+    assert client.get("/", headers=ann).status_code == 200
+    guesses = [client.get("/", headers=ann | {"X-Token": str(n)}).status_code for n in range(5)]
+    assert guesses == [401, 401, 401, 429, 429]
+    assert client.get("/", headers=ann).status_code == 200
+
+
+@pytest.mark.parametrize("reason", ["an hour", "clear", "newer ones"])
+def test_credentials_are_forgotten(make, clock, monkeypatch, reason):
+    monkeypatch.setattr("asgi_ratelimit.identity.credentials._MOST_REMEMBERED", 2)
+    client = guarded(limiter := make(POLICY), from_header, {"ann", "bob", "cy"})
+
+    def statuses(*tokens):
+        return [client.get("/", headers={"X-Who": x}).status_code for x in tokens]
+
+    statuses("ann")
+    if reason == "an hour":
+        clock.advance(3600)
+    elif reason == "clear":
+        clear(limiter)
+    else:
+        statuses("bob", "cy")
+    assert statuses("x", "y", "z", "ann") == [401, 401, 401, 429]

@@ -1,0 +1,83 @@
+"""Credentials that passed `limit_by` lately, so that others at their address cannot lock them out.
+
+Only digests are kept. Being remembered lets a request reach the app's dependency and no more, and
+one failure there ends it.
+"""
+
+import re
+import threading
+from collections import OrderedDict
+from hashlib import sha256
+from typing import TypeAlias
+
+from ..core.units import SECOND
+from ..runtime.clock import Clock
+from .request import RequestView
+
+# The headers, cookies and query parameters that a dependency declares, each as (kind, name).
+Sources: TypeAlias = tuple[tuple[str, bytes], ...]
+
+_MOST_REMEMBERED = 100_000
+_REMEMBERED_FOR = 3600 * SECOND
+_is_credential_name = re.compile(r"auth|token|secret|session|jwt|api.?key", re.IGNORECASE).search
+
+
+class PassedCredentials:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._expiries: OrderedDict[bytes, int] = OrderedDict()
+        # One entry for each dependency, since a request is screened before its own is known.
+        self._sources: frozenset[Sources] = frozenset()
+        self._lock = threading.Lock()
+
+    def remember(self, request: RequestView, sources: Sources) -> None:
+        if (digest := _digest(request, sources)) is None:
+            return
+        with self._lock:
+            if sources not in self._sources:
+                self._sources |= {sources}
+            self._expiries[digest] = self._clock.now() + _REMEMBERED_FOR
+            self._expiries.move_to_end(digest)
+            if len(self._expiries) > _MOST_REMEMBERED:
+                self._expiries.popitem(last=False)
+
+    def are_in(self, request: RequestView) -> bool:
+        now = self._clock.now()
+        return any(now < self._expiries.get(digest, now) for digest in self._digests(request))
+
+    def forget(self, request: RequestView) -> None:
+        for digest in self._digests(request):
+            with self._lock:
+                self._expiries.pop(digest, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._expiries.clear()
+
+    def _digests(self, request: RequestView) -> list[bytes]:
+        return [digest for sources in self._sources if (digest := _digest(request, sources))]
+
+
+def _digest(request: RequestView, sources: Sources) -> bytes | None:
+    """Of all the credentials together, so that a good one cannot carry guesses at another."""
+    found = _declared(request, sources) or _undeclared(request)
+    return sha256(ascii((sources, found)).encode()).digest() if found else None
+
+
+def _declared(request: RequestView, sources: Sources) -> list[object]:
+    values: list[object] = []
+    for kind, name in sources:
+        if kind == "query":
+            values.append(request.query.getlist(name.decode()))
+        elif kind == "cookie":
+            values.append(request.cookies.get(name.decode()))
+        else:
+            values.append(request.joined_header(name))
+    return values if any(values) else []
+
+
+def _undeclared(request: RequestView) -> list[object]:
+    """For a dependency that reads the request itself: whatever is named like a credential."""
+    items = (*request.headers.items(), *request.cookies.items(), *request.query.multi_items())
+    named = sorted((name, value) for name, value in items if value and _is_credential_name(name))
+    return [*request.api_keys(), *named] or [*sorted(request.cookies.items())]

@@ -9,6 +9,7 @@ from typing import Any
 from .core.caller import Caller
 from .core.errors import CURRENT_REQUEST, RateLimitExceeded
 from .http.exchange import Exchange
+from .http.nesting import outside_in
 from .http.openapi import add_limits
 from .identity.credentials import Sources
 from .identity.hooks import awaited, checked_caller
@@ -50,7 +51,9 @@ def limit_by(
             message = "limit_by does nothing without RateLimitMiddleware; add it to the app"
             _log.once("no middleware", logging.WARNING, message)
             return
-        deferred = [each for each in exchange.outside_in() if each.claim_deferred()]
+        deferred = [
+            (x, x.deferral) for x in outside_in(exchange) if x.deferral and x.deferral.claim()
+        ]
         if not deferred:
             return
         try:
@@ -62,11 +65,14 @@ def limit_by(
                 "limit_by's to_caller", error, *exchange.request.api_keys()
             )
             caller = None
-        for each in deferred:
-            if caller is not None:
+        for each, deferral in deferred:
+            if caller is None:
+                identity = each.identities.of_address(each.request)
+            else:
+                identity = each.identities.of(caller)
                 each.gate.session().passed_credentials.remember(each.request, sources())
-            refusal = await each.admit_deferred(ASYNCIO, each.identity_of(caller))
-            if refusal is not None:
+            await deferral.finish(ASYNCIO, each, identity)
+            if (refusal := each.take_refusal()) is not None:
                 raised = RateLimitExceeded(refusal)
                 exchange.note_unhandled(raised)  # a 429, even through middleware that catches all
                 raise raised

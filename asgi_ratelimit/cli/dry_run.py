@@ -124,10 +124,8 @@ class DryRun:
         request = ASGIRequest(scope, self.policy.identity, self._engine.log)
         exchange = Exchange(self._gate, request, self._engine.identities, None)
         await exchange.admit(ASYNCIO, self._django_view(request) if self._django else None)
-        if exchange.claim_deferred():  # the app's `limit_by` dependency cannot run here
-            refusal = await exchange.admit_deferred(ASYNCIO, await self.identify(request))
-            if refusal is not None:
-                exchange.refuse(refusal)
+        if exchange.deferral is not None:  # the app's `limit_by` dependency cannot run here
+            await exchange.deferral.finish(ASYNCIO, exchange, await self.identify(request))
         return exchange
 
     async def identify(self, request: RequestView) -> Identity:

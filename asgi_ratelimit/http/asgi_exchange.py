@@ -8,6 +8,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
 from ..identity.request import ASGIRequest
+from ..routing.route_policy import RoutePolicy
 from ..runtime.io import ASYNCIO, IO
 from .disconnects import ReadAhead
 from .exchange import EXCHANGE_KEY, Exchange
@@ -33,7 +34,7 @@ class _Held(NamedTuple):
 
 
 class ASGIExchange(Exchange):
-    __slots__ = ("_send", "held", "receive")
+    held: _Held | None = None
 
     def __init__(
         self, gate: Gate, scope: Scope, receive: Receive, send: Send, root_path: str
@@ -44,7 +45,6 @@ class ASGIExchange(Exchange):
         # What the app is given to receive with.
         self.receive = receive
         self._send = send
-        self.held: _Held | None = None
 
     def has_left(self) -> bool:
         return self.read_ahead().has_left
@@ -59,9 +59,9 @@ class ASGIExchange(Exchange):
             self.receive = ReadAhead(self.receive, self.request)
         return self.receive
 
-    async def _defer(self, io: IO) -> None:
+    async def defer(self, io: IO, route: RoutePolicy) -> None:
         self.read_ahead()  # `limit_by` may have to wait, and by then the app has its `receive`
-        await super()._defer(io)
+        await super().defer(io, route)
 
     async def send(self, message: Message) -> None:
         """What the app is given to send with."""

@@ -1,7 +1,6 @@
-"""Turning a request into a `Subject`: its route, its caller and its cost.
+"""What all the requests of one app share: its limiter, its routes and the program's hooks.
 
-One gate serves one app. ASGI, WSGI, Django and the command's dry runs all go through it, so they
-cannot disagree.
+ASGI, WSGI, Django and the command's dry runs all ask it, so they cannot disagree.
 """
 
 from collections.abc import Callable, Mapping
@@ -45,9 +44,7 @@ class Gate:
         return route.exempt or (policy.identity.allow is not None and request.is_allow_listed())
 
     def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Work[Identity]:
-        engine = self.engine
-        lookups = (engine.session or engine.start()).lookups
-        return identities.ask_hooks(io, request, engine.hooks.identify, lookups)
+        return identities.ask_hooks(io, request, self.engine.hooks.identify, self.session().lookups)
 
     async def amounts(self, io: IO, request: RequestView, route: RoutePolicy) -> Mapping[str, int]:
         """The route's cost in each unit, with any `@cost` function called."""

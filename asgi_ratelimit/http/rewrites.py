@@ -76,8 +76,8 @@ def warn_if_rerouted(
 ) -> None:
     """Warn, once for each route, if `served` would have been charged what `exchange` was not."""
     request, router = exchange.request, exchange.gate.router
-    charged: RoutePolicy | None = getattr(exchange, "route", None)  # unset while limits are off
-    if charged is None:
+    charged = exchange.route
+    if charged is None:  # limits are off
         return
     if served.path != request.path and canonical_path(served.path) == canonical_path(request.path):
         router.stop_expecting_redirects()  # the middleware serves the other spelling itself

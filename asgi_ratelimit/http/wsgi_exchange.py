@@ -22,17 +22,16 @@ from .text_headers import TextHeaders, as_bytes, as_text, with_our_headers
 class WSGIExchange(Exchange):
     """It wraps the app's iterable, so that `set_cost` works in a stream and its end is seen."""
 
-    __slots__ = ("_app_headers", "_body", "_kept", "_start_response")
+    _body: Iterable[bytes] = ()
+    _app_headers: Iterable[tuple[str, str]] = ()
+    # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
+    _kept: Headers | None = None
 
     def __init__(self, gate: Gate, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         identities = gate.engine.started_identities()
         request = WSGIRequest(environ, identities.policy.identity, gate.engine.log)
         Exchange.__init__(self, gate, request, identities, outer_exchange(environ))
         self._start_response = start_response
-        self._body: Iterable[bytes] = ()
-        self._app_headers: Iterable[tuple[str, str]] = ()
-        # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
-        self._kept: Headers | None = None
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
         if self.reply is not None:

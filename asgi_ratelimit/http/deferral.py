@@ -1,0 +1,46 @@
+"""A charge that waits for FastAPI's `limit_by`, since only the app can say who is calling.
+
+A request that never gets that far, as with a bad token, spends its address's `unknown_limit`.
+"""
+
+from typing import TYPE_CHECKING
+
+from ..core.decision import Decision, make_decision
+from ..identity.identities import Identity
+from ..routing.route_policy import RoutePolicy
+from ..runtime.io import IO
+from .inner_requests import or_origins
+
+if TYPE_CHECKING:
+    from .exchange import Exchange
+
+
+class Deferral:
+    def __init__(self, route: RoutePolicy) -> None:
+        self._route = route
+        self._is_waiting = True
+
+    async def begin(self, io: IO, exchange: "Exchange") -> Decision | None:
+        """The refusal, if this address has failed to reach `limit_by` too often."""
+        request, session = exchange.request, exchange.gate.session()
+        outcome = await session.unknown_limit.peek(io, request, exchange.identities.policy)
+        if outcome.allowed or session.passed_credentials.are_in(request):
+            return None
+        decision = make_decision(outcome, None, request.client_address().caller, None)
+        await exchange.gate.engine.observe(io, request, decision)
+        return decision
+
+    def claim(self) -> bool:
+        """True for the first to ask, who must then `finish` or `abandon` it."""
+        was_waiting, self._is_waiting = self._is_waiting, False
+        return was_waiting
+
+    async def finish(self, io: IO, exchange: "Exchange", identity: Identity) -> None:
+        identity = await or_origins(io, exchange, identity)
+        amounts = await exchange.gate.amounts(io, exchange.request, self._route)
+        await exchange.charge(io, identity, self._route.scope, amounts)
+
+    async def abandon(self, io: IO, exchange: "Exchange") -> None:
+        session = exchange.gate.session()
+        session.passed_credentials.forget(exchange.request)
+        await session.unknown_limit.charge(io, exchange.request, exchange.identities.policy)

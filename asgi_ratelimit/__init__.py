@@ -5,10 +5,11 @@ The public API is these names, and those of the modules `django`, `fastapi`, `ht
 """
 
 from .core.caller import Caller
-from .core.decision import Decision, Stats
+from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError, RateLimitExceeded
 from .http.asgi import RateLimitMiddleware
 from .http.costs import add_cost, set_cost
+from .http.current import current_decision
 from .http.wsgi import WSGIRateLimitMiddleware
 from .identity.request import Request
 from .limiter import Limiter
@@ -23,9 +24,11 @@ __all__ = [
     "RateLimitMiddleware",
     "Request",
     "Stats",
+    "Usage",
     "WSGIRateLimitMiddleware",
     "add_cost",
     "cost",
+    "current_decision",
     "exempt",
     "limit",
     "set_cost",

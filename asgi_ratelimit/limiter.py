@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 from .admission import direct
 from .admission.attempt import Attempt
 from .admission.direct import Key
-from .core.decision import Decision, Stats
+from .admission.usage import usage
+from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError, RateLimitExceeded
 from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
@@ -123,6 +124,13 @@ class Limiter:
 
     async def apeek(self, name: str, key: Key) -> Decision:
         return await self._peek(ASYNCIO, name, key)
+
+    def usage(self, key: Key) -> list[Usage]:
+        """Where `key` stands with their plan and their named limits. Charges nothing."""
+        return run_blocking(usage(BLOCKING, self._engine, key))
+
+    async def ausage(self, key: Key) -> list[Usage]:
+        return await usage(ASYNCIO, self._engine, key)
 
     def reset(self, name: str, key: Key) -> None:
         """Forget what `key` has spent."""

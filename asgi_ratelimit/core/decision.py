@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from .caller import Caller
 from .limit import Limit
-from .step import Outcome, Verdict
+from .step import Outcome, Placeholder, Verdict
 from .units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 
 _OUTAGE_RETRY_AFTER = 1.0
@@ -19,6 +20,21 @@ class Details:
     verdicts: Sequence[Verdict] = ()
     # None if the store was not asked, or the caller was held.
     store_seconds: float | None = None
+    # Also those that a refusal leaves out of `verdicts`.
+    all_verdicts: Sequence[Verdict] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Where one budget stands."""
+
+    name: str
+    rate: str
+    unit: str
+    limit: int
+    used: int
+    remaining: int
+    reset_after: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +58,11 @@ class Decision:
     def __bool__(self) -> bool:
         return self.allowed
 
+    @cached_property
+    def limits(self) -> tuple[Usage, ...]:
+        """The figures of each limit that took part."""
+        return tuple(usages_of(self._details.all_verdicts))
+
 
 @dataclass(frozen=True, slots=True)
 class Stats:
@@ -57,6 +78,23 @@ class Stats:
 
 def details_of(decision: Decision) -> Details:
     return decision._details  # noqa: SLF001 - the class is this module's own
+
+
+def usage_of(verdict: Verdict) -> Usage:
+    limit = verdict.charge.limit
+    return Usage(
+        name=limit.name,
+        rate=limit.rate,
+        unit=limit.unit,
+        limit=limit.capacity,
+        used=limit.capacity - verdict.remaining,
+        remaining=verdict.remaining,
+        reset_after=verdict.reset_after / SECOND,
+    )
+
+
+def usages_of(verdicts: Iterable[Verdict]) -> list[Usage]:
+    return [usage_of(each) for each in verdicts if not isinstance(each, Placeholder)]
 
 
 def tightest(verdicts: Iterable[Verdict]) -> Verdict | None:
@@ -115,7 +153,7 @@ def make_decision(
     fields["violated"] = violated
     fields["would_refuse"] = would_refuse
     fields["degraded"] = outcome.degraded
-    fields["_details"] = Details(verdicts, store_seconds)
+    fields["_details"] = Details(verdicts, store_seconds, outcome.verdicts)
     if deciding is None:
         fields["name"] = name
         fields["retry_after"] = 0.0 if allowed else _OUTAGE_RETRY_AFTER

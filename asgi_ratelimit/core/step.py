@@ -92,6 +92,12 @@ class Verdict:
         return Charge(self.charge.limit, self.charge.who, amount, 0, self.ticket, self.tier)
 
 
+class Placeholder(Verdict):
+    """Keeps the place of a charge that the store said nothing about. Its figures mean nothing."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True)
 class Outcome:
     """A store's answer to one step."""

@@ -38,6 +38,7 @@ RELEASED = {
         Limiter.peek(name, key); Limiter.apeek(name, key)
         Limiter.reset(name, key); Limiter.areset(name, key)
         Limiter.stats(name); Limiter.astats(name)
+        Limiter.usage(key); Limiter.ausage(key)
         Limiter.validate(app)
         RateLimitExceeded(decision)
         RateLimitMiddleware(app, limiter); WSGIRateLimitMiddleware(app, limiter)
@@ -45,6 +46,9 @@ RELEASED = {
         Request.path; Request.query; Request.raw; Request.user
         Stats(name, rate, algorithm, allowed, denied, keys)
         Stats.algorithm; Stats.allowed; Stats.denied; Stats.keys; Stats.name; Stats.rate
+        Usage(name, rate, unit, limit, used, remaining, reset_after)
+        Usage.limit; Usage.name; Usage.rate; Usage.remaining; Usage.reset_after; Usage.unit
+        Usage.used; Decision.limits; current_decision()
         add_cost(n=0, **units); set_cost(n=None, **units)
         cost(n=1, **units); exempt(endpoint); limit(name_or_rate)
     """,

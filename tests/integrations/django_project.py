@@ -17,7 +17,7 @@ from rest_framework.decorators import action, api_view
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from asgi_ratelimit import add_cost, cost, exempt, limit
+from asgi_ratelimit import add_cost, cost, current_decision, exempt, limit
 
 
 class Authenticate(MiddlewareMixin):
@@ -99,6 +99,12 @@ def stream(request):
     return StreamingHttpResponse(async_chunks() if hasattr(request, "scope") else chunks())
 
 
+def decided(request):
+    response = HttpResponse()
+    response["Used"] = ",".join(str(each.used) for each in current_decision().limits)
+    return response
+
+
 def login(request):
     with settings.RATELIMIT_LIMITER.attempt("login", "ann"):
         return HttpResponse("wrong password")
@@ -119,6 +125,7 @@ urlpatterns = [
     path("page", Page.as_view()),
     path("health", exempt(lambda request: HttpResponse())),
     path("stream", stream),
+    path("decided", decided),
     path("thread", lambda request: HttpResponse(threading.current_thread().name)),
     path("login", login),
     re_path(r"^users/(?P<id>\d+)$", limit("each")(lambda request, id: HttpResponse())),

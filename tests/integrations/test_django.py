@@ -201,3 +201,8 @@ def test_on_refused_keeps_its_own_retry_after(make, serve):
     call = serve(make("1/hour", on_refused=lambda request, decision: own))
     _, refusal = call("/"), call("/")
     assert (refusal["Retry-After"], refusal.has_header("Retry-After-Ms")) == ("7", False)
+
+
+def test_a_view_has_the_current_decision(serve, make):
+    call = serve(make(POLICY))
+    assert [call("/decided")["Used"] for _ in range(2)] == ["1,1", "2,1"]

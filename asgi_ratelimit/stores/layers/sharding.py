@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...core.step import CHARGE, Charge, Op, Outcome, Verdict, cancellations
+from ...core.step import CHARGE, Charge, Op, Outcome, Placeholder, Verdict, cancellations
 from ...runtime.io import IO
 from ...runtime.together import run_together
 from ..contract import NewRun, Regroup, Store
@@ -56,9 +56,13 @@ class Sharding:
             degraded = degraded or outcome.degraded
         verdicts = _in_order(charges, answered)
         if not allowed and (charged := cancellations(verdicts)):
-            await self.step(io, Op.CANCEL, charged)
+            cancelled = (await self.step(io, Op.CANCEL, charged)).verdicts
+            after = {x.charge.limit: x for x in cancelled if not isinstance(x, Placeholder)}
             verdicts = [
-                replace(each, wait=0, ticket=0) if each.ticket else each for each in verdicts
+                replace(after.get(x.charge.limit, x), charge=x.charge, wait=0, ticket=0)
+                if x.ticket
+                else x
+                for x in verdicts
             ]
         return Outcome(allowed, verdicts, delay if allowed else 0, degraded)
 
@@ -66,6 +70,6 @@ class Sharding:
 def _in_order(charges: Sequence[Charge], answered: dict[int, Verdict]) -> list[Verdict]:
     """A verdict for each charge, found by its `id`, or none at all if nothing was counted."""
     return [
-        answered.get(id(charge)) or Verdict(charge, 0, charge.limit.capacity, 0)
+        answered.get(id(charge)) or Placeholder(charge, 0, charge.limit.capacity, 0)
         for charge in (charges if answered else ())
     ]

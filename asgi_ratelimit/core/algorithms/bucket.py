@@ -24,7 +24,8 @@ _DEEPEST_DEBT: Final = 10**15
 
 
 class Bucket(Algorithm):
-    lua_name, lua_code = "bucket", "b"
+    lua_name = "bucket"
+    lua_code = "b"
     has_burst = True
 
     def charge(

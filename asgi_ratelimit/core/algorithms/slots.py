@@ -21,7 +21,8 @@ _SLOT: Final = Struct("<qq")
 
 
 class Slots(Algorithm):
-    lua_name, lua_code = "slots", "s"
+    lua_name = "slots"
+    lua_code = "s"
     can_reserve = False
     holds_slots = True
 

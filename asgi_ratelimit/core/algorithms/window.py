@@ -27,7 +27,8 @@ _MOST_ITEMS: Final = 240
 
 
 class SlidingWindow(Algorithm):
-    lua_name, lua_code = "window", "w"
+    lua_name = "window"
+    lua_code = "w"
 
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int

@@ -19,6 +19,10 @@ class StoreError(Exception):
         self.maybe_applied = maybe_applied
 
 
+class Unsupported(StoreError):
+    """The store works, but lacks a command or a right that this needs. Asking again is no use."""
+
+
 class Regroup(Exception):
     """Nothing was applied, and the store has just learned that it must group charges otherwise."""
 
@@ -50,6 +54,17 @@ class Totals(NamedTuple):
     keys: int | None
 
 
+class Event(NamedTuple):
+    """Something that one process tells all the others. See `engine.broadcast`."""
+
+    # Random, so that a log that was lost and begun again cannot pass for the old one.
+    id: str
+    # One word.
+    kind: str
+    # At most a few hundred characters.
+    payload: str
+
+
 class Backend(Store, Protocol):
     """A store at the bottom of the layers. Whatever waits may raise StoreError."""
 
@@ -61,6 +76,12 @@ class Backend(Store, Protocol):
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
 
     async def totals(self, io: IO, limit: Limit) -> Totals: ...
+
+    async def publish(self, io: IO, events: Sequence[Event]) -> None:
+        """Add one or more to the end of the store's log of recent events, atomically."""
+
+    async def events_from(self, io: IO, id: str) -> list[Event]:
+        """That event and all after it or, if the log does not have it, only the newest."""
 
     async def clear(self, io: IO) -> None:
         """Forget every budget and total under this store's prefix."""

@@ -11,8 +11,9 @@ from ..core.step import Charge, Op, Outcome
 from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
-from .contract import Totals
+from .contract import Event, Totals
 from .embedded import T, Transaction
+from .events import events_from, publish
 from .eviction import Eviction
 from .ledger import Ledger
 
@@ -132,6 +133,12 @@ class MemoryStore:
     async def totals(self, io: IO, limit: Limit) -> Totals:
         tag = limit.tag
         return Totals(self._allowed[tag], self._denied[tag], self._table.keys_by_tag[tag])
+
+    async def publish(self, io: IO, events: Sequence[Event]) -> None:
+        await self.transact(io, lambda ledger, _: publish(ledger.table, events))
+
+    async def events_from(self, io: IO, id: str) -> list[Event]:
+        return await self.transact(io, lambda ledger, _: events_from(ledger.table, id))
 
     async def clear(self, io: IO) -> None:
         with self._lock:

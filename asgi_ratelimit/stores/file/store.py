@@ -15,8 +15,9 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import Missed, Status, StoreError, Totals
+from ..contract import Event, Missed, Status, StoreError, Totals
 from ..embedded import T, Transaction
+from ..events import events_from, publish
 from ..eviction import Eviction
 from ..ledger import Ledger
 from ..outage import Outage
@@ -98,6 +99,12 @@ class FileStore:
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
         return await self.transact(io, lambda *_: self._table.totals(limit))
+
+    async def publish(self, io: IO, events: Sequence[Event]) -> None:
+        await self.transact(io, lambda ledger, _: publish(ledger.table, events))
+
+    async def events_from(self, io: IO, id: str) -> list[Event]:
+        return await self.transact(io, lambda ledger, _: events_from(ledger.table, id))
 
     async def clear(self, io: IO) -> None:
         await self.transact(io, lambda *_: self._table.clear())

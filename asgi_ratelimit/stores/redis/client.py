@@ -124,7 +124,7 @@ class Client:
         maybe_applied = True
         if isinstance(cause, ResponseError):
             maybe_applied = not is_refusal(cause)
-            cause = f"it answered {_code(cause)}: {cause!s:.200}"
+            cause = f"it answered {described(cause)}"
         error = node.fail(str(cause), maybe_applied=maybe_applied)
         node.outage.begin(error)
         return error
@@ -155,6 +155,10 @@ class Client:
 def is_refusal(error: ResponseError) -> bool:
     """Whether the server's state or the user's rights turned a command away before any write."""
     return _code(error) in _REFUSALS or str(error).startswith(_REFUSALS)
+
+
+def described(error: ResponseError) -> str:
+    return f"{_code(error)}: {error!s:.200}"
 
 
 def _code(error: ResponseError) -> str:

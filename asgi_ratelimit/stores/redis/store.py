@@ -14,9 +14,10 @@ from ...core.units import DAY, MILLISECOND
 from ...policy.model import StoreSettings
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import Missed, NewRun, Regroup, Status, StoreError, Totals
+from ..contract import Event, Missed, NewRun, Regroup, Status, StoreError, Totals
 from .client import Client
 from .endpoint import Command, TimeLeft
+from .events import EventLog
 from .node import Node
 from .script import REPLAY_SOURCE, Script, read_outcome, replay_argument, step_arguments
 
@@ -33,6 +34,7 @@ class RedisStore:
         self._log = log
         self._script = Script()
         self._client = Client(settings, log, partial(self._trial, self._script))
+        self._events = EventLog(self._client, settings.prefix)
         self._is_behind_proxy = False
         # A hosted cluster behind one address shows itself only by answering CROSSSLOT.
         self._has_slots = settings.url.layout == "cluster"
@@ -181,6 +183,12 @@ class RedisStore:
 
     def _totals_key(self, limit: Limit) -> str:
         return f"{self._prefix}:{{{limit.tag}}}:totals:{limit.budget}"
+
+    async def publish(self, io: IO, events: Sequence[Event]) -> None:
+        await self._events.publish(io, events)
+
+    async def events_from(self, io: IO, id: str) -> list[Event]:
+        return await self._events.events_from(io, id)
 
     async def clear(self, io: IO) -> None:
         for node in await self._client.topology.masters(io):

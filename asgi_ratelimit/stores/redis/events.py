@@ -1,0 +1,41 @@
+"""The log of recent events on a server: one key, and one small script."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Final
+
+from redis.exceptions import ResponseError
+
+from ...core.units import DAY, MILLISECOND
+from ...runtime.io import IO
+from ..contract import Event, StoreError, Unsupported
+from ..events import MOST_BYTES, NAME, decode, encode, start_of
+from .client import Client, described
+
+_SOURCE: Final = (files(__package__) / "lua" / "events.lua").read_text("utf-8")
+_LIFETIME_MS: Final = 30 * DAY // MILLISECOND
+# Errors that pass with the server's state. In a script, the code may be anywhere in the message.
+_PASSING: Final = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
+
+
+class EventLog:
+    def __init__(self, client: Client, prefix: str) -> None:
+        self._client = client
+        self._key = f"{prefix}:{{broadcast}}:{NAME}"
+
+    async def publish(self, io: IO, events: Sequence[Event]) -> None:
+        await self._run(io, "publish", encode(events).decode(), MOST_BYTES, _LIFETIME_MS)
+
+    async def events_from(self, io: IO, id: str) -> list[Event]:
+        return decode(await self._run(io, "from", start_of(id).decode()))
+
+    async def _run(self, io: IO, *arguments: str | int) -> bytes:
+        """An error in the reply leaves the circuit breaker closed, as limits may still work."""
+        _, reply = await self._client.call(
+            io, self._key, ("EVAL", _SOURCE, 1, self._key, *arguments)
+        )
+        if isinstance(reply, bytes):
+            return reply
+        answer = described(reply) if isinstance(reply, ResponseError) else f"{reply!s:.200}"
+        kind = StoreError if any(code in answer for code in _PASSING) else Unsupported
+        raise kind(f"it answered {answer}")

@@ -210,9 +210,7 @@ class RateLimitMiddleware:
     def _routes(self) -> DjangoTable:
         """Read at the first request, since the URLconf may not be importable any sooner."""
         if self._table is None:
-            problems = self._gate.router.attach(
-                lambda: AppMap(self._read_urls), self._engine.policy
-            )
+            problems = self._gate.attach(lambda: AppMap(self._read_urls))
             report_bad_marks(problems, self._engine.log)
         assert self._table is not None
         return self._table

@@ -16,6 +16,7 @@ from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
 from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused, is_async
 from .policy.model import Credentials
+from .routing.discovery import import_table_readers
 from .routing.validation import validate_app
 from .runtime.clock import Clock, GivenClock
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
@@ -64,17 +65,18 @@ class Limiter:
         overrides = {k: v for k, v in (("store", store), ("prefix", prefix)) if v is not None}
         watcher = None
         if isinstance(policy, _File):
-            source = PolicySource(policy.path, overrides)
-            content = source.read()
-            loaded = source.load(content)
-            if loaded.reload:
-                watcher = PolicyWatcher(source, content)
+            watcher = PolicyWatcher(PolicySource(policy.path, overrides))
+            loaded = watcher.load()
         else:
             loaded = load_value(policy, overrides)
         loaded = replace(loaded, store=replace(loaded.store, credentials=store_credentials))
         self._engine = Engine(
-            loaded, watcher, hooks, Clock() if clock is None else GivenClock(clock)
+            loaded,
+            watcher if loaded.reload else None,
+            hooks,
+            Clock() if clock is None else GivenClock(clock),
         )
+        import_table_readers()
 
     @classmethod
     def from_file(

@@ -60,7 +60,10 @@ async def charge(
     subject = subject_of(engine, name, key)
     subject = replace(subject, amounts=_amounts(subject, cost, units), max_wait=max_wait)
     if engine.is_enabled:
-        return await admit(io, engine, subject)
+        receipt = await admit(io, engine, subject)
+        if (session := engine.session) is not None and session.sends_totals_at_once:
+            await io.shielded(session.stats.flush(io))
+        return receipt
     nothing = replace(subject.scope.limits_for(subject.identity), limits=())
     return Receipt(engine.session or engine.start(), subject, nothing, (), NOTHING_COUNTED)
 

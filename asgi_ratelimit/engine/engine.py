@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Protocol
 from weakref import WeakSet
 
@@ -51,6 +52,7 @@ class Engine:
 
     def _reset_threads(self) -> None:
         self._starting = threading.Lock()
+        self._changing_policy = threading.Lock()
         self._reloading = PeriodicTask("reload", POLL_SECONDS, self._reload, self.log)
 
     def after_fork(self) -> None:
@@ -98,7 +100,23 @@ class Engine:
     def _reload(self, at_once: bool = False) -> None:
         if self._watcher is None:
             return
-        policy = self._watcher.poll(self.policy, self._objections, at_once=at_once)
+        with self._changing_policy:
+            self._use(self._watcher.poll(self.policy, self._objections, at_once=at_once))
+
+    def review_policy(self, problems: list[str]) -> bool:
+        """Called once an app has been read, with the marks that the policy breaks. True if the
+        server's last good policy has replaced it."""
+        if self._watcher is None:
+            return False
+        with self._changing_policy:
+            if not problems:
+                self._watcher.confirm()
+            elif last_good := self._watcher.step_back(problems, self._objections):
+                self._use(replace(last_good, store=self.policy.store))
+                return True
+        return False
+
+    def _use(self, policy: Policy) -> None:
         if policy is not self.policy:
             self.policy, self.identities = policy, Identities(policy, self.log)
             self._switch()

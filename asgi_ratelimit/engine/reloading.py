@@ -1,62 +1,124 @@
-"""Following the policy file."""
+"""Loading the policy file, and following it.
+
+A worker that cannot use the file uses the last version that its server accepted. So a mistake in
+an edit stops only a new server, and never a worker that a running one starts or recycles.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
 from ..policy.model import Policy
 from ..runtime.log import logger
+from .last_good import LastGood
 
 if TYPE_CHECKING:
     from ..policy.loading import PolicySource
 
 POLL_SECONDS = 0.25
 
+# What would stop working under a policy.
+Objections = Callable[[Policy], list[str]]
+
+_NOT_RELOADED = "the policy was not reloaded, and the last good one stays in force: %s"
+
 
 class PolicyWatcher:
     """Opens the file by its name each time, so a replaced file or a swapped link is followed."""
 
-    def __init__(self, source: "PolicySource", content: bytes) -> None:
+    def __init__(self, source: "PolicySource") -> None:
         self._source = source
-        self._handled: bytes | str = content
-        self._seen: bytes | str = content
+        self._last_good = LastGood(source.path)
+        # The text of the policy in force.
+        self._content = b""
+        # What the file held, or why it could not be read: when last acted on, and when last read.
+        self._handled: bytes | str = b""
+        self._seen: bytes | str = b""
         self._stamp: tuple[int, ...] | None = None
 
-    def poll(
-        self, current: Policy, objections: Callable[[Policy], list[str]], *, at_once: bool = False
-    ) -> Policy:
+    def load(self) -> Policy:
+        """The policy to start with."""
+        self._handled = self._seen = self._read()
+        try:
+            policy = self._accept(self._seen, lambda _: [])
+        except ConfigError as error:
+            last_good = self._accept_last_good(lambda _: [])
+            if last_good is None:
+                raise
+            logger.error(_NOT_RELOADED, error)
+            return last_good
+        if not policy.reload:
+            self._last_good.forget()
+        elif self._last_good.read() is None:  # else wait for `confirm`, as it may break a mark
+            self._last_good.keep(self._content)
+        return policy
+
+    def confirm(self) -> None:
+        """Note that the policy in force suits the app."""
+        # A worker forked from a preloading master starts from a version that may be outdated.
+        if self._read() == self._content:
+            self._last_good.keep(self._content)
+
+    def step_back(self, problems: list[str], objections: Objections) -> Policy | None:
+        """The last good policy, if it differs from the one in force, which has `problems`."""
+        policy = self._accept_last_good(objections)
+        if policy is not None:
+            logger.error(_NOT_RELOADED, ConfigError(*problems))
+        return policy
+
+    def poll(self, current: Policy, objections: Objections, *, at_once: bool = False) -> Policy:
         """The policy to use from now on. A change counts once two polls agree, since a file that
         is still being written may be valid so far."""
         stamp = self._source.stamp()
         if stamp is not None and stamp == self._stamp and self._seen == self._handled:
             return current
-        self._stamp = stamp
         before, self._seen = self._seen, self._read()
+        # A read may fail for a passing reason, such as a lack of descriptors.
+        self._stamp = stamp if isinstance(self._seen, bytes) else None
         if self._seen == self._handled or not (at_once or self._seen == before):
             return current
-        self._handled = content = self._seen
-        try:
-            if isinstance(content, str):
-                raise ConfigError(content)
-            policy = self._source.load(content)
-            if problems := objections(policy):
-                raise ConfigError(*problems)
-        except ConfigError as error:
-            logger.error("the policy was not reloaded, and the old one stays in force: %s", error)
+        self._handled = self._seen
+        if self._seen == self._content:  # a bad edit has been undone
             return current
+        try:
+            policy = self._accept(self._seen, objections, is_live=True)
+            self._last_good.keep(self._content)
+            logger.info("reloaded %s", policy.source)
+        except ConfigError as error:
+            logger.error(_NOT_RELOADED, error)
+            policy = self._accept_last_good(objections) or current
         if policy.store != current.store:
             logger.warning(
                 "%s: store, prefix, store_timeout, on_store_error, fallback_share and max_keys "
                 "change only at a restart",
                 policy.source,
             )
-        logger.info("reloaded %s", policy.source)
-        return replace(policy, store=current.store)
+        return current if policy is current else replace(policy, store=current.store)
+
+    def _accept(
+        self, content: bytes | str, objections: Objections, *, is_live: bool = False
+    ) -> Policy:
+        if isinstance(content, str):
+            raise ConfigError(content)
+        policy = self._source.load(content)
+        if problems := objections(policy):
+            raise ConfigError(*problems)
+        self._content = content
+        return policy
+
+    def _accept_last_good(self, objections: Objections) -> Policy | None:
+        content = self._last_good.read()
+        if content is not None and content != self._content:
+            with suppress(ConfigError):
+                return self._accept(content, objections)
+        return None
 
     def _read(self) -> bytes | str:
         """The content, or why there is none."""
         try:
             return self._source.read()
         except ConfigError as error:
-            return str(error)
+            [reason] = error.args
+            return str(reason)

@@ -2,7 +2,10 @@
 
 import atexit
 import logging
+import os
 from collections.abc import Sequence
+from functools import cache
+from multiprocessing.util import Finalize
 from weakref import WeakSet
 
 from ..core.step import Charge, Op
@@ -16,6 +19,7 @@ from ..runtime.log import Log
 from ..runtime.periodic import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
+from ..stores.server import is_pool_worker
 from .leases import Leases
 from .stats import StatsBuffer
 from .waiting import Waiting
@@ -32,6 +36,8 @@ class Session:
         # Whether the store is this process's own memory.
         self.is_private = isinstance(self.store, MemoryStore)
         self.stats = StatsBuffer(self.backend, log)
+        # Whether totals must be sent with each direct call, since there may be no later chance.
+        self.sends_totals_at_once = not self.is_private and is_pool_worker()
         self.unknown_limit = UnknownLimit(local)
         self.passed_credentials = PassedCredentials(clock)
         self.lookups = None if lookup is None else Lookups(lookup, self.unknown_limit, clock, log)
@@ -49,6 +55,7 @@ class Session:
             self._leases.resume()
             self._stores.resume()
             _with_totals_to_send.add(self)
+            _send_totals_at_exit(os.getpid())
 
     async def adjust(self, io: IO, charges: Sequence[Charge]) -> None:
         """Finishes even if the request has been cancelled."""
@@ -87,6 +94,12 @@ class Session:
 
 # Kept alive on purpose: closing an inherited connection would disturb the parent's event loop.
 _inherited: list[Session] = []
+
+
+@cache
+def _send_totals_at_exit(pid: int) -> None:
+    """Once a process. A child of multiprocessing or billiard runs finalizers, but not `atexit`."""
+    Finalize(None, _send_last_totals, exitpriority=0)
 
 
 @atexit.register

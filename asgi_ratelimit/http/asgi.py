@@ -79,7 +79,7 @@ class RateLimitMiddleware:
             hasattr(layer.cls, IS_LIMITER) and layer.options for layer in layers(owner)
         )
         read_app = partial(AppMap.of, self.app, owner if is_in_owner else None)
-        problems = self._gate.router.attach(read_app, self._engine.policy)
+        problems = self._gate.attach(read_app)
         self._gate.note_cors_inside(has_cors(self.app))
         warn_of_setup(owner if is_in_owner else self, self._gate.router.app_map, self._engine.log)
         self._root_path = forced_root_path(self.app)

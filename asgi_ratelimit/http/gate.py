@@ -13,6 +13,7 @@ from ..identity.hooks import awaited
 from ..identity.identities import Identities, Identity
 from ..identity.request import RequestView
 from ..policy.model import Policy
+from ..routing.discovery import AppMap, import_table_readers
 from ..routing.route_policy import RoutePolicy
 from ..routing.router import Router
 from ..runtime.io import IO, Work
@@ -28,6 +29,14 @@ class Gate:
         # Whether middleware between the limiter and the app passes responses on from another task.
         self.changes_task = False
         engine.dependants.add(self.router)
+        import_table_readers()
+
+    def attach(self, read_app: Callable[[], AppMap]) -> list[str]:
+        """Read the app, and return what is wrong with its marks."""
+        problems = self.router.attach(read_app, self.engine.policy)
+        if self.engine.review_policy(problems):
+            problems = self.router.attach(read_app, self.engine.policy)
+        return problems
 
     def note_cors_inside(self, is_inside: bool) -> None:
         """Whether CORS middleware between the limiter and the app will answer every preflight."""

@@ -48,7 +48,7 @@ class WSGIRateLimitMiddleware:
         if getattr(self.app, "wsgi_app", None) is self:
             raise ConfigError("app: the app would call itself; wrap app.wsgi_app, and not app")
         router, log = self._gate.router, self._engine.log
-        report_bad_marks(router.attach(partial(AppMap.of, self.app), self._engine.policy), log)
+        report_bad_marks(self._gate.attach(partial(AppMap.of, self.app)), log)
         warn_of_setup(self, router.app_map, log)
         self._checks_rewrites = watch_for_rewrites(self, router.app_map)
         watch_apps(self.app)

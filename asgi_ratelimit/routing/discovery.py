@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from operator import is_not
+from types import ModuleType
 from typing import Any
 
 from ..identity.request import Request
@@ -91,6 +92,12 @@ def read_every_limited_app() -> None:
         AppMap(read_every_urlconf)
 
 
+def import_table_readers() -> list[ModuleType]:
+    """For the frameworks in use. Call it early too: a first request may find no descriptor free."""
+    in_use = [ours for theirs, ours in _FRAMEWORKS if sys.modules.get(theirs)]
+    return [import_module(f".{name}", __package__) for name in in_use]
+
+
 def _read(
     app: Any, views: ViewReader, behind_middleware: list[RouteTable], depth: int
 ) -> RouteTable | None:
@@ -100,8 +107,7 @@ def _read(
     def read_mounted(inner: Any) -> RouteTable | None:
         return _read(inner, views, behind_middleware, depth + 1)
 
-    in_use = [ours for theirs, ours in _FRAMEWORKS if sys.modules.get(theirs)]
-    modules = [import_module(f".{name}", __package__) for name in in_use]
+    modules = import_table_readers()
     is_through_method = False
     for each in inwards(app):
         is_through_method = is_through_method or inspect.ismethod(each)

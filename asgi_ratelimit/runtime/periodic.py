@@ -23,9 +23,14 @@ class PeriodicTask:
             return
         with self._lock:
             if self._stopping is None:
-                self._stopping = threading.Event()
-                name = f"ratelimit-{self._name}"
-                threading.Thread(None, self._repeat, name, (self._stopping,), daemon=True).start()
+                stopping, name = threading.Event(), f"ratelimit-{self._name}"
+                try:
+                    threading.Thread(None, self._repeat, name, (stopping,), daemon=True).start()
+                    self._stopping = stopping
+                except (
+                    RuntimeError
+                ) as error:  # out of threads or memory, which must fail no request
+                    self._log.failure(f"starting background {self._name}", error)
 
     def stop(self) -> None:
         with self._lock:

@@ -1,9 +1,9 @@
 """Choosing the store for a policy, and putting the failover layers on it."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
@@ -19,7 +19,7 @@ from .layers.recovery import Recovery
 from .layers.sharding import Sharding
 from .layers.standby import Standby
 from .memory import MemoryStore
-from .server import construction_site, server_pid
+from .server import can_share_files, name_limiter, server_pid
 
 if TYPE_CHECKING:
     from .file.places import Place
@@ -62,14 +62,20 @@ class StoreOpener:
     log: Log
 
     def __post_init__(self) -> None:
-        self._limiter_name = construction_site()
+        self._limiter_name = name_limiter(self.settings.url.shown, self.settings.prefix)
         kind = self.settings.url.kind
-        if kind == "file" and not _can_share_files():
+        if kind == "file" and not can_share_files():
             raise ConfigError(
                 "store: 'file://' needs a POSIX system; use 'memory://' or 'redis://'"
             )
+        # The rest is not left for the first request, which may find no descriptor free.
         if kind in ("redis", "hotkv"):
-            import_module(".redis.store", __package__)  # slow, so not left for the first request
+            import_module(".hotkv.store", __package__)
+        if kind != "memory" and can_share_files():
+            from .file.places import read_host_facts
+
+            import_module(".file.store", __package__)
+            read_host_facts(server_pid() or os.getpid())  # this process may become the server
 
     def open(self) -> Stores:
         """`stores.layers` says what each layer is for."""
@@ -124,7 +130,7 @@ class StoreOpener:
         pid = None if url.kind in ("memory", "file") else server_pid()
         if url.kind != "file" and pid is None:
             return None
-        if not _can_share_files():
+        if not can_share_files():
             self.log.once(
                 "unshared",
                 logging.WARNING,
@@ -137,7 +143,3 @@ class StoreOpener:
         if pid is None:
             return named_place(url.path, self.settings.prefix)
         return server_place(pid, self._limiter_name)
-
-
-def _can_share_files() -> bool:
-    return find_spec("fcntl") is not None

@@ -9,10 +9,30 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
+from importlib.util import find_spec
 from types import FrameType
+from typing import NamedTuple
 
 _WORKER_ENTRY_POINTS = ("uvicorn.", "hypercorn.", "granian.")
 _built_at: Counter[str] = Counter()
+
+
+class LimiterName(NamedTuple):
+    """Both names give the module and function that built the limiter, and then an ordinal."""
+
+    # Counting every limiter built there.
+    by_order: str
+    # Counting those with the same store and prefix, so that tenants may be built in any order.
+    by_store: str
+
+
+def can_share_files() -> bool:
+    return find_spec("fcntl") is not None
+
+
+def is_pool_worker() -> bool:
+    """Whether multiprocessing or Celery may end this process without running any exit handler."""
+    return multiprocessing.current_process().daemon and server_pid() is None
 
 
 def server_pid() -> int | None:
@@ -37,14 +57,18 @@ def _gunicorn_master() -> int:
     return os.getppid()  # a worker's thread or greenlet
 
 
-def construction_site() -> str:
-    """Name the limiter being built by its module, function and ordinal there."""
+def name_limiter(store: str, prefix: str) -> LimiterName:
+    """Name the limiter that is being built."""
     package = __name__.partition(".")[0]
     frames = _outwards(inspect.currentframe())
     frame = next(
         (each for each in frames if _module_of(each).partition(".")[0] != package), frames[-1]
     )
     site = f"{_module_of(frame)}:{frame.f_code.co_qualname}"
+    return LimiterName(_numbered(site), _numbered(f"{site} {store} {prefix}"))
+
+
+def _numbered(site: str) -> str:
     _built_at[site] += 1
     return f"{site}:{_built_at[site]}"
 

@@ -56,6 +56,24 @@ def hold():
     time.sleep(60)
 
 
+tenants = {}
+
+
+@route("/tenants")
+@exempt
+def tenants_in_any_order():
+    """What each tenant has left. Neighbouring workers build their limiters in other orders."""
+    names = ["a", "b", "ratelimit"]
+    first = os.getpid() % len(names)
+    for name in names[first:] + names[:first]:
+        if name not in tenants:
+            tenants[name] = Limiter("9000/3000 days", prefix=name)
+    costs = zip(names, (1, 10, 100), strict=True)
+    return " ".join(str(tenants[name].check("default", "x", n).remaining) for name, n in costs)
+
+
+if mark := os.environ.get("MARK"):
+    limit(mark)(worker)
 if os.environ.get("BAD_MARK"):
     limit("nope")(worker)
 

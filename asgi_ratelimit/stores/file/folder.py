@@ -10,6 +10,9 @@ time out. So a transaction first takes two locks that can be tried without waiti
 LMDB's lock is taken only inside both, so it is always free. The lock file is also mapped into
 memory, where it carries two bytes: a counter of acquisitions, by which a waiter tells a busy
 store from a stuck one, and a flag that tells every process to reopen files that were replaced.
+
+Each process maps a few times the database's size, and reopens it as that grows. Processes need
+not agree on the size, since without `writemap` it has no effect on the file.
 """
 
 import mmap
@@ -24,12 +27,14 @@ from weakref import WeakValueDictionary
 
 import lmdb
 
+from . import lock_table
 from .places import Place
 
-# Address space only. It is fixed because openers that disagree on it can crash each other.
-_MAP_SIZE = 8 * 2**30
+# The first release always maps this much, and so could not read a larger database.
+_LARGEST_MAP = 8 * 2**30
+# More than a database can grow by between two checks.
+_HEADROOM = 32 * 2**20
 _PAGE = 4096
-_LMDB_LOCK_SIZE = 8192
 _CHECK_SECONDS = 0.25
 
 # The name that format 1 gives the lock file, and the offsets of its two bytes.
@@ -46,7 +51,9 @@ class Folder:
         self._lock_file = -1
         self._signals: mmap.mmap | bytearray = bytearray(2)
         self._env: lmdb.Environment | None = None
-        self._inode = 0
+        # Set only if LMDB's own lock table would not admit this process.
+        self._lock_table: lock_table.LockTable | None = None
+        self._inode = self._map_size = 0
         self._check_at = 0.0
 
     def try_lock(self, seconds: float = 0) -> lmdb.Environment | None:
@@ -71,7 +78,7 @@ class Folder:
             signals[_ACQUISITIONS] = (signals[_ACQUISITIONS] + 1) & 255
             if self._env is not None and not signals[_SUPERSEDED] and monotonic() < self._check_at:
                 return self._env
-            if self._still_in_place():
+            if self._still_in_place() and not self._outgrew_map():
                 return self._env or self._open_database()
         except BaseException:
             self._opened.close()
@@ -82,6 +89,8 @@ class Folder:
         return None
 
     def unlock(self) -> None:
+        if self._lock_table is not None and self._env is not None:
+            self._lock_table.announce(self._env)
         flock(self._lock_file, LOCK_UN)
         self._thread_lock.release()
 
@@ -123,23 +132,44 @@ class Folder:
 
     def _open_database(self) -> lmdb.Environment:
         path = self.place.path
-        os.close(_open_allocated(path / "lock.mdb", _LMDB_LOCK_SIZE))
+        os.close(_open_allocated(path / lock_table.FILE, lock_table.SIZE))
+        self._map_size = min(self._map_size_needed() * 3 // 2, _LARGEST_MAP)
+        try:
+            env = self._open_lmdb(lock=True)
+        except lmdb.LockError:
+            self._lock_table = lock_table.LockTable(path)
+            self._opened.callback(self._lock_table.close)
+            env = self._open_lmdb(lock=False)
+        self._env = self._opened.enter_context(env)
+        self._inode = (path / "data.mdb").stat().st_ino
+        return env
+
+    def _open_lmdb(self, *, lock: bool) -> lmdb.Environment:
         # Without `writemap`, a full disk is an error to handle rather than a SIGBUS.
-        env = lmdb.open(
-            str(path),
-            map_size=_MAP_SIZE,
+        return lmdb.open(
+            str(self.place.path),
+            map_size=self._map_size,
+            lock=lock,
             sync=False,
             metasync=False,
             readahead=False,
             meminit=False,
             mode=0o700,
         )
-        self._env = self._opened.enter_context(env)
-        self._inode = (path / "data.mdb").stat().st_ino
-        return env
+
+    def _map_size_needed(self) -> int:
+        """Twice the database, since one transaction may copy every page."""
+        try:
+            size = (self.place.path / "data.mdb").stat().st_size
+        except FileNotFoundError:
+            size = 0
+        return min(2 * size + _HEADROOM, _LARGEST_MAP)
+
+    def _outgrew_map(self) -> bool:
+        return self._env is not None and self._map_size_needed() > self._map_size
 
     def _forget(self) -> None:
-        self._lock_file, self._env = -1, None
+        self._lock_file, self._env, self._lock_table = -1, None, None
 
     def _still_in_place(self) -> bool:
         """Notice deleted files, or old and new workers would count separately for ever."""

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from ..server import LimiterName
+
 FORMAT = "v1"
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -27,6 +29,8 @@ class Place(NamedTuple):
     run: str
     name: str
     temporary: bool
+    # In a server's run: the limiter that `name` has been assigned to.
+    owner: str | None = None
 
     @property
     def path(self) -> Path:
@@ -34,19 +38,27 @@ class Place(NamedTuple):
 
     def prepare(self) -> int:
         """Create the folders, delete those of finished runs, and return the lock on this one."""
-        self.root.mkdir(0o700, parents=True, exist_ok=True)
-        if self.temporary:
-            _check_private(self.root)
-        for folder in (self.path.parent, self.path):
-            folder.mkdir(0o700, exist_ok=True)
-            _check_private(folder)
-        for other in self.root.iterdir():
-            if _is_over(other.name, self.temporary):
-                _delete_unless_used(other)
+        self.make_run()
+        _make_private(self.path)
+        if self.owner is not None:  # in case the run has been deleted since
+            _assign(self.path.parent, self.name, self.owner)
+        self.delete_finished_runs()
         in_use = os.open(self.path.parent, os.O_RDONLY)
         with suppress(OSError):
             fcntl.flock(in_use, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return in_use
+
+    def make_run(self) -> Path:
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+        if self.temporary:
+            _check_private(self.root)
+        _make_private(self.path.parent)
+        return self.path.parent
+
+    def delete_finished_runs(self) -> None:
+        for other in self.root.iterdir():
+            if _is_over(other.name, self.temporary):
+                _delete_unless_used(other)
 
 
 def named_place(folder: str, prefix: str) -> Place:
@@ -56,10 +68,47 @@ def named_place(folder: str, prefix: str) -> Place:
     )
 
 
-def server_place(server_pid: int, limiter_name: str) -> Place:
+def server_place(server_pid: int, limiter: LimiterName) -> Place:
+    """The first release names the folder by the limiter's order alone, and a server that is being
+    upgraded has workers of both. So a limiter gets that folder, unless another one has it."""
+    place = _in_run_of(server_pid, _digest(limiter.by_order))
+    owner = _digest(limiter.by_store)
+    try:
+        name = _assign(place.make_run(), place.name, owner)
+    except OSError:  # opening the store will fail too, and say why
+        name = owner
+    return place._replace(name=name, owner=owner)
+
+
+def server_file(server_pid: int, name: str) -> Path:
+    """The path of a private file that lasts as long as the server."""
+    place = _in_run_of(server_pid, _digest(name))
+    place.make_run()
+    place.delete_finished_runs()
+    return place.path
+
+
+def read_host_facts(server_pid: int) -> None:
+    """Read what a place's path depends on, for later, when there may be no descriptor to spare."""
+    _in_run_of(server_pid, "")
+
+
+def _in_run_of(server_pid: int, name: str) -> Place:
     root = _temporary_folder() / f"asgi-ratelimit-{os.geteuid()}"
-    run = f"{FORMAT}-{_boot()}-{server_pid}-{_started(server_pid)}"
-    return Place(root, run, _digest(limiter_name), True)
+    return Place(root, f"{FORMAT}-{_boot()}-{server_pid}-{_server_started(server_pid)}", name, True)
+
+
+def _assign(run: Path, wanted: str, owner: str) -> str:
+    """The name of the owner's folder, as decided by the first worker to ask."""
+    is_ours = _first_answer(run / f"{wanted}.owner", owner) == owner
+    return _first_answer(run / f"{owner}.folder", wanted if is_ours else owner)
+
+
+def _first_answer(link: Path, ours: str) -> str:
+    """A link is created with its text in one atomic step, and needs no descriptor."""
+    with suppress(FileExistsError):
+        link.symlink_to(ours)
+    return str(link.readlink())
 
 
 def _temporary_folder() -> Path:
@@ -73,6 +122,11 @@ def _temporary_folder() -> Path:
         return Path(tempfile.gettempdir())
     except FileNotFoundError:
         return _SHARED_MEMORY
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(0o700, exist_ok=True)
+    _check_private(folder)
 
 
 def _check_private(folder: Path) -> None:
@@ -121,6 +175,9 @@ def _started(pid: int) -> str:
         )
     except (OSError, IndexError):
         return _digest("")
+
+
+_server_started = cache(_started)
 
 
 def _ask(*command: str) -> str:

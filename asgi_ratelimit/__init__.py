@@ -1,6 +1,6 @@
 """Rate-limiting middleware for ASGI and WSGI apps.
 
-The public API is these names, and those of the modules `django`, `fastapi`, `httpx`,
+The public API is these names, and those of the modules `django`, `fastapi`, `httpx`, `httpx2`,
 `opentelemetry`, `prometheus` and `testing`. Everything else is private.
 """
 

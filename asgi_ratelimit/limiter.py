@@ -8,10 +8,14 @@ from typing import Any, NamedTuple, Self
 
 from .admission import direct
 from .admission.attempt import Attempt
+from .admission.call import Call, allowed
 from .admission.direct import Key
+from .admission.hold import Hold
+from .admission.reporting import note_limiter
+from .admission.throttle import Throttle
 from .admission.usage import usage
 from .core.decision import Decision, Stats, Usage
-from .core.errors import ConfigError, RateLimitExceeded
+from .core.errors import ConfigError
 from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
 from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused, is_async
@@ -77,6 +81,7 @@ class Limiter:
             Clock() if clock is None else GivenClock(clock),
         )
         import_table_readers()
+        note_limiter(self._engine)
 
     @classmethod
     def from_file(
@@ -163,6 +168,27 @@ class Limiter:
         """For `with` or `async with`: charge on entry, and refund if `succeeded()` is called."""
         return Attempt(self._engine, name, key)
 
+    def hold(
+        self, name: str, key: Key, cost: int = 1, *, timeout: float | None = None, **units: int
+    ) -> Hold:
+        """For `with` or `async with`: wait as `acquire` does, take slots, and settle on exit."""
+        return Hold(Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout)))
+
+    def throttle(
+        self,
+        name: str,
+        key: Key | Callable[..., Key] = "all",
+        cost: int | Callable[..., int] = 1,
+        *,
+        timeout: float | None = None,
+        **units: int | Callable[..., int],
+    ) -> Throttle:
+        """A decorator that puts `hold` around each call.
+
+        `key` and each amount may be a function, which is given the call's arguments.
+        """
+        return Throttle(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
+
     def close(self) -> None:
         """Let go of connections, files and threads. Optional; a later use opens them again."""
         run_blocking(self._engine.close(BLOCKING))
@@ -173,14 +199,8 @@ class Limiter:
     async def _acquire(
         self, io: IO, name: str, key: Key, cost: int, timeout: float | None, units: dict[str, int]
     ) -> Decision:
-        max_wait = direct.max_wait_of(timeout)
-        direct.warn_if_unshared(self._engine, name)
-        decision = (
-            await direct.charge(io, self._engine, name, key, cost, units, max_wait)
-        ).decision()
-        if not decision:
-            raise RateLimitExceeded(decision)
-        return decision
+        call = Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
+        return allowed(await call.wait_for_turn(io))
 
     async def _peek(self, io: IO, name: str, key: Key) -> Decision:
         return await direct.peek(io, self._engine, direct.subject_of(self._engine, name, key))

@@ -5,12 +5,10 @@ from typing import Self
 
 from ..core.decision import Decision
 from ..core.errors import RateLimitExceeded
-from ..core.units import COST, REQUESTS
 from ..engine.engine import Engine
 from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
 from .direct import Key, charge, subject_of
 from .receipt import Receipt
-from .settlement import ReportedCosts
 
 
 class Attempt:
@@ -54,6 +52,4 @@ class Attempt:
     async def _exit(self, io: IO) -> None:
         self._open = False
         if self._succeeded and self._receipt is not None:
-            free = ReportedCosts()
-            free.set({COST: 0, REQUESTS: 0})
-            await self._receipt.settle(io, free)
+            await self._receipt.refund(io)

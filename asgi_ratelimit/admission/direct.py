@@ -56,8 +56,11 @@ async def charge(
     cost: Any,
     units: Mapping[str, Any],
     max_wait: int = 0,
+    takes_slots: bool = False,
 ) -> Receipt:
     subject = subject_of(engine, name, key)
+    if takes_slots and any(x.algorithm.holds_slots for x in limits_on_any_plan(subject)):
+        subject = replace(subject, scope=replace(subject.scope, takes_slots=True))
     subject = replace(subject, amounts=_amounts(subject, cost, units), max_wait=max_wait)
     if engine.is_enabled:
         receipt = await admit(io, engine, subject)
@@ -148,6 +151,8 @@ def _scope(policy: Policy, name: str) -> Scope:
 def _amounts(subject: Subject, cost: Any, units: Mapping[str, Any]) -> dict[str, int]:
     scope = subject.scope
     amounts = dict.fromkeys((COST, REQUESTS), checked_amount(cost, COST))
+    if scope.takes_slots:  # slots are counted in requests, and a call takes one at any cost
+        amounts[REQUESTS] = 1
     amounts |= checked_units(units, scope.policy)
     counted = {limit.unit for limit in scope.limits_for(subject.identity).charged}
     if counted and counted.isdisjoint(amounts):

@@ -54,3 +54,9 @@ class Receipt:
             due = self._settlement.due(self.applicable.limits, real, status)
         if due:
             await self._session.adjust(io, due)
+
+    async def refund(self, io: IO) -> None:
+        """Give back all that was charged on admission."""
+        free = ReportedCosts()
+        free.set(dict.fromkeys(self.subject.amounts, 0))
+        await self.settle(io, free)

@@ -33,6 +33,8 @@ class Scope:
     charges_plan: bool = True
     # Budgets that the same request has been charged for already.
     paid: Collection[str] = ()
+    # Whether a direct call has an end at which to release a slot, as a request always has.
+    takes_slots: bool = False
     _by_plan: dict[str | None, Applicable] = field(default_factory=dict, init=False)
 
     def limits_for(self, identity: Identity) -> Applicable:
@@ -58,7 +60,9 @@ class Scope:
             charged = limits
             # A cost of 0 lifts the plan from a route, except in the custom units that it declares.
             when_free = tuple(x for x in limits if not x.in_plan or x.unit not in BUILT_IN_UNITS)
-        else:  # a direct call has no end at which a slot could be released
+        elif self.takes_slots:
+            charged = when_free = limits
+        else:
             charged = when_free = tuple(x for x in limits if not x.algorithm.holds_slots)
         needs_settling = any(limit.needs_settling for limit in charged)
         return Applicable(plan, limits, charged, when_free, needs_settling)

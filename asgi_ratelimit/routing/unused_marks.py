@@ -64,6 +64,6 @@ def _warning(target: object) -> str:
     decorators = sorted({decorator for decorator, _ in (marks_on(target) or Marks()).signature})
     return (
         f"{' with '.join(decorators) or 'a mark'} on {name} has no effect, since that is not an "
-        "endpoint of a limited app; move it to the endpoint, or call limiter.check or "
-        "limiter.acquire inside the function"
+        "endpoint of a limited app; move it to the endpoint, decorate the function with "
+        "@limiter.throttle, or call charge, limiter.check or limiter.acquire inside it"
     )

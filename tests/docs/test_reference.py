@@ -35,6 +35,8 @@ RELEASED = {
         Limiter.attempt(name, key)
         Limiter.check(name, key, cost=1, **units); Limiter.acheck(name, key, cost=1, **units)
         Limiter.close(); Limiter.aclose()
+        Limiter.hold(name, key, cost=1, *, timeout=None, **units)
+        Limiter.throttle(name, key='all', cost=1, *, timeout=None, **units)
         Limiter.peek(name, key); Limiter.apeek(name, key)
         Limiter.reset(name, key); Limiter.areset(name, key)
         Limiter.stats(name); Limiter.astats(name)
@@ -55,6 +57,10 @@ RELEASED = {
     "asgi_ratelimit.django": "RateLimitMiddleware(get_response)",
     "asgi_ratelimit.fastapi": "document_limits(app, limiter); limit_by(dependency, to_caller)",
     "asgi_ratelimit.httpx": f"""
+        AsyncRateLimitTransport{TRANSPORT}; RateLimitTransport{TRANSPORT}
+        OutboundLimitExceeded(decision, *, request=None)
+    """,
+    "asgi_ratelimit.httpx2": f"""
         AsyncRateLimitTransport{TRANSPORT}; RateLimitTransport{TRANSPORT}
         OutboundLimitExceeded(decision, *, request=None)
     """,

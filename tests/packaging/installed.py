@@ -42,7 +42,7 @@ def check_files():
 
 def check_extras(folder):
     (folder / "policy.yaml").write_text("plans: {p: 1/s}")
-    modules = ("django", "fastapi", "httpx", "opentelemetry", "prometheus")
+    modules = ("django", "fastapi", "httpx", "httpx2", "opentelemetry", "prometheus")
     programs = {name: f"import asgi_ratelimit.{name}" for name in modules}
     programs["yaml"] = "import asgi_ratelimit as a; a.Limiter.from_file('policy.yaml')"
     commands = {extra: [sys.executable, "-c", program] for extra, program in programs.items()}

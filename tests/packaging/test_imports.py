@@ -80,6 +80,7 @@ def test_importing_the_package_loads_nothing_heavy(python):
         ("django", "django"),
         ("fastapi", "fastapi"),
         ("httpx", "httpx"),
+        ("httpx2", "httpx2"),
         ("opentelemetry", "opentelemetry"),
         ("prometheus", "prometheus_client"),
     ],

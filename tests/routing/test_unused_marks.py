@@ -44,6 +44,7 @@ def test_a_function_that_an_endpoint_calls(site, make, warnings, mark):
     assert site(make("9/hour")).get().status == 200
     [warning] = warnings()
     assert "send_email has no effect" in warning and "limiter.check or limiter.acquire" in warning
+    assert "@limiter.throttle, or call charge" in warning
 
 
 def test_graphql_resolvers_do_not_fail_start_up(make, logged, warnings):

@@ -1,0 +1,124 @@
+"""The transports of `asgi_ratelimit.httpx` and `asgi_ratelimit.httpx2`.
+
+The two libraries have the same interface and no class in common. Each public module mixes these
+classes with its library's, and names that library in `_library`.
+"""
+
+from collections.abc import Callable, Mapping
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any, Generic, TypeVar
+from urllib.request import getproxies
+
+from ..admission.direct import Key
+from ..admission.outbound import Outbound
+from ..core.errors import ConfigError
+from ..core.units import COST
+from ..limiter import Limiter, engine_of
+from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+Inner = TypeVar("Inner")
+
+
+class _Limited(Generic[Request, Inner]):
+    _library: Any
+    # The module's OutboundLimitExceeded.
+    _refusal: Any
+
+    def __init__(
+        self,
+        limiter: Limiter,
+        name: str,
+        *,
+        key: Key = "all",
+        cost: int | Callable[[Request], int | Mapping[str, int]] | None = None,
+        timeout: float | None = None,
+        transport: Inner | None = None,
+    ) -> None:
+        self._outbound = Outbound(engine_of(limiter), name, key, timeout)
+        self._cost = 1 if cost is None else cost
+        if transport is not None:
+            self._check_library(transport, "transport")
+        self._transport: Any = transport or self._default_transport()
+
+    def _default_transport(self) -> Any:
+        raise NotImplementedError
+
+    async def _wait_for_turn(self, io: IO, request: Request) -> None:
+        self._check_library(request, "client")
+        amount = self._cost(request) if callable(self._cost) else self._cost
+        amounts = dict(amount) if isinstance(amount, Mapping) else {COST: amount}
+        decision = await self._outbound.acquire(io, amounts)
+        if not decision:
+            raise self._refusal(decision, request=request)
+
+    def _check_library(self, value: object, what: str) -> None:
+        """Either library meets the other's objects with a bare AssertionError."""
+        ours = self._library.__name__
+        packages = {each.__module__.partition(".")[0] for each in type(value).__mro__}
+        if ours not in packages and (others := packages & {"httpx", "httpx2"}):
+            theirs = others.pop()
+            raise ConfigError(
+                f"the {what} is built on {theirs}, not {ours}; import {type(self).__name__} from "
+                f"asgi_ratelimit.{theirs}"
+            )
+
+
+class SyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]):
+    def handle_request(self, request: Request) -> Response:
+        run_blocking(self._wait_for_turn(BLOCKING, request))
+        response = self._transport.handle_request(request)
+        run_blocking(self._outbound.note_response(BLOCKING, response.status_code, response.headers))
+        typed: Response = response
+        return typed
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _default_transport(self) -> Any:
+        library = self._library
+        return _Proxied(library, library.Client) if _has_proxies() else library.HTTPTransport()
+
+
+class AsyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]):
+    async def handle_async_request(self, request: Request) -> Response:
+        await self._wait_for_turn(ASYNCIO, request)
+        response = await self._transport.handle_async_request(request)
+        await self._outbound.note_response(ASYNCIO, response.status_code, response.headers)
+        typed: Response = response
+        return typed
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    def _default_transport(self) -> Any:
+        library = self._library
+        if _has_proxies():
+            return _Proxied(library, library.AsyncClient)
+        return library.AsyncHTTPTransport()
+
+
+def _has_proxies() -> bool:
+    return bool(getproxies().keys() & {"http", "https", "all"})
+
+
+class _Proxied:
+    """A client as a transport, since only a client with no transport follows the environment's
+    proxies. It leaves credentials and cookies to the client in front of it."""
+
+    def __init__(self, library: Any, client_class: Any) -> None:
+        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+        self._client = client_class(auth=library.Auth(), cookies=no_cookies)
+
+    def handle_request(self, request: object) -> Any:
+        return self._client.send(request, stream=True)
+
+    async def handle_async_request(self, request: object) -> Any:
+        return await self._client.send(request, stream=True)
+
+    def close(self) -> None:
+        self._client.close()
+
+    async def aclose(self) -> None:
+        await self._client.aclose()

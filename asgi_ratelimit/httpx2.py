@@ -1,0 +1,41 @@
+"""For httpx2: transports that hold outbound calls under a named limit, across all workers."""
+
+from .core.decision import Decision, explain_refusal
+from .http.transports import AsyncTransport, SyncTransport
+from .runtime.extras import needs_extra
+
+with needs_extra("httpx2"):
+    import httpx2
+
+__all__ = ["AsyncRateLimitTransport", "OutboundLimitExceeded", "RateLimitTransport"]
+
+
+class OutboundLimitExceeded(httpx2.TransportError):
+    """The call was not sent. It is your limit, not your caller's, so it never becomes their 429."""
+
+    def __init__(self, decision: Decision, *, request: httpx2.Request | None = None) -> None:
+        super().__init__(explain_refusal(decision), request=request)
+        self.decision = decision
+
+
+class RateLimitTransport(
+    SyncTransport[httpx2.Request, httpx2.Response, httpx2.BaseTransport], httpx2.BaseTransport
+):
+    """Each call waits for its turn, for at most `timeout` seconds, and then goes to `transport`.
+
+    `cost` is a function of the request, giving a number or amounts by unit. With no
+    `transport`, calls follow the environment's proxy settings, as a plain client's do.
+    """
+
+    _library = httpx2
+    _refusal = OutboundLimitExceeded
+
+
+class AsyncRateLimitTransport(
+    AsyncTransport[httpx2.Request, httpx2.Response, httpx2.AsyncBaseTransport],
+    httpx2.AsyncBaseTransport,
+):
+    """`RateLimitTransport` for `httpx2.AsyncClient`."""
+
+    _library = httpx2
+    _refusal = OutboundLimitExceeded

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
 from ..policy.model import Policy
+from ..policy.sizes import reload_obstacle
 from ..runtime.log import logger
 from .last_good import LastGood
 
@@ -51,8 +52,11 @@ class PolicyWatcher:
             return last_good
         if not policy.reload:
             self._last_good.forget()
-        elif self._last_good.read() is None:  # else wait for `confirm`, as it may break a mark
+            return policy
+        if self._last_good.read() is None:  # else wait for `confirm`, as it may break a mark
             self._last_good.keep(self._content)
+        if obstacle := self._obstacle():
+            logger.warning("%s", obstacle)
         return policy
 
     def confirm(self) -> None:
@@ -82,8 +86,11 @@ class PolicyWatcher:
         self._handled = self._seen
         if self._seen == self._content:  # a bad edit has been undone
             return current
+        if not at_once and (obstacle := self._obstacle()):
+            logger.error(_NOT_RELOADED, obstacle)
+            return current
         try:
-            policy = self._accept(self._seen, objections, is_live=True)
+            policy = self._accept(self._seen, objections)
             self._last_good.keep(self._content)
             logger.info("reloaded %s", policy.source)
         except ConfigError as error:
@@ -97,9 +104,14 @@ class PolicyWatcher:
             )
         return current if policy is current else replace(policy, store=current.store)
 
-    def _accept(
-        self, content: bytes | str, objections: Objections, *, is_live: bool = False
-    ) -> Policy:
+    def _obstacle(self) -> str | None:
+        return (
+            reload_obstacle(self._source.path, self._seen)
+            if isinstance(self._seen, bytes)
+            else None
+        )
+
+    def _accept(self, content: bytes | str, objections: Objections) -> Policy:
         if isinstance(content, str):
             raise ConfigError(content)
         policy = self._source.load(content)

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,11 @@ import webencodings
 from ..core.errors import ConfigError
 from ..runtime.extras import install_hint
 from .no_break_spaces import as_plain_spaces, json_strings, toml_strings, yaml_strings
+from .sizes import LARGEST_FILE, USE_LOOKUP
+from .table import Table
 
-LARGEST_FILE = 64 * 2**20
-_MOST_YAML_VALUES = 5_000_000
-_DEEPEST_YAML = 50
 # Old Windows editors end a file with this character.
 _CTRL_Z = "\x1a"
-
-
-class Table(dict[str, Any]):
-    """A table that remembers the keys which the file gave more than once."""
-
-    def __init__(self, pairs: Iterable[tuple[str, Any]] = ()) -> None:
-        self.repeated: list[str] = []
-        for key, value in pairs:
-            if key in self:
-                self.repeated.append(key)
-            self[key] = value
 
 
 def read_bytes(path: Path) -> bytes:
@@ -38,7 +26,7 @@ def read_bytes(path: Path) -> bytes:
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read ({error.strerror}); check the path") from None
     if len(content) > LARGEST_FILE:
-        raise ConfigError(f"{path}: larger than 64 MiB; keep customers in a database, with lookup")
+        raise ConfigError(f"{path}: larger than 64 MiB; {USE_LOOKUP}")
     return content
 
 
@@ -110,44 +98,18 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
-    """Keep every scalar as text, so that a customer `007` or a plan `no` stays as written."""
     try:
         import yaml
     except ModuleNotFoundError:
         raise ValueError(f"to read YAML, {install_hint('yaml')}") from None
+    from .yaml_values import Document
+
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     # Only one of the two loaders counts a leading U+FEFF in the positions that it reports.
     text = text.removeprefix("\ufeff")
-    values_left = _MOST_YAML_VALUES
-
-    def plain(node: yaml.Node) -> Any:
-        nonlocal values_left
-        values_left -= 1
-        if values_left < 0:
-            raise ValueError(f"more than {_MOST_YAML_VALUES:,} values once aliases are expanded")
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        if not isinstance(node, yaml.MappingNode):
-            return None if node.tag.endswith(":null") else node.value
-        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
-            raise ValueError(f"line {node.start_mark.line + 1}: a key must be plain text")
-        table = Table((key.value, plain(value)) for key, value in node.value)
-        merged = table.pop("<<", [])
-        for inherited in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(inherited, dict):
-                raise ValueError(f"line {node.start_mark.line + 1}: '<<' needs a table")
-            table |= {key: value for key, value in inherited.items() if key not in table}
-        return table
-
     try:
-        # Deep nesting would crash PyYAML's C composer, so measure the depth first.
-        depth = 0
-        for event in yaml.parse(as_plain_spaces(text), loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > _DEEPEST_YAML:
-                raise RecursionError
-        root = yaml.compose(as_plain_spaces(text, except_in=yaml_strings(text, loader)), loader)
+        spaced = as_plain_spaces(text, except_in=yaml_strings(text, loader))
+        return Document(yaml.parse(spaced, loader)).read()
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):
             raise RecursionError from None
@@ -157,7 +119,6 @@ def _parse_yaml(text: str) -> Any:
         raise _syntax_error("YAML", f"{error.problem} (at {place})", text) from None
     except yaml.YAMLError:
         raise ValueError("not valid YAML: remove its control characters") from None
-    return {} if root is None else plain(root)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

@@ -3,12 +3,14 @@
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND
+from ..runtime.collector import no_full_collections
 from .customers import Customers
 from .expansion import expand
 from .files import parse_file, read_bytes
@@ -19,6 +21,7 @@ from .no_break_spaces import as_plain_spaces
 from .problems import Problems, inside
 from .rules import RuleCompiler
 from .schema import MOST_CUSTOMERS, MOST_NAMES, MOST_RULES, PolicyFile
+from .sizes import USE_LOOKUP, check_memory
 from .store_url import StoreURL, parse_store_url
 
 _SIZE_LIMITS = {
@@ -58,7 +61,10 @@ class PolicySource:
         )
 
     def load(self, content: bytes) -> Policy:
-        return _compile(parse_file(self.path, content), str(self.path), self.overrides)
+        check_memory(self.path, content)
+        with suppress(MemoryError), no_full_collections():
+            return _compile(parse_file(self.path, content), str(self.path), self.overrides)
+        raise ConfigError(f"{self.path}: too large for this process's memory; {USE_LOOKUP}")
 
 
 def load_value(value: Any, overrides: Mapping[str, str]) -> Policy:
@@ -81,7 +87,8 @@ def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
         raise ConfigError(f"{source}: expected a table at the top, with a key such as 'plans'")
     for key, most in _SIZE_LIMITS.items():
         if isinstance(data.get(key), Mapping | list) and len(data[key]) > most:
-            raise ConfigError(f"{source}: {key}: more than the limit of {most:,}; remove some")
+            fix = USE_LOOKUP if key == "customers" else "remove some"
+            raise ConfigError(f"{source}: {key}: more than the limit of {most:,}; {fix}")
     file = problems.table("", PolicyFile, expand({**data, **overrides}, problems))
     _check_names(file, problems)
     if not data.get("plans") and not data.get("limits"):

@@ -1,5 +1,9 @@
 """The file is followed by a thread on the real clock, while budgets run on the fake one."""
 
+import gc
+import subprocess
+import sys
+
 import pytest
 
 from asgi_ratelimit import Limiter, limit
@@ -89,3 +93,57 @@ def test_the_switch_can_be_turned_on_again(site, path):
     assert app.get().status == 200
     path.write_text(text("0/minute"))
     eventually(lambda: app.get().status == 429)
+
+
+def test_a_file_too_large_to_reload_is_refused_but_loads_at_start_up(path, logged, monkeypatch):
+    monkeypatch.setattr("asgi_ratelimit.policy.sizes._MOST_RELOADED_PARTS", 100)
+    limiter = Limiter.from_file(path)
+    becomes(limiter, "2/minute")
+    path.write_text(text("9/minute") + "".join(f"[customers.c{n}]\n" for n in range(100)))
+    [line] = eventually(lambda: logged("not reloaded"))
+    assert "lookup" in line
+    assert limiter.check("p", "a").limit == 2
+    assert Limiter.from_file(path).check("p", "a").limit == 9
+    assert len(logged("too large to reload")) == 2
+
+
+def test_loading_makes_no_full_collection_and_leaves_the_collector_as_it_was(path):
+    path.write_text(text("9/minute") + "".join(f"[customers.c{n}]\n" for n in range(3000)))
+    usual, while_parsing = gc.get_threshold(), []
+
+    def note(phase, info):
+        frame = sys._getframe()
+        while frame and not frame.f_globals["__name__"].startswith("tomllib"):
+            frame = frame.f_back
+        if frame:
+            while_parsing.append(info["generation"])
+
+    gc.freeze()  # so that a few new objects are enough to call for a full collection
+    gc.collect()
+    gc.set_threshold(100, 1, 1)
+    eager = gc.get_threshold()
+    gc.callbacks.append(note)
+    try:
+        Limiter.from_file(path)
+        assert gc.get_threshold() == eager
+    finally:
+        gc.callbacks.remove(note)
+        gc.set_threshold(*usual)
+        gc.unfreeze()
+    assert while_parsing and 2 not in while_parsing
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("p.toml", "[customers.c]\n"), ("p.json", '"c": {},'), ("p.yaml", "c:\n  plan: p\n")],
+)
+def test_a_file_too_large_for_memory_is_refused_before_it_is_parsed(tmp_path, name, line):
+    (tmp_path / name).write_text(line * 2_000_000)
+    program = (
+        "import resource, sys; from asgi_ratelimit import Limiter\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)); Limiter.from_file(sys.argv[1])"
+    )
+    command = [sys.executable, "-c", program, tmp_path / name]
+    error = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "this process may use 1,024 MiB" in error and "lookup" in error

@@ -11,7 +11,7 @@ USE_LOOKUP = "keep customers in a database, with lookup"
 
 # Past these, freeing what a reload has parsed would hold up requests for over 0.25 s.
 _LARGEST_RELOAD = 32 * 2**20
-_MOST_RELOADED_PARTS = 350_000
+_MOST_RELOADED_PARTS = 310_000
 
 # What loading takes for each table or list, as benchmarks/large_policy.py measures it.
 _TOML_BYTES_A_PART = 1250

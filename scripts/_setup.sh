@@ -64,18 +64,27 @@ have_redis() {
     [ -n "${REDIS_SERVER:-}" ] || have redis-server || have valkey-server
 }
 
-# from_conda NAME: install conda-forge's NAME-server into $TOOLS/NAME, and print its path. It is not
-# put on PATH, where that folder's other programs would hide the system's.
+# from_conda NAME [PACKAGE PROGRAM]: install a package of conda-forge's into $TOOLS/NAME, and print
+# the program's path. Both are NAME-server by default. The program is not put on PATH, where that
+# folder's other programs would hide the system's.
 from_conda() {
+    package=${2:-$1-server}
+    program=$TOOLS/$1/bin/${3:-$package}
     for conda in micromamba mamba conda; do
-        if [ ! -x "$TOOLS/$1/bin/$1-server" ] && have "$conda"; then
-            say "Installing $1-server from conda-forge into $TOOLS/$1"
+        if [ ! -x "$program" ] && have "$conda"; then
+            say "Installing $package from conda-forge into $TOOLS/$1"
             "$conda" create --yes --quiet --prefix "$TOOLS/$1" \
-                --override-channels --channel conda-forge "$1-server" >&2 ||
+                --override-channels --channel conda-forge "$package" >&2 ||
                 rm -rf "${TOOLS:?}/$1"
         fi
     done
-    [ -x "$TOOLS/$1/bin/$1-server" ] && printf '%s\n' "$TOOLS/$1/bin/$1-server"
+    [ -x "$program" ] && printf '%s\n' "$program"
+}
+
+# from_apt PACKAGE...: fails unless this is root on Debian or its kin.
+from_apt() {
+    [ "$(id -u)" = 0 ] && have apt-get || return 1
+    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$@"; } >&2
 }
 
 redis_from_conda() {
@@ -86,7 +95,7 @@ redis_from_system() {
     [ "$(id -u)" = 0 ] || return 1
     say "Installing the system's Redis package"
     if have apt-get; then
-        apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y redis-server
+        from_apt redis-server
     elif have dnf; then
         dnf install -q -y redis || dnf install -q -y valkey
     elif have apk; then
@@ -113,4 +122,23 @@ setup_valkey() {
         VALKEY_SERVER=$(from_conda valkey) || say "No valkey-server found; its tests will be skipped."
         export VALKEY_SERVER
     fi
+}
+
+have_postgres() {
+    set -- /usr/lib/postgresql/*/bin/postgres # Debian keeps it off PATH.
+    [ -n "${POSTGRES_SERVER:-}" ] || have postgres || [ -x "$1" ]
+}
+
+# setup_postgres: find or install a PostgreSQL server. Fails, saying how to get one, when it cannot.
+# The system's package comes first: root runs the server as nobody, who may not be let into $TOOLS.
+setup_postgres() {
+    have_postgres && return
+    say "Installing PostgreSQL"
+    from_apt postgresql pgbouncer && return
+    POSTGRES_SERVER=$(from_conda postgres postgresql postgres) && export POSTGRES_SERVER && return
+    say "No PostgreSQL server found. Set POSTGRES_SERVER to its path, or install it with one of:"
+    say "    sudo apt-get install postgresql"
+    say "    brew install postgresql"
+    say "    conda install -c conda-forge postgresql"
+    return 1
 }

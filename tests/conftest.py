@@ -5,6 +5,7 @@ import pytest
 from asgi_ratelimit import Limiter
 from asgi_ratelimit.testing import FakeClock
 from tests.support.lua54 import Lua54Server
+from tests.support.postgres_server import PostgresServer
 from tests.support.redis_servers import RedisCluster, RedisServer, ValkeyServer
 from tests.support.sites import SITES
 from tests.support.stores import STORES, open_store
@@ -37,6 +38,12 @@ def shared_lua54():
 def shared_cluster():
     with RedisCluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared_postgres():
+    with PostgresServer() as server:
+        yield server
 
 
 @pytest.fixture(params=STORES)

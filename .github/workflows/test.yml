@@ -32,6 +32,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - name: Install Redis
-        run: sudo apt-get update -qq && sudo apt-get install -qq -y redis-server nutcracker
+      - name: Install Redis, PostgreSQL and their proxies
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -qq -y redis-server nutcracker postgresql pgbouncer
       - run: scripts/${{ matrix.script }}

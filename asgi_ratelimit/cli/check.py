@@ -18,6 +18,7 @@ _REACH = {
     "default": "one server's workers, until it restarts",
     "memory": "one process",
     "file": "this host, until it reboots",
+    "sqlite": "this host",
 }
 
 

@@ -34,7 +34,12 @@ def live_engine(policy: Policy) -> Iterator[Engine]:
         )
     settings = replace(settings, timeout=max(settings.timeout, _SHORTEST_TIMEOUT))
     with _reporting_faults(policy):
-        if _is_unused_folder(policy):
+        if _is_unused(policy) and url.kind == "sqlite":
+            raise Failure(
+                f"{url.path} does not exist; check the path, and run this on the server's host "
+                "(and in its working directory, if the path is relative)"
+            )
+        if _is_unused(policy):
             raise Failure(
                 f"no server has used {url.shown} with the prefix {settings.prefix!r} since this "
                 "host started; check the folder and the prefix, and run this on the server's host"
@@ -47,21 +52,24 @@ def live_engine(policy: Policy) -> Iterator[Engine]:
 def try_store(policy: Policy) -> Mapping[str, str]:
     """What the store says that it is and supports, within the policy's own time-out."""
     with _reporting_faults(policy):
-        if not _is_unused_folder(policy):
+        if not _is_unused(policy):
             with _engine(policy) as engine:
                 found = _describe(engine)
                 _try_a_charge(engine)
                 return found
-        folder = Path(policy.store.url.path)
-        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        path = Path(policy.store.url.path)
+        nearest = next(each for each in (path, *path.parents) if each.exists())
         with TemporaryDirectory(dir=nearest) as trial:
-            settings = replace(policy.store, url=replace(policy.store.url, path=trial))
+            url = replace(policy.store.url, path=str(Path(trial, "store")))
+            settings = replace(policy.store, url=url)
             with _engine(replace(policy, store=settings)) as engine:
                 return _describe(engine)
 
 
-def _is_unused_folder(policy: Policy) -> bool:
+def _is_unused(policy: Policy) -> bool:
     """Opening it would create it as this user, which could lock the server's user out."""
+    if policy.store.url.kind == "sqlite":
+        return not Path(policy.store.url.path).exists()
     if policy.store.url.kind != "file":
         return False
     from ..stores.file.places import named_place

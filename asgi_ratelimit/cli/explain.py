@@ -16,7 +16,9 @@ from ..identity.identities import Identity
 from ..policy.limits import HEADER_NAME
 from ..policy.model import Policy
 from ..routing.route_policy import route_policy_for
+from ..runtime.clock import Clock
 from ..runtime.log import Log
+from ..stores.opening import StoreOpener
 from .advice import switch_warnings
 from .arguments import (
     AppFolder,
@@ -160,13 +162,9 @@ def _result(exchange: Exchange) -> str:
 
 def _commands(policy: Policy, charges: Sequence[Charge]) -> list[list[str | int]]:
     """Building a store connects to nothing, and neither does asking it for its commands."""
-    kind = policy.store.url.kind
-    if kind not in ("redis", "hotkv") or not charges:
+    if policy.store.url.kind in ("default", "memory", "file") or not charges:
         return []
-    from ..stores.hotkv.store import HotKVStore
-    from ..stores.redis.store import RedisStore
-
-    store = (HotKVStore if kind == "hotkv" else RedisStore)(policy.store, Log())
+    store = StoreOpener(policy.store, Clock(), Log()).external()
     return [list(command) for command in store.commands(charges)]
 
 

@@ -5,10 +5,11 @@ from typing import Literal
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..core.errors import suggest
+from .database_url import postgres_address, sqlite_path
 from .no_break_spaces import as_plain_spaces
 from .store_options import ENCODING_ADVICE, ConnectionOptions, read_options
 
-Kind = Literal["default", "memory", "file", "redis", "hotkv"]
+Kind = Literal["default", "memory", "file", "redis", "hotkv", "sqlite", "postgres"]
 Layout = Literal["single", "cluster", "sentinel"]
 
 # scheme -> kind, TLS
@@ -22,7 +23,8 @@ _SERVERS: dict[str, tuple[Kind, bool]] = {
 }
 _LAYOUTS: dict[str, Layout] = {"": "single", "cluster": "cluster", "sentinel": "sentinel"}
 _SOCKET_SCHEMES = {"unix", "redis+unix", "redis+socket", "valkey+unix", "hotkv+unix"}
-_SCHEMES = {"memory", "file", "redis+cluster", "hotkv+cluster", "redis+sentinel"}
+_SCHEMES = {"memory", "file", "sqlite", "postgresql", "postgres"}
+_SCHEMES |= {"redis+cluster", "hotkv+cluster", "redis+sentinel"}
 _SCHEMES |= {*_SERVERS, *_SOCKET_SCHEMES}
 
 
@@ -32,11 +34,13 @@ class StoreURL:
     # The URL without credentials or options, for logs.
     shown: str = "the default embedded store"
     layout: Layout = "single"
-    # The folder of a file store, or a Unix socket.
+    # The folder of a file store, a SQLite file, or a Unix socket.
     path: str = ""
     hosts: tuple[tuple[str, int], ...] = ()
     service: str = ""
     options: ConnectionOptions = field(default_factory=ConnectionOptions, repr=False)
+    # For PostgreSQL: the whole URL, which libpq reads.
+    conninfo: str = field(default="", repr=False)
 
 
 def parse_store_url(text: str) -> StoreURL:
@@ -57,6 +61,13 @@ def parse_store_url(text: str) -> StoreURL:
             raise ValueError("write an absolute folder, with three slashes: 'file:///var/lib/app'")
         return StoreURL("file", f"file://{folder}", path=folder)
     server, _, layout = scheme.partition("+")
+    # SQLAlchemy names its driver after a plus. That is ignored, so that an app can reuse its URL.
+    if server == "sqlite":
+        path = sqlite_path(rest)
+        return StoreURL("sqlite", f"sqlite:///{path}", path=path)
+    if server in ("postgresql", "postgres"):
+        conninfo = f"postgresql://{rest}"
+        return StoreURL("postgres", f"{server}://{postgres_address(conninfo)}", conninfo=conninfo)
     if scheme not in _SOCKET_SCHEMES and (server not in _SERVERS or layout not in _LAYOUTS):
         raise ValueError(f"unknown scheme {scheme!r}; {suggest(scheme, _SCHEMES)}")
     kind, tls = _SERVERS.get(server, ("redis", False))

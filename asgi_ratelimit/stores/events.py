@@ -16,9 +16,9 @@ from .table import Table
 NAME: Final = "events:v1"
 MOST_BYTES: Final = 32_768
 
-_LOG: Final = NAME.encode()
+LOG: Final = NAME.encode()
 # A copy of the log's last event, which is all that a reader needs while nothing happens.
-_NEWEST: Final = _LOG + b":newest"
+NEWEST: Final = LOG + b":newest"
 
 
 def encode(events: Sequence[Event]) -> bytes:
@@ -38,13 +38,13 @@ def start_of(id: str) -> bytes:
 
 
 def publish(table: Table[Any], events: Sequence[Event]) -> None:
-    log = (table.note(_LOG) or b"") + encode(events)
-    table.put_note(_LOG, log[log.find(b"\n", max(0, len(log) - MOST_BYTES)) :])
-    table.put_note(_NEWEST, encode(events[-1:]))
+    log = (table.note(LOG) or b"") + encode(events)
+    table.put_note(LOG, log[log.find(b"\n", max(0, len(log) - MOST_BYTES)) :])
+    table.put_note(NEWEST, encode(events[-1:]))
 
 
 def events_from(table: Table[Any], id: str) -> list[Event]:
-    newest = table.note(_NEWEST) or b""
-    log = newest if newest.startswith(start_of(id)) else table.note(_LOG) or b""
+    newest = table.note(NEWEST) or b""
+    log = newest if newest.startswith(start_of(id)) else table.note(LOG) or b""
     start = log.find(start_of(id))
     return decode(newest if start < 0 else log[start:])

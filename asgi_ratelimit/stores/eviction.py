@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Generic
 
 from ..core.algorithms.record import HEAD, PROTECTED
-from ..core.units import MILLISECOND, SECOND
+from ..core.units import MILLISECOND, NEVER, SECOND
 from ..runtime.log import Log
-from .table import Key, Table
+from .table import EmbeddedTable, Key
 
 _SWEEP_BATCH = 64
 _SWEEP_EVERY = 20 * MILLISECOND
@@ -20,8 +20,26 @@ _FEWEST_BYTES = 16 * 2**20
 _MOST_BYTES = 2**30
 
 
+class NoEviction:
+    """For a store that has no bound on its keys, and deletes expired records by itself."""
+
+    swept_at, next_sweep = 0, NEVER
+
+    def sweep(self, now: int) -> None:
+        pass
+
+    def make_room(self, now: int, newcomer_fullness: int, in_use: Collection[object]) -> bool:
+        return True
+
+    def is_out_of_bytes(self) -> bool:
+        return False
+
+    def warn_of_overflow(self) -> None:
+        pass
+
+
 class Eviction(Generic[Key]):
-    def __init__(self, table: Table[Key], max_keys: int, log: Log) -> None:
+    def __init__(self, table: EmbeddedTable[Key], max_keys: int, log: Log) -> None:
         self._table = table
         self._max_keys = max_keys
         self._max_bytes = min(max(max_keys * _BYTES_A_KEY, _FEWEST_BYTES), _MOST_BYTES)

@@ -5,7 +5,7 @@ The store holds its lock, and supplies the table and the time.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Final, Generic
+from typing import Any, Final, Generic, TypeAlias, TypeVar
 
 from ..core.algorithms import ALGORITHMS
 from ..core.algorithms.base import LOOK_ONLY, Algorithm
@@ -14,8 +14,12 @@ from ..core.limit import Limit
 from ..core.step import ANY_TICKET, CHARGE, NOTHING_COUNTED, Charge, Op, Outcome, Verdict, level_of
 from ..core.units import NEVER, SECOND
 from .contract import Missed
-from .eviction import Eviction
-from .table import Key, Table
+from .eviction import Eviction, NoEviction
+from .table import Table
+
+AnyTable = TypeVar("AnyTable", bound=Table[Any])
+# Whatever the table's `find` gives.
+Key: TypeAlias = Any
 
 # Who is charged in place of a new key when the table is full.
 _OVERFLOW: Final = "overflow"
@@ -23,8 +27,10 @@ _OVERFLOW: Final = "overflow"
 _SLOWEST_REPORT: Final = SECOND
 
 
-class Ledger(Generic[Key]):
-    def __init__(self, table: Table[Key], eviction: Eviction[Key], *, leases_end: bool) -> None:
+class Ledger(Generic[AnyTable]):
+    def __init__(
+        self, table: AnyTable, eviction: Eviction[Key] | NoEviction, *, leases_end: bool
+    ) -> None:
         self.table = table
         self._eviction = eviction
         self._algorithms: dict[Algorithm, Algorithm] = {

@@ -15,6 +15,7 @@ from .contract import Backend, Recoverable, Store
 from .embedded import Embedded
 from .layers.fallback import Fallback, OnError
 from .layers.mirror import Mirror
+from .layers.recall import Recall
 from .layers.recovery import Recovery
 from .layers.sharding import Sharding
 from .layers.standby import Standby
@@ -24,6 +25,16 @@ from .server import can_share_files, name_limiter, server_pid
 if TYPE_CHECKING:
     from .file.places import Place
     from .file.store import FileStore
+    from .redis.store import RedisStore
+    from .sql.postgres.store import PostgresStore
+    from .sql.sqlite.store import SQLiteStore
+
+_MODULES = {
+    "redis": ".hotkv.store",
+    "hotkv": ".hotkv.store",
+    "sqlite": ".sql.sqlite.store",
+    "postgres": ".sql.postgres.store",
+}
 
 
 @dataclass(frozen=True)
@@ -69,8 +80,8 @@ class StoreOpener:
                 "store: 'file://' needs a POSIX system; use 'memory://' or 'redis://'"
             )
         # The rest is not left for the first request, which may find no descriptor free.
-        if kind in ("redis", "hotkv"):
-            import_module(".hotkv.store", __package__)
+        if kind in _MODULES:
+            import_module(_MODULES[kind], __package__)
         if kind != "memory" and can_share_files():
             from .file.places import read_host_facts
 
@@ -80,42 +91,65 @@ class StoreOpener:
     def open(self) -> Stores:
         """`stores.layers` says what each layer is for."""
         settings, clock, log = self.settings, self.clock, self.log
-        is_remote = settings.url.kind in ("redis", "hotkv")
-        files = self._files(replace(settings, on_error="fallback") if is_remote else settings)
+        if settings.url.kind == "sqlite":
+            return self._open_sqlite()
+        if settings.url.kind in ("redis", "hotkv", "postgres"):
+            return self._open_server()
+        files = self._files(settings)
         # Alone, memory cannot outlive a slot's holder. As a standby, it may miss a slot's release.
-        memory = MemoryStore(settings.max_keys, clock, log, leases_end=is_remote or bool(files))
-        recall = files.recall if files else None
-        backend: Recoverable
-        if is_remote:
-            backend = self._server()
-            copies: list[Embedded] = [files, memory] if files else [memory]
-            standby = Standby(copies, recall, settings.fallback_share, clock, log)
-        elif files:
-            backend, standby = files, Standby([memory], recall, 1.0, clock, log)
-        else:
+        memory = MemoryStore(settings.max_keys, clock, log, leases_end=bool(files))
+        if files is None:
             return Stores(memory, memory, memory)
+        standby = Standby([memory], files.recall, 1.0, clock, log)
+        main, recovery = self._failover(files, files, standby)
+        return Stores(main, main, files, standby, recovery)
 
-        main: Store
-        recovery = None
-        if settings.on_error == "fallback":
-            # Files can still be read when they fail, so only a server needs mirroring.
-            recovery = Recovery(
-                Mirror(backend, standby) if is_remote else backend, backend, standby, log
-            )
-            main = Fallback(recovery, standby)
-        else:
-            main = OnError(backend, allow=settings.on_error == "allow")
-        if is_remote:
-            return Stores(Sharding(main, backend.groups), standby, backend, standby, recovery)
-        return Stores(main, main, backend, standby, recovery)
+    def external(self) -> "SQLiteStore | PostgresStore | RedisStore":
+        """The backend, for a store that is not embedded. It connects at its first use."""
+        settings, kind = self.settings, self.settings.url.kind
+        if kind == "sqlite":
+            return self._sqlite()
+        if kind == "postgres":
+            from .sql.postgres.store import PostgresStore
 
-    def _server(self) -> Recoverable:
+            return PostgresStore(settings, self.log)
         from .hotkv.store import HotKVStore
         from .redis.store import RedisStore
 
-        return (HotKVStore if self.settings.url.kind == "hotkv" else RedisStore)(
-            self.settings, self.log
-        )
+        return (HotKVStore if kind == "hotkv" else RedisStore)(settings, self.log)
+
+    def _sqlite(self) -> "SQLiteStore":
+        from .sql.sqlite.store import SQLiteStore
+
+        return SQLiteStore(self.settings, self.clock, self.log)
+
+    def _open_sqlite(self) -> Stores:
+        backend, standby = self._sqlite(), self._standby(1.0)
+        main, recovery = self._failover(backend, backend, standby)
+        if recovery is not None:
+            main = Fallback(Recall(recovery, backend.recall, standby), standby)
+        return Stores(main, main, backend, standby, recovery)
+
+    def _open_server(self) -> Stores:
+        backend, standby = self.external(), self._standby(self.settings.fallback_share)
+        main, recovery = self._failover(Mirror(backend, standby), backend, standby)
+        return Stores(Sharding(main, backend.groups), standby, backend, standby, recovery)
+
+    def _failover(
+        self, store: Store, backend: Recoverable, standby: Standby
+    ) -> tuple[Store, Recovery | None]:
+        """`store` is the backend, with any layer that only a fallback needs."""
+        if self.settings.on_error != "fallback":
+            return OnError(backend, allow=self.settings.on_error == "allow"), None
+        recovery = Recovery(store, backend, standby, self.log)
+        return Fallback(recovery, standby), recovery
+
+    def _standby(self, share: float) -> Standby:
+        """The files that this server's workers share, if there are any, and then memory."""
+        files = self._files(replace(self.settings, on_error="fallback"))
+        memory = MemoryStore(self.settings.max_keys, self.clock, self.log, leases_end=True)
+        copies: list[Embedded] = [files, memory] if files else [memory]
+        return Standby(copies, files.recall if files else None, share, self.clock, self.log)
 
     def _files(self, settings: StoreSettings) -> "FileStore | None":
         place = self._place()

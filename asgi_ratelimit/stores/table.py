@@ -1,4 +1,4 @@
-"""What an embedded store's table of records provides. The store holds its lock meanwhile."""
+"""What a store's table of records provides. The store holds its lock meanwhile."""
 
 from typing import Protocol, TypeVar
 
@@ -20,6 +20,16 @@ class Table(Protocol[Key]):
 
     def delete(self, key: Key, old: bytes) -> None: ...
 
+    def note(self, name: bytes) -> bytes | None:
+        """Notes hold what is not a budget. They neither expire nor count towards `max_keys`."""
+
+    def put_note(self, name: bytes, value: bytes | None) -> None:
+        """None deletes it."""
+
+
+class EmbeddedTable(Table[Key], Protocol):
+    """What eviction and the journal need besides."""
+
     def scan(self, most: int) -> list[tuple[Key, bytes]]:
         """The next records of an endless round of the table, none of them twice."""
 
@@ -28,12 +38,6 @@ class Table(Protocol[Key]):
 
     def size(self) -> int:
         """The bytes of all the records."""
-
-    def note(self, name: bytes) -> bytes | None:
-        """Notes hold what is not a budget. They neither expire nor count towards `max_keys`."""
-
-    def put_note(self, name: bytes, value: bytes | None) -> None:
-        """None deletes it."""
 
     def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
         """The next values of an endless round of the notes with this prefix, none of them twice."""

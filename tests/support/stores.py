@@ -12,7 +12,8 @@ from asgi_ratelimit.stores.redis import script
 from tests.support.hotkv_standin import HotKVStandIn
 
 EMBEDDED = ["memory", "file"]
-SCRIPTED = [*EMBEDDED, "redis", "valkey", "cluster"]
+SQL = ["sqlite", "postgres"]
+SCRIPTED = [*EMBEDDED, *SQL, "redis", "valkey", "cluster"]
 REAL_HOTKV = ["hotkv-real"] if os.environ.get("HOTKV_URL") else []
 STORES = [*SCRIPTED, "hotkv", *REAL_HOTKV]
 
@@ -66,6 +67,11 @@ def open_store(kind, request):
             url = "memory://"
         elif kind == "file":
             url = f"file://{request.getfixturevalue('tmp_path')}/store"
+        elif kind == "sqlite":
+            url = f"sqlite:///{request.getfixturevalue('tmp_path')}/limits.db"
+        elif kind == "postgres":
+            url = request.getfixturevalue("shared_postgres").url
+            stack.enter_context(postgres_on(clock))
         elif kind == "hotkv-real":
             url = os.environ["HOTKV_URL"]
         else:
@@ -77,6 +83,13 @@ def open_store(kind, request):
         store = Store(kind, url, clock)
         stack.callback(store.close)
         yield store
+
+
+def postgres_on(clock):
+    """Make the store take the time from `clock`, in place of the server's."""
+    return mock.patch(
+        "asgi_ratelimit.stores.sql.postgres.client.time_in", lambda _: round(clock() * 1e6)
+    )
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ class FileStore:
         self._retry_at = 0.0
         self._replayed: deque[str] = deque(maxlen=_MOST_REPLAYED)
 
-    def _new_ledger(self) -> tuple[FileTable, Ledger[bytes]]:
+    def _new_ledger(self) -> tuple[FileTable, Ledger[FileTable]]:
         table = FileTable()
         return table, Ledger(table, Eviction(table, self._max_keys, self._log), leases_end=True)
 
@@ -72,7 +72,7 @@ class FileStore:
         """Only this process has its journal, so the ids that were applied need not be stored."""
         new: list[Missed] = []
 
-        def apply(ledger: Ledger[bytes], now: int) -> list[Verdict]:
+        def apply(ledger: Ledger[FileTable], now: int) -> list[Verdict]:
             new.extend(each for each in missed if each.id not in self._replayed)
             self._replayed.extend(each.id for each in new)
             return [ledger.replay(each, now) for each in new]

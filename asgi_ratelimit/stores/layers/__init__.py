@@ -2,6 +2,7 @@
 
     Sharding   parts a step among the nodes of a cluster
     Fallback   decides on the standby when the store raises (or `OnError`: allow or deny)
+    Recall     SQLite only, in place of Mirror: reads the failed store for the standby
     Recovery   sends the store what it missed, before that store decides again
     Mirror     copies each of the store's answers to the standby
     the store

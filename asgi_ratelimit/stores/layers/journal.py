@@ -13,7 +13,7 @@ from typing import Any, Final
 from ...core.algorithms import ALGORITHMS
 from ...core.limit import Limit
 from ...core.step import NEWEST_TICKET, Charge
-from ..table import Table
+from ..table import EmbeddedTable
 
 MOST_ENTRIES: Final = 100_000
 
@@ -52,7 +52,7 @@ class Entry:
 class Journal:
     """A view of the notes, for the length of one transaction."""
 
-    def __init__(self, table: Table[Any]) -> None:
+    def __init__(self, table: EmbeddedTable[Any]) -> None:
         self._table = table
         self.size = int(table.note(_SIZE) or 0)
 

@@ -12,8 +12,9 @@ from redis.exceptions import ResponseError
 
 from ...policy.store_options import ConnectionOptions
 from ..contract import StoreError
+from ..login import LoginError, log_in_with
 from .connection import Connection
-from .endpoint import WRONG_PASSWORD, Command, Endpoint, LoginError, pack, store_error
+from .endpoint import WRONG_PASSWORD, Command, Endpoint, pack, store_error
 
 # Load balancers silently drop connections that are idle for a minute or more. macOS calls the
 # first option TCP_KEEPALIVE.
@@ -70,15 +71,7 @@ def _set_up_commands(endpoint: Endpoint) -> dict[str, Command]:
 def _login(endpoint: Endpoint) -> tuple[Any, Any]:
     if endpoint.credentials is None:
         return endpoint.options.username, endpoint.options.password
-    try:
-        login = endpoint.credentials()
-    except BaseException as error:
-        # Only the type, since the message may quote a secret.
-        raise LoginError(f"store_credentials raised {type(error).__name__}") from None
-    match login:
-        case (str() | bytes() | None as username, str() | bytes() as password):
-            return username, password
-    raise LoginError("store_credentials must return a user name (or None) and a password")
+    return log_in_with(endpoint.credentials)
 
 
 def _open_socket(endpoint: Endpoint) -> socket.socket:

@@ -8,6 +8,7 @@ import redis
 
 from ...policy.store_options import ConnectionOptions
 from ..contract import StoreError
+from ..login import LoginError
 
 Command = tuple[str | int, ...]
 
@@ -15,10 +16,6 @@ pack: Callable[[Any], bytes] = hiredis.pack_command
 
 WRONG_PASSWORD = "authentication failed: wrong or missing password or user name"
 NO_CONNECTION = "no connection within store_timeout"
-
-
-class LoginError(StoreError):
-    """The server was reached, but the credentials could not be had or were refused."""
 
 
 class Address(NamedTuple):

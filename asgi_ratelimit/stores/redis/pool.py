@@ -11,9 +11,10 @@ from math import inf
 from time import monotonic
 
 from ..contract import StoreError
+from ..login import LoginError
 from .connecting import connect
 from .connection import Connection
-from .endpoint import Endpoint, LoginError
+from .endpoint import Endpoint
 from .server_state import ServerState
 
 # A connection used this recently is not worth a system call to see if it is still open.

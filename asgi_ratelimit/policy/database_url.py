@@ -1,0 +1,55 @@
+"""The URLs of SQLite and PostgreSQL. No message here repeats one, since it may hold a password."""
+
+import re
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote
+
+from ..core.errors import suggest
+from ..runtime.extras import install_hint
+from .no_break_spaces import as_plain_spaces
+from .store_options import ENCODING_ADVICE
+
+
+def sqlite_path(rest: str) -> str:
+    """The absolute path of the file. `rest` is what follows `sqlite://`."""
+    path = unquote(rest[1:])
+    if not rest or path in ("", ":memory:"):
+        raise ValueError("name a file, as in 'sqlite:///limits.db', or else use 'memory://'")
+    if "?" in rest:
+        raise ValueError("'sqlite://' takes no options; for a wait, set 'store_timeout'")
+    if not rest.startswith("/") or path.endswith("/") or not as_plain_spaces(path).isprintable():
+        raise ValueError(
+            "write three slashes before a relative file and four before an absolute one: "
+            "'sqlite:///limits.db' or 'sqlite:////var/lib/app/limits.db'"
+        )
+    if path.startswith("~"):
+        raise ValueError("'~' is not expanded; write 'sqlite:///${HOME}/limits.db'")
+    return str(Path(path).absolute())
+
+
+def postgres_address(conninfo: str) -> str:
+    """Check the URL as libpq reads it, and give the hosts, ports and database, for logs."""
+    try:
+        import psycopg  # not at the top: only a policy that names it should pay for this import
+    except ImportError:
+        raise ValueError(f"PostgreSQL needs psycopg; {install_hint('postgres')}") from None
+
+    malformed = ValueError(f"the URL is malformed; {ENCODING_ADVICE}, and any %")
+    if not as_plain_spaces(conninfo).isprintable():
+        raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
+    # As for libpq, the credentials end at the first @, unless a slash comes before it.
+    address, _, query = re.sub(r"^[^@/]*@", "", conninfo.partition("://")[2]).partition("?")
+    if "@" in address:  # part of a password, which would be logged
+        raise malformed
+    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+    for name, _ in parse_qsl(query, keep_blank_values=True):
+        if name not in known and name != "ssl":  # libpq reads `ssl=true` as `sslmode=require`
+            raise ValueError(f"an option in the URL is unknown to libpq; {suggest(name, known)}")
+    try:
+        options = psycopg.conninfo.conninfo_to_dict(conninfo)
+    except (psycopg.Error, UnicodeError):
+        raise malformed from None
+    ports = str(options.get("port", "")).split(",")
+    if not all(re.fullmatch("[0-9]{1,5}", x) and 0 < int(x) < 2**16 for x in ports if x):
+        raise ValueError(f"the port is malformed; write 'host:5432', and {ENCODING_ADVICE}")
+    return address

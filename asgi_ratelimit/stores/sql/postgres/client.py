@@ -1,0 +1,208 @@
+"""Running a batch of steps as one transaction, and trying again when that is safe. One thread."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from math import ceil
+from time import monotonic
+from typing import Any, Final
+
+import psycopg
+from psycopg import errors
+
+from ....core.units import SECOND
+from ....policy.model import StoreSettings
+from ...contract import StoreError
+from ..rows import FORMAT, TABLE, Rows
+from ..store import T, Transaction, ledger_over
+from ..sweep import Sweep
+from . import statements as sql
+from .connection import (
+    CONNECT_SECONDS,
+    Closed,
+    Connection,
+    Records,
+    Statement,
+    cause_of,
+    connect_in_background,
+)
+
+# How many time-outs to wait through while the locks keep changing hands.
+_TIME_OUTS_WHILE_BUSY: Final = 20
+# For how long a worker may stop while it holds locks, before the server ends its session.
+_SHORTEST_IDLE_SECONDS: Final = 1.0
+# For creating and clearing the table, which may wait for the disk.
+_SLOW_SECONDS: Final = 10.0
+_GAVE_UP_WAITING: Final = (errors.QueryCanceled, errors.LockNotAvailable, errors.DeadlockDetected)
+
+
+@dataclass(slots=True)
+class Step:
+    transaction: Transaction[Any]
+    keys: list[bytes]
+    writes: bool
+    result: Any = None
+    # What the transaction raised. That fails this step alone.
+    error: Exception | None = None
+
+
+class Client:
+    def __init__(self, settings: StoreSettings) -> None:
+        self._settings = settings
+        self._prefix = settings.prefix
+        self._timeout = settings.timeout / SECOND
+        self._connection: Connection | None = None
+        self._connecting: Future[Connection] | None = None
+        self._found: dict[bytes, bytes | None] = {}
+        self._rows = Rows(self._found.__getitem__)
+        self._ledger = ledger_over(self._rows)
+        self._sweep = Sweep(self._rows)
+
+    def run(self, steps: Sequence[Step]) -> None:
+        """Give each step its result or its error."""
+        self._retrying(lambda: self._transact(steps))
+
+    def clear(self) -> None:
+        statements = [*self._begin(_SLOW_SECONDS), (sql.CLEAR, self._prefix), ("COMMIT",)]
+        self._retrying(lambda: self._exchange(statements, _SLOW_SECONDS))
+
+    def describe(self) -> Mapping[str, str]:
+        self._connected(CONNECT_SECONDS)
+        [[(version, commit)]] = self._retrying(lambda: self._exchange([(sql.DESCRIBE,)]))
+        table = f"{TABLE} (format {FORMAT})"
+        return {"server": f"PostgreSQL {version}", "table": table, "synchronous_commit": commit}
+
+    def close(self) -> None:
+        self._disconnect()
+        if self._connecting is not None:
+            self._connecting.add_done_callback(_close_when_made)
+            self._connecting = None
+
+    def _transact(self, steps: Sequence[Step]) -> None:
+        prefix, found, changes = self._prefix, self._found, self._rows.changes
+        found.clear()
+        changes.clear()
+        found.update((key, None) for step in steps for key in step.keys)
+        locked = sorted({key for step in steps if step.writes for key in step.keys})
+        lock = [(sql.LOCK, prefix, locked)] if locked else []
+        read = (sql.READ, prefix, list(found))
+        *_, records = self._exchange([*self._begin(self._timeout), *lock, read])
+        now = time_in(records)
+        found.update((key, value) for key, value, _ in records if value)
+
+        for step in steps:
+            self._decide(step, now)
+        if not changes:  # which also takes back the empty rows, and does not wait for the disk
+            self._exchange([("ROLLBACK",)])
+            return
+        for key in locked:
+            if found[key] is None:
+                changes.setdefault(key, None)
+        self._commit(now)
+
+    def _decide(self, step: Step, now: int) -> None:
+        changes = self._rows.changes
+        before = {key: changes[key] for key in step.keys if key in changes}
+        try:
+            step.result, step.error = step.transaction(self._ledger, now), None
+        except Exception as error:
+            step.error = error
+            for key in step.keys:
+                changes.pop(key, None)
+            changes.update(before)
+
+    def _commit(self, now: int) -> None:
+        prefix, changes = self._prefix, self._rows.changes
+        statements: list[Statement] = []
+        if written := [(key, *row) for key, row in changes.items() if row is not None]:
+            statements.append((sql.WRITE, prefix, *map(list, zip(*written, strict=True))))
+        if deleted := [key for key, row in changes.items() if row is None]:
+            statements.append((sql.DELETE, prefix, deleted))
+        if page := self._sweep.due(now):
+            statements.append((sql.SWEEP, prefix, *page))
+        try:
+            *_, swept, _ = self._exchange([*statements, ("COMMIT",)])
+        except StoreError as error:
+            raise StoreError(str(error), maybe_applied=True) from None
+        if page:
+            [(last_key, count)] = swept
+            self._sweep.done(now, last_key, count)
+
+    def _begin(self, timeout: float) -> list[Statement]:
+        idle = max(2 * timeout, _SHORTEST_IDLE_SECONDS)
+        milliseconds = (str(ceil(seconds * 1000)) for seconds in (timeout / 2, idle))
+        return [(sql.BEGIN,), (sql.CONFIGURE, *milliseconds)]
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        """Whatever fails before COMMIT is sent, or with an error from the server, did nothing."""
+        may_be_stale = self._connection is not None
+        held_since: dict[str, float] = {}
+        try:
+            for _ in range(2 * _TIME_OUTS_WHILE_BUSY):
+                try:
+                    return attempt()
+                except Closed:
+                    if not may_be_stale:
+                        raise
+                    may_be_stale = False
+                except errors.UndefinedTable:
+                    self._create_table()
+                except _GAVE_UP_WAITING:
+                    self._check_holders(held_since)
+        except (errors.InsufficientPrivilege, errors.InvalidSchemaName) as error:
+            raise StoreError(f"{cause_of(error)}; {self._advice()}") from None
+        except psycopg.Error as error:
+            self._disconnect()  # after a failover, the same address may lead to another server
+            raise StoreError(cause_of(error)) from None
+        raise StoreError(f"its rows were still busy after {_TIME_OUTS_WHILE_BUSY} time-outs")
+
+    def _check_holders(self, held_since: dict[str, float]) -> None:
+        _, holders = self._exchange([("ROLLBACK",), (sql.HOLDERS,)])
+        now = monotonic()
+        if any(now - held_since.setdefault(x, now) >= self._timeout for (x,) in holders):
+            raise StoreError(f"another transaction has kept {TABLE} or its rows locked")
+
+    def _create_table(self) -> None:
+        creation = [*self._begin(_SLOW_SECONDS), (sql.LOCK_CREATION,), (sql.CREATE,), ("COMMIT",)]
+        self._exchange([("ROLLBACK",), *creation], _SLOW_SECONDS)
+
+    def _advice(self) -> str:
+        _, [(role,)] = self._exchange([("ROLLBACK",), (sql.ROLE,)])
+        return f"have the database's owner run: {sql.CREATE}; {sql.GRANT}{role};"
+
+    def _exchange(self, statements: list[Statement], seconds: float = 0) -> list[Records]:
+        connection = self._connected(self._timeout)
+        try:
+            return connection.exchange(statements, seconds or self._timeout)
+        except StoreError:
+            self._disconnect()
+            raise
+
+    def _connected(self, seconds: float) -> Connection:
+        """A connection that comes too late for this call is there for the next."""
+        if self._connection is None:
+            connecting = self._connecting = self._connecting or connect_in_background(
+                self._settings
+            )
+            try:
+                connecting.exception(seconds)
+            except TimeoutError:
+                raise StoreError("no connection within store_timeout") from None
+            self._connecting = None
+            self._connection = connecting.result()
+        return self._connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
+
+
+def _close_when_made(connecting: Future[Connection]) -> None:
+    if connecting.exception() is None:
+        connecting.result().close()
+
+
+def time_in(records: Records) -> int:
+    """The server's time, from the answer to READ."""
+    return int(next(now for key, _, now in records if key is None))

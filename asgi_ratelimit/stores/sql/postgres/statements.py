@@ -1,0 +1,72 @@
+"""All the SQL. Whatever varies is a parameter, and $1 is always the prefix."""
+
+from typing import Final
+
+from ..rows import TABLE
+
+# Spare room in each page lets an update stay there, without touching the index.
+CREATE: Final = (
+    f'CREATE TABLE IF NOT EXISTS {TABLE} (prefix text COLLATE "C" NOT NULL, key bytea NOT NULL, '
+    "value bytea NOT NULL, expires_at bigint NOT NULL, PRIMARY KEY (prefix, key)) "
+    "WITH (fillfactor = 70)"
+)
+GRANT: Final = f"GRANT SELECT, INSERT, UPDATE, DELETE ON {TABLE} TO "
+# Of two transactions that create a table at once, one fails, even with IF NOT EXISTS.
+LOCK_CREATION: Final = f"SELECT pg_advisory_xact_lock(hashtext('{TABLE}')) IS NULL"
+
+# At a stricter level, which a database may have as its default, a row that changed while the
+# transaction waited for it would be an error.
+BEGIN: Final = "BEGIN ISOLATION LEVEL READ COMMITTED"
+# Statistics lag behind a table that grows fast, so the planner is left no choice but the index.
+CONFIGURE: Final = (
+    "SELECT set_config('statement_timeout', $1, true), "
+    "set_config('idle_in_transaction_session_timeout', $2, true), "
+    "set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)"
+)
+# In the order of the array. DO UPDATE locks an existing row even if its condition is false.
+LOCK: Final = (
+    f"INSERT INTO {TABLE} SELECT $1::text, unnest($2::bytea[]), '', 0 "
+    "ON CONFLICT (prefix, key) DO UPDATE SET expires_at = 0 WHERE false"
+)
+# The row without a key gives the time.
+READ: Final = (
+    f"SELECT key, value, 0 FROM {TABLE} WHERE prefix = $1 AND key = ANY($2::bytea[]) "
+    "UNION ALL SELECT NULL, NULL, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+)
+WRITE: Final = (
+    f"INSERT INTO {TABLE} SELECT $1::text, * FROM unnest($2::bytea[], $3::bytea[], $4::bigint[]) "
+    "ON CONFLICT (prefix, key) DO UPDATE "
+    "SET value = excluded.value, expires_at = excluded.expires_at"
+)
+DELETE: Final = f"DELETE FROM {TABLE} WHERE prefix = $1 AND key = ANY($2::bytea[])"
+
+# Its locks are out of order, so it waits for none, and comes last in its transaction.
+SWEEP: Final = f"""
+    WITH page AS (
+        SELECT key, expires_at FROM {TABLE} WHERE prefix = $1 AND key > $2 ORDER BY key LIMIT $3
+    ), deleted AS (
+        DELETE FROM {TABLE} WHERE prefix = $1 AND key = ANY(ARRAY(
+            SELECT key FROM {TABLE}
+            WHERE prefix = $1 AND expires_at <= $4
+                AND key = ANY(ARRAY(SELECT key FROM page WHERE expires_at <= $4))
+            FOR UPDATE SKIP LOCKED
+        )) RETURNING 1
+    )
+    SELECT (SELECT key FROM page ORDER BY key OFFSET $3 - 1), (SELECT count(*) FROM deleted)
+"""
+CLEAR: Final = f"""
+    DELETE FROM {TABLE} WHERE prefix = $1 AND key = ANY(ARRAY(
+        SELECT key FROM {TABLE} WHERE prefix = $1 ORDER BY key FOR UPDATE
+    ))
+"""
+# The transactions that may be in the way and are not waiting themselves. The two modes left out
+# are those of a backup and of VACUUM.
+HOLDERS: Final = f"""
+    SELECT virtualtransaction FROM pg_locks
+    WHERE relation = to_regclass('{TABLE}')
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        AND mode NOT IN ('AccessShareLock', 'ShareUpdateExclusiveLock')
+    EXCEPT SELECT virtualtransaction FROM pg_locks WHERE NOT granted
+"""
+ROLE: Final = "SELECT quote_ident(current_user)"
+DESCRIBE: Final = "SELECT current_setting('server_version'), current_setting('synchronous_commit')"

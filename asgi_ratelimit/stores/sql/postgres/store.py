@@ -1,0 +1,81 @@
+"""The store as its callers see it: each queues its step, and waits in its own way."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+
+from ....core.step import Charge
+from ....policy.model import StoreSettings
+from ....runtime.forks import reset_after_forks
+from ....runtime.io import IO
+from ....runtime.log import Log
+from ...contract import Status
+from ...outage import Outage
+from ..rows import budget_key
+from ..store import SQLStore, T, Transaction
+from . import statements as sql
+from .client import Client, Step
+from .worker import Worker
+
+
+class PostgresStore(SQLStore):
+    def __init__(self, settings: StoreSettings, log: Log) -> None:
+        self._settings = settings
+        self._outage = Outage(settings.url.shown, settings.on_error, log)
+        self._new_worker()
+        reset_after_forks(self)
+
+    def _new_worker(self) -> None:
+        self._worker = Worker(self._settings, self._outage)
+        self._stop_when_unused = weakref.finalize(self, self._worker.stop)
+        self._stop_when_unused.atexit = False
+
+    def after_fork(self) -> None:
+        """The old worker stays referenced, so that nothing closes the parent's connection."""
+        self._stop_when_unused.detach()
+        _inherited.append(self._worker)
+        self._new_worker()
+
+    def reach(self) -> str:
+        return f"{self._settings.url.shown}, which holds limits for the fleet"
+
+    def status(self, charge: Charge) -> Status:
+        return self._worker.status
+
+    def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
+        """What charging would send, for `explain`."""
+        keys = ",".join(sorted(budget_key(charge.limit, charge.who).hex() for charge in charges))
+        statements = [(x, self._settings.prefix, keys) for x in (sql.LOCK, sql.READ, sql.WRITE)]
+        return [(sql.BEGIN,), *statements, ("COMMIT",)]
+
+    async def transact(
+        self, io: IO, transaction: Transaction[T], keys: Iterable[bytes], *, writes: bool = True
+    ) -> T:
+        step = Step(transaction, list(keys), writes)
+        await _result_of(io, self._worker.submit(step))
+        if step.error is not None:
+            raise step.error
+        result: T = step.result
+        return result
+
+    async def clear(self, io: IO) -> None:
+        await _result_of(io, self._worker.call(Client.clear))
+
+    async def describe(self, io: IO) -> Mapping[str, str]:
+        found = await _result_of(io, self._worker.call(Client.describe))
+        await self.transact(io, lambda *_: None, [b""])  # needs the table, and the right to write
+        return found
+
+    async def close(self, io: IO) -> None:
+        closed = self._worker.call(Client.close)
+        self._worker.stop()
+        await _result_of(io, closed)
+
+
+_inherited: list[Worker] = []
+
+
+async def _result_of(io: IO, future: Future[T]) -> T:
+    """With no time-out here, since the worker has one for everything that it waits for."""
+    await io.wait_for(future, None)
+    return future.result()

@@ -1,0 +1,1 @@
+"""`sqlite:///file.db`: budgets for one host, which outlive its reboots."""

@@ -1,0 +1,148 @@
+"""This process's connection to a SQLite file, and the upkeep of the file's write-ahead log.
+
+Nothing here waits for another process: a lock that is taken raises SQLITE_BUSY at once. Syncing
+and checkpoints, which wait for the disk, are done on a thread of their own.
+"""
+
+import os
+import sqlite3
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Final
+from weakref import WeakSet
+
+from ....runtime.log import Log
+from ....runtime.periodic import PeriodicTask
+from ..rows import TABLE
+
+_UPKEEP_SECONDS: Final = 0.5
+_LOG_BYTES: Final = 8 * 2**20
+_CHECKPOINT_WAIT_SECONDS: Final = 0.05
+_SET_UP: Final = f"""
+    -- Each commit writes a whole page, so a new file gets small ones.
+    PRAGMA page_size = 1024;
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    PRAGMA mmap_size = {2**30};
+    PRAGMA journal_size_limit = {_LOG_BYTES};
+    -- Reached only if no process lives long enough to do the upkeep.
+    PRAGMA wal_autocheckpoint = 100000;
+    CREATE TABLE IF NOT EXISTS {TABLE} (
+        prefix TEXT NOT NULL,
+        key BLOB NOT NULL,
+        value BLOB NOT NULL,
+        expires_at INTEGER NOT NULL,
+        PRIMARY KEY (prefix, key)
+    ) WITHOUT ROWID;
+"""
+
+
+class Database:
+    def __init__(self, path: Path, log: Log) -> None:
+        self.path = path
+        # Hold it to use `cursor`, `open` or `disconnect`.
+        self.lock = threading.Lock()
+        self.cursor: sqlite3.Cursor | None = None
+        self._log = log
+        self._upkeep_lock = threading.Lock()
+        self._upkeep: PeriodicTask | None = None
+        self._inode = self._synced_mtime = 0
+        self._wal = path
+        with _registry_lock:
+            _databases.add(self)
+
+    def __del__(self) -> None:
+        self.disconnect()
+
+    def open(self) -> sqlite3.Cursor:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
+        try:
+            connection.executescript(_SET_UP)
+            self._inode = self.path.stat().st_ino
+        except BaseException:
+            connection.close()
+            raise
+        self._wal = Path(f"{self.path.resolve()}-wal")
+        self._upkeep = PeriodicTask("sqlite", _UPKEEP_SECONDS, self._keep_up, self._log)
+        with suppress(RuntimeError):  # the interpreter is exiting, and starts no more threads
+            self._upkeep.start()
+        self.cursor = connection.cursor()
+        return self.cursor
+
+    def disconnect(self) -> None:
+        cursor, self.cursor = self.cursor, None
+        if self._upkeep is not None:
+            self._upkeep.stop()
+        if cursor is not None:
+            cursor.connection.close()
+
+    def close(self) -> None:
+        self.pause()
+        self.resume()
+
+    def pause(self) -> None:
+        """Close every connection, and open none until `resume`."""
+        self._upkeep_lock.acquire()
+        self.lock.acquire()
+        with suppress(OSError):
+            self._sync()
+        self.disconnect()
+
+    def resume(self) -> None:
+        self.lock.release()
+        self._upkeep_lock.release()
+
+    def _keep_up(self) -> None:
+        """A fault here is left for the next step to meet and report."""
+        with self._upkeep_lock, suppress(OSError, sqlite3.Error):
+            if self.cursor is None:
+                return
+            if not self.path.exists() or self.path.stat().st_ino != self._inode:
+                with self.lock:  # the file was deleted or replaced, and new workers use the new one
+                    self.disconnect()
+                return
+            self._sync()
+            if self._wal.stat().st_size > _LOG_BYTES:
+                self._checkpoint()
+
+    def _sync(self) -> None:
+        """Closing a file drops the process's locks on it, but SQLite takes none on the log."""
+        if self.cursor and (mtime := self._wal.stat().st_mtime_ns) != self._synced_mtime:
+            with self._wal.open("r+b") as file:
+                os.fsync(file)
+            self._synced_mtime = mtime
+
+    def _checkpoint(self) -> None:
+        """Copy most of the log while others write, and lock them out only for the rest."""
+        with closing(sqlite3.connect(self.path, _CHECKPOINT_WAIT_SECONDS)) as connection:
+            connection.executescript(
+                "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(RESTART);"
+            )
+
+
+# A child that inherits a connection believes that it holds the parent's locks, even through a
+# connection of its own, and may corrupt the file. So none is open during a fork.
+_databases: WeakSet[Database] = WeakSet()
+_registry_lock = threading.Lock()
+_paused: list[Database] = []
+
+
+def _before_fork() -> None:
+    _registry_lock.acquire()
+    for database in list(_databases):
+        database.pause()
+        _paused.append(database)
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop().resume()
+    _registry_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

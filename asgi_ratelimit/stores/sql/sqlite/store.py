@@ -1,0 +1,190 @@
+"""Transactions on the caller's own thread, which polls while another has the file's one lock."""
+
+import sqlite3
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Final
+
+from ....core.step import Charge, Op, Verdict
+from ....core.units import SECOND
+from ....policy.model import StoreSettings
+from ....runtime.clock import Clock
+from ....runtime.io import IO
+from ....runtime.log import Log
+from ...contract import Status, StoreError
+from ...ledger import Ledger
+from ...outage import Outage
+from ..rows import FORMAT, TABLE, Rows, budget_key
+from ..store import SQLStore, T, Transaction, ledger_over
+from ..sweep import Page, Sweep
+from .database import Database
+
+# The lock is held for microseconds, so trying again at once usually beats sleeping.
+_QUICK_TRIES: Final = 4
+_POLL_SECONDS: Final = 0.001
+# How many time-outs to wait through while the lock keeps changing hands.
+_TIME_OUTS_WHILE_BUSY: Final = 20
+_RETRY_SECONDS: Final = 0.25
+_FAULTS: Final = (OSError, sqlite3.Error)
+
+_READ: Final = f"SELECT value FROM {TABLE} WHERE prefix = ? AND key = ?"
+_WRITE: Final = f"REPLACE INTO {TABLE} VALUES (?, ?, ?, ?)"
+_DELETE: Final = f"DELETE FROM {TABLE} WHERE prefix = ? AND key = ?"
+_CLEAR: Final = f"DELETE FROM {TABLE} WHERE prefix = ?"
+_END_OF_PAGE: Final = (
+    f"SELECT key FROM {TABLE} WHERE prefix = ? AND key > ? ORDER BY key LIMIT 1 OFFSET ? - 1"
+)
+_SWEEP: Final = f"DELETE FROM {TABLE} WHERE prefix = ? AND key > ? AND key <= ? AND expires_at <= ?"
+_AFTER_EVERY_KEY: Final = b"\xff"
+
+
+class _Busy(Exception):
+    """Another thread or process has the lock, and nothing was done."""
+
+
+class SQLiteStore(SQLStore):
+    _cursor: sqlite3.Cursor
+
+    def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
+        self._database = Database(Path(settings.url.path), log)
+        self._prefix = settings.prefix
+        self._polls = max(1, round(settings.timeout / SECOND / _POLL_SECONDS))
+        self._now = clock.epoch
+        self._rows = Rows(self._read)
+        self._ledger = ledger_over(self._rows)
+        self._sweep = Sweep(self._rows)
+        self._outage = Outage(settings.url.shown, settings.on_error, log)
+        self._failure = ""
+        self._retry_at = 0.0
+        # These two move for as long as the lock changes hands, in this process and among others.
+        self._commits = self._data_version = 0
+
+    def reach(self) -> str:
+        return f"SQLite in {self._database.path}, which holds limits for this host"
+
+    def status(self, charge: Charge) -> Status:
+        return Status(is_down=monotonic() < self._retry_at)
+
+    def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
+        """What charging would run, for `explain`."""
+        keys = [budget_key(charge.limit, charge.who).hex() for charge in charges]
+        statements = [(sql, self._prefix, key) for sql in (_READ, _WRITE) for key in keys]
+        return [("BEGIN IMMEDIATE",), *statements, ("COMMIT",)]
+
+    async def recall(self, io: IO, charges: Sequence[Charge]) -> Sequence[Verdict]:
+        """Peek during an outage. A file that is locked or has no room can still be read."""
+
+        def peek(ledger: Ledger[Rows], now: int) -> Sequence[Verdict]:
+            return ledger.step(Op.PEEK, charges, now).verdicts
+
+        with suppress(*_FAULTS):
+            return await self._attempt_until_free(io, peek, writes=False)
+        return ()
+
+    async def clear(self, io: IO) -> None:
+        await self.transact(io, lambda *_: self._cursor.execute(_CLEAR, (self._prefix,)), ())
+
+    async def describe(self, io: IO) -> Mapping[str, str]:
+        await self.transact(io, lambda *_: None, ())
+        return {"server": f"none (SQLite {sqlite3.sqlite_version}, format {FORMAT})"}
+
+    async def close(self, io: IO) -> None:
+        self._database.close()
+
+    async def transact(
+        self, io: IO, transaction: Transaction[T], keys: Iterable[bytes], *, writes: bool = True
+    ) -> T:
+        if self._retry_at and monotonic() < self._retry_at:
+            raise StoreError(self._failure)
+        try:
+            try:
+                return self._attempt(io, transaction, writes)
+            except _Busy:
+                return await self._attempt_until_free(io, transaction, writes)
+        except _FAULTS as error:
+            self._failure, self._retry_at = str(error), monotonic() + _RETRY_SECONDS
+            self._outage.begin(error)
+            raise StoreError(self._failure) from None
+
+    async def _attempt_until_free(self, io: IO, transaction: Transaction[T], writes: bool) -> T:
+        """Counts polls, not time, so that a stall of our own is not blamed on the store."""
+        seen, unchanged = None, 0
+        for _ in range(self._polls * _TIME_OUTS_WHILE_BUSY):
+            for _ in range(_QUICK_TRIES if unchanged < 2 else 1):
+                with suppress(_Busy):
+                    return self._attempt(io, transaction, writes)
+            progress = self._progress()
+            seen, unchanged = progress, unchanged + 1 if progress == seen else 0
+            # During an outage, a writer waits only for a lock that is changing hands.
+            if unchanged > (0 if self._retry_at and (writes or self._is_closed()) else self._polls):
+                break
+            await io.sleep(_POLL_SECONDS)
+        raise TimeoutError("another connection has kept the database locked")
+
+    def _is_closed(self) -> bool:
+        """If opening the file meets a lock, so would every reader."""
+        return self._database.cursor is None
+
+    def _progress(self) -> tuple[int, int]:
+        database = self._database
+        if database.lock.acquire(blocking=False):
+            try:
+                if database.cursor is not None:
+                    [(self._data_version,)] = database.cursor.execute("PRAGMA data_version")
+            except sqlite3.OperationalError:
+                pass  # even readers are locked out, which the next attempt will find
+            finally:
+                database.lock.release()
+        return self._commits, self._data_version
+
+    def _attempt(self, io: IO, transaction: Transaction[T], writes: bool) -> T:
+        database, changes = self._database, self._rows.changes
+        if not database.lock.acquire(True, _POLL_SECONDS if io.blocking else 0):
+            raise _Busy
+        try:
+            self._cursor = cursor = database.cursor or database.open()
+            try:
+                cursor.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                now = self._now()
+                result = transaction(self._ledger, now)
+                if changes:
+                    self._write(now)
+                cursor.execute("COMMIT")
+            except BaseException:
+                cursor.connection.rollback()
+                raise
+            if writes:
+                self._commits += 1
+                self._retry_at = 0.0
+            if changes and self._outage.ongoing:  # on a full disk, all else succeeds
+                self._outage.end()
+            return result
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                raise _Busy from None
+            database.disconnect()  # opening it again creates a table that has been dropped
+            raise
+        finally:
+            changes.clear()
+            database.lock.release()
+
+    def _read(self, key: bytes) -> bytes | None:
+        row: tuple[bytes] | None = self._cursor.execute(_READ, (self._prefix, key)).fetchone()
+        return None if row is None else row[0]
+
+    def _write(self, now: int) -> None:
+        for key, row in self._rows.changes.items():
+            if row is None:
+                self._cursor.execute(_DELETE, (self._prefix, key))
+            else:
+                self._cursor.execute(_WRITE, (self._prefix, key, row.value, row.expires_at))
+        if page := self._sweep.due(now):
+            self._delete_expired(page, now)
+
+    def _delete_expired(self, page: Page, now: int) -> None:
+        execute, start = self._cursor.execute, (self._prefix, page.after)
+        [last] = execute(_END_OF_PAGE, (*start, page.size)).fetchone() or [None]
+        deleted = execute(_SWEEP, (*start, last or _AFTER_EVERY_KEY, page.expired_by)).rowcount
+        self._sweep.done(now, last, deleted)

@@ -146,6 +146,13 @@ class Limiter:
     async def areset(self, name: str, key: Key) -> None:
         await direct.reset(ASYNCIO, self._engine, name, key)
 
+    def invalidate(self, key: Key | None = None) -> None:
+        """Drop what `lookup` has cached for a caller, or all, wherever the store is shared."""
+        run_blocking(direct.invalidate(BLOCKING, self._engine, key))
+
+    async def ainvalidate(self, key: Key | None = None) -> None:
+        await direct.invalidate(ASYNCIO, self._engine, key)
+
     def stats(self, name: str) -> list[Stats]:
         """Totals for each limit under `name`, from everyone who shares the store."""
         return run_blocking(self._stats(BLOCKING, name))

@@ -15,6 +15,7 @@ from ..core.limit import PER_ALL
 from ..core.step import NOTHING_COUNTED, Charge, Op
 from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, checked_amount
 from ..engine.engine import Engine
+from ..identity.invalidations import EVERYTHING, INVALIDATE
 from ..policy.model import Limits, Policy
 from ..policy.names import check_name, checked_units
 from ..runtime.io import IO
@@ -110,6 +111,14 @@ async def forget(io: IO, engine: Engine, subject: Subject) -> bool:
             outcome = await store.step(io, Op.RESET, [Charge(limit, who)])
             reached = reached and not outcome.degraded
     return reached
+
+
+async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
+    """Drop a caller's cached look-ups, or all. False if other processes have yet to be told."""
+    who = EVERYTHING
+    if key is not None:
+        who = engine.policy.who(key if isinstance(key, Caller) else Caller(key))
+    return await (engine.session or engine.start()).broadcast.publish(io, INVALIDATE, who)
 
 
 def limits_on_any_plan(subject: Subject) -> Limits:

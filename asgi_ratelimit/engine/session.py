@@ -11,6 +11,7 @@ from weakref import WeakSet
 from ..core.step import Charge, Op
 from ..identity.credentials import PassedCredentials
 from ..identity.hooks import Lookup
+from ..identity.invalidations import INVALIDATE
 from ..identity.lookups import Lookups
 from ..identity.unknown import UnknownLimit
 from ..runtime.clock import Clock
@@ -20,6 +21,7 @@ from ..runtime.periodic import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
 from ..stores.server import is_pool_worker
+from .broadcast import Broadcast, Subscriber
 from .leases import Leases
 from .stats import StatsBuffer
 from .waiting import Waiting
@@ -40,7 +42,11 @@ class Session:
         self.sends_totals_at_once = not self.is_private and is_pool_worker()
         self.unknown_limit = UnknownLimit(local)
         self.passed_credentials = PassedCredentials(clock)
-        self.lookups = None if lookup is None else Lookups(lookup, self.unknown_limit, clock, log)
+        self.broadcast = Broadcast(self.backend, clock, log, is_shared=not self.is_private)
+        self.lookups = None
+        if lookup is not None:
+            self.lookups = lookups = Lookups(lookup, self.unknown_limit, self.broadcast, clock, log)
+            self.broadcast.subscribe(INVALIDATE, Subscriber(lookups.invalidate, lookups.invalidate))
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
         self._housekeeping = PeriodicTask(
@@ -75,12 +81,14 @@ class Session:
         if self.lookups is not None:
             self.lookups.clear()
         await self._stores.clear(io)
+        self.broadcast.expire()
 
     async def close(self, io: IO) -> None:
         self._housekeeping.stop()
         self._leases.stop()
         _with_totals_to_send.discard(self)
         await self.stats.flush(io)
+        await self.broadcast.close(io)
         await self._stores.close(io)
 
     def disown(self) -> None:
@@ -106,3 +114,4 @@ def _send_totals_at_exit(pid: int) -> None:
 def _send_last_totals() -> None:
     for session in list(_with_totals_to_send):
         run_blocking(session.stats.flush(BLOCKING))
+        run_blocking(session.broadcast.close(BLOCKING))

@@ -27,6 +27,8 @@ class Identity:
     override: Override | None
     # The SHA-256 of the API key, if a customer, `lookup` or a gateway has vouched for it.
     key_digest: bytes | None
+    # Stands for the policy that all this follows from, without keeping that alive after a reload.
+    policy_token: object
 
 
 class Identities:
@@ -35,6 +37,7 @@ class Identities:
     def __init__(self, policy: Policy, log: Log) -> None:
         self.policy = policy
         self._log = log
+        self._token = object()
         self._customers_by_key: dict[bytes, Identity] = {}
         self._of_verified_key = lru_cache(_MOST_CACHED)(self._for_verified_key)
         self._of_user = lru_cache(_MOST_CACHED)(lambda id: self.of(UserCaller(id)))
@@ -43,7 +46,8 @@ class Identities:
     def of(self, caller: Caller, key_digest: bytes | None = None) -> Identity:
         policy = self.policy
         who = policy.who(caller)
-        return Identity(caller, who, self._plan(caller, who), policy.overrides.get(who), key_digest)
+        override = policy.overrides.get(who)
+        return Identity(caller, who, self._plan(caller, who), override, key_digest, self._token)
 
     def of_request(self, request: RequestView) -> Identity:
         """By the policy alone: the first known API key, else the user, else the address."""
@@ -76,9 +80,12 @@ class Identities:
             digest = sha256(key).digest()
             if digest in self.policy.api_keys:
                 break
-            caller = await lookups.caller(io, key, digest, request, self.policy)
-            if caller is not None:
-                return self.of(caller, digest)
+            found = await lookups.answer(io, key, digest, request, self.policy)
+            if found is not None and found.caller is not None:
+                identity = found.identity
+                if identity is None or identity.policy_token is not self._token:
+                    identity = found.identity = self.of(found.caller, digest)
+                return identity
             tried += (key,)
         return self.of_request(request)
 

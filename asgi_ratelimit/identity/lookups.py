@@ -9,7 +9,7 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core.caller import Caller
 from ..core.step import Verdict
@@ -28,9 +28,13 @@ from ..runtime.io import (
 )
 from ..runtime.log import Log
 from .hooks import Lookup, awaited, checked_caller, is_async
+from .invalidations import EVERYTHING, Invalidations
 from .request import RequestView, key_text
 from .threads import LookupThreads
 from .unknown import UnknownLimit
+
+if TYPE_CHECKING:
+    from .identities import Identity
 
 _MOST_HITS = 100_000
 _MOST_MISSES = 10_000
@@ -41,9 +45,24 @@ _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 60.0
 
 
-class _Answer(NamedTuple):
+class News(Protocol):
+    """Brings other processes' invalidations. See `engine.broadcast`."""
+
+    def is_current(self, now: int) -> bool: ...
+
+    async def catch_up(self, io: IO) -> None: ...
+
+
+@dataclass(slots=True)
+class Answer:
+    # Both are None if the key is nobody's.
     caller: Caller | None
+    who: str | None
     stale_at: int
+    # Of `Invalidations`, when the call began.
+    generation: int
+    # Kept here by `Identities`, which would otherwise work it out for each request.
+    identity: "Identity | None" = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,6 +72,7 @@ class _Call:
     key: bytes = field(repr=False)
     digest: bytes
     address: str
+    generation: int
     deadline: float
     # How long after the deadline another call may take its place.
     pause: float
@@ -60,43 +80,64 @@ class _Call:
 
 
 class Lookups:
-    def __init__(self, lookup: Lookup, unknown: UnknownLimit, clock: Clock, log: Log) -> None:
+    def __init__(
+        self, lookup: Lookup, unknown: UnknownLimit, news: News, clock: Clock, log: Log
+    ) -> None:
         self._lookup = lookup
         self._is_async = is_async(lookup)
         self._unknown = unknown
+        self._news = news
+        self._invalidations = Invalidations()
         self._clock = clock
         self._log = log
         # Answers by the key's digest. Misses are kept apart, so that they cannot push hits out.
-        self._hits: OrderedDict[bytes, _Answer] = OrderedDict()
-        self._misses: OrderedDict[bytes, _Answer] = OrderedDict()
+        self._hits: OrderedDict[bytes, Answer] = OrderedDict()
+        self._misses: OrderedDict[bytes, Answer] = OrderedDict()
         self._calls: dict[bytes, _Call] = {}
         self._calls_from: dict[str, set[_Call]] = {}
         self._lock = threading.Lock()
         self._threads = LookupThreads()
 
-    async def caller(
+    async def answer(
         self, io: IO, key: bytes, digest: bytes, request: RequestView, policy: Policy
-    ) -> Caller | None:
+    ) -> Answer | None:
+        now, invalidations = self._clock.now(), self._invalidations
+        if not self._news.is_current(now):
+            await self._news.catch_up(io)
+        generation = invalidations.generation
         cached = self._hits.get(digest) or self._misses.get(digest)
-        if cached is not None and self._clock.now() < cached.stale_at:
-            return cached.caller
+        if cached is not None and now < cached.stale_at and self._stands(cached, generation):
+            return cached
         call = self._calls.get(digest)
-        if call is None or self._is_due_a_retry(call):
+        if call is None or self._should_replace(call, generation):
             call = await self._start(io, key, digest, call, request, policy)
         if call is not None:
             await self._wait(io, call, policy)
-        # Stale or not: when lookup fails, the last answer stands.
+        # Stale or not: when lookup fails, the last answer stands, unless it was invalidated.
         last = self._hits.get(digest)
-        return last.caller if last else None
+        return last if last is not None and self._stands(last, generation) else None
+
+    def invalidate(self, who: str = EVERYTHING) -> None:
+        """The answers stay in the cache, unused, so that their keys are not rationed as unknown."""
+        with self._lock:
+            self._invalidations.add(who)
 
     def clear(self) -> None:
         with self._lock:
             self._hits.clear()
             self._misses.clear()
 
-    def _is_due_a_retry(self, call: _Call) -> bool:
-        is_hung = call.finished.running() and monotonic() > call.deadline + call.pause
-        return is_hung and self._threads.has_room_for_a_retry()
+    def _stands(self, answer: Answer, generation: int) -> bool:
+        """For a request that arrived in this generation."""
+        asked_in = answer.generation
+        return asked_in >= generation or self._invalidations.spares(answer.who, asked_in)
+
+    def _should_replace(self, call: _Call, generation: int) -> bool:
+        """Whether it has hung for long enough, or may have read what has been invalidated since."""
+        now = monotonic()
+        is_hung = call.finished.running() and now > call.deadline + call.pause
+        is_overtaken = call.generation < generation and now < call.deadline
+        return (is_hung or is_overtaken) and self._threads.has_room_for_a_retry()
 
     async def _wait(self, io: IO, call: _Call, policy: Policy) -> None:
         """Until the call ends or times out. While it is stuck in the queue, threads are added."""
@@ -116,7 +157,7 @@ class Lookups:
         io: IO,
         key: bytes,
         digest: bytes,
-        hung: _Call | None,
+        replaced: _Call | None,
         request: RequestView,
         policy: Policy,
     ) -> _Call | None:
@@ -126,11 +167,14 @@ class Lookups:
         refund = () if digest in self._hits else await self._ration(io, request, address, policy)
         if refund is None:
             return None
-        pause = min(2 * hung.pause, _LONGEST_PAUSE_SECONDS) if hung else _FIRST_PAUSE_SECONDS
-        mine = _Call(key, digest, address, monotonic() + timeout, pause)
+        pause = min(
+            2 * replaced.pause if replaced else _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS
+        )
+        generation = self._invalidations.generation
+        mine = _Call(key, digest, address, generation, monotonic() + timeout, pause)
         with self._lock:
             call = self._calls.get(digest)
-            if call is hung or call is None:
+            if call is replaced or call is None:
                 call = mine if call or len(self._calls) < _MOST_IN_FLIGHT else None
             if call is mine:
                 self._calls[digest] = mine
@@ -190,7 +234,8 @@ class Lookups:
             else:
                 if call.digest in self._calls:  # else a later call has given a newer answer
                     stale_at = self._clock.now() + policy.identity.lookup_ttl
-                    self._remember(call.digest, caller, stale_at)
+                    who = None if caller is None else policy.who(caller)
+                    self._remember(call.digest, Answer(caller, who, stale_at, call.generation))
                 if caller is None:
                     return
             await self._unknown.refund(io, refund)
@@ -218,10 +263,14 @@ class Lookups:
             return spawn_on(loop, answer).result()
         return await answer
 
-    def _remember(self, digest: bytes, caller: Caller | None, stale_at: int) -> None:
+    def _remember(self, digest: bytes, answer: Answer) -> None:
+        caller = answer.caller
         answers, most = (self._misses, _MOST_MISSES) if caller is None else (self._hits, _MOST_HITS)
         with self._lock:
-            answers[digest] = _Answer(caller, stale_at)
+            last = self._hits.get(digest) or self._misses.get(digest)
+            if last is not None and last.generation > answer.generation:
+                return
+            answers[digest] = answer
             answers.move_to_end(digest)
             (self._hits if caller is None else self._misses).pop(digest, None)
             if len(answers) > most:

@@ -37,6 +37,7 @@ RELEASED = {
         Limiter.close(); Limiter.aclose()
         Limiter.hold(name, key, cost=1, *, timeout=None, **units)
         Limiter.throttle(name, key='all', cost=1, *, timeout=None, **units)
+        Limiter.invalidate(key=None); Limiter.ainvalidate(key=None)
         Limiter.peek(name, key); Limiter.apeek(name, key)
         Limiter.reset(name, key); Limiter.areset(name, key)
         Limiter.stats(name); Limiter.astats(name)

@@ -1,0 +1,202 @@
+"""Telling every process that shares the store about an event, within two seconds.
+
+Theory of operation. The store keeps a bounded log of recent events. Each process remembers the id
+of the last one that it read, and polls for those after it. If the log no longer has that id,
+because it has moved on or was lost, the process has missed an unknown number of events, and says so
+to its subscribers. They then drop what they hold, or read it again from where it is kept.
+
+Whoever relies on events asks `is_current` first, and else awaits `catch_up`. A poll keeps the
+process current for a little over a second from when it was sent. A background thread polls twice a
+second, but only if somebody has asked since the last poll. So a busy process is always current, an
+idle one sends nothing, and one that wakes pays for one poll.
+
+A poll that fails counts as one that found nothing, so that an outage holds no request up. The place
+in the log is kept, and events that could not be published are sent again until the store has them.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from math import inf
+from secrets import token_hex
+from time import monotonic
+from typing import Final, NamedTuple
+
+from ..core.units import SECOND
+from ..runtime.clock import Clock
+from ..runtime.io import BLOCKING, IO, run_blocking
+from ..runtime.log import Log
+from ..runtime.periodic import PeriodicTask
+from ..stores.contract import Backend, Event, StoreError, Unsupported
+
+_POLL_SECONDS: Final = 0.5
+_CURRENT_SECONDS: Final = 1.25
+# How long a store that lacks what this needs is left alone. It may be given a right meanwhile.
+_UNSUPPORTED_SECONDS: Final = 30.0
+_MOST_UNSENT: Final = 256
+# Two kinds of our own: the first event of a log, and one in place of events that were dropped.
+_START: Final = "start"
+_LOST: Final = "lost"
+
+
+class Subscriber(NamedTuple):
+    """Both are called with a lock held, from any thread, so they must be quick."""
+
+    on_event: Callable[[str], None]
+    on_missed: Callable[[], None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Poll:
+    # When it was sent: on the limiter's clock, and in real time.
+    sent_at: int
+    really_sent_at: float = field(default_factory=monotonic)
+    finished: Future[None] = field(default_factory=Future)
+
+    def is_recent(self, now: int) -> bool:
+        age = max((now - self.sent_at) / SECOND, monotonic() - self.really_sent_at)
+        return age < _CURRENT_SECONDS
+
+
+class Broadcast:
+    def __init__(self, backend: Backend, clock: Clock, log: Log, *, is_shared: bool) -> None:
+        self._backend = backend
+        self._clock = clock
+        self._log = log
+        self._is_shared = is_shared
+        self._subscribers: dict[str, Subscriber] = {}
+        self._lock = threading.Lock()
+        # Begins the id of each of this process's events, which it has applied already.
+        self._sender = token_hex(4)
+        self._unsent: list[Event] = []
+        self._last_read = ""
+        self._in_flight: _Poll | None = None
+        self._current_poll: _Poll | None = None
+        self._current_until = -inf if is_shared else inf
+        self._was_asked = False
+        self._unsupported_until = 0.0
+        self._background = PeriodicTask("broadcast", _POLL_SECONDS, self._tick, log)
+
+    def subscribe(self, kind: str, subscriber: Subscriber) -> None:
+        self._subscribers[kind] = subscriber
+
+    async def publish(self, io: IO, kind: str, payload: str) -> bool:
+        """Apply an event here, and send it. False if the store does not have it yet."""
+        event = self._new_event(kind, payload)
+        with self._lock:
+            self._deliver(event)
+        return not self._is_shared or await io.shielded(self._send(io, [event]))
+
+    async def flush(self, io: IO) -> None:
+        if self._unsent:
+            await self._send(io, [])
+
+    async def _send(self, io: IO, new: list[Event]) -> bool:
+        """After those that are unsent. If the store's answer is lost, they may arrive twice."""
+        with self._lock:
+            events, self._unsent = [*self._unsent, *new], []
+        try:
+            if events:
+                await self._backend.publish(io, events)
+        except Unsupported as error:
+            self._note_unsupported(error)
+        except StoreError:
+            with self._lock:
+                events += self._unsent
+                self._unsent = events if len(events) <= _MOST_UNSENT else [self._new_event(_LOST)]
+            self._background.start()
+        else:
+            return True
+        return False
+
+    def is_current(self, now: int) -> bool:
+        """Whether every event of two seconds ago has been applied."""
+        self._was_asked = True
+        return now < self._current_until
+
+    async def catch_up(self, io: IO) -> None:
+        """Poll, or wait for a recent poll that is in flight."""
+        self._background.start()
+        now = self._clock.now()
+        with self._lock:
+            theirs = self._in_flight
+            if theirs is None or theirs.finished.done() or not theirs.is_recent(now):
+                theirs, self._in_flight = None, (mine := _Poll(now))
+        if theirs is None:
+            await io.shielded(self._poll(io, mine))
+        else:
+            await io.wait_for(theirs.finished, _CURRENT_SECONDS)
+
+    def expire(self) -> None:
+        """Have the next request catch up."""
+        if self._is_shared:
+            self._current_until = -inf
+
+    async def close(self, io: IO) -> None:
+        await self.flush(io)
+        if self._unsent:
+            message = "closing while the store is down, so an invalidation reaches no other process"
+            self._log.sparingly("unsent events", logging.ERROR, message)
+        self._background.stop()
+        self.expire()
+
+    def _tick(self) -> None:
+        # A clock that was given to the limiter may stand still, or step back.
+        if self._current_poll is not None and not self._current_poll.is_recent(self._clock.now()):
+            self.expire()
+        run_blocking(self.flush(BLOCKING))
+        if self._was_asked:
+            self._was_asked = False
+            run_blocking(self.catch_up(BLOCKING))
+
+    async def _poll(self, io: IO, poll: _Poll) -> None:
+        try:
+            try:
+                if monotonic() >= self._unsupported_until:
+                    await self._read(io)
+            except Unsupported as error:
+                self._note_unsupported(error)
+            except StoreError:
+                pass  # the store logs its own outage
+            if self._in_flight is poll:
+                self._current_poll = poll
+                self._current_until = poll.sent_at + _CURRENT_SECONDS * SECOND
+        finally:
+            poll.finished.set_result(None)
+
+    async def _read(self, io: IO) -> None:
+        events = await self._backend.events_from(io, self._last_read)
+        if not events:  # with a place in the log, this process will notice if the log is lost
+            await self._backend.publish(io, events := [self._new_event(_START)])
+        with self._lock:
+            ids = [event.id for event in events]
+            if self._last_read in ids:
+                for event in events[ids.index(self._last_read) + 1 :]:
+                    if not event.id.startswith(self._sender):
+                        self._deliver(event)
+            else:
+                self._deliver(self._new_event(_LOST))
+            self._last_read = events[-1].id
+
+    def _deliver(self, event: Event) -> None:
+        """A kind that nobody here subscribes to, perhaps from a later release, is passed over."""
+        if event.kind == _LOST:
+            for each in self._subscribers.values():
+                each.on_missed()
+        elif (subscriber := self._subscribers.get(event.kind)) is not None:
+            subscriber.on_event(event.payload)
+
+    def _new_event(self, kind: str, payload: str = "") -> Event:
+        return Event(self._sender + token_hex(6), kind, payload)
+
+    def _note_unsupported(self, error: Unsupported) -> None:
+        self._unsupported_until = monotonic() + _UNSUPPORTED_SECONDS
+        self._log.once(
+            "no broadcast",
+            logging.WARNING,
+            "the store will not keep a log of events (%s), so invalidate reaches only its own "
+            "process; that needs scripts, and the key PREFIX:{broadcast}:events:v1",
+            error,
+        )

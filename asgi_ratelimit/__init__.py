@@ -6,7 +6,7 @@ The public API is these names, and those of the modules `django`, `fastapi`, `ht
 
 from .core.caller import Caller
 from .core.decision import Decision, Stats, Usage
-from .core.errors import ConfigError, RateLimitExceeded
+from .core.errors import ConfigError, RateLimitExceeded, StoreUnavailable
 from .http.asgi import RateLimitMiddleware
 from .http.costs import add_cost, set_cost
 from .http.current import current_decision
@@ -24,6 +24,7 @@ __all__ = [
     "RateLimitMiddleware",
     "Request",
     "Stats",
+    "StoreUnavailable",
     "Usage",
     "WSGIRateLimitMiddleware",
     "add_cost",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+from uuid import UUID
 
 from .admission import direct
 from .admission.attempt import Attempt
@@ -13,12 +14,13 @@ from .admission.direct import Key
 from .admission.hold import Hold
 from .admission.reporting import note_limiter
 from .admission.throttle import Throttle
+from .admission.grants import grant
 from .admission.usage import usage
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError
 from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
-from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused, is_async
+from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused, OnThreshold, is_async
 from .policy.model import Credentials
 from .routing.discovery import import_table_readers
 from .routing.validation import validate_app
@@ -47,6 +49,7 @@ class Limiter:
         lookup: Lookup | None = None,
         on_refused: OnRefused | None = None,
         on_decision: OnDecision | Iterable[OnDecision] | None = None,
+        on_threshold: OnThreshold | None = None,
         clock: Callable[[], float] | None = None,
         store_credentials: Credentials | None = None,
     ) -> None:
@@ -65,7 +68,9 @@ class Limiter:
             )
         is_list = isinstance(on_decision, Iterable) and not callable(on_decision)
         observers: Any = on_decision if is_list else [on_decision]
-        hooks = Hooks(identify, lookup, on_refused, tuple(x for x in observers if x is not None))
+        hooks = Hooks(
+            identify, lookup, on_refused, tuple(x for x in observers if x is not None), on_threshold
+        )
         overrides = {k: v for k, v in (("store", store), ("prefix", prefix)) if v is not None}
         watcher = None
         if isinstance(policy, _File):
@@ -94,6 +99,7 @@ class Limiter:
         lookup: Lookup | None = None,
         on_refused: OnRefused | None = None,
         on_decision: OnDecision | Iterable[OnDecision] | None = None,
+        on_threshold: OnThreshold | None = None,
         clock: Callable[[], float] | None = None,
         store_credentials: Credentials | None = None,
     ) -> Self:
@@ -107,6 +113,7 @@ class Limiter:
             lookup=lookup,
             on_refused=on_refused,
             on_decision=on_decision,
+            on_threshold=on_threshold,
             clock=clock,
             store_credentials=store_credentials,
         )
@@ -138,6 +145,29 @@ class Limiter:
 
     async def ausage(self, key: Key) -> list[Usage]:
         return await usage(ASYNCIO, self._engine, key)
+
+    def grant(
+        self,
+        name: str,
+        key: Key,
+        amount: int = 0,
+        *,
+        id: str | int | UUID | None = None,
+        **units: int,
+    ) -> None:
+        """Top up the longest quota in each unit, until its period ends. An `id` counts once."""
+        run_blocking(grant(BLOCKING, self._engine, name, key, amount, id, units))
+
+    async def agrant(
+        self,
+        name: str,
+        key: Key,
+        amount: int = 0,
+        *,
+        id: str | int | UUID | None = None,
+        **units: int,
+    ) -> None:
+        await grant(ASYNCIO, self._engine, name, key, amount, id, units)
 
     def reset(self, name: str, key: Key) -> None:
         """Forget what `key` has spent."""

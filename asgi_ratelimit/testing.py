@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 from .core.units import SECOND
 from .limiter import Limiter, engine_of
@@ -14,8 +15,16 @@ __all__ = ["FakeClock", "clear", "disabled"]
 class FakeClock:
     """A clock that moves only when told to. Embedded stores follow it; a server keeps its own."""
 
-    def __init__(self) -> None:
-        self._microseconds = 1_700_000_000 * SECOND
+    def __init__(self, start: datetime | None = None) -> None:
+        """`start` needs a time zone. By default it is 14 November 2023, 22:13:20 UTC."""
+        if start is None:
+            start = datetime.fromtimestamp(1_700_000_000, UTC)
+        elif not isinstance(start, datetime) or start.utcoffset() is None:
+            raise ValueError(
+                "start must be an aware datetime, with a time zone, such as "
+                f"datetime(2025, 1, 31, tzinfo=UTC), not {start!r:.60}"
+            )
+        self._microseconds = (start - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
 
     def __call__(self) -> float:
         """The time, in seconds since the epoch."""

@@ -32,8 +32,11 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
                 Charge(limit, who, amount, limit.max_wait if max_wait is None else max_wait)
             )
 
-    observers = engine.hooks.on_decision
-    started = perf_counter() if observers else 0.0
+    started = 0.0
+    if is_watched := engine.hooks.on_decision or applicable.needs_terms:
+        if applicable.needs_terms:
+            session.quotas.set_terms(charges, identity.caller)
+        started = perf_counter()
     if not charges:
         outcome = NOTHING_COUNTED
     elif applicable.needs_settling or max_wait:
@@ -46,11 +49,14 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         outcome = _with_whole_waits(outcome, charges)
 
     receipt = Receipt(session, subject, applicable, charges, outcome)
-    if observers:
+    if is_watched:
         store_seconds = perf_counter() - started if charges and not outcome.delay else None
         try:
-            await engine.observe(io, subject.request, receipt.decision(store_seconds))
-        except BaseException:  # cancelled inside an async observer, perhaps holding a slot
+            if applicable.needs_terms:
+                await session.quotas.alert(io, outcome.verdicts, identity.caller, subject.request)
+            if engine.hooks.on_decision:
+                await engine.observe(io, subject.request, receipt.decision(store_seconds))
+        except BaseException:  # cancelled inside an async hook, perhaps holding a slot
             await receipt.settle(io)
             raise
     return receipt

@@ -79,9 +79,9 @@ async def peek(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) ->
     limits = limits or applicable.charged or applicable.limits
     outcome = NOTHING_COUNTED
     if limits and engine.is_enabled:
-        outcome = await session.store.step(
-            io, Op.PEEK, [Charge(x, subject.who(x.per)) for x in limits]
-        )
+        charges = [Charge(x, subject.who(x.per)) for x in limits]
+        session.quotas.set_terms(charges, subject.identity.caller)
+        outcome = await session.store.step(io, Op.PEEK, charges)
         for limit in limits:
             if not session.backend.can_peek(limit):
                 raise ConfigError(

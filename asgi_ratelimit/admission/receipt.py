@@ -53,7 +53,8 @@ class Receipt:
             real = {} if costs is None else costs.on_top_of(self.subject.amounts)
             due = self._settlement.due(self.applicable.limits, real, status)
         if due:
-            await self._session.adjust(io, due)
+            subject = self.subject
+            await self._session.adjust(io, due, subject.identity.caller, subject.request)
 
     async def refund(self, io: IO) -> None:
         """Give back all that was charged on admission."""

@@ -17,6 +17,8 @@ class Applicable:
     charged: Limits
     charged_when_free: Limits
     needs_settling: bool
+    # Whether a quota among them has an anchor or alerts.
+    needs_terms: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -65,4 +67,5 @@ class Scope:
         else:
             charged = when_free = tuple(x for x in limits if not x.algorithm.holds_slots)
         needs_settling = any(limit.needs_settling for limit in charged)
-        return Applicable(plan, limits, charged, when_free, needs_settling)
+        needs_terms = any(limit.anchor or limit.alert_at for limit in charged)
+        return Applicable(plan, limits, charged, when_free, needs_settling, needs_terms)

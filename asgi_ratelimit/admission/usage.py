@@ -26,7 +26,9 @@ async def usage(io: IO, engine: Engine, key: Key) -> list[Usage]:
     ]
     if not charges or not engine.is_enabled:
         return []
-    outcome = await (engine.session or engine.start()).store.step(io, Op.PEEK, charges)
+    session = engine.session or engine.start()
+    session.quotas.set_terms(charges, identity.caller)
+    outcome = await session.store.step(io, Op.PEEK, charges)
     return usages_of(outcome.verdicts)
 
 

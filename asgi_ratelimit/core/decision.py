@@ -86,8 +86,8 @@ def usage_of(verdict: Verdict) -> Usage:
         name=limit.name,
         rate=limit.rate,
         unit=limit.unit,
-        limit=limit.capacity,
-        used=limit.capacity - verdict.remaining,
+        limit=verdict.size,
+        used=verdict.used,
         remaining=verdict.remaining,
         reset_after=verdict.reset_after / SECOND,
     )
@@ -160,7 +160,7 @@ def make_decision(
         return decision
     limit = deciding.charge.limit
     fields["name"] = limit.name
-    fields["limit"] = limit.capacity
+    fields["limit"] = deciding.size
     fields["unit"] = limit.unit
     fields["remaining"] = deciding.remaining
     fields["reset_after"] = deciding.reset_after / SECOND

@@ -20,6 +20,10 @@ class ConfigError(ValueError):
         return "\n  - ".join([f"{len(self.args)} mistakes:", *self.args])
 
 
+class StoreUnavailable(Exception):
+    """The store could not record a change that no fallback may stand in for."""
+
+
 class Refusal(Exception):
     """What the limiter registers its own error handlers for. A handler that an app has registered
     for RateLimitExceeded is then neither replaced nor passed over."""

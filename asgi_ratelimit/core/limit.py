@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from .algorithms import GCRA
 from .algorithms.base import Algorithm
+from .periods import Schedule, calendar_schedule
 from .units import BUILT_IN_UNITS, COST, MILLISECOND
 
 PER_CALLER: Final = "caller"
@@ -30,25 +31,39 @@ class Limit:
     max_wait: int = 0
     shadow: bool = False
     in_plan: bool = True
+    # These three are a quota's. The anchor is the name of a caller's attribute, and the shares to
+    # alert at are in ascending order.
+    timezone: str = "UTC"
+    anchor: str | None = None
+    alert_at: tuple[int, ...] = ()
 
     # Names the budget in every store. It leaves out the counts, so that usage outlives a
     # change of numbers.
     budget: str = field(init=False)
     # A digest of `budget`, for stores in which every byte of a key counts.
     tag: str = field(init=False)
-    # The value of X-RateLimit-Limit.
+    # The value of X-RateLimit-Limit. Empty for a quota, whose grants add to it.
     capacity_text: bytes = field(init=False)
     # Whether it counts slots or a custom unit. Headers prefer a limit that counts requests.
     is_secondary: bool = field(init=False)
+    # A quota's periods, for a caller who has no anchor.
+    schedule: Schedule | None = field(init=False)
 
     def __post_init__(self) -> None:
         period_ms = str(self.period // MILLISECOND)
-        parts = (self.name, self.unit, period_ms, self.algorithm.name, self.per)
+        is_quota = self.algorithm.follows_calendar
+        # Without the plan's name, a caller's usage of a quota follows them from plan to plan.
+        owner = "" if is_quota and self.in_plan else self.name
+        schedule = None
+        if is_quota and self.period:
+            schedule = calendar_schedule(self.period, self.timezone, is_guess=bool(self.anchor))
+        parts = (owner, self.unit, period_ms, self.algorithm.name, self.per)
         budget = ":".join(quote(part, safe="") for part in parts)
         derived = {
             "budget": budget,
             "tag": sha256(budget.encode()).hexdigest()[:TAG_LENGTH],
-            "capacity_text": b"%d" % self.capacity,
+            "capacity_text": b"" if is_quota else b"%d" % self.capacity,
+            "schedule": schedule,
             "is_secondary": self.algorithm.holds_slots or self.unit not in BUILT_IN_UNITS,
         }
         for name, value in derived.items():

@@ -5,10 +5,11 @@ Treat them as if they were.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Final
 
+from .tally import NO_TERMS, Tally, Terms
 from .units import NEVER, ceil_div
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ class Op(Enum):
     CANCEL = "cancel"
     # Spend until at least the amount is outstanding.
     RAISE = "raise"
+    # Add the amount to a quota's running period. A ticket is the grant's id, which counts once.
+    # No fallback answers for it: the step raises StoreError if the store could not record it.
+    GRANT = "grant"
     # Forget the budget.
     RESET = "reset"
 
@@ -56,6 +60,8 @@ class Charge:
     tier: int = 0
     # To adjust many slots of one budget at once: the tickets of the rest.
     other_tickets: Sequence[int] = ()
+    # Only a quota reads these.
+    terms: Terms = NO_TERMS
 
 
 @dataclass(slots=True)
@@ -74,6 +80,16 @@ class Verdict:
     tier: int = 0
 
     @property
+    def size(self) -> int:
+        """All that the budget holds, a quota's grants included."""
+        return self.charge.limit.capacity
+
+    @property
+    def used(self) -> int:
+        """How much of `size` is spent. Only a quota's shows debt."""
+        return self.size - self.remaining
+
+    @property
     def refuses(self) -> bool:
         """Whether this limit turned the charge away, or would have if it were not a shadow."""
         if self.ticket or not self.wait:
@@ -89,7 +105,26 @@ class Verdict:
 
     def amendment(self, amount: int) -> Charge:
         """For ADJUST or CANCEL: an amount that refers to what this verdict charged."""
-        return Charge(self.charge.limit, self.charge.who, amount, 0, self.ticket, self.tier)
+        charge = self.charge
+        return Charge(charge.limit, charge.who, amount, 0, self.ticket, self.tier, (), charge.terms)
+
+
+@dataclass(slots=True)
+class QuotaVerdict(Verdict):
+    """A quota's answer. Its `reset_after` is until the period ends, even if nothing is spent."""
+
+    # As the step left it.
+    tally: Tally = field(default_factory=lambda: Tally(0, 0, 0))
+    # The shares that this step is the first to reach. Nobody else will be told of them.
+    alerts: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.charge.limit.capacity + self.tally.granted
+
+    @property
+    def used(self) -> int:
+        return self.tally.used
 
 
 class Placeholder(Verdict):

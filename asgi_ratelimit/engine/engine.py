@@ -8,16 +8,18 @@ from typing import Protocol
 from weakref import WeakSet
 
 from ..core.decision import Decision
-from ..identity.hooks import Hooks, awaited
+from ..identity.hooks import Hooks
 from ..identity.identities import Identities
 from ..identity.request import RequestView
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.forks import reset_after_forks
-from ..runtime.io import ASYNCIO, IO, run_on_a_loop
+from ..runtime.io import IO
 from ..runtime.log import Log
 from ..runtime.periodic import PeriodicTask
 from ..stores.opening import StoreOpener
+from .observers import notify
+from .quotas import warn_if_forgetful
 from .reloading import POLL_SECONDS, PolicyWatcher
 from .session import Session
 
@@ -83,7 +85,8 @@ class Engine:
     def start(self) -> Session:
         with self._starting:
             if self._opened is None:
-                self._opened = Session(self._opener.open(), self.hooks.lookup, self.clock, self.log)
+                self._opened = Session(self._opener.open(), self.hooks, self.clock, self.log)
+                warn_if_forgetful(self.policy, self.log)
             if self.session is None and self._watcher is not None:
                 self._reload(at_once=True)  # the file may have changed since it was loaded
                 self._reloading.start()
@@ -120,29 +123,11 @@ class Engine:
         if policy is not self.policy:
             self.policy, self.identities = policy, Identities(policy, self.log)
             self._switch()
+            warn_if_forgetful(policy, self.log)
 
     def _objections(self, policy: Policy) -> list[str]:
         return [problem for each in list(self.dependants) for problem in each.objections_to(policy)]
 
     async def observe(self, io: IO, request: RequestView | None, decision: Decision) -> None:
         for observer in self.hooks.on_decision:
-            try:
-                if request is None:
-                    result = observer(None, decision)
-                else:
-                    result = request.call_here(observer, request, decision)
-            except Exception as error:
-                self.log.failure("on_decision", error, *(request.api_keys() if request else ()))
-                continue
-            if hasattr(result, "__await__"):
-                finishing = self._finish_observing(result, request)
-                if io.blocking:
-                    run_on_a_loop(finishing)
-                else:
-                    await finishing
-
-    async def _finish_observing(self, result: object, request: RequestView | None) -> None:
-        try:
-            await awaited(ASYNCIO, "on_decision", result)
-        except Exception as error:
-            self.log.failure("on_decision", error, *(request.api_keys() if request else ()))
+            await notify(io, "on_decision", observer, (request, decision), request, self.log)

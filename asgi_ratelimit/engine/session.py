@@ -8,11 +8,13 @@ from functools import cache
 from multiprocessing.util import Finalize
 from weakref import WeakSet
 
+from ..core.caller import Caller
 from ..core.step import Charge, Op
 from ..identity.credentials import PassedCredentials
-from ..identity.hooks import Lookup
+from ..identity.hooks import Hooks
 from ..identity.invalidations import INVALIDATE
 from ..identity.lookups import Lookups
+from ..identity.request import RequestView
 from ..identity.unknown import UnknownLimit
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, run_blocking
@@ -23,6 +25,7 @@ from ..stores.opening import Stores
 from ..stores.server import is_pool_worker
 from .broadcast import Broadcast, Subscriber
 from .leases import Leases
+from .quotas import Quotas
 from .stats import StatsBuffer
 from .waiting import Waiting
 
@@ -32,7 +35,7 @@ _with_totals_to_send: WeakSet["Session"] = WeakSet()
 
 
 class Session:
-    def __init__(self, stores: Stores, lookup: Lookup | None, clock: Clock, log: Log) -> None:
+    def __init__(self, stores: Stores, hooks: Hooks, clock: Clock, log: Log) -> None:
         self._stores = stores
         self.store, self.backend, local = stores.main, stores.backend, stores.local
         # Whether the store is this process's own memory.
@@ -42,9 +45,10 @@ class Session:
         self.sends_totals_at_once = not self.is_private and is_pool_worker()
         self.unknown_limit = UnknownLimit(local)
         self.passed_credentials = PassedCredentials(clock)
+        self.quotas = Quotas(hooks.on_threshold, log)
         self.broadcast = Broadcast(self.backend, clock, log, is_shared=not self.is_private)
         self.lookups = None
-        if lookup is not None:
+        if (lookup := hooks.lookup) is not None:
             self.lookups = lookups = Lookups(lookup, self.unknown_limit, self.broadcast, clock, log)
             self.broadcast.subscribe(INVALIDATE, Subscriber(lookups.invalidate, lookups.invalidate))
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
@@ -63,16 +67,23 @@ class Session:
             _with_totals_to_send.add(self)
             _send_totals_at_exit(os.getpid())
 
-    async def adjust(self, io: IO, charges: Sequence[Charge]) -> None:
+    async def adjust(
+        self, io: IO, charges: Sequence[Charge], caller: Caller, request: RequestView | None
+    ) -> None:
         """Finishes even if the request has been cancelled."""
+        self.quotas.set_terms(charges, caller)
         self._leases.stop_renewing(charges)
-        work = self._adjust(io, charges)
+        work = self._adjust(io, charges, caller, request)
         await (work if self.is_private else io.shielded(work))
 
-    async def _adjust(self, io: IO, charges: Sequence[Charge]) -> None:
-        if (await self.store.step(io, Op.ADJUST, charges)).degraded:
+    async def _adjust(
+        self, io: IO, charges: Sequence[Charge], caller: Caller, request: RequestView | None
+    ) -> None:
+        outcome = await self.store.step(io, Op.ADJUST, charges)
+        if outcome.degraded:
             self._leases.release_later(charges)
         self.waiting.queues.note_released(charges)
+        await self.quotas.alert(io, outcome.verdicts, caller, request)
 
     async def clear(self, io: IO) -> None:
         await self.stats.flush(io)

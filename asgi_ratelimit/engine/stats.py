@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..core.decision import Stats
 from ..core.limit import Limit
@@ -44,7 +45,9 @@ class StatsBuffer:
         found = []
         for limit in policy.limits_named(name):
             try:
-                totals = await self._store.totals(io, limit)
+                totals = await self._store.totals(io, counted := _counted_as(limit))
+                if counted is not limit:
+                    totals = totals._replace(keys=(await self._store.totals(io, limit)).keys)
             except StoreError:
                 if insist:
                     raise
@@ -54,7 +57,11 @@ class StatsBuffer:
 
     def _unsent(self, limit: Limit) -> Totals:
         allowed, denied = (
-            sum(count for each, count in list(counts.items()) if each.budget == limit.budget)
+            sum(
+                count
+                for each, count in list(counts.items())
+                if (each.name, each.budget) == (limit.name, limit.budget)
+            )
             for counts in (self._allowed, self._denied)
         )
         return Totals(allowed, denied, None)
@@ -76,7 +83,7 @@ class StatsBuffer:
         for limit in {*all_allowed, *all_denied}:
             allowed, denied = all_allowed[limit], all_denied[limit]
             try:
-                await self._store.add_totals(io, limit, allowed, denied)
+                await self._store.add_totals(io, _counted_as(limit), allowed, denied)
             except StoreError as error:
                 if not error.maybe_applied:
                     self._allowed[limit] += allowed
@@ -88,3 +95,9 @@ class StatsBuffer:
         else:
             level, message = logging.INFO, "%r refused %s"
         self._log.sparingly((message, limit.name), level, message, limit.name, who)
+
+
+def _counted_as(limit: Limit) -> Limit:
+    """Plans share the budgets of their quotas, but each plan has totals of its own."""
+    is_shared = limit.in_plan and limit.algorithm.follows_calendar
+    return replace(limit, in_plan=False) if is_shared else limit

@@ -31,7 +31,7 @@ def describe(verdicts: Sequence[Verdict], refused: bool, policy: Policy, clock: 
     if policy.sends_x_ratelimit:
         reset = deciding.reset_after + (clock.epoch() if policy.reset_as_epoch else 0)
         headers = [
-            (b"x-ratelimit-limit", deciding.charge.limit.capacity_text),
+            (b"x-ratelimit-limit", deciding.charge.limit.capacity_text or b"%d" % deciding.size),
             (b"x-ratelimit-remaining", b"%d" % deciding.remaining),
             (b"x-ratelimit-reset", b"%d" % -(-reset // SECOND)),
         ]
@@ -55,7 +55,8 @@ def _ietf(verdicts: Sequence[Verdict], draft_12: bool, refused: bool) -> Headers
             policies.append(f'{label};q={limit.count};qu="concurrent-requests"')
         else:
             window = ceil_div(limit.period, SECOND)
-            quota = min(limit.count * window * SECOND // limit.period, _LARGEST_IETF_INTEGER)
+            count = verdict.size if limit.algorithm.follows_calendar else limit.count
+            quota = min(count * window * SECOND // limit.period, _LARGEST_IETF_INTEGER)
             # `qu` takes only registered units. The drafts allow parameters with a vendor's prefix.
             unit = "" if limit.unit in BUILT_IN_UNITS else f';asgi-unit="{quote(limit.unit)}"'
             policies.append(f"{label};q={quota}{unit};w={window}")

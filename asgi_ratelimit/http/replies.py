@@ -19,6 +19,7 @@ _PROBLEM_TYPES: Final = "https://iana.org/assignments/http-problem-types"
 _KINDS: Final = {429: "quota-exceeded", 503: "temporary-reduced-capacity"}
 _CONTENT_TYPE: Final = (b"content-type", b"application/problem+json")
 _NO_STORE: Final = (b"cache-control", b"no-store")
+_NO_RETRY: Final = (b"x-should-retry", b"false")
 
 
 @dataclass(slots=True)
@@ -45,6 +46,10 @@ def refusal(
         return _without_verdicts(decision())
     wait = deciding.retry_after
     headers = describe(refusing, True, policy, clock) + _retry_headers(wait)
+    for verdict in refusing:
+        if verdict.charge.limit.schedule and wait != NEVER:  # SDKs would retry a quota in vain
+            headers.append(_NO_RETRY)
+            break
     violated = tuple([verdict.charge.limit.name for verdict in refusing])
     seconds = None if wait == NEVER else ceil_div(wait, SECOND)
     body = _refusal_body(deciding.charge.limit, deciding.charge.amount, seconds, violated)
@@ -60,7 +65,7 @@ def _without_verdicts(decision: Decision) -> Reply:
 
 def _retry_headers(wait: int) -> Headers:
     if wait == NEVER:
-        return [_NO_STORE, (b"x-should-retry", b"false")]
+        return [_NO_STORE, _NO_RETRY]
     return [
         _NO_STORE,
         (b"retry-after", b"%d" % -(-wait // SECOND)),

@@ -8,7 +8,7 @@ from itertools import starmap
 from typing import Any, TypeAlias
 
 from ..core.caller import Caller
-from ..core.decision import Decision
+from ..core.decision import Decision, Usage
 from ..core.errors import ConfigError
 from ..runtime.io import IO
 from .request import Request
@@ -17,12 +17,14 @@ Identify: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | No
 Lookup: TypeAlias = Callable[[str], Caller | Awaitable[Caller | None] | None]
 OnRefused: TypeAlias = Callable[[Request, Decision], Any]
 OnDecision: TypeAlias = Callable[[Request | None, Decision], object]
+OnThreshold: TypeAlias = Callable[[Caller, Usage, float], object]
 
 _ARGUMENTS = {
     "identify": ("request",),
     "lookup": ("api_key",),
     "on_refused": ("request", "decision"),
     "on_decision": ("request", "decision"),
+    "on_threshold": ("caller", "usage", "share"),
 }
 
 
@@ -32,6 +34,7 @@ class Hooks:
     lookup: Lookup | None
     on_refused: OnRefused | None
     on_decision: tuple[OnDecision, ...]
+    on_threshold: OnThreshold | None = None
 
     def __post_init__(self) -> None:
         if problems := list(filter(None, starmap(_why_uncallable, self._given()))):
@@ -42,7 +45,12 @@ class Hooks:
             raise ConfigError(*(needs_sync(name) for name in wrong))
 
     def _given(self) -> list[tuple[str, object]]:
-        named = {"identify": self.identify, "lookup": self.lookup, "on_refused": self.on_refused}
+        named = {
+            "identify": self.identify,
+            "lookup": self.lookup,
+            "on_refused": self.on_refused,
+            "on_threshold": self.on_threshold,
+        }
         given: list[tuple[str, object]] = [(n, x) for n, x in named.items() if x is not None]
         return given + [("on_decision", observer) for observer in self.on_decision]
 

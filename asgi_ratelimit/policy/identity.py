@@ -42,7 +42,10 @@ def compile_identity(
     def unknown_limit(text: str) -> Limits:
         algorithm = GCRA if "burst" in text.lower() else SLIDING_WINDOW
         base = Limit(UNKNOWN_LIMIT, 0, 0, 0, algorithm, "ip", REQUESTS, in_plan=False)
-        return with_numbers(replace(base, shadow=compiler.shadow_all), text)
+        limits = with_numbers(replace(base, shadow=compiler.shadow_all), text)
+        if any(limit.algorithm.follows_calendar for limit in limits):
+            raise ValueError("this cannot be a quota; write a rate such as '60/minute'")
+        return limits
 
     proxies = _split_lists(table.trusted_proxies)
     return IdentityRules(

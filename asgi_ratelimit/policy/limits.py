@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.algorithms import ALGORITHMS, CONCURRENT
+from ..core.algorithms import ALGORITHMS, CONCURRENT, QUOTA
 from ..core.errors import suggest
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS, SECOND
 from .model import Limits, NamedLimit
 from .numbers import with_numbers
 from .problems import Problems, inside
+from .quotas import check_quota_keys, with_quota_options
 from .rates import is_unlimited, parse_duration
 from .schema import MOST_LIMITS_IN_A_LIST, LimitTable
 
@@ -75,18 +76,31 @@ class LimitCompiler:
             return NamedLimit(())
 
         base = self._options(place, name, table, in_plan)
+        base = with_quota_options(base, table, place, self.problems)
         if table.concurrent is not None:
-            clashing = table.model_fields_set & {"rate", "burst", "algorithm", "unit", "refund_on"}
+            clashing = table.model_fields_set & {
+                "rate",
+                "quota",
+                "burst",
+                "algorithm",
+                "unit",
+                "refund_on",
+            }
             for key in sorted(clashing):
                 self.problems.add(
                     inside(place, key), "does not go with concurrent; list two limits"
                 )
             base = replace(base, algorithm=CONCURRENT, unit=REQUESTS, period=SECOND)
             usual = self._counted(inside(place, "concurrent"), base, str(table.concurrent), None)
+        elif table.quota is not None:
+            if table.rate is not None:
+                self.problems.add(rate_place, "does not go with quota; list two limits")
+            base = replace(base, algorithm=QUOTA)
+            usual = self._counted(inside(place, "quota"), base, table.quota, table.burst)
         elif table.rate is not None:
             usual = self._counted(rate_place, base, table.rate, table.burst)
         else:
-            if not {"rate", "concurrent"} & set(item):
+            if not {"rate", "quota", "concurrent"} & set(item):
                 self.problems.add(place, "has no rate; add one like rate = '100/minute'")
             usual = ()
 
@@ -99,7 +113,9 @@ class LimitCompiler:
                 self.problems.add(where, f"unknown plan; {suggest(plan, self.plan_names)}")
             else:
                 by_plan[plan] = self._counted(where, base, text, None)
-        return NamedLimit(usual, by_plan)
+        named = NamedLimit(usual, by_plan)
+        check_quota_keys(tuple(named.variants()), table, place, self.problems)
+        return named
 
     def _options(self, place: str, name: str, table: LimitTable, in_plan: bool) -> Limit:
         """Everything about the limit except its numbers."""

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from ..core.algorithms import QUOTA
 from ..core.limit import Limit
+from ..core.periods import PERIOD_NAMES, WEEK
 from ..core.units import LONGEST_WAIT
 from .model import Limits
 from .rates import Rate, is_unlimited, parse_rates
@@ -25,6 +27,8 @@ def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
 
 
 def _with_rate(base: Limit, rate: Rate, burst: int | None) -> Limit:
+    if rate.needs_calendar or base.algorithm.follows_calendar:
+        return _with_quota(base, rate, burst)
     if burst is not None:
         if not base.algorithm.has_burst:
             kind = base.algorithm.name.replace("_", " ")
@@ -34,3 +38,15 @@ def _with_rate(base: Limit, rate: Rate, burst: int | None) -> Limit:
         if burst * rate.period > LONGEST_WAIT // 2 * rate.amount:
             raise ValueError(f"a burst of {burst} would never refill at this rate; lower it")
     return replace(base, count=rate.amount, period=rate.period, capacity=burst or rate.amount)
+
+
+def _with_quota(base: Limit, rate: Rate, burst: int | None) -> Limit:
+    if burst is not None:
+        raise ValueError("a quota has no burst; remove it, and list a rate beside the quota")
+    period = rate.period
+    if period not in PERIOD_NAMES or (period > WEEK and not rate.needs_calendar):
+        raise ValueError(
+            "a quota is for one day, week, month or year, as in '1000/month'; for any other "
+            "period, use rate"
+        )
+    return replace(base, algorithm=QUOTA, count=rate.amount, period=period, capacity=rate.amount)

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ..core.errors import suggest
+from ..core.periods import MONTH, WEEK, YEAR
 from ..core.units import DAY, HOUR, MAX_AMOUNT, MILLISECOND, MINUTE, SECOND
 
 _LONGEST_TEXT = 200
@@ -19,14 +20,14 @@ _UNITS = {
         MINUTE: "m min mins minute minutes",
         HOUR: "h hr hrs hour hours",
         DAY: "d day days",
-        7 * DAY: "w wk week weeks",
+        WEEK: "w wk week weeks",
     }.items()
     for spelling in spellings.split()
 }
-_FULL_NAMES = ("second", "minute", "hour", "day", "week")
+_FULL_NAMES = ("second", "minute", "hour", "day", "week", "month", "year")
 _CALENDAR_UNITS = {
-    **dict.fromkeys(("mo", "mon", "month", "months", "monthly"), "30 days"),
-    **dict.fromkeys(("y", "yr", "year", "years", "yearly"), "365 days"),
+    **dict.fromkeys(("mo", "mon", "month", "months", "monthly"), MONTH),
+    **dict.fromkeys(("y", "yr", "year", "years", "yearly"), YEAR),
 }
 
 _NUMBER = r"[-+]?[0-9](?:[0-9,._' ]*[0-9])?"
@@ -49,6 +50,8 @@ class Rate(NamedTuple):
     amount: int
     period: int
     burst: int | None
+    # Whether the period is a month or a year, which only a quota can have.
+    needs_calendar: bool
 
 
 def is_unlimited(text: str) -> bool:
@@ -92,11 +95,13 @@ def _parse_rate(text: str) -> Rate:
             f"{text!r} is not a rate; write one like '100/minute', '5/15 minutes' "
             "or '1000/hour burst 50'"
         )
-    period = _parse_length(match["period"].strip())
+    length = match["period"].strip()
+    calendar_period = _CALENDAR_UNITS.get(re.sub(r"^0*1 ?", "", length))
+    period = calendar_period or _parse_length(length)
     if period == 0 or period % MILLISECOND:
         raise ValueError(f"the period of {text!r} must be a whole number of milliseconds, from 1")
-    burst = match["burst"]
-    return Rate(_parse_count(match["count"]), period, _parse_count(burst) if burst else None)
+    burst = _parse_count(match["burst"]) if match["burst"] else None
+    return Rate(_parse_count(match["count"]), period, burst, calendar_period is not None)
 
 
 def _parse_count(text: str) -> int:
@@ -117,7 +122,10 @@ def _parse_length(text: str) -> int:
         raise ValueError(f"{text!r} is not a length of time; write one like '30s' or '15 minutes'")
     number, unit = match.groups()
     if unit in _CALENDAR_UNITS:
-        raise ValueError(f"{unit!r} has no fixed length; write '{_CALENDAR_UNITS[unit]}'")
+        raise ValueError(
+            f"{unit!r} has no fixed length; write '{_CALENDAR_UNITS[unit] // DAY} days' for each "
+            "(only a quota follows the calendar, one month or year at a time)"
+        )
     if unit not in _UNITS:
         raise ValueError(f"unknown unit of time {unit!r}; {suggest(unit, _FULL_NAMES)}")
     if number and re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", number):

@@ -15,6 +15,7 @@ MOST_CUSTOMERS = 1_000_000
 MOST_RULES = 20_000
 MOST_NAMES = 10_000
 MOST_LIMITS_IN_A_LIST = 32
+MOST_ALERTS = 20
 
 
 def _not_boolean(value: Any) -> Any:
@@ -49,7 +50,9 @@ Text = Annotated[str, BeforeValidator(_stripped)]
 Texts = Annotated[list[Text], _lone_or_list(str | int)]
 Flag = Annotated[bool, BeforeValidator(_stripped)]
 Whole = Annotated[int, Field(ge=0, le=MAX_AMOUNT), BeforeValidator(_not_boolean)]
-_RATE_ALGORITHMS = tuple(name for name, each in ALGORITHMS.items() if not each.holds_slots)
+_RATE_ALGORITHMS = tuple(
+    name for name, each in ALGORITHMS.items() if not (each.holds_slots or each.follows_calendar)
+)
 Algorithm: Any = Literal[_RATE_ALGORITHMS]
 HeaderStyle = Literal["x-ratelimit", "ietf-12", "ietf-10"]
 
@@ -66,6 +69,10 @@ class LimitTable(Table):
     """One limit."""
 
     rate: Text | None = _about("Such as '100/minute' or '5/15 minutes burst 2'.")
+    quota: Text | None = _about("In place of a rate: N/day, N/week, N/month or N/year.")
+    timezone: Text = _about("Of a quota's periods: an IANA name, such as 'Europe/Paris'.", "UTC")
+    anchor: Text | None = _about("caller.ATTR: the date from which a caller's periods count.")
+    alert_at: Texts = _about("Shares of a quota, such as '80%', that call on_threshold.", [])
     burst: Whole | None = _about("The whole capacity of a bucket; the rate's count by default.")
     algorithm: Annotated[Algorithm, BeforeValidator(_algorithm)] = "gcra"
     per: Text = _about(

@@ -21,6 +21,10 @@ class Clock:
         """For headers."""
         return time.time_ns() // 1000
 
+    def unix_time(self, now: int) -> int:
+        """For quotas: the Unix time that goes with a `now` that has just been read."""
+        return time.time_ns() // 1000
+
     async def sleep(self, io: IO, duration: int, unless: Future[None] | None = None) -> None:
         """Sleep for `duration`, or until the future is done."""
         seconds = duration / SECOND
@@ -36,6 +40,9 @@ class GivenClock(Clock):
 
     def epoch(self) -> int:
         return self.now()
+
+    def unix_time(self, now: int) -> int:
+        return now
 
     async def sleep(self, io: IO, duration: int, unless: Future[None] | None = None) -> None:
         stopwatch = Stopwatch(self)

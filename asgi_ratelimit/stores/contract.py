@@ -23,6 +23,13 @@ class Unsupported(StoreError):
     """The store works, but lacks a command or a right that this needs. Asking again is no use."""
 
 
+class StoreFull(StoreError):
+    """An embedded store has no room for another quota, and may evict nothing to make some."""
+
+    def __init__(self) -> None:
+        super().__init__("it is full of live quotas; raise max_keys")
+
+
 class Regroup(Exception):
     """Nothing was applied, and the store has just learned that it must group charges otherwise."""
 
@@ -112,7 +119,7 @@ class Missed:
     # The run of the server that this was worked out for. Any other raises NewRun.
     run: str
     reset: bool
-    # At least as much must be spent as this shows.
+    # At least as much must be spent as this shows. A quota always has one, to name its period.
     level: Verdict | None
     # Whether `level` dates from before the store restarted. If so, the store counts the highest
     # such level once, apart from whatever has been added since.

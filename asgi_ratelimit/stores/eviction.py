@@ -1,10 +1,10 @@
 """Keeping an embedded store within its bounds: expiry a little at a time, and eviction."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Generic
 
-from ..core.algorithms.record import HEAD, PROTECTED
+from ..core.algorithms.record import HEAD, KEPT_AFTER_PERIOD, ON_CALENDAR, PROTECTED
 from ..core.units import MILLISECOND, NEVER, SECOND
 from ..runtime.log import Log
 from .table import EmbeddedTable, Key
@@ -18,6 +18,11 @@ _EVICTION_ROUNDS = 8
 _BYTES_A_KEY = 256
 _FEWEST_BYTES = 16 * 2**20
 _MOST_BYTES = 2**30
+_WITHOUT_ROOM = {
+    "fallback": "share one overflow budget",
+    "allow": "pass unlimited",
+    "deny": "get 503",
+}
 
 
 class NoEviction:
@@ -37,9 +42,19 @@ class NoEviction:
     def warn_of_overflow(self) -> None:
         pass
 
+    def warn_of_no_room_for_quota(self, on_error: str) -> None:
+        pass
+
+    def unix_time(self, now: int) -> int:
+        return now
+
 
 class Eviction(Generic[Key]):
-    def __init__(self, table: EmbeddedTable[Key], max_keys: int, log: Log) -> None:
+    def __init__(
+        self, table: EmbeddedTable[Key], max_keys: int, log: Log, unix_time: Callable[[int], int] = int
+    ) -> None:
+        """`unix_time` converts the store's `now`, unless that is Unix time already."""
+        self.unix_time = unix_time
         self._table = table
         self._max_keys = max_keys
         self._max_bytes = min(max(max_keys * _BYTES_A_KEY, _FEWEST_BYTES), _MOST_BYTES)
@@ -50,8 +65,8 @@ class Eviction(Generic[Key]):
         """Drop some expired records. Due unless the time is from `swept_at` to `next_sweep`."""
         dropped = 0
         for key, record in self._table.scan(_SWEEP_BATCH):
-            _, expires_at, _ = HEAD.unpack_from(record)
-            if expires_at + _GRACE <= now:
+            kind, expires_at, _ = HEAD.unpack_from(record)
+            if expires_at + _GRACE <= (self.unix_time(now) if kind == ON_CALENDAR else now):
                 self._table.delete(key, record)
                 dropped += 1
         self.swept_at = now
@@ -81,6 +96,17 @@ class Eviction(Generic[Key]):
             self._max_keys,
         )
 
+    def warn_of_no_room_for_quota(self, on_error: str) -> None:
+        self._log.sparingly(
+            "no room for a quota",
+            logging.ERROR,
+            "the embedded store is full of live quotas and exhausted budgets (max_keys = %d), so "
+            "callers with a new quota %s (on_store_error = %r); raise max_keys",
+            self._max_keys,
+            _WITHOUT_ROOM[on_error],
+            on_error,
+        )
+
     def _evict(self, now: int, good_enough: int, in_use: Collection[Key]) -> bool:
         """Drop the least-used record of a sample, which grows until one is `good_enough`."""
         least, victim = PROTECTED, None
@@ -88,7 +114,10 @@ class Eviction(Generic[Key]):
             batch = self._table.scan(_EVICTION_BATCH)
             for key, record in batch:
                 spent, expires_at, _ = HEAD.unpack_from(record)
-                if expires_at <= now:
+                if spent == ON_CALENDAR:
+                    has_ended = expires_at - KEPT_AFTER_PERIOD <= self.unix_time(now)
+                    spent = -1 if has_ended else PROTECTED
+                elif expires_at <= now:
                     spent = -1
                 if spent < least and key not in in_use:
                     least, victim = spent, (key, record)

@@ -9,11 +9,22 @@ from typing import Any, Final, Generic, TypeAlias, TypeVar
 
 from ..core.algorithms import ALGORITHMS
 from ..core.algorithms.base import LOOK_ONLY, Algorithm
-from ..core.algorithms.record import HEAD, PROTECTED, fullness, head_of, protected
+from ..core.algorithms.record import HEAD, ON_CALENDAR, PROTECTED, fullness, head_of, protected
 from ..core.limit import Limit
-from ..core.step import ANY_TICKET, CHARGE, NOTHING_COUNTED, Charge, Op, Outcome, Verdict, level_of
-from ..core.units import NEVER, SECOND
-from .contract import Missed
+from ..core.step import (
+    ANY_TICKET,
+    CHARGE,
+    NOTHING_COUNTED,
+    Charge,
+    Op,
+    Outcome,
+    QuotaVerdict,
+    Verdict,
+    level_of,
+)
+from ..core.tally import NO_TERMS
+from ..core.units import MINUTE, NEVER, SECOND
+from .contract import Missed, StoreFull
 from .eviction import Eviction, NoEviction
 from .table import Table
 
@@ -25,16 +36,28 @@ Key: TypeAlias = Any
 _OVERFLOW: Final = "overflow"
 # Another store's report may be this much older than a record that was written after it.
 _SLOWEST_REPORT: Final = SECOND
+# A host's clock may be this far ahead. A period that it dates later than that is not believed.
+_LARGEST_SKEW: Final = MINUTE
 
 
 class Ledger(Generic[AnyTable]):
     def __init__(
-        self, table: AnyTable, eviction: Eviction[Key] | NoEviction, *, leases_end: bool
+        self,
+        table: AnyTable,
+        eviction: Eviction[Key] | NoEviction,
+        *,
+        leases_end: bool,
+        on_error: str = "fallback",
     ) -> None:
+        """`on_error` is the policy's `on_store_error`, for a quota that finds the table full."""
+        self._on_error = on_error
         self.table = table
         self._eviction = eviction
         self._algorithms: dict[Algorithm, Algorithm] = {
-            each: each if leases_end else each.with_endless_leases() for each in ALGORITHMS.values()
+            each: (each if leases_end else each.with_endless_leases()).with_unix_time(
+                eviction.unix_time
+            )
+            for each in ALGORITHMS.values()
         }
 
     def step(self, op: Op, charges: Sequence[Charge], now: int) -> Outcome:
@@ -50,7 +73,10 @@ class Ledger(Generic[AnyTable]):
             limit = charge.limit
             key, old = self.table.find(limit, charge.who)
             if old is None:
-                key, old = self._place(charge, key, now, [key for _, key, _, _ in writes])
+                try:
+                    key, old = self._place(charge, key, now, [key for _, key, _, _ in writes])
+                except StoreFull:
+                    return self._charge_without_room(charges, charge, now)
             algorithm = self._algorithms[limit.algorithm]
             verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
             if verdict.wait:
@@ -70,6 +96,12 @@ class Ledger(Generic[AnyTable]):
         if op is Op.PEEK:
             verdicts = [self._look(self._record_of(each), each, now) for each in charges]
             return Outcome(not _longest_delay(verdicts), verdicts)
+        if op is Op.GRANT:  # find room for all of them before making any
+            found = [self.table.find(each.limit, each.who) for each in charges]
+            keys = [key for key, _ in found]
+            for position, (key, old) in enumerate(found):
+                if old is None:
+                    self._place(charges[position], key, now, [x for x in keys if x != key])
         if op is not Op.RESET:
             return Outcome(True, [self._amend(op, each, now) for each in charges])
         for charge in charges:
@@ -86,8 +118,8 @@ class Ledger(Generic[AnyTable]):
         if not self._eviction.swept_at <= now < self._eviction.next_sweep:
             self._eviction.sweep(now)
         for reported in reports:
-            if reported.wait == NEVER:  # its figures may be placeholders
-                continue
+            if reported.wait == NEVER and not isinstance(reported, QuotaVerdict):
+                continue  # its figures may be placeholders
             limit = reported.charge.limit
             key, old = self.table.find(limit, reported.charge.who)
             algorithm = self._algorithms[limit.algorithm]
@@ -102,13 +134,23 @@ class Ledger(Generic[AnyTable]):
         """The store must have checked the id. It never restarts alone, so it has no baselines."""
         if missed.reset:
             self.step(Op.RESET, [missed.charge], now)
-        if missed.level is not None:
-            self.raise_to([missed.level], now)
+        level, latest_start = missed.level, self._eviction.unix_time(now) + _LARGEST_SKEW
+        if level and not (isinstance(level, QuotaVerdict) and level.tally.starts_at > latest_start):
+            self.raise_to([level], now)
         return self._amend(Op.ADJUST, missed.charge, now)
 
     def written_at(self, charge: Charge) -> int | None:
         record = self._record_of(charge)
         return None if record is None else head_of(record).written_at
+
+    def _charge_without_room(self, charges: Sequence[Charge], quota: Charge, now: int) -> Outcome:
+        """Do as `on_store_error` says, for a step whose `quota` cannot be stored."""
+        on_error = "fallback" if quota.limit.shadow else self._on_error  # a shadow never refuses
+        self._eviction.warn_of_no_room_for_quota(on_error)
+        if on_error != "fallback":
+            return Outcome(on_error == "allow", degraded=True)
+        moved = [_on_overflow(each) if each is quota else each for each in charges]
+        return replace(self.step(CHARGE, moved, now).answering(charges), degraded=True)
 
     def _refuse_or_reserve(
         self,
@@ -127,8 +169,8 @@ class Ledger(Generic[AnyTable]):
                 delay = verdict.wait
         for position, (limit, key, old, new) in enumerate(writes):
             charge = verdicts[position].charge
-            if new is None:
-                new = old and self._after_refusal(old, charge, now)
+            if not verdicts[position].ticket:
+                new = new or (old and self._after_refusal(old, charge, now))
             elif not allowed or (limit.shadow and not shadows_allowed):
                 verdicts[position], new = self._look(old, charge, now), None
             elif charge.max_wait and not limit.shadow:  # reserve the same time as the others
@@ -141,26 +183,34 @@ class Ledger(Generic[AnyTable]):
     def _after_refusal(self, record: bytes, charge: Charge, now: int) -> bytes | None:
         """The record, marked against eviction. None if it need not be written again."""
         used, _, written_at = HEAD.unpack_from(record)
+        if used == ON_CALENDAR:
+            return None
         if now < written_at:  # the clock stepped back, and nothing would drain until it caught up
             algorithm = self._algorithms[charge.limit.algorithm]
-            return protected(algorithm.adjust(record, replace(charge, amount=0), now))
+            return protected(algorithm.adjust(record, replace(charge, amount=0), now) or record)
         return None if used == PROTECTED else protected(record)
 
     def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
         algorithm = self._algorithms[charge.limit.algorithm]
         key, old = self.table.find(charge.limit, charge.who)
         takes = op is not Op.CANCEL and charge.amount > 0
-        if old is None and takes:
-            key, old = self._place(charge, key, now, [])
+        if old is None and takes and op is not Op.GRANT:
+            try:
+                key, old = self._place(charge, key, now, [])
+            except StoreFull:
+                self._eviction.warn_of_no_room_for_quota(self._on_error)
+                return replace(self._amend(op, _on_overflow(charge), now), charge=charge)
         if op is Op.RAISE:
             new = algorithm.raise_to(old, level_of(charge), now)
+        elif op is Op.GRANT:
+            new = algorithm.grant(old, charge, now)
         else:
             new = (algorithm.adjust if op is Op.ADJUST else algorithm.cancel)(old, charge, now)
         if takes or old is not None:
             self._put(charge.limit, key, old, new)
-        after = self._look(new or old, Charge(charge.limit, charge.who), now)
-        ticket = 0 if new is None else ANY_TICKET
-        return Verdict(charge, after.wait, after.remaining, after.reset_after, ticket)
+        verdict = algorithm.after_amendment(old, new, charge, now)
+        verdict.charge, verdict.ticket = charge, 0 if new is None else ANY_TICKET
+        return verdict
 
     def _record_of(self, charge: Charge) -> bytes | None:
         _, record = self.table.find(charge.limit, charge.who)
@@ -172,22 +222,32 @@ class Ledger(Generic[AnyTable]):
         return verdict
 
     def _is_outdated(self, record: bytes, reported: Verdict, now: int) -> bool:
-        """Whether the record shows more spent than the report, and is surely the older."""
-        return (
-            not reported.charge.limit.algorithm.holds_slots
-            and now - head_of(record).written_at > _SLOWEST_REPORT
-            and self._look(record, reported.charge, now).remaining < reported.remaining
-        )
+        """Whether the record shows more spent or granted than the report, and is surely older."""
+        is_older = now - head_of(record).written_at > _SLOWEST_REPORT
+        if not is_older or reported.charge.limit.algorithm.holds_slots:
+            return False
+        ours = self._look(record, reported.charge, now)
+        if isinstance(ours, QuotaVerdict) and isinstance(reported, QuotaVerdict):
+            is_current = reported.tally.ends_at > ours.tally.starts_at
+            return is_current and (ours.used > reported.used or ours.size > reported.size)
+        return ours.remaining < reported.remaining
 
     def _place(
         self, charge: Charge, key: Key, now: int, in_use: list[Key]
     ) -> tuple[Key, bytes | None]:
-        """Where a new budget goes: under its own key, or the overflow's if there is no room."""
+        """Where a new budget goes: under its own key, or the overflow's if there is no room.
+
+        A quota is not moved to the overflow unasked, so for one this raises StoreFull.
+        """
         limit = charge.limit
         used = fullness(max(0, limit.capacity - charge.amount), limit.capacity)
         # Slots need no bound of their own: there are only as many as requests in flight.
         if limit.algorithm.holds_slots or self._eviction.make_room(now, used, in_use):
             return key, None
+        if limit.algorithm.follows_calendar:
+            if charge.who == _OVERFLOW:
+                return key, None
+            raise StoreFull
         self._eviction.warn_of_overflow()
         return self.table.find(limit, _OVERFLOW)
 
@@ -200,6 +260,11 @@ class Ledger(Generic[AnyTable]):
             self.table.put(key, new, old)
         elif old is not None:  # a record that is only a head holds nothing
             self.table.delete(key, old)
+
+
+def _on_overflow(charge: Charge) -> Charge:
+    """A budget that many share follows nobody's anchor, and alerts nobody."""
+    return replace(charge, who=_OVERFLOW, terms=NO_TERMS)
 
 
 def _longest_delay(verdicts: Sequence[Verdict]) -> int:

@@ -90,7 +90,11 @@ class MemoryTable:
 
 
 class MemoryStore:
-    def __init__(self, max_keys: int, clock: Clock, log: Log, *, leases_end: bool) -> None:
+    def __init__(
+        self, max_keys: int, clock: Clock, log: Log, *, leases_end: bool, on_error: str = "fallback"
+    ) -> None:
+        self._on_error = on_error
+        self._unix_time = clock.unix_time
         self._leases_end = leases_end
         self._max_keys = max_keys
         self._now = clock.now
@@ -100,8 +104,10 @@ class MemoryStore:
 
     def _empty(self) -> None:
         self._table = MemoryTable()
-        eviction = Eviction(self._table, self._max_keys, self._log)
-        self._ledger = Ledger(self._table, eviction, leases_end=self._leases_end)
+        eviction = Eviction(self._table, self._max_keys, self._log, self._unix_time)
+        self._ledger = Ledger(
+            self._table, eviction, leases_end=self._leases_end, on_error=self._on_error
+        )
         self._allowed: Counter[str] = Counter()
         self._denied: Counter[str] = Counter()
 

@@ -97,7 +97,8 @@ class StoreOpener:
             return self._open_server()
         files = self._files(settings)
         # Alone, memory cannot outlive a slot's holder. As a standby, it may miss a slot's release.
-        memory = MemoryStore(settings.max_keys, clock, log, leases_end=bool(files))
+        on_error = "fallback" if files else settings.on_error
+        memory = MemoryStore(settings.max_keys, clock, log, leases_end=bool(files), on_error=on_error)
         if files is None:
             return Stores(memory, memory, memory)
         standby = Standby([memory], files.recall, 1.0, clock, log)
@@ -116,7 +117,7 @@ class StoreOpener:
         from .hotkv.store import HotKVStore
         from .redis.store import RedisStore
 
-        return (HotKVStore if kind == "hotkv" else RedisStore)(settings, self.log)
+        return (HotKVStore if kind == "hotkv" else RedisStore)(settings, self.clock, self.log)
 
     def _sqlite(self) -> "SQLiteStore":
         from .sql.sqlite.store import SQLiteStore

@@ -5,7 +5,7 @@ from tests.support.redis_servers import RedisServer
 
 
 def test_every_mistake_is_reported_at_once(cli, write_policy):
-    policy = write_policy(plans={"p": "1/month"}, stoer="", routes=[{"match": "x"}])
+    policy = write_policy(plans={"p": "1/fortnight"}, stoer="", routes=[{"match": "x"}])
     result = cli("check", policy, "--json")
     assert (result.code, len(result.json["errors"])) == (1, 3)
     assert cli("check", policy).err.count("error: ") == 3

@@ -16,7 +16,7 @@ from tests.support.pages import ROOT, Page
 
 OPTIONS = (
     "store=None, prefix=None, identify=None, lookup=None, on_refused=None, on_decision=None, "
-    "clock=None, store_credentials=None"
+    "on_threshold=None, clock=None, store_credentials=None"
 )
 TRANSPORT = "(limiter, name, *, key='all', cost=None, timeout=None, transport=None)"
 RELEASED = {
@@ -38,6 +38,8 @@ RELEASED = {
         Limiter.hold(name, key, cost=1, *, timeout=None, **units)
         Limiter.throttle(name, key='all', cost=1, *, timeout=None, **units)
         Limiter.invalidate(key=None); Limiter.ainvalidate(key=None)
+        Limiter.grant(name, key, amount=0, *, id=None, **units)
+        Limiter.agrant(name, key, amount=0, *, id=None, **units); StoreUnavailable
         Limiter.peek(name, key); Limiter.apeek(name, key)
         Limiter.reset(name, key); Limiter.areset(name, key)
         Limiter.stats(name); Limiter.astats(name)
@@ -68,7 +70,7 @@ RELEASED = {
     "asgi_ratelimit.opentelemetry": "Metrics(*, meter_provider=None)",
     "asgi_ratelimit.prometheus": "Metrics(*, registry=None)",
     "asgi_ratelimit.testing": """
-        FakeClock(); FakeClock.advance(seconds); clear(limiter); disabled(limiter)
+        FakeClock(start=None); FakeClock.advance(seconds); clear(limiter); disabled(limiter)
     """,
 }
 # Users are given these, and never build them.

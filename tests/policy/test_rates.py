@@ -60,8 +60,8 @@ def test_a_rate_means_what_it_does_in_the_limits_package(make):
     ("typed", "advice"),
     [
         ("2/minuet", "did you mean 'minute'"),
-        ("100/month", "write '30 days'"),
-        ("100/year", "write '365 days'"),
+        ("100/3 months", "write '30 days'"),
+        ("100/2 years", "write '365 days'"),
         ("1/day|100per2months", "write '30 days'"),
         ("5 per 0 minutes", "whole number of milliseconds"),
         ("1.000/day", "not a plain whole number"),

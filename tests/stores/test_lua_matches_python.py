@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from asgi_ratelimit.core.algorithms import ALGORITHMS
+from asgi_ratelimit.core.algorithms import ALGORITHMS, QUOTA
 from asgi_ratelimit.core.limit import Limit
+from asgi_ratelimit.core.periods import PERIOD_NAMES
 from asgi_ratelimit.core.step import Charge, Op, cancellations
+from asgi_ratelimit.core.tally import Terms
 from asgi_ratelimit.core.units import DAY, LONGEST_WAIT, SECOND
 from asgi_ratelimit.limiter import engine_of
 from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
@@ -15,11 +17,22 @@ from tests.support.stores import only_on
 
 
 def some_limit(rng, name):
-    algorithm = rng.choice(["gcra", "gcra", "sliding_window", "sliding_window", "concurrent"])
+    algorithm = rng.choice(
+        ["gcra", "gcra", "sliding_window", "sliding_window", "concurrent", "quota", "quota"]
+    )
     count = rng.choice([0, 1, 3, 7, 128, 129, 70_000, 999_999_999_989])
     period = rng.choice([1000, SECOND, 7 * SECOND, 60 * SECOND, 30 * DAY])
     if algorithm == "concurrent":
         count, period = rng.randrange(4), SECOND
+    if algorithm == "quota":
+        options = {
+            "timezone": rng.choice(["UTC", "America/Santiago"]),
+            "anchor": rng.choice([None, "since"]),
+            "alert_at": rng.choice([(), (8000, 10_000), (1, 3333, 9999)]),
+            "in_plan": False,
+            "shadow": rng.random() < 0.15,
+        }
+        return Limit(name, count, rng.choice([*PERIOD_NAMES]), count, QUOTA, **options)
     capacity = (
         rng.choice([count, min(count, 2), min(count * 3, 10**12)]) if algorithm == "gcra" else count
     )
@@ -52,8 +65,16 @@ def some_step(rng, limits, held):
         return Op.RESET, [Charge(first, "a")]
     if roll < 0.38:
         return Op.PEEK, [Charge(limit, "a", one(limit)) for limit in chosen]
+    if roll < 0.48 and first.algorithm.follows_calendar:
+        return Op.GRANT, [Charge(first, "a", amount(first) or 1, ticket=rng.randrange(4))]
     max_waits = [0, 0, 0, SECOND, 60 * SECOND, LONGEST_WAIT]
     return Op.CHARGE, [Charge(limit, "a", one(limit), rng.choice(max_waits)) for limit in chosen]
+
+
+def with_some_terms(rng, charge):
+    anchor = charge.limit.anchor and rng.choice([None, *["2020-01-31"] * 8, "2024-02-29T13:30"])
+    schedule = anchor and charge.limit.schedule.anchored(anchor)
+    return replace(charge, terms=Terms(schedule, takes_alerts=rng.random() < 0.8))
 
 
 @only_on(["redis", "lua54"])
@@ -72,6 +93,7 @@ def test_lua_and_python_decide_identically(store, tmp_path, seed):
             count = max(1, limits[0].count * rng.choice([1, 4]) // 2) % 10**12
             limits[0] = replace(limits[0], count=count, capacity=count)
         op, asked = some_step(rng, limits, held)
+        asked = [with_some_terms(rng, charge) for charge in asked]
         ours, theirs = (run_blocking(each.step(BLOCKING, op, asked)) for each in (python, lua))
         assert not theirs.degraded
         assert theirs == ours, op

@@ -4,12 +4,14 @@ from typing import Final
 
 from .base import Algorithm
 from .bucket import Bucket
+from .quota import Quota
 from .slots import Slots
 from .window import SlidingWindow
 
 GCRA: Final = Bucket("gcra")
 SLIDING_WINDOW: Final = SlidingWindow("sliding_window")
 CONCURRENT: Final = Slots("concurrent")
+QUOTA: Final = Quota("quota")
 
 ALGORITHMS: Final[dict[str, Algorithm]] = {
     algorithm.name: algorithm
@@ -19,5 +21,6 @@ ALGORITHMS: Final[dict[str, Algorithm]] = {
         Bucket("token_bucket"),
         Bucket("leaky_bucket"),
         CONCURRENT,
+        QUOTA,
     )
 }

@@ -1,6 +1,7 @@
 """What every algorithm provides: its traits, and pure functions from one record to the next."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Final
 
 from ..step import Charge, Verdict
@@ -26,6 +27,8 @@ class Algorithm(ABC):
     can_reserve: ClassVar[bool] = True
     # Whether a charge is a slot, which is held on a lease until it is released, and not spent.
     holds_slots: ClassVar[bool] = False
+    # Whether it is a quota: it counts in calendar periods, takes grants and gives a `QuotaVerdict`.
+    follows_calendar: ClassVar[bool] = False
 
     def __init__(self, name: str) -> None:
         # As a policy spells it. It is part of each budget's stored name.
@@ -38,11 +41,14 @@ class Algorithm(ABC):
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
     ) -> tuple[Verdict, bytes | None]:
-        """Charge for a time at least `delay` away. A refusal returns no record."""
+        """Charge for a time at least `delay` away.
+
+        A refusal has no ticket, and returns a record only if it must be remembered.
+        """
 
     @abstractmethod
-    def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        """Take or give back, whatever is left."""
+    def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
+        """Take or give back, whatever is left. None if the charge that it amends has lapsed."""
 
     @abstractmethod
     def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
@@ -55,6 +61,17 @@ class Algorithm(ABC):
     @abstractmethod
     def most_within(self, limit: "Limit", span: int) -> int:
         """The bound: the most that the limit can admit in any `span` of time."""
+
+    def grant(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
+        """Add to a quota's running period, or return None if that grant was made before."""
+        raise NotImplementedError
+
+    def after_amendment(
+        self, old: bytes | None, new: bytes | None, charge: Charge, now: int
+    ) -> Verdict:
+        """How a cost of 1 would fare, now that an operation other than CHARGE has given `new`."""
+        verdict, _ = self.charge(new or old, Charge(charge.limit, charge.who), now, LOOK_ONLY, 0)
+        return verdict
 
     def until_more(self, verdict: Verdict) -> int:
         """The time until `remaining` grows, or a later one if the verdict does not show that."""
@@ -71,4 +88,8 @@ class Algorithm(ABC):
 
     def with_endless_leases(self) -> "Algorithm":
         """For a store that cannot outlive the holders of its slots."""
+        return self
+
+    def with_unix_time(self, unix_time: Callable[[int], int]) -> "Algorithm":
+        """For a store whose clock is not Unix time. `unix_time` converts its `now`."""
         return self

@@ -6,9 +6,16 @@ It lets a store expire and evict records without knowing the limits that wrote t
 from struct import Struct
 from typing import Final, NamedTuple
 
+from ..units import DAY
+
 HEAD: Final = Struct("<Bqq")
 # The budget was exhausted, or refused someone, since it was last charged. It is never evicted.
 PROTECTED: Final = 255
+# In place of the fullness, which is never this number: the record is a quota's. It is not evicted
+# while its period runs, and its `expires_at` is in Unix time, whatever the store's clock.
+ON_CALENDAR: Final = 254
+# A quota's record outlives its period, so that a clock that steps back finds the period spent.
+KEPT_AFTER_PERIOD: Final = DAY
 
 
 class Head(NamedTuple):

@@ -40,7 +40,8 @@ class FileStore:
         self._folder = shared_folder(place)
         self._max_keys = settings.max_keys
         self._polls = max(1, round(settings.timeout / SECOND / _POLL_SECONDS))
-        self._now = clock.now
+        self._now, self._unix_time = clock.now, clock.unix_time
+        self._on_error = settings.on_error
         self._log = log
         self._table, self._ledger = self._new_ledger()
         self._outage = Outage(f"the store in {place.root}", settings.on_error, log)
@@ -49,7 +50,8 @@ class FileStore:
 
     def _new_ledger(self) -> tuple[FileTable, Ledger[FileTable]]:
         table = FileTable()
-        return table, Ledger(table, Eviction(table, self._max_keys, self._log), leases_end=True)
+        eviction = Eviction(table, self._max_keys, self._log, self._unix_time)
+        return table, Ledger(table, eviction, leases_end=True, on_error=self._on_error)
 
     def reach(self) -> str:
         place = self._folder.place

@@ -15,6 +15,7 @@ from ...core.limit import Limit
 from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
 from ...core.units import DAY, MILLISECOND, NEVER, SECOND
 from ...policy.model import StoreSettings
+from ...runtime.clock import Clock
 from ...runtime.io import IO
 from ...runtime.log import Log
 from ..contract import Missed, Regroup, StoreError, Totals
@@ -41,8 +42,8 @@ _ID_LIFETIME_MS = DAY // MILLISECOND
 
 
 class HotKVStore(RedisStore):
-    def __init__(self, settings: StoreSettings, log: Log) -> None:
-        super().__init__(settings, log)
+    def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
+        super().__init__(settings, clock, log)
         self._limiters = Limiters(self._client, log)
         self._licensed = True
         self._has_lua = True
@@ -199,9 +200,9 @@ class HotKVStore(RedisStore):
             raise Regroup
         # The breaker stays closed, since the native limits still work.
         cause = (
-            f"{charges[0].limit.name!r} needs a script (for refund_on, refundable, concurrent, "
-            "max_wait or a custom unit), but this HotKV has no Lua; remove that setting, or use "
-            "a build with Lua"
+            f"{charges[0].limit.name!r} needs a script (for quota, refund_on, refundable, "
+            "concurrent, max_wait or a custom unit), but this HotKV has no Lua; remove that "
+            "setting, or use a build with Lua"
         )
         self._log.sparingly(("no lua", charges[0].limit.name), logging.ERROR, "%s", cause)
         raise StoreError(cause)

@@ -33,6 +33,8 @@ Throughout:
 4. A host gets a new share only from a new answer of the store, however many outages there are.
    With a share below 1, it stays offline for a second after the store's return, so that the other
    hosts' journals are in that answer.
+5. A quota's journal entry is dated, and lapses with its period. Only the store takes grants and
+   hands out alerts; the standby copies both, to restore them after a restart.
 
 docs/outages.md derives the bound from these.
 """

@@ -20,6 +20,8 @@ class OnError:
         try:
             return await self._store.step(io, op, charges)
         except StoreError:
+            if op is Op.GRANT:
+                raise
             return Outcome(self._allow or all(x.limit.shadow for x in charges), degraded=True)
 
 
@@ -41,4 +43,6 @@ class Fallback:
         try:
             return await self._store.step(io, op, charges)
         except StoreError as error:
+            if op is Op.GRANT:
+                raise
             return await self._standby.decide(io, op, charges, maybe_applied=error.maybe_applied)

@@ -30,7 +30,8 @@ class Changes:
     raised: bool = False
     # Spent less refunded, since any reset.
     amount: int = 0
-    # Of the oldest refunded charge that the store itself had admitted.
+    # Of the oldest refunded charge that the store itself had admitted. For a quota: of the
+    # latest change, which shows the period that the amount belongs to.
     ticket: int = NEWEST_TICKET
 
 
@@ -98,5 +99,6 @@ def _limit_from_text(text: str) -> Limit:
     saved |= {
         "algorithm": ALGORITHMS[saved["algorithm"]],
         "refund_on": frozenset(saved["refund_on"]),
+        "alert_at": tuple(saved.get("alert_at", ())),
     }
     return Limit(**saved)

@@ -1,16 +1,28 @@
 """The standby's arithmetic, inside one of its transactions. No I/O."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from ...core.step import ANY_TICKET, NEWEST_TICKET, Charge, Op, Outcome, Verdict, level_of
+from ...core.algorithms.quota import report
+from ...core.step import (
+    ANY_TICKET,
+    NEWEST_TICKET,
+    Charge,
+    Op,
+    Outcome,
+    QuotaVerdict,
+    Verdict,
+    level_of,
+)
+from ...core.tally import Tally
 from ...core.units import ceil_div
-from ..contract import Missed, NewRun
+from ..contract import Missed, NewRun, StoreFull
 from ..ledger import Ledger
 from .journal import MOST_ENTRIES, Changes, Entry, Journal
 from .restarts import note_run, restarts_in, run_of
-from .share import as_whole, part_of, starting_level
+from .share import as_whole, as_whole_quota, part_of, starting_level
 
 
 class Offline:
@@ -25,7 +37,7 @@ class Offline:
     def decide(self, op: Op, charges: Sequence[Charge], maybe_applied: bool) -> Outcome:
         """Do a step in the store's place, and record it. The store may have applied it too."""
         entries = [self._entry_for(charge) if op is not Op.PEEK else None for charge in charges]
-        own = [_with_own_ticket(charge) for charge in charges]
+        own = [_as_own(charge) for charge in charges]
         if self._share == 1:
             outcome = self._ledger.step(op, own, self._now)
         else:
@@ -34,7 +46,8 @@ class Offline:
         verdicts = [replace(verdict, tier=1) for verdict in outcome.verdicts]
         for position, entry in enumerate(entries):
             if entry is not None and (op is Op.RESET or verdicts[position].ticket):
-                self._record(entry, op, charges[position], maybe_applied)
+                verdict = None if op is Op.RESET else verdicts[position]
+                self._record(entry, op, charges[position], verdict, maybe_applied)
         return Outcome(outcome.allowed, verdicts, outcome.delay, degraded=True)
 
     def follow(self, op: Op, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
@@ -45,9 +58,12 @@ class Offline:
             # A level never falls to match a fresh report, so refunds are repeated here.
             applied = (_as_adjustment(op, each.charge) for each in verdicts if each.ticket)
             given_back = [x for x in applied if x.amount <= 0 or x.limit.algorithm.holds_slots]
-            self._ledger.step(Op.ADJUST, list(map(_with_own_ticket, given_back)), self._now)
+            self._ledger.step(Op.ADJUST, list(map(_as_own, given_back)), self._now)
             verdicts = [replace(verdict, ticket=0) for verdict in verdicts]
         self.learn(verdicts)
+        if op is Op.GRANT:  # a server does not report ids, and may need them back after a restart
+            with suppress(StoreFull):
+                self._ledger.step(op, [replace(x, amount=0) for x in charges], self._now)
         # The next outage has a share of what is left now.
         if self._share != 1 and (verdicts or op is Op.RESET):
             self._ledger.step(Op.RESET, self._parts(_rates(charges)), self._now)
@@ -57,14 +73,14 @@ class Offline:
         if not self.journal.size:
             self._ledger.raise_to(reports, self._now, may_lower)
             return
-        for report in reports:
-            entry = self.journal.find(report.charge)
+        for reported in reports:
+            entry = self.journal.find(reported.charge)
             if entry is not None:
                 if any(changes.reset for changes in entry.unsent):
                     continue
-                unsent = self._owed(entry, *entry.unsent)
-                report = _at_level(report, _spent(report) + unsent)
-            self._ledger.raise_to([report], self._now, may_lower and entry is None)
+                unsent = self._owed(entry, *entry.unsent, reported=reported)
+                reported = _at_level(reported, _spent(reported) + unsent)
+            self._ledger.raise_to([reported], self._now, may_lower and entry is None)
 
     def missed(self, charge: Charge, server: str) -> Missed | None:
         """What the store needs before it decides for this budget. This seals its journal entry."""
@@ -87,6 +103,9 @@ class Offline:
         changes, level = entry.sealed, None
         if is_forgotten or changes.raised:
             level = _at_level(whole, _spent(whole) - self._owed(entry, *entry.unsent))
+        elif isinstance(whole, QuotaVerdict):  # only the period, in case the store has none running
+            period = Tally(whole.tally.starts_at, whole.tally.ends_at, whole.tally.schedule_id)
+            level = _with_tally(whole, period)
         adjustment = replace(budget, amount=self._owed(entry, changes), ticket=changes.ticket)
         is_baseline = is_baseline and not changes.raised
         return Missed(changes.id, run, changes.reset, level, is_baseline, adjustment)
@@ -123,7 +142,7 @@ class Offline:
             ledger.step(Op.RESET, self._parts(rates), now)
             return ledger.step(op, charges, now)
         unstarted = [x for x in rates if ledger.written_at(part_of(x, self._share)) is None]
-        wholes = (self._peek(Charge(charge.limit, charge.who)) for charge in unstarted)
+        wholes = (self._peek(Charge(x.limit, x.who, terms=x.terms)) for x in unstarted)
         ledger.raise_to([starting_level(x, self._share) for x in wholes if x.reset_after], now)
         outcome = ledger.step(op, self._parts(charges), now)
         verdicts = list(map(as_whole, outcome.verdicts, charges))
@@ -131,6 +150,10 @@ class Offline:
         ledger.step(
             Op.ADJUST, [replace(_as_adjustment(op, x), ticket=NEWEST_TICKET) for x in applied], now
         )
+        for position, part in enumerate(outcome.verdicts):
+            if isinstance(part, QuotaVerdict):
+                whole = self._peek(charges[position])
+                verdicts[position] = as_whole_quota(part, cast(QuotaVerdict, whole))
         return replace(outcome, verdicts=verdicts)
 
     def _entry_for(self, charge: Charge) -> Entry | None:
@@ -140,17 +163,25 @@ class Offline:
         entry = self.journal.find(charge)
         return entry or Entry(charge.limit, charge.who, self._ledger.written_at(charge) or 0)
 
-    def _record(self, entry: Entry, op: Op, charge: Charge, maybe_applied: bool) -> None:
+    def _record(
+        self, entry: Entry, op: Op, charge: Charge, verdict: Verdict | None, maybe_applied: bool
+    ) -> None:
         if not entry.unsent and self.journal.size >= MOST_ENTRIES:
             self.has_overflowed = True
             return
         changes = entry.open or Changes()
         amount = _as_adjustment(op, charge).amount
+        if isinstance(verdict, QuotaVerdict):
+            if changes.ticket < verdict.tally.starts_at:  # what was recorded ended with its period
+                changes.amount = 0
+            changes.ticket = max(_time_of(verdict), verdict.tally.starts_at)
         if op is Op.RESET:
             changes = Changes(reset=True)
         elif op is Op.RAISE:
             changes.raised = True
-        elif amount >= 0 or charge.tier:
+        elif (
+            amount >= 0 or charge.tier or (isinstance(verdict, QuotaVerdict) and not maybe_applied)
+        ):
             changes.amount += amount
         elif maybe_applied or (op is Op.CANCEL and charge.ticket != ANY_TICKET):
             # Refunding twice, or a reservation that others have queued behind, breaks the bound.
@@ -160,10 +191,16 @@ class Offline:
             changes.ticket = min(changes.ticket, charge.ticket)
         self.journal.save(replace(entry, limit=charge.limit, open=changes))
 
-    def _owed(self, entry: Entry, *changes: Changes) -> int:
-        """The net amount of these changes, less what has refilled in the meantime."""
-        amount = sum(each.amount for each in changes)
+    def _owed(self, entry: Entry, *changes: Changes, reported: Verdict | None = None) -> int:
+        """The net amount of these changes, less what has refilled in the meantime.
+
+        For a quota, that is the part in the running period, or in the one that was `reported`.
+        """
         charge = Charge(entry.limit, entry.who)
+        if entry.limit.algorithm.follows_calendar:
+            starts_at = cast(QuotaVerdict, reported or self._peek(charge)).tally.starts_at
+            return sum(each.amount for each in changes if each.ticket >= starts_at)
+        amount = sum(each.amount for each in changes)
         if self._share != 1 and self._ledger.written_at(part := part_of(charge, self._share)):
             charge = part
         return min(amount, _spent(self._peek(charge)))
@@ -184,8 +221,14 @@ def _as_adjustment(op: Op, charge: Charge) -> Charge:
     return replace(charge, amount=-charge.amount) if op is Op.CANCEL else charge
 
 
-def _with_own_ticket(charge: Charge) -> Charge:
-    """A rate's ticket from the store is a time on the store's clock, which means nothing here."""
+def _as_own(charge: Charge) -> Charge:
+    """The charge, for the standby to decide.
+
+    Alerts are left to the store, which alone can hand each out once. A rate's ticket from the
+    store is a time on the store's clock, which means nothing here.
+    """
+    if charge.limit.algorithm.follows_calendar:
+        return replace(charge, terms=charge.terms._replace(takes_alerts=False))
     if charge.tier or not charge.ticket or charge.limit.algorithm.holds_slots:
         return charge
     return replace(charge, ticket=NEWEST_TICKET)
@@ -194,8 +237,8 @@ def _with_own_ticket(charge: Charge) -> Charge:
 def _spent(verdict: Verdict) -> int:
     """How much of the budget is spent, debt included."""
     limit = verdict.charge.limit
-    if verdict.remaining:
-        return limit.capacity - verdict.remaining
+    if verdict.remaining or isinstance(verdict, QuotaVerdict):
+        return verdict.used
     return max(limit.capacity, ceil_div(verdict.reset_after * limit.count, limit.period))
 
 
@@ -204,9 +247,20 @@ def _at_level(verdict: Verdict, spent: int) -> Verdict:
     limit = verdict.charge.limit
     if spent == _spent(verdict):
         return verdict
+    if isinstance(verdict, QuotaVerdict):
+        return _with_tally(verdict, replace(verdict.tally, used=max(0, spent)))
     if spent <= 0:
         return Verdict(verdict.charge, 0, limit.capacity, 0)
     level = level_of(replace(verdict.charge, amount=spent))
     if level.remaining:  # a window then takes the time of its newest item from this
         return replace(level, reset_after=max(level.reset_after, verdict.reset_after))
     return level
+
+
+def _with_tally(verdict: QuotaVerdict, tally: Tally) -> QuotaVerdict:
+    return report(verdict.charge, tally, _time_of(verdict))
+
+
+def _time_of(verdict: QuotaVerdict) -> int:
+    """The Unix time at which it was given."""
+    return verdict.tally.ends_at - verdict.reset_after

@@ -4,7 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...core.step import CHARGE, Charge, Op, Outcome, Placeholder, Verdict, cancellations
+from ...core.step import (
+    CHARGE,
+    Charge,
+    Op,
+    Outcome,
+    Placeholder,
+    QuotaVerdict,
+    Verdict,
+    cancellations,
+)
 from ...runtime.io import IO
 from ...runtime.together import run_together
 from ..contract import NewRun, Regroup, Store
@@ -59,12 +68,16 @@ class Sharding:
             cancelled = (await self.step(io, Op.CANCEL, charged)).verdicts
             after = {x.charge.limit: x for x in cancelled if not isinstance(x, Placeholder)}
             verdicts = [
-                replace(after.get(x.charge.limit, x), charge=x.charge, wait=0, ticket=0)
-                if x.ticket
-                else x
-                for x in verdicts
+                _undone(x, after.get(x.charge.limit, x)) if x.ticket else x for x in verdicts
             ]
         return Outcome(allowed, verdicts, delay if allowed else 0, degraded)
+
+
+def _undone(charged: Verdict, after: Verdict) -> Verdict:
+    """An alert that the charge set off is kept, since the store will not hand it out again."""
+    if isinstance(charged, QuotaVerdict) and isinstance(after, QuotaVerdict):
+        after = replace(after, alerts=charged.alerts)
+    return replace(after, charge=charged.charge, wait=0, ticket=0)
 
 
 def _in_order(charges: Sequence[Charge], answered: dict[int, Verdict]) -> list[Verdict]:

@@ -155,4 +155,6 @@ class Standby:
 
 def _memory_span(limit: Limit) -> int:
     """For how long a budget that was spent may still be, unless it is deep in debt."""
+    if limit.algorithm.follows_calendar:  # a new anchor can make a period longer than usual
+        return 2 * limit.period
     return max(_SHORTEST_MEMORY, limit.capacity * limit.period // (limit.count or 1))

@@ -12,6 +12,7 @@ from ...core.limit import Limit
 from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
 from ...core.units import DAY, MILLISECOND
 from ...policy.model import StoreSettings
+from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
 from ..contract import Event, Missed, NewRun, Regroup, Status, StoreError, Totals
@@ -28,7 +29,8 @@ _PROBE_LIMIT = Limit("connection test", 1, DAY, 1)
 
 
 class RedisStore:
-    def __init__(self, settings: StoreSettings, log: Log) -> None:
+    def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
+        self._epoch = clock.epoch
         self._url = settings.url
         self._prefix = settings.prefix
         self._log = log
@@ -66,7 +68,7 @@ class RedisStore:
 
     def _command(self, charges: Sequence[Charge]) -> Command:
         keys = [self.key(charge.limit, charge.who) for charge in charges]
-        return self._script.command(keys, step_arguments(Op.CHARGE, charges))
+        return self._script.command(keys, step_arguments(Op.CHARGE, charges, self._epoch))
 
     def can_peek(self, limit: Limit) -> bool:
         return True
@@ -74,7 +76,7 @@ class RedisStore:
     def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
         if op is Op.RESET:
             return self._delete(io, charges)
-        return self._run(io, charges, step_arguments(op, charges))
+        return self._run(io, charges, step_arguments(op, charges, self._epoch))
 
     def status(self, charge: Charge) -> Status:
         node = self._client.topology.node_for(self.key(charge.limit, charge.who))
@@ -95,7 +97,9 @@ class RedisStore:
         keys = []
         for key, each in zip(budgets, missed, strict=True):
             keys += [key, f"{key}:replayed:{each.id}", f"{key}:restored:{run}"]
-        arguments = [replay_argument(each, may_be_baseline=bool(run)) for each in missed]
+        arguments = [
+            replay_argument(each, self._epoch(), may_be_baseline=bool(run)) for each in missed
+        ]
         command: Command = ("EVAL", REPLAY_SOURCE, len(keys), *keys, *arguments)
         node, reply = await client.call(io, first, command)
         if isinstance(reply, ResponseError):

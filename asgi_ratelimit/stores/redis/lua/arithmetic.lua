@@ -5,6 +5,9 @@
 -- Lua 5.4 (Dragonfly), whose integers wrap around. So a product that may be large must have a
 -- float in it: the numbers from ARGV and from stored values all are.
 --
+-- An algorithm's `dump` returns the value to store and, if that is not until the budget is full,
+-- how long to keep it.
+--
 -- A stored value that the script could not have written is read as a fresh budget.
 
 local floor, max, min = math.floor, math.max, math.min

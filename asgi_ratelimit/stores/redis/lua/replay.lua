@@ -25,24 +25,30 @@ local function restore(budget, key, remaining, reset_after, amendments, spent_al
   redis.call('SET', key, highest, 'PX', milliseconds(max(reset_after, budget.period)))
 end
 
-local reply = { 0 }
+local reply, reports = { 0 }, {}
 for i = 1, #ARGV do
   local key, id_key, baseline_key = KEYS[3 * i - 2], KEYS[3 * i - 1], KEYS[3 * i]
   local kind, count, period, capacity, amount, ticket, remaining, reset_after, flags =
-    ARGV[i]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+) (%d+) (%d+) (%a*)$')
+    ARGV[i]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+) (%d+) (%d+) (%a*)')
   local algorithm = ALGORITHMS[kind:lower()](now)
   local budget = { count = count + 0.0, period = period + 0.0, capacity = capacity + 0.0 }
   local is_new = not flags:find('i') or not redis.call('GET', id_key)
   local resets = is_new and flags:find('r')
   local value = not resets and redis.pcall('GET', key)
-  algorithm.load(budget, type(value) == 'string' and value:byte() == FORMAT and value)
+  algorithm.load(budget, type(value) == 'string' and value:byte() == FORMAT and value, ARGV[i])
 
   if is_new then
     local amendments = algorithm.amendments()
     amount, remaining, reset_after = amount + 0.0, remaining + 0.0, reset_after + 0.0
-    if flags:find('b') then
+    local is_in_force = true
+    if amendments.recall then
+      remaining, reset_after = amendments.recall(budget, ARGV[i])
+      is_in_force = reset_after > 0
+    end
+    if is_in_force and flags:find('b') then
       -- After a reset, no other host's baseline may be restored.
-      local spent = budget.capacity - (resets and 0 or algorithm.figures(budget))
+      local spent = resets and budget.capacity or budget.used
+        or budget.capacity - algorithm.figures(budget)
       restore(budget, baseline_key, remaining, reset_after, amendments, spent)
     elseif reset_after > 0 then
       amendments.raise(budget, remaining, reset_after)
@@ -54,9 +60,12 @@ for i = 1, #ARGV do
   if is_new and reset_after == 0 then
     redis.call('DEL', key)
   elseif is_new then
-    redis.call('SET', key, algorithm.dump(budget, reset_after), 'PX', milliseconds(reset_after))
+    local dumped, lifetime = algorithm.dump(budget, reset_after)
+    redis.call('SET', key, dumped, 'PX', milliseconds(lifetime or reset_after))
   end
   if is_new and flags:find('i') then redis.call('SET', id_key, 1, 'PX', ID_LIFETIME_MS) end
   for _, figure in ipairs({ 0, remaining, reset_after, 0 }) do reply[#reply + 1] = floor(figure) end
+  if algorithm.report then algorithm.report(budget, reports) end
 end
+for _, number in ipairs(reports) do reply[#reply + 1] = floor(number) end
 return reply

@@ -27,7 +27,7 @@ local function slots(now)
   local function dump(s)
     local parts = { struct.pack('<Bd', FORMAT, now) }
     for ticket, lease in pairs(s.leases) do parts[#parts + 1] = struct.pack('<dd', ticket, lease) end
-    return table.concat(parts)
+    return table.concat(parts), LEASE
   end
 
   local function wait(s)
@@ -69,6 +69,6 @@ local function slots(now)
 
   return {
     load = load, dump = dump, wait = wait, figures = figures, take = take, amendments = amendments,
-    cannot_reserve = true, lifetime = LEASE,
+    cannot_reserve = true,
   }
 end

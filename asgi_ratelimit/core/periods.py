@@ -1,0 +1,124 @@
+"""Calendar periods: when each day, week, month or year of a quota begins, in Unix microseconds."""
+
+from calendar import monthrange
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from functools import lru_cache
+from typing import Final, NamedTuple
+from zlib import crc32
+from zoneinfo import ZoneInfo
+
+from .units import DAY, HOUR
+
+# Each kind of period goes by its nominal length, which is a quota's `period`.
+WEEK: Final = 7 * DAY
+MONTH: Final = 30 * DAY
+YEAR: Final = 365 * DAY
+PERIOD_NAMES: Final = {DAY: "day", WEEK: "week", MONTH: "month", YEAR: "year"}
+
+# The id of a schedule that is only a guess, as for a call that lacks its caller's anchor.
+UNKNOWN_SCHEDULE: Final = 0
+
+_MONTHS: Final = {MONTH: 1, YEAR: 12}
+_EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND: Final = timedelta(microseconds=1)
+# Midnight on a Monday that is also 1 January, so periods that count from it are the calendar's.
+_CALENDAR_ANCHOR: Final = datetime(2001, 1, 1)
+_LONGEST_ANCHOR_TEXT: Final = 64
+
+
+class Boundaries(NamedTuple):
+    """The starts of four periods in a row."""
+
+    previous: int
+    start: int
+    end: int
+    next_end: int
+
+
+_NOT_FOUND_YET: Final = Boundaries(0, 0, 0, 0)
+
+
+@dataclass(slots=True, eq=False)
+class Schedule:
+    """An endless row of periods, one of which starts at the anchor."""
+
+    period: int
+    zone: tzinfo
+    # As the zone's clocks show it.
+    anchor: datetime
+    # Stored with a budget, to notice a new anchor or time zone.
+    id: int
+    _last: Boundaries = _NOT_FOUND_YET
+
+    def around(self, now: int) -> Boundaries:
+        """The boundaries for which `start <= now < end`."""
+        found = self._last
+        if not found.start <= now < found.end:
+            found = self._last = self._find(now)
+        return found
+
+    def anchored(self, anchor: object) -> "Schedule":
+        """The same kind of periods, counted from a date, a datetime or ISO text."""
+        try:
+            local = _as_local(anchor, self.zone)
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"{anchor!r:.60} is not a date; give a date, a datetime or text like '2025-01-31'"
+            ) from None
+        return Schedule(self.period, self.zone, local, _id_of(self.zone, local))
+
+    def shortest_period(self) -> int:
+        days = 28 * DAY if self.period == MONTH else self.period
+        return days if self.zone is UTC else days - 2 * HOUR  # the largest change of clocks
+
+    def _find(self, now: int) -> Boundaries:
+        local = (_EPOCH + now * _MICROSECOND).astimezone(self.zone).replace(tzinfo=None)
+        if months := _MONTHS.get(self.period):
+            index = (_month_number(local) - _month_number(self.anchor)) // months
+        else:
+            index = (local - self.anchor) // (self.period * _MICROSECOND)
+        while (start := self._start_of(index)) > now:
+            index -= 1
+        while (end := self._start_of(index + 1)) <= now:
+            start, index = end, index + 1
+        return Boundaries(self._start_of(index - 1), start, end, self._start_of(index + 2))
+
+    def _start_of(self, index: int) -> int:
+        """Always counted from the anchor, so that 31 January gives 28 February, then 31 March."""
+        anchor = self.anchor
+        if months := _MONTHS.get(self.period):
+            year, month = divmod(_month_number(anchor) + index * months, 12)
+            _, last_day = monthrange(year, month + 1)
+            local = anchor.replace(year, month + 1, min(anchor.day, last_day))
+        else:
+            local = anchor + index * self.period * _MICROSECOND
+        # A time that the clocks repeat is its first occurrence; one that they skip moves forward.
+        return (local.replace(tzinfo=self.zone) - _EPOCH) // _MICROSECOND
+
+
+@lru_cache(maxsize=1024)
+def calendar_schedule(period: int, timezone: str, *, is_guess: bool = False) -> Schedule:
+    """Days from midnight, weeks from Monday, months from the 1st or years from 1 January."""
+    zone = UTC if timezone == "UTC" else ZoneInfo(timezone)
+    id = UNKNOWN_SCHEDULE if is_guess else _id_of(zone, _CALENDAR_ANCHOR)
+    return Schedule(period, zone, _CALENDAR_ANCHOR, id)
+
+
+def _as_local(anchor: object, zone: tzinfo) -> datetime:
+    if isinstance(anchor, str) and len(anchor) <= _LONGEST_ANCHOR_TEXT:
+        anchor = datetime.fromisoformat(anchor.strip().upper())
+    if isinstance(anchor, datetime):
+        moment = anchor if anchor.utcoffset() is None else anchor.astimezone(zone)
+        return datetime.combine(moment.date(), moment.time().replace(fold=0))
+    if isinstance(anchor, date):
+        return datetime.combine(anchor, time())
+    raise ValueError
+
+
+def _month_number(moment: datetime) -> int:
+    return moment.year * 12 + moment.month - 1
+
+
+def _id_of(zone: tzinfo, anchor: datetime) -> int:
+    return crc32(f"{zone} {anchor}".encode()) + 1

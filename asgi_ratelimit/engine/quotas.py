@@ -1,0 +1,88 @@
+"""What a quota needs from outside the store: the caller's anchor, and the `on_threshold` hook."""
+
+import logging
+from collections.abc import Iterable
+from datetime import date
+from functools import lru_cache
+from itertools import chain
+from typing import Final
+
+from ..core.caller import Caller
+from ..core.decision import usage_of
+from ..core.periods import WEEK, Schedule
+from ..core.step import Charge, QuotaVerdict, Verdict
+from ..core.tally import NO_TERMS, WHOLE_SHARE, Terms
+from ..identity.hooks import OnThreshold
+from ..identity.request import RequestView
+from ..policy.model import Policy
+from ..runtime.io import IO
+from ..runtime.log import Log
+from .observers import notify
+
+_MOST_CACHED_ANCHORS: Final = 16_384
+_FORGETS_AT: Final = {"default": "a restart", "memory": "a restart", "file": "a reboot"}
+_FORGETFUL: Final = (
+    "%r allows %s, but %s empties this store and so refills it; Redis ('redis://', with "
+    "persistence on), SQLite ('sqlite://') and PostgreSQL ('postgresql://') keep it"
+)
+_BAD_ANCHOR: Final = (
+    "%r: anchor = 'caller.%s' of the caller %.60r: %s. Until then, the stored period applies, or "
+    "else the calendar's"
+)
+
+
+class Quotas:
+    def __init__(self, on_threshold: OnThreshold | None, log: Log) -> None:
+        self._on_threshold = on_threshold
+        self._log = log
+        self._without_anchor = NO_TERMS if on_threshold is None else Terms(takes_alerts=True)
+        self._anchored = lru_cache(_MOST_CACHED_ANCHORS)(self._with_anchor)
+
+    def set_terms(self, charges: Iterable[Charge], caller: Caller) -> None:
+        """Complete charges that have just been built for this caller."""
+        for charge in charges:
+            limit = charge.limit
+            if limit.schedule is None:
+                continue
+            charge.terms = self._without_anchor
+            anchor = caller.attrs.get(limit.anchor) if limit.anchor and caller.attrs else None
+            if anchor is None or (isinstance(anchor, str) and not anchor):
+                continue
+            build = self._anchored if isinstance(anchor, (str, date)) else self._with_anchor
+            try:
+                charge.terms = build(limit.schedule, anchor)
+            except ValueError as error:
+                details = (limit.name, limit.anchor, caller.id, error)
+                self._log.sparingly("anchor", logging.ERROR, _BAD_ANCHOR, *details)
+
+    def _with_anchor(self, schedule: Schedule, anchor: object) -> Terms:
+        return Terms(schedule.anchored(anchor), self._without_anchor.takes_alerts)
+
+    async def alert(
+        self, io: IO, verdicts: Iterable[Verdict], caller: Caller, request: RequestView | None
+    ) -> None:
+        """Finishes even if the request is cancelled, since the store hands an alert out once."""
+        due = [each for each in verdicts if isinstance(each, QuotaVerdict) and each.alerts]
+        if due:
+            await io.shielded(self._deliver(io, due, caller, request))
+
+    async def _deliver(
+        self, io: IO, due: list[QuotaVerdict], caller: Caller, request: RequestView | None
+    ) -> None:
+        for verdict in due:
+            for share in verdict.alerts:
+                arguments = (caller, usage_of(verdict), share / WHOLE_SHARE)
+                await notify(io, "on_threshold", self._on_threshold, arguments, request, self._log)
+
+
+def warn_if_forgetful(policy: Policy, log: Log) -> None:
+    """One warning, if the store would refill a quota, or a limit of a week or more, early."""
+    event = _FORGETS_AT.get(policy.store.url.kind)
+    if event is None:
+        return
+    named = (each.variants() for each in policy.limits.values())
+    overrides = (each.limits for each in policy.overrides.values())
+    for limit in chain(*policy.plans.values(), *named, chain.from_iterable(overrides)):
+        if limit.count and (limit.algorithm.follows_calendar or limit.period >= WEEK):
+            log.once("forgetful", logging.WARNING, _FORGETFUL, limit.name, limit.rate, event)
+            return

@@ -11,10 +11,10 @@ from .admission import direct
 from .admission.attempt import Attempt
 from .admission.call import Call, allowed
 from .admission.direct import Key
+from .admission.grants import grant
 from .admission.hold import Hold
 from .admission.reporting import note_limiter
 from .admission.throttle import Throttle
-from .admission.grants import grant
 from .admission.usage import usage
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError

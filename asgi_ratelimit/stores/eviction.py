@@ -51,7 +51,11 @@ class NoEviction:
 
 class Eviction(Generic[Key]):
     def __init__(
-        self, table: EmbeddedTable[Key], max_keys: int, log: Log, unix_time: Callable[[int], int] = int
+        self,
+        table: EmbeddedTable[Key],
+        max_keys: int,
+        log: Log,
+        unix_time: Callable[[int], int] = int,
     ) -> None:
         """`unix_time` converts the store's `now`, unless that is Unix time already."""
         self.unix_time = unix_time

@@ -98,7 +98,9 @@ class StoreOpener:
         files = self._files(settings)
         # Alone, memory cannot outlive a slot's holder. As a standby, it may miss a slot's release.
         on_error = "fallback" if files else settings.on_error
-        memory = MemoryStore(settings.max_keys, clock, log, leases_end=bool(files), on_error=on_error)
+        memory = MemoryStore(
+            settings.max_keys, clock, log, leases_end=bool(files), on_error=on_error
+        )
         if files is None:
             return Stores(memory, memory, memory)
         standby = Standby([memory], files.recall, 1.0, clock, log)

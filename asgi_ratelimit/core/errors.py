@@ -23,6 +23,9 @@ class ConfigError(ValueError):
 class StoreUnavailable(Exception):
     """The store could not record a change that no fallback may stand in for."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
 
 class Refusal(Exception):
     """What the limiter registers its own error handlers for. A handler that an app has registered

@@ -39,7 +39,7 @@ RELEASED = {
         Limiter.throttle(name, key='all', cost=1, *, timeout=None, **units)
         Limiter.invalidate(key=None); Limiter.ainvalidate(key=None)
         Limiter.grant(name, key, amount=0, *, id=None, **units)
-        Limiter.agrant(name, key, amount=0, *, id=None, **units); StoreUnavailable
+        Limiter.agrant(name, key, amount=0, *, id=None, **units); StoreUnavailable(message)
         Limiter.peek(name, key); Limiter.apeek(name, key)
         Limiter.reset(name, key); Limiter.areset(name, key)
         Limiter.stats(name); Limiter.astats(name)
@@ -143,7 +143,8 @@ def test_an_attempt_has_only_its_two_members():
         (
             "A limit",
             schema.LimitTable,
-            "algorithm burst concurrent max_wait per plans rate refund_on refundable shadow unit",
+            "alert_at algorithm anchor burst concurrent max_wait per plans quota rate refund_on "
+            "refundable shadow timezone unit",
         ),
         ("A customer", schema.CustomerTable, "api_keys override plan"),
         ("A route rule", schema.RouteTable, "cost exempt limits match plan"),

@@ -26,10 +26,31 @@ def hourly(request):
     return {"rate": "1/hour", "algorithm": request.param, "max_wait": "4h"}
 
 
+unanswered = []
+
+
+@pytest.fixture(autouse=True)
+def answers(monkeypatch):
+    """Each answer that the store has given to a caller who may wait."""
+    ask, outcomes = Waiting._ask, []
+
+    async def recording(*arguments):
+        unanswered.append(None)
+        try:
+            outcomes.append(outcome := await ask(*arguments))
+        finally:
+            unanswered.pop()
+        return outcome
+
+    monkeypatch.setattr(Waiting, "_ask", recording)
+    return outcomes
+
+
 async def queue_reaches(limiter, hours, key="a"):
-    """Wait until a new caller would have to wait this long."""
+    """Wait until a new caller would have to wait this long, and the last one has been told its
+    turn. It counts its sleep from then, so the clock must not move any sooner."""
     async with asyncio.timeout(10):
-        while (await limiter.apeek("default", key)).retry_after != hours * HOUR:
+        while (await limiter.apeek("default", key)).retry_after != hours * HOUR or unanswered:
             await asyncio.sleep(0.002)
 
 
@@ -172,19 +193,6 @@ async def until(condition):
     async with asyncio.timeout(20):
         while not condition():
             await asyncio.sleep(0.002)
-
-
-@pytest.fixture
-def answers(monkeypatch):
-    """Each answer that the store has given to a caller who may wait."""
-    ask, outcomes = Waiting._ask, []
-
-    async def recording(*arguments):
-        outcomes.append(outcome := await ask(*arguments))
-        return outcome
-
-    monkeypatch.setattr(Waiting, "_ask", recording)
-    return outcomes
 
 
 @only_on(["redis"])

@@ -17,7 +17,7 @@ from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, checked_amount
 from ..engine.engine import Engine
 from ..identity.invalidations import EVERYTHING, INVALIDATE
 from ..policy.model import Limits, Policy
-from ..policy.names import check_name, checked_units
+from ..policy.names import check_name, checked_units, warn_of_unknown_units
 from ..runtime.io import IO
 from .admit import admit
 from .receipt import Receipt
@@ -63,6 +63,9 @@ async def charge(
     if takes_slots and any(x.algorithm.holds_slots for x in limits_on_any_plan(subject)):
         subject = replace(subject, scope=replace(subject.scope, takes_slots=True))
     subject = replace(subject, amounts=_amounts(subject, cost, units), max_wait=max_wait)
+    if units and subject.identity.own is not None:
+        limits = subject.scope.limits_for(subject.identity).limits
+        warn_of_unknown_units(units, subject.scope.policy, limits, engine.log)
     if engine.is_enabled:
         receipt = await admit(io, engine, subject)
         if (session := engine.session) is not None and session.sends_totals_at_once:
@@ -122,7 +125,7 @@ async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
 
 
 def limits_on_any_plan(subject: Subject) -> Limits:
-    """Also those that the caller would have on another plan, or without their override."""
+    """Also those that the caller would have on another plan, or without limits of their own."""
     scope = subject.scope
     own = scope.limits_for(subject.identity).limits
     variants = (limit for named in scope.named for limit in named.variants())
@@ -162,7 +165,9 @@ def _amounts(subject: Subject, cost: Any, units: Mapping[str, Any]) -> dict[str,
     amounts = dict.fromkeys((COST, REQUESTS), checked_amount(cost, COST))
     if scope.takes_slots:  # slots are counted in requests, and a call takes one at any cost
         amounts[REQUESTS] = 1
-    amounts |= checked_units(units, scope.policy)
+    amounts |= checked_units(
+        units, scope.policy, may_be_own=subject.identity.caller.limits is not None
+    )
     counted = {limit.unit for limit in scope.limits_for(subject.identity).charged}
     if counted and counted.isdisjoint(amounts):
         unit = min(counted)

@@ -71,7 +71,9 @@ class Reservation:
 
     def check_units(self, amounts: Mapping[str, int]) -> None:
         custom = {unit: amount for unit, amount in amounts.items() if unit != COST}
-        checked_units(custom, self._receipt.subject.scope.policy)
+        subject = self._receipt.subject
+        may_be_own = subject.identity.caller.limits is not None
+        checked_units(custom, subject.scope.policy, may_be_own=may_be_own)
 
     def report(self, amounts: Mapping[str, int], *, add: bool) -> None:
         self.check_units(amounts)

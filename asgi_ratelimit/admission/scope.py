@@ -1,11 +1,15 @@
 """Which limits apply to a caller, on one route or under one name."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
+from typing import Final
 
 from ..core.units import BUILT_IN_UNITS
 from ..identity.identities import Identity
-from ..policy.model import Limits, NamedLimit, Override, Policy
+from ..policy.model import Limits, NamedLimit, OwnLimits, Policy
+
+# How many kinds of scope one caller's own limits are kept worked out for.
+_MOST_CHOSEN: Final = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,26 +42,55 @@ class Scope:
     # Whether a direct call has an end at which to release a slot, as a request always has.
     takes_slots: bool = False
     _by_plan: dict[str | None, Applicable] = field(default_factory=dict, init=False)
+    # Equal for the scopes of one policy that would choose alike. Made when first needed.
+    _kind: Hashable = field(default=None, init=False)
 
     def limits_for(self, identity: Identity) -> Applicable:
         plan = self.plan or identity.plan
-        if identity.override is not None and self._may_override(identity.override, plan):
-            return self._choose(plan, identity.override)
+        if identity.own is not None:
+            key = (self._kind or self._make_kind(), plan)
+            return identity.own.chosen.get(key) or self._choose_and_keep(key, plan, identity.own)
         applicable = self._by_plan.get(plan)
         if applicable is None:
-            applicable = self._by_plan[plan] = self._choose(plan, None)
+            applicable = self._by_plan[plan] = self._choose(plan, OwnLimits({}))
         return applicable
 
-    def _may_override(self, override: Override, plan: str | None) -> bool:
-        is_a_rules_plan = self.plan is not None and self.name is None
-        return override.replaces(plan) and not is_a_rules_plan
+    def _make_kind(self) -> Hashable:
+        switches = (self.name is None, self.plan is None, self.charges_plan, self.takes_slots)
+        self._kind = (*self.named, *switches, *self.paid)
+        return self._kind
 
-    def _choose(self, plan: str | None, override: Override | None) -> Applicable:
-        limits: Limits = ()
-        if plan is not None and self.charges_plan:
-            limits = self.policy.plans[plan] if override is None else override.named(plan)
+    def _choose_and_keep(self, key: Hashable, plan: str | None, own: OwnLimits) -> Applicable:
+        if len(own.chosen) >= _MOST_CHOSEN:
+            own.chosen.clear()
+        applicable = own.chosen[key] = self._choose(plan, own)
+        return applicable
+
+    def _of_plan(self, plan: str, own: OwnLimits) -> Limits:
+        limits = self.policy.plans[plan]
+        if self.plan is not None and self.name is None:  # a rule's plan is the same for everyone
+            return limits
+        if own.override is not None and own.override.replaces(plan):
+            limits = own.override.named(plan)
+        return self._replaced(limits, own.by_name.get(plan), plan)
+
+    def _replaced(self, limits: Limits, own: NamedLimit | None, plan: str | None) -> Limits:
+        if own is None:
+            return limits
+        instead = own.on_plan(plan)
+        # Limits that are all in units which the policy lacks replace nothing. Otherwise one
+        # misspelled unit would leave the caller unlimited.
+        known = BUILT_IN_UNITS | self.policy.custom_units
+        return (
+            limits + instead if instead and known.isdisjoint(x.unit for x in instead) else instead
+        )
+
+    def _choose(self, plan: str | None, own: OwnLimits) -> Applicable:
+        limits = self._of_plan(plan, own) if plan is not None and self.charges_plan else ()
+        own_by_named = {self.policy.limits.get(name): each for name, each in own.by_name.items()}
         for named in self.named:
-            limits += tuple(x for x in named.on_plan(plan) if x.budget not in self.paid)
+            chosen = self._replaced(named.on_plan(plan), own_by_named.get(named), plan)
+            limits += tuple(x for x in chosen if x.budget not in self.paid)
         if self.name is None:
             charged = limits
             # A cost of 0 lifts the plan from a route, except in the custom units that it declares.

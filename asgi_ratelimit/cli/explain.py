@@ -133,7 +133,7 @@ def _route_facts(dry_run: DryRun, exchange: Exchange, identity: Identity) -> dic
     if exchange.receipt is not None:  # with what any @cost function returned
         facts["cost"] = {unit: exchange.receipt.subject.amounts[unit] for unit in facts["cost"]}
     plan = facts["plan"] or identity.plan
-    override = None if facts["plan"] else identity.override
+    override = None if facts["plan"] else policy.overrides.get(identity.who)
     return {
         "plan": plan,
         "override": override is not None and override.replaces(plan),

@@ -43,9 +43,15 @@ class Caller:
     id: str
     plan: str | None
     attrs: Mapping[str, Any] | None = field(hash=False)
+    # By the name of a plan or named limit. The limiter checks them, and logs what it cannot use.
+    limits: Mapping[str, Any] | None = field(hash=False)
 
     def __init__(
-        self, id: str | int | UUID, plan: str | None = None, attrs: Mapping[str, Any] | None = None
+        self,
+        id: str | int | UUID,
+        plan: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        limits: Mapping[str, Any] | None = None,
     ) -> None:
         if type(id) is not str:
             if not isinstance(id, str | int | UUID):
@@ -56,9 +62,13 @@ class Caller:
         _set(self, "id", id)
         _set(self, "plan", plan)
         _set(self, "attrs", None if attrs is None else MappingProxyType(dict(attrs)))
+        if limits is not None and (type(limits) is dict or isinstance(limits, Mapping)):
+            limits = MappingProxyType(dict(limits))
+        _set(self, "limits", limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.id, self.plan, None if self.attrs is None else dict(self.attrs))
+        mappings = (dict(x) if isinstance(x, Mapping) else x for x in (self.attrs, self.limits))
+        return type(self), (self.id, self.plan, *mappings)
 
     @staticmethod
     def from_ip(address: str | None) -> "Caller":

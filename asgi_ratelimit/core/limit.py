@@ -31,6 +31,9 @@ class Limit:
     max_wait: int = 0
     shadow: bool = False
     in_plan: bool = True
+    # Whether it comes from `Caller.limits`. There may be millions of those, so nothing may be
+    # kept for each without a bound.
+    is_own: bool = False
     # These three are a quota's. The anchor is the name of a caller's attribute, and the shares to
     # alert at are in ascending order.
     timezone: str = "UTC"
@@ -46,6 +49,8 @@ class Limit:
     capacity_text: bytes = field(init=False)
     # Whether it counts slots or a custom unit. Headers prefer a limit that counts requests.
     is_secondary: bool = field(init=False)
+    # The limit in whose totals it is counted, if not its own.
+    counted_as: "Limit | None" = field(init=False, default=None, repr=False)
     # A quota's periods, for a caller who has no anchor.
     schedule: Schedule | None = field(init=False)
 
@@ -68,6 +73,11 @@ class Limit:
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
+
+    def mark_as_own(self, counted_as: "Limit") -> None:
+        """For a limit that has just been compiled, and that nobody else has seen."""
+        object.__setattr__(self, "is_own", True)
+        object.__setattr__(self, "counted_as", counted_as)
 
     @property
     def rate(self) -> str:

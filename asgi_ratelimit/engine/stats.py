@@ -32,11 +32,12 @@ class StatsBuffer:
 
     def count(self, verdicts: Sequence[Verdict]) -> None:
         for verdict in verdicts:
+            limit = verdict.charge.limit
             if verdict.ticket:
-                self._allowed[verdict.charge.limit] += 1
+                self._allowed[limit.counted_as or limit] += 1
             elif verdict.refuses:
-                self._denied[verdict.charge.limit] += 1
-                self._log_refusal(verdict.charge.limit, verdict.charge.who)
+                self._denied[limit.counted_as or limit] += 1
+                self._log_refusal(limit, verdict.charge.who)
 
     async def read(self, io: IO, policy: Policy, name: str, *, insist: bool = False) -> list[Stats]:
         """In an outage: what this process has yet to send, or with `insist` a StoreError."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ..admission.scope import Scope
 from ..core.decision import tightest
 from ..core.units import COST
-from ..policy.names import checked_units
+from ..policy.names import checked_units, warn_of_unknown_units
 from ..routing.route_policy import RoutePolicy
 from ..runtime.io import IO
 
@@ -50,7 +50,14 @@ def change_all_costs(exchange: "Exchange", amounts: Mapping[str, int], *, add: b
     """`set_cost` and `add_cost` reach every limiter, and a unit need be known to only one."""
     exchanges = outside_in(exchange)
     known = {COST}.union(*(each.identities.policy.custom_units for each in exchanges))
-    checked_units({u: n for u, n in amounts.items() if u not in known}, exchange.identities.policy)
+    if unknown := {unit: n for unit, n in amounts.items() if unit not in known}:
+        # The same code serves callers with and without limits of their own, so it must not fail.
+        may_be_own = any(each.gate.asks_hooks or each.deferral for each in exchanges)
+        checked_units(unknown, exchange.identities.policy, may_be_own=may_be_own)
+        limits = tuple(
+            x for each in exchanges if each.receipt for x in each.receipt.applicable.limits
+        )
+        warn_of_unknown_units(unknown, exchange.identities.policy, limits, exchange.request.log)
     for each in exchanges:
         each.change_own_costs(amounts, add=add)
 

@@ -1,13 +1,13 @@
 """Who is calling, and what a policy knows about them."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import sha256
 from typing import Final
 
 from ..core.caller import NO_ADDRESS, AddressCaller, Caller, KeyCaller, UserCaller, short_digest
-from ..policy.model import Override, Policy
+from ..policy.model import OwnLimits, Policy
 from ..runtime.io import IO
 from ..runtime.log import Log
 from .hooks import Identify, awaited, checked_caller
@@ -24,7 +24,7 @@ class Identity:
     who: str
     # A plan that exists. None only under a policy that has no plans.
     plan: str | None
-    override: Override | None
+    own: OwnLimits | None
     # The SHA-256 of the API key, if a customer, `lookup` or a gateway has vouched for it.
     key_digest: bytes | None
     # Stands for the policy that all this follows from, without keeping that alive after a reload.
@@ -35,9 +35,13 @@ class Identities:
     """For one policy. They are cached, since building one takes longer than charging it."""
 
     def __init__(self, policy: Policy, log: Log) -> None:
+        # Not at the top: modules that import only the marks should not pay for pydantic.
+        from ..policy.caller_limits import CallerLimits
+
         self.policy = policy
         self._log = log
         self._token = object()
+        self._caller_limits = CallerLimits(policy)
         self._customers_by_key: dict[bytes, Identity] = {}
         self._of_verified_key = lru_cache(_MOST_CACHED)(self._for_verified_key)
         self._of_user = lru_cache(_MOST_CACHED)(lambda id: self.of(UserCaller(id)))
@@ -46,8 +50,14 @@ class Identities:
     def of(self, caller: Caller, key_digest: bytes | None = None) -> Identity:
         policy = self.policy
         who = policy.who(caller)
-        override = policy.overrides.get(who)
-        return Identity(caller, who, self._plan(caller, who), override, key_digest, self._token)
+        own = None if caller.limits is None else self._own_limits(caller, who)
+        customer = policy.customers.get(who)
+        if customer is not None:
+            if (override := policy.overrides.get(who)) is not None:
+                own = OwnLimits(own.by_name if own else {}, override)
+            if customer.attrs and caller is not customer:
+                caller = replace(caller, attrs={**customer.attrs, **(caller.attrs or {})})
+        return Identity(caller, who, self._plan(caller, customer), own, key_digest, self._token)
 
     def of_request(self, request: RequestView) -> Identity:
         """By the policy alone: the first known API key, else the user, else the address."""
@@ -98,12 +108,18 @@ class Identities:
     def _for_verified_key(self, digest: bytes) -> Identity:
         return self.of(KeyCaller(short_digest(digest), self.policy.identity.api_key_plan), digest)
 
-    def _plan(self, caller: Caller, who: str) -> str | None:
+    def _own_limits(self, caller: Caller, who: str) -> OwnLimits:
+        limits, problems = self._caller_limits.compile(caller.limits)
+        for name in problems:
+            message = "%s has a limit that cannot be used, so the policy's applies: %s"
+            self._log.sparingly((message, name), logging.ERROR, message, who, problems[name])
+        return limits
+
+    def _plan(self, caller: Caller, customer: Caller | None) -> str | None:
         policy = self.policy
         if caller.plan is None:
             if type(caller) is AddressCaller:
                 return policy.default_plan
-            customer = policy.customers.get(who)
             return (customer and customer.plan) or policy.identity.user_plan
         if caller.plan in policy.plans:
             return caller.plan

@@ -41,7 +41,7 @@ class Customers:
         if table.plan is not None and table.plan not in self._compiler.plan_names:
             fix = suggest(table.plan, self._compiler.plan_names)
             self._problems.add(f"{place}.plan", f"unknown plan {table.plan!r:.60}; {fix}")
-        caller = Caller(id, table.plan)
+        caller = Caller(id, table.plan, table.attrs)
         who = stored_name(caller)
         self.callers[who] = caller
         for index, key in enumerate(table.api_keys):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.algorithms import ALGORITHMS, CONCURRENT, QUOTA
@@ -29,6 +29,8 @@ class LimitCompiler:
     problems: Problems
     plan_names: Collection[str]
     shadow_all: bool
+    # Of all that it has compiled. An unlimited limit counts, as callers may have numbers for it.
+    units: set[str] = field(default_factory=set)
 
     def plan(self, place: str, name: str, value: Any) -> Limits:
         return self._compile(place, name, value, in_plan=True).usual
@@ -76,6 +78,7 @@ class LimitCompiler:
             return NamedLimit(())
 
         base = self._options(place, name, table, in_plan)
+        self.units.add(base.unit)
         base = with_quota_options(base, table, place, self.problems)
         if table.concurrent is not None:
             clashing = table.model_fields_set & {

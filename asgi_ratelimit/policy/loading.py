@@ -98,10 +98,7 @@ def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
     plans = {n: compiler.plan(inside("plans", n), n, value) for n, value in file.plans.items()}
     limits = {n: compiler.named(inside("limits", n), n, value) for n, value in file.limits.items()}
     customers = Customers(file.customers, compiler)
-    units = {limit.unit for plan in plans.values() for limit in plan}
-    units |= {limit.unit for named in limits.values() for limit in named.variants()}
-    units |= {limit.unit for override in customers.overrides.values() for limit in override.limits}
-    custom_units = frozenset(units - BUILT_IN_UNITS)
+    custom_units = frozenset(compiler.units - BUILT_IN_UNITS)
     default_plan = _default_plan(file, problems)
     if {"ietf-10", "ietf-12"} <= set(file.headers):
         problems.add("headers", "ietf-10 and ietf-12 use the same header names; keep one")
@@ -113,6 +110,7 @@ def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
         plans=plans,
         default_plan=default_plan,
         limits=limits,
+        limit_sources=file.limits,
         rules=RuleCompiler(problems, plans, limits, custom_units).table(file.routes),
         customers=customers.callers,
         api_keys=customers.api_keys,

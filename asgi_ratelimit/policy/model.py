@@ -1,8 +1,8 @@
 """A policy as the request path uses it: checked, compiled and never changed again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..core.address import Networks
 from ..core.caller import Caller, stored_name
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Limits = tuple[Limit, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class NamedLimit:
     usual: Limits
     by_plan: Mapping[str, Limits] = field(default_factory=dict)
@@ -43,6 +43,17 @@ class Override:
         if plan not in self._by_plan:
             self._by_plan[plan] = tuple(replace(limit, name=plan) for limit in self.limits)
         return self._by_plan[plan]
+
+
+@dataclass(slots=True, eq=False)
+class OwnLimits:
+    """What a caller has in place of the policy's limits."""
+
+    # From `Caller.limits`, by the name of a plan or named limit. These beat the override.
+    by_name: Mapping[str, NamedLimit]
+    override: Override | None = None
+    # Where `Scope` keeps what it has worked out from them, so that it is dropped with them.
+    chosen: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -86,6 +97,8 @@ class Policy:
     # None only in a policy with no plans, which has named limits alone.
     default_plan: str | None
     limits: Mapping[str, NamedLimit]
+    # The same as they were written, since a caller's own limits inherit their settings.
+    limit_sources: Mapping[str, Any]
     rules: "RuleTable"
     # These two are by each customer's stored name.
     customers: Mapping[str, Caller]
@@ -105,10 +118,12 @@ class Policy:
     def who(self, caller: Caller) -> str:
         return stored_name(caller, self.identity.ipv6_prefix)
 
-    def limits_named(self, name: str) -> list[Limit]:
+    def limits_named(self, name: str, *, with_overrides: bool = True) -> list[Limit]:
         """One limit for each budget under a plan's or a named limit's name."""
         if name in self.limits:
             found = list(self.limits[name].variants())
+        elif not with_overrides:
+            found = list(self.plans[name])
         else:
             overrides = (each for each in self.overrides.values() if each.replaces(name))
             found = [

@@ -1,12 +1,14 @@
 """Checking the names and units that a program gives against its policy."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, checked_amount
+from ..runtime.log import Log
 from .messages import unknown_unit
-from .model import Policy
+from .model import Limits, Policy
 
 
 def check_name(policy: Policy, name: str) -> None:
@@ -21,10 +23,22 @@ def check_name(policy: Policy, name: str) -> None:
     raise ConfigError(f"{policy.source}: no plan or named limit is called {name!r:.60}; {fix}")
 
 
-def checked_units(units: Mapping[str, Any], policy: Policy) -> dict[str, int]:
+def checked_units(
+    units: Mapping[str, Any], policy: Policy, *, may_be_own: bool = False
+) -> dict[str, int]:
+    """With `may_be_own`, a unit that the policy lacks may be one of a caller's own limits."""
     for unit in units:
-        if unit not in policy.custom_units:
-            if unit in BUILT_IN_UNITS:
-                raise ConfigError(f"{unit!r} is not a unit of your own; give the cost as a number")
+        if unit in BUILT_IN_UNITS:
+            raise ConfigError(f"{unit!r} is not a unit of your own; give the cost as a number")
+        if unit not in policy.custom_units and not may_be_own:
             raise ConfigError(unknown_unit(unit, policy.custom_units))
     return {unit: checked_amount(amount, unit) for unit, amount in units.items()}
+
+
+def warn_of_unknown_units(units: Iterable[str], policy: Policy, limits: Limits, log: Log) -> None:
+    """For units that passed as `may_be_own`, if the `limits` in force do not count them either."""
+    for unit in units:
+        is_known = unit in policy.custom_units or unit in BUILT_IN_UNITS
+        if not is_known and all(limit.unit != unit for limit in limits):
+            problem = unknown_unit(unit, policy.custom_units)
+            log.sparingly("unknown unit", logging.WARNING, "a cost went uncounted: %s", problem)

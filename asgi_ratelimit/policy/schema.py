@@ -98,6 +98,7 @@ class CustomerTable(Table):
     plan: Text | None = None
     api_keys: Texts = _about("Keys, or their digests as 'sha256:HEX'.", [])
     override: LimitsValue = _about("Limits that replace the plan's.")
+    attrs: dict[str, Any] | None = _about("Values for caller.ATTR, such as { team = 'blue' }.")
 
 
 class RouteTable(Table):

@@ -54,7 +54,10 @@ class MemoryTable:
         del self._shards[hash(key) & _LAST_SHARD][key]
         self._bytes -= len(old)
         self._keys -= 1
-        self.keys_by_tag[key[:TAG_LENGTH]] -= 1
+        tag = key[:TAG_LENGTH]
+        self.keys_by_tag[tag] -= 1
+        if not self.keys_by_tag[tag]:  # callers' own limits can have any number of tags
+            del self.keys_by_tag[tag]
 
     def scan(self, most: int) -> list[tuple[str, bytes]]:
         found: dict[str, bytes] = {}

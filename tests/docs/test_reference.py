@@ -21,8 +21,8 @@ OPTIONS = (
 TRANSPORT = "(limiter, name, *, key='all', cost=None, timeout=None, transport=None)"
 RELEASED = {
     "asgi_ratelimit": f"""
-        Caller(id, plan=None, attrs=None)
-        Caller.attrs; Caller.id; Caller.plan
+        Caller(id, plan=None, attrs=None, limits=None)
+        Caller.attrs; Caller.id; Caller.limits; Caller.plan
         Caller.from_ip(address); Caller.from_user(id)
         ConfigError(*problems)
         Decision; Decision.allowed; Decision.caller; Decision.degraded; Decision.limit
@@ -146,7 +146,7 @@ def test_an_attempt_has_only_its_two_members():
             "alert_at algorithm anchor burst concurrent max_wait per plans quota rate refund_on "
             "refundable shadow timezone unit",
         ),
-        ("A customer", schema.CustomerTable, "api_keys override plan"),
+        ("A customer", schema.CustomerTable, "api_keys attrs override plan"),
         ("A route rule", schema.RouteTable, "cost exempt limits match plan"),
         (
             "Identity",

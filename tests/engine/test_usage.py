@@ -158,3 +158,16 @@ def test_the_current_decision_covers_nested_limiters(make):
         return current_decision().remaining, [each.limit for each in current_decision().limits]
 
     assert TestClient(app).get("/").json() == [2, [3, 9]]
+
+
+@only_on([*SCRIPTED, "hotkv"])
+def test_a_quotas_usage_has_its_grants_its_debt_and_its_anchor(store):
+    limiter = store.limiter({"plans": {"p": {"quota": "100/month", "anchor": "caller.since"}}})
+    # The clock stands at 22:13:20 on 14 November.
+    ann, until_the_16th = Caller("ann", attrs={"since": "2020-01-16"}), 86_400 + 6400
+    assert limiter.usage(ann) == [Usage("p", "100/month", "cost", 100, 0, 100, until_the_16th)]
+    limiter.grant("p", ann, 20)
+    with limiter.hold("p", ann, 30) as held:
+        assert figures(held.decision.limits) == [("p", 120, 30, 90)]
+        held.set_cost(150)
+    assert limiter.usage("ann") == [Usage("p", "100/month", "cost", 120, 150, 0, until_the_16th)]

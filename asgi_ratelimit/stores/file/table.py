@@ -118,4 +118,8 @@ class FileTable:
         return _COUNTERS.unpack(packed) if packed else (0, 0, 0)
 
     def _add(self, key: bytes, *changes: int) -> None:
-        self._transaction.put(key, _COUNTERS.pack(*map(int.__add__, self._counters(key), changes)))
+        counters = list(map(int.__add__, self._counters(key), changes))
+        if any(counters):
+            self._transaction.put(key, _COUNTERS.pack(*counters))
+        else:  # callers' own limits can have any number of tags
+            self._transaction.delete(key)

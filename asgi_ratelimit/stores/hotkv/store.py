@@ -57,7 +57,8 @@ class HotKVStore(RedisStore):
         """The native form of a limit on this server, or None if it is scripted."""
         if needs_script(limit):
             return None
-        if has_named_limiter(limit) and self._licensed:
+        # A server keeps a named limiter for ever, and each caller's own numbers would need one.
+        if has_named_limiter(limit) and self._licensed and not limit.is_own:
             return as_named(limit, self._prefix)
         if not limit.algorithm.has_burst and self._has_lua:  # GCRA could only approximate it
             return None
@@ -131,7 +132,7 @@ class HotKVStore(RedisStore):
             return Outcome(True, [verdict])
         elif op is Op.ADJUST and amount < 0:
             self._log.sparingly(
-                ("native refund", limit.budget),
+                ("native refund", limit.name),
                 logging.ERROR,
                 "%r uses a native HotKV command, which cannot give anything back; "
                 "set refundable = true on it",

@@ -1,0 +1,181 @@
+"""Compiling `Caller.limits`, which come from the program's database and may hold anything."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from decimal import Decimal
+from sys import getsizeof
+from types import MappingProxyType
+from typing import Any, Final, NamedTuple, TypeVar
+
+from ..core.errors import suggest
+from ..core.limit import Limit
+from .limits import LimitCompiler
+from .model import Limits, NamedLimit, OwnLimits, Policy
+from .problems import Problems, inside
+from .rates import is_unlimited
+
+T = TypeVar("T")
+
+_MOST_CACHED: Final = 16_384
+# Roughly in characters. It bounds the work of reading a value, and the bytes of the caches.
+_LARGEST_VALUE: Final = 8192
+_LONGEST_PROBLEM: Final = 400
+_KINDS: Final = ("concurrent", "quota", "rate")
+_NUMBERS: Final = frozenset({*_KINDS, "burst", "plans"})
+# Where the totals go of a limit that stands in for none of the policy's.
+_UNLISTED: Final = Limit("callers' own", 0, 0, 0)
+
+
+class Compiled(NamedTuple):
+    limits: OwnLimits
+    # What is wrong with the values that were left out, by name. The name is "" if it is unknown.
+    problems: Mapping[str, str]
+
+
+class CallerLimits:
+    """For one policy. Callers whose limits are alike share the result."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._values: OrderedDict[Hashable, NamedLimit | str] = OrderedDict()
+        self._mappings: OrderedDict[Hashable, Compiled] = OrderedDict()
+
+    def compile(self, given: object) -> Compiled:
+        """Never raises."""
+        try:
+            key = _fingerprint(given)
+        except Exception:  # some of its values may still be good
+            return self._compile(given)
+        return self._mappings.get(key) or _keep(self._mappings, key, self._compile(given))
+
+    def _compile(self, given: object) -> Compiled:
+        if not isinstance(given, Mapping):
+            kind = type(given).__name__
+            problem = f"limits: expected a mapping such as {{'pro': '100/minute'}}, not {kind}"
+            return Compiled(OwnLimits({}), {"": problem})
+        policy, by_name, problems = self._policy, {}, {}
+        for name, value in given.items():
+            if name in policy.plans or name in policy.limits:
+                if isinstance(result := self._value(name, value), str):
+                    problems[name] = result
+                else:
+                    by_name[name] = result
+            elif "" not in problems:
+                word = name[:60] if isinstance(name, str) else type(name).__name__
+                fix = suggest(word, [*policy.plans, *policy.limits])
+                problems[""] = f"limits: no plan or named limit is called {word!r}; {fix}"
+        return Compiled(OwnLimits(by_name), problems)
+
+    def _value(self, name: str, value: Any) -> NamedLimit | str:
+        """The limits, or what is wrong."""
+        try:
+            key = (name, _fingerprint(value))
+        except Exception as error:
+            return f"{inside('limits', name)}: {error!s:.{_LONGEST_PROBLEM}}"
+        if (result := self._values.get(key)) is None:
+            try:
+                result = self._parse(name, value)
+            except Exception as error:
+                result = " ".join(str(error).split())[:_LONGEST_PROBLEM]
+            _keep(self._values, key, result)
+        return result
+
+    def _parse(self, name: str, value: Any) -> NamedLimit:
+        policy, place, problems = self._policy, inside("limits", name), Problems("")
+        compiler = LimitCompiler(problems, policy.plans, policy.shadow)
+        items = [_without_nulls(item) for item in _listed(value)]
+        if name in policy.plans:
+            parsed = NamedLimit(compiler.plan(place, name, _unlisted(items)))
+        else:
+            models = _listed(policy.limit_sources[name])
+            models += models[-1:] * len(items)
+            items = [_modelled_on(model, item) for model, item in zip(models, items, strict=False)]
+            parsed = compiler.named(place, name, _unlisted(items))
+        problems.raise_any()
+        theirs = policy.limits_named(name, with_overrides=False)
+        for limits in (parsed.usual, *parsed.by_plan.values()):
+            _mark_as_own(limits, theirs)
+        return parsed
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _unlisted(items: list[Any]) -> Any:
+    """So that a message about a lone value does not speak of a list."""
+    return items[0] if len(items) == 1 and not isinstance(items[0], list) else items
+
+
+def _without_nulls(item: Any) -> Any:
+    """As in a policy file, a key whose value is null counts as left out."""
+    if not isinstance(item, Mapping):
+        return item
+    return {key: value for key, value in item.items() if value is not None}
+
+
+def _modelled_on(model: Any, item: Any) -> Any:
+    """`item`, with the settings of the policy's own table wherever it gives none."""
+    if not isinstance(model, Mapping) or not isinstance(item, Mapping | str | int):
+        return item
+    kind = next(each for each in _KINDS if each in model)
+    if not isinstance(item, Mapping):
+        if isinstance(item, str) and is_unlimited(item):
+            return item
+        item = {kind: item}
+    if kind in item:
+        inherited = model.keys() - _NUMBERS
+    else:  # a rate's algorithm, for one, would be a mistake on a quota
+        inherited = {"per", "shadow", *(() if "concurrent" in item else ("unit", "refund_on"))}
+    return {key: model[key] for key in model if key in inherited} | dict(item)
+
+
+def _mark_as_own(limits: Limits, theirs: list[Limit]) -> None:
+    """Have each limit counted in the totals of the policy's limit that it stands in for."""
+    budgets = {limit.budget for limit in limits}
+    spare = [each for each in theirs if each.budget not in budgets]
+    for limit in limits:
+        same = [each for each in theirs if each.budget == limit.budget]
+        alike = [each for each in spare if _measure(each) == _measure(limit)]
+        counted_as = next(iter(same or alike), _UNLISTED)
+        spare = [each for each in spare if each is not counted_as]
+        limit.mark_as_own(counted_as)
+
+
+def _measure(limit: Limit) -> tuple[str, bool]:
+    return limit.unit, limit.algorithm.holds_slots
+
+
+def _fingerprint(value: object) -> Hashable:
+    """Equal only for values that compile alike. Raises for one that no policy could hold."""
+    if type(value) is MappingProxyType and len(value) == 1:  # the usual case, made quick
+        [(name, text)] = value.items()
+        if type(name) is type(text) is str and len(name) + len(text) < _LARGEST_VALUE:
+            return name, text
+    parts: list[Hashable] = []
+    unread, room = [value], _LARGEST_VALUE
+    while unread:
+        item = unread.pop()
+        if isinstance(item, str):
+            parts.append(item)
+            room -= len(item) + 1
+        elif isinstance(item, list | tuple | Mapping):
+            is_table = isinstance(item, Mapping)
+            parts.append((is_table, len(item)))
+            if (room := room - len(item) - 1) >= 0:
+                unread += [*item, *item.values()] if isinstance(item, Mapping) else item
+        elif item is None or isinstance(item, int | float | Decimal):
+            if (room := room - getsizeof(item)) >= 0:
+                parts.append((repr(item),))  # the number itself would do, but True == 1
+        else:
+            raise TypeError(f"expected text, a table or a list, not {type(item).__name__}")
+        if room < 0:
+            raise ValueError("far too large to be a limit")
+    return tuple(parts)
+
+
+def _keep(cache: OrderedDict[Hashable, T], key: Hashable, value: T) -> T:
+    cache[key] = value
+    if len(cache) > _MOST_CACHED:
+        cache.popitem(last=False)
+    return value

@@ -39,7 +39,7 @@ def _algorithm(value: Any) -> Any:
 def _listed(value: Any) -> Any:
     if value == "":  # an environment variable that defaults to nothing
         return []
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 def _lone_or_list(item: Any) -> Any:

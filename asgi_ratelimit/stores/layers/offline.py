@@ -198,7 +198,8 @@ class Offline:
         """
         charge = Charge(entry.limit, entry.who)
         if entry.limit.algorithm.follows_calendar:
-            starts_at = cast(QuotaVerdict, reported or self._peek(charge)).tally.starts_at
+            current = reported if isinstance(reported, QuotaVerdict) else self._peek(charge)
+            starts_at = cast(QuotaVerdict, current).tally.starts_at
             return sum(each.amount for each in changes if each.ticket >= starts_at)
         amount = sum(each.amount for each in changes)
         if self._share != 1 and self._ledger.written_at(part := part_of(charge, self._share)):

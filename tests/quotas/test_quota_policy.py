@@ -1,0 +1,110 @@
+"""Writing a quota: its spellings, its mistakes, the warning about a store, and reloading."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from asgi_ratelimit import Caller, ConfigError, Limiter
+from asgi_ratelimit.testing import FakeClock
+from tests.support.stores import only_on
+from tests.support.waiting import eventually
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("1,000/Month", "1000/month"),
+        ("1000 per month", "1000/month"),
+        ("1000 per 1 month", "1000/month"),
+        ("1000/1months", "1000/month"),
+        ("5 PER YEAR", "5/year"),
+        ({"rate": "5/year", "timezone": "Asia/Tokyo"}, "5/year"),
+        ({"quota": " 5 per day", "alert_at": "99.5 %"}, "5/day"),
+        ({"quota": "5/week"}, "5/week"),
+    ],
+)
+def test_spellings(make, written, read):
+    [stats] = make([written]).stats("default")
+    assert (stats.rate, stats.algorithm) == (read, "quota")
+
+
+def test_a_plain_day_stays_a_rate(make):
+    found = make("5/day; 9/30 days; 50/month").stats("default")
+    assert [each.algorithm for each in found] == ["gcra", "gcra", "quota"]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"timezone": "Europe/Pariss"}, "timezone: unknown time zone .* mean 'Europe/Paris'"),
+        ({"timezone": "Tokyo"}, "did you mean 'Asia/Tokyo'"),
+        ({"timezone": "../../etc/passwd"}, "write an IANA name"),
+        ({"timezone": "+02:00"}, "write an IANA name"),
+        ({"burst": 5}, "a quota has no burst"),
+        ({"quota": "5/month burst 2"}, "a quota has no burst"),
+        ({"quota": "5/hour"}, "one day, week, month or year"),
+        ({"quota": "5/30 days"}, "one day, week, month or year"),
+        ({"quota": "5/3 months"}, "one month or year at a time"),
+        ({"rate": "5/second"}, "rate: does not go with quota"),
+        ({"concurrent": 2}, "quota: does not go with concurrent"),
+        ({"algorithm": "gcra"}, "a quota has no algorithm"),
+        ({"anchor": "2025-01-31"}, "anchor: .* like 'caller.since'"),
+        ({"anchor": "caller.since", "per": "all"}, "move one another's period"),
+        ({"alert_at": [0.8]}, r"alert_at\[0\]: .* like '80%'"),
+        ({"alert_at": 0.8}, "like '80%'"),
+        ({"alert_at": ["0%"]}, "like '80%'"),
+        ({"alert_at": ["101%"]}, "like '80%'"),
+        ({"alert_at": [f"{n}%" for n in range(1, 22)]}, "at most 20"),
+        ({"quota": None, "rate": "5/day", "alert_at": ["80%"]}, "alert_at: only a quota has this"),
+        ({"quota": "5/month; 9/month"}, "would share one budget"),
+    ],
+)
+def test_a_mistake_is_reported_once_with_its_fix(make, table, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        make([{"quota": "5/month", **table}])
+    assert len(raised.value.args) == 1
+
+
+def test_look_ups_that_find_nobody_cannot_have_a_quota(make):
+    with pytest.raises(ConfigError, match="unknown_limit: this cannot be a quota"):
+        make({"plans": {"p": "1/day"}, "identity": {"unknown_limit": "5/month"}})
+
+
+def test_on_threshold_must_take_three_arguments(make):
+    with pytest.raises(ConfigError, match=r"function of \(caller, usage, share\)"):
+        make("5/month", on_threshold=lambda caller: None)
+
+
+@only_on(["memory", "file", "sqlite", "redis"])
+@pytest.mark.parametrize(
+    ("plan", "is_long"),
+    [([{"quota": "5/day"}, "9/month"], True), ("5/week", True), ("5/6 days", False)],
+)
+def test_a_store_that_forgets_is_one_warning(store, logged, plan, is_long):
+    limiter = store.limiter(plan)
+    assert all(limiter.check("default", key) for key in "ab")
+    warnings = logged("empties this store")
+    assert len(warnings) == (is_long and store.kind in ("memory", "file"))
+    assert all(name in line for line in warnings for name in ("Redis", "SQLite", "PostgreSQL"))
+
+
+def test_a_quota_from_a_database_gets_the_warning_too(make, logged):
+    limiter = make("5/minute")
+    assert all(limiter.check("default", Caller(n, limits={"default": f"{n}/month"})) for n in (1, 2))
+    assert len(logged("empties this store")) == 1
+
+
+def test_a_reload_moves_the_end_and_keeps_the_usage(tmp_path):
+    def write(quota):
+        path.write_text(f"reload = true\n[plans]\np = {{ {quota} }}\n")
+
+    path, shares = tmp_path / "policy.toml", []
+    write('quota = "10/day"')
+    clock = FakeClock(datetime(2025, 1, 1, tzinfo=UTC))
+    limiter = Limiter.from_file(path, clock=clock, on_threshold=lambda *x: shares.append(x[-1]))
+    assert limiter.check("p", "ann", 10).reset_after == 24 * 3600
+    write('quota = "20/day", timezone = "Asia/Tokyo", alert_at = ["50%"]')
+    eventually(lambda: limiter.stats("p")[0].rate == "20/day")
+    decision = limiter.check("p", "ann")
+    limiter.close()
+    assert (decision.remaining, decision.reset_after, shares) == (9, 15 * 3600, [0.5])

@@ -7,6 +7,7 @@ from ..core.limit import PER_CALLER
 from ..core.step import CHARGE, NOTHING_COUNTED, Charge, Outcome
 from ..core.units import COST
 from ..engine.engine import Engine
+from ..engine.quotas import with_alerts
 from ..engine.waiter import Client
 from ..runtime.io import IO
 from .receipt import Receipt
@@ -52,8 +53,8 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     if is_watched:
         store_seconds = perf_counter() - started if charges and not outcome.delay else None
         try:
-            if applicable.needs_terms:
-                await session.quotas.alert(io, outcome.verdicts, identity.caller, subject.request)
+            if applicable.needs_terms and (due := with_alerts(outcome.verdicts)):
+                await session.quotas.alert(io, due, identity.caller, subject.request)
             if engine.hooks.on_decision:
                 await engine.observe(io, subject.request, receipt.decision(store_seconds))
         except BaseException:  # cancelled inside an async hook, perhaps holding a slot

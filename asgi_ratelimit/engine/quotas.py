@@ -19,6 +19,7 @@ from ..runtime.io import IO
 from ..runtime.log import Log
 from .observers import notify
 
+_ANCHOR_TYPES: Final = (str, date)
 _MOST_CACHED_ANCHORS: Final = 16_384
 _FORGETS_AT: Final = {"default": "a restart", "memory": "a restart", "file": "a reboot"}
 _FORGETFUL: Final = (
@@ -46,9 +47,9 @@ class Quotas:
                 continue
             charge.terms = self._without_anchor
             anchor = caller.attrs.get(limit.anchor) if limit.anchor and caller.attrs else None
-            if anchor is None or (isinstance(anchor, str) and not anchor):
+            if anchor is None:
                 continue
-            build = self._anchored if isinstance(anchor, (str, date)) else self._with_anchor
+            build = self._anchored if isinstance(anchor, _ANCHOR_TYPES) else self._with_anchor
             try:
                 charge.terms = build(limit.schedule, anchor)
             except ValueError as error:
@@ -56,15 +57,15 @@ class Quotas:
                 self._log.sparingly("anchor", logging.ERROR, _BAD_ANCHOR, *details)
 
     def _with_anchor(self, schedule: Schedule, anchor: object) -> Terms:
+        if isinstance(anchor, str) and not anchor:
+            return self._without_anchor
         return Terms(schedule.anchored(anchor), self._without_anchor.takes_alerts)
 
     async def alert(
-        self, io: IO, verdicts: Iterable[Verdict], caller: Caller, request: RequestView | None
+        self, io: IO, due: list[QuotaVerdict], caller: Caller, request: RequestView | None
     ) -> None:
         """Finishes even if the request is cancelled, since the store hands an alert out once."""
-        due = [each for each in verdicts if isinstance(each, QuotaVerdict) and each.alerts]
-        if due:
-            await io.shielded(self._deliver(io, due, caller, request))
+        await io.shielded(self._deliver(io, due, caller, request))
 
     async def _deliver(
         self, io: IO, due: list[QuotaVerdict], caller: Caller, request: RequestView | None
@@ -73,6 +74,14 @@ class Quotas:
             for share in verdict.alerts:
                 arguments = (caller, usage_of(verdict), share / WHOLE_SHARE)
                 await notify(io, "on_threshold", self._on_threshold, arguments, request, self._log)
+
+
+def with_alerts(verdicts: Iterable[Verdict]) -> list[QuotaVerdict]:
+    due = []
+    for verdict in verdicts:
+        if type(verdict) is QuotaVerdict and verdict.alerts:
+            due.append(verdict)
+    return due
 
 
 def warn_if_forgetful(policy: Policy, log: Log) -> None:

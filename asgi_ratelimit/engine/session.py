@@ -25,7 +25,7 @@ from ..stores.opening import Stores
 from ..stores.server import is_pool_worker
 from .broadcast import Broadcast, Subscriber
 from .leases import Leases
-from .quotas import Quotas
+from .quotas import Quotas, with_alerts
 from .stats import StatsBuffer
 from .waiting import Waiting
 
@@ -83,7 +83,8 @@ class Session:
         if outcome.degraded:
             self._leases.release_later(charges)
         self.waiting.queues.note_released(charges)
-        await self.quotas.alert(io, outcome.verdicts, caller, request)
+        if due := with_alerts(outcome.verdicts):
+            await self.quotas.alert(io, due, caller, request)
 
     async def clear(self, io: IO) -> None:
         await self.stats.flush(io)

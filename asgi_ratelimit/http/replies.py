@@ -46,10 +46,8 @@ def refusal(
         return _without_verdicts(decision())
     wait = deciding.retry_after
     headers = describe(refusing, True, policy, clock) + _retry_headers(wait)
-    for verdict in refusing:
-        if verdict.charge.limit.schedule and wait != NEVER:  # SDKs would retry a quota in vain
-            headers.append(_NO_RETRY)
-            break
+    if deciding.charge.limit.schedule and wait != NEVER:  # SDKs would retry a quota in vain
+        headers.append(_NO_RETRY)
     violated = tuple([verdict.charge.limit.name for verdict in refusing])
     seconds = None if wait == NEVER else ceil_div(wait, SECOND)
     body = _refusal_body(deciding.charge.limit, deciding.charge.amount, seconds, violated)

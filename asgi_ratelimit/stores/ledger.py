@@ -9,7 +9,7 @@ from typing import Any, Final, Generic, TypeAlias, TypeVar
 
 from ..core.algorithms import ALGORITHMS
 from ..core.algorithms.base import LOOK_ONLY, Algorithm
-from ..core.algorithms.record import HEAD, ON_CALENDAR, PROTECTED, fullness, head_of, protected
+from ..core.algorithms.record import HEAD, ON_CALENDAR, fullness, head_of, protected
 from ..core.limit import Limit
 from ..core.step import (
     ANY_TICKET,
@@ -183,12 +183,11 @@ class Ledger(Generic[AnyTable]):
     def _after_refusal(self, record: bytes, charge: Charge, now: int) -> bytes | None:
         """The record, marked against eviction. None if it need not be written again."""
         used, _, written_at = HEAD.unpack_from(record)
-        if used == ON_CALENDAR:
-            return None
-        if now < written_at:  # the clock stepped back, and nothing would drain until it caught up
+        # If the clock has stepped back, nothing would drain until it caught up.
+        if now < written_at and used != ON_CALENDAR:
             algorithm = self._algorithms[charge.limit.algorithm]
             return protected(algorithm.adjust(record, replace(charge, amount=0), now) or record)
-        return None if used == PROTECTED else protected(record)
+        return None if used >= ON_CALENDAR else protected(record)
 
     def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
         algorithm = self._algorithms[charge.limit.algorithm]

@@ -90,7 +90,9 @@ def test_a_store_that_forgets_is_one_warning(store, logged, plan, is_long):
 
 def test_a_quota_from_a_database_gets_the_warning_too(make, logged):
     limiter = make("5/minute")
-    assert all(limiter.check("default", Caller(n, limits={"default": f"{n}/month"})) for n in (1, 2))
+    assert all(
+        limiter.check("default", Caller(n, limits={"default": f"{n}/month"})) for n in (1, 2)
+    )
     assert len(logged("empties this store")) == 1
 
 

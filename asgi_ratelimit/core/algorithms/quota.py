@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 # The common head; starts at, ends at, schedule's id, used, granted; the number of alerted shares.
 # Those shares follow, and then the ids of grants.
 _FIXED: Final = Struct("<BqqqqqqqH")
+_FIXED_SIZE: Final = _FIXED.size
+_pack: Final = _FIXED.pack
+_unpack: Final = _FIXED.unpack_from
 _GRANT_ID: Final = Struct("<q")
 _MOST_GRANT_IDS: Final = 1000
 # A record with ids of grants is kept for this much longer, since a webhook may be retried for days.
@@ -43,7 +46,26 @@ class Quota(Algorithm):
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
     ) -> tuple[Verdict, bytes | None]:
+        """Most charges only add to a running period, and that is done here with no further calls."""
         time = self._unix_time(now)
+        if record and max_wait != LOOK_ONLY:
+            _, expires_at, _, starts_at, ends_at, id, used, granted, alerted = _unpack(record)
+            limit = charge.limit
+            schedule = charge.terms.schedule or limit.schedule
+            size, used = limit.capacity + granted, used + charge.amount
+            is_quiet = not limit.alert_at or used * WHOLE_SHARE < limit.alert_at[0] * size
+            is_running = starts_at <= time < ends_at and schedule and schedule.id == id
+            if used < size and is_running and is_quiet and not alerted:
+                ids = record[_FIXED_SIZE:]
+                tally = Tally(starts_at, ends_at, id, used, granted, (), ids)
+                new = _pack(ON_CALENDAR, expires_at, now, starts_at, ends_at, id, used, granted, 0)
+                verdict = QuotaVerdict(charge, 0, size - used, ends_at - time, time, 0, tally)
+                return verdict, new + ids
+        return self._decide(record, charge, now, time, max_wait)
+
+    def _decide(
+        self, record: bytes | None, charge: Charge, now: int, time: int, max_wait: int
+    ) -> tuple[Verdict, bytes | None]:
         tally, has_moved = _running(record, charge, time)
         limit, amount = charge.limit, charge.amount
         remaining, reset_after = limit.capacity + tally.granted - tally.used, tally.ends_at - time
@@ -58,8 +80,7 @@ class Quota(Algorithm):
         if max_wait == LOOK_ONLY:
             return QuotaVerdict(charge, 0, remaining, reset_after, 0, 0, tally, ()), None
         tally.used += amount
-        alerts = _take_alerts(tally, charge) if limit.alert_at else ()
-        ticket = time if time > tally.starts_at else tally.starts_at
+        alerts, ticket = _take_alerts(tally, charge), max(time, tally.starts_at)
         verdict = QuotaVerdict(charge, 0, remaining - amount, reset_after, ticket, 0, tally, alerts)
         return verdict, _write(tally, now)
 
@@ -198,15 +219,15 @@ def _expiry_of(tally: Tally) -> int:
 
 
 def _read(record: bytes) -> Tally:
-    _, _, _, starts_at, ends_at, schedule_id, used, granted, alerts = _FIXED.unpack_from(record)
-    alerted = unpack_from(f"<{alerts}H", record, _FIXED.size) if alerts else ()
-    grant_ids = record[_FIXED.size + 2 * alerts :]
+    _, _, _, starts_at, ends_at, schedule_id, used, granted, alerts = _unpack(record)
+    alerted = unpack_from(f"<{alerts}H", record, _FIXED_SIZE) if alerts else ()
+    grant_ids = record[_FIXED_SIZE + 2 * alerts :]
     return Tally(starts_at, ends_at, schedule_id, used, granted, alerted, grant_ids)
 
 
 def _write(tally: Tally, now: int) -> bytes:
     alerted, grant_ids = tally.alerted, tally.grant_ids
-    fixed = _FIXED.pack(
+    fixed = _pack(
         ON_CALENDAR,
         _expiry_of(tally),
         now,

@@ -113,18 +113,27 @@ class Verdict:
 class QuotaVerdict(Verdict):
     """A quota's answer. Its `reset_after` is until the period ends, even if nothing is spent."""
 
-    # As the step left it.
-    tally: Tally = field(default_factory=lambda: Tally(0, 0, 0))
+    # Most requests never read the tally, so it stays packed.
+    packed_tally: bytes = field(default=b"", compare=False, repr=False)
+    granted: int = 0
     # The shares that this step is the first to reach. Nobody else will be told of them.
     alerts: tuple[int, ...] = ()
 
     @property
+    def tally(self) -> Tally:
+        """As the step left it."""
+        return Tally.unpack(self.packed_tally)
+
+    @property
     def size(self) -> int:
-        return self.charge.limit.capacity + self.tally.granted
+        return self.charge.limit.capacity + self.granted
 
     @property
     def used(self) -> int:
         return self.tally.used
+
+    def with_tally(self, tally: Tally) -> "QuotaVerdict":
+        return replace(self, packed_tally=tally.pack(), granted=tally.granted)
 
 
 class Placeholder(Verdict):

@@ -2,6 +2,7 @@
 
 import random
 import struct
+import time
 from math import inf, nan
 
 import pytest
@@ -74,3 +75,20 @@ def test_no_operation_fails_on_a_record_that_is_only_unlikely(client, step):
             spoilt = with_field(spoilt, position, rng.choice(numbers))
         client.set("k", spoilt)
         assert all(0 <= step(*rng.choice(steps)) <= CAPACITY for _ in range(2))
+
+
+def test_a_quota_that_the_script_could_not_have_written_is_fresh(client):
+    tomorrow = (int(time.time()) + 86400) * 10**6
+
+    def remaining():
+        words = f"q {CAPACITY} 86400000000 {CAPACITY} 1 0 | 7 0 1 {tomorrow} {tomorrow + 1} ,8000"
+        _, _, left, *_ = client.eval(SOURCE, 1, "quota", "charge", words)
+        return left
+
+    assert [remaining() for _ in range(2)] == [49, 48]
+    record, rng = client.get("quota"), random.Random(2)
+    spoilt = [with_field(record, at, x) for at in range(1, 41, 8) for x in IMPOSSIBLE]
+    spoilt += [record[:-1], record + b"x", record[:-2] + b"\xff\xff"]
+    for value in spoilt + [b"\1" + rng.randbytes(n) for n in range(80)]:
+        client.set("quota", value)
+        assert remaining() == 49, value.hex()

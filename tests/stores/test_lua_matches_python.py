@@ -77,6 +77,10 @@ def with_some_terms(rng, charge):
     return replace(charge, terms=Terms(schedule, takes_alerts=rng.random() < 0.8))
 
 
+def tallies(outcome):
+    return [each.tally for each in outcome.verdicts if each.charge.limit.algorithm.follows_calendar]
+
+
 @only_on(["redis", "lua54"])
 @pytest.mark.parametrize("seed", range(60))
 def test_lua_and_python_decide_identically(store, tmp_path, seed):
@@ -97,5 +101,6 @@ def test_lua_and_python_decide_identically(store, tmp_path, seed):
         ours, theirs = (run_blocking(each.step(BLOCKING, op, asked)) for each in (python, lua))
         assert not theirs.degraded
         assert theirs == ours, op
+        assert tallies(theirs) == tallies(ours), op
         if op is Op.CHARGE:
             held += cancellations(ours.verdicts)

@@ -7,25 +7,25 @@ A ticket is the Unix time of a charge, which shows whether its period is still t
 
 from collections.abc import Callable
 from dataclasses import replace
-from struct import Struct, pack, unpack_from
+from struct import Struct
 from typing import TYPE_CHECKING, Final
 
 from ..periods import PERIOD_NAMES, UNKNOWN_SCHEDULE, Schedule
 from ..step import Charge, QuotaVerdict, Verdict
-from ..tally import WHOLE_SHARE, Tally
+from ..tally import NUMBERS, WHOLE_SHARE, Tally
 from ..units import DAY, NEVER, ceil_div
 from .base import LOOK_ONLY, Algorithm
-from .record import KEPT_AFTER_PERIOD, ON_CALENDAR
+from .record import HEAD, KEPT_AFTER_PERIOD, ON_CALENDAR
 
 if TYPE_CHECKING:
     from ..limit import Limit
 
-# The common head; starts at, ends at, schedule's id, used, granted; the number of alerted shares.
-# Those shares follow, and then the ids of grants.
-_FIXED: Final = Struct("<BqqqqqqqH")
-_FIXED_SIZE: Final = _FIXED.size
-_pack: Final = _FIXED.pack
-_unpack: Final = _FIXED.unpack_from
+# A record is the common head, and then a packed tally.
+_HEAD_SIZE: Final = HEAD.size
+_pack_head: Final = HEAD.pack
+_pack_numbers: Final = NUMBERS.pack
+_unpack_numbers: Final = NUMBERS.unpack_from
+_SHORTEST_RECORD: Final = HEAD.size + NUMBERS.size
 _GRANT_ID: Final = Struct("<q")
 _MOST_GRANT_IDS: Final = 1000
 # A record with ids of grants is kept for this much longer, since a webhook may be retried for days.
@@ -46,43 +46,44 @@ class Quota(Algorithm):
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
     ) -> tuple[Verdict, bytes | None]:
-        """Most charges only add to a running period, and that is done here with no further calls."""
         time = self._unix_time(now)
-        if record and max_wait != LOOK_ONLY:
-            _, expires_at, _, starts_at, ends_at, id, used, granted, alerted = _unpack(record)
+        # Most charges only add to a running period, which has no alerts or ids of grants yet.
+        if record and len(record) == _SHORTEST_RECORD and max_wait != LOOK_ONLY:
+            starts_at, ends_at, id, used, granted, _ = _unpack_numbers(record, _HEAD_SIZE)
             limit = charge.limit
             schedule = charge.terms.schedule or limit.schedule
-            size, used = limit.capacity + granted, used + charge.amount
-            is_quiet = not limit.alert_at or used * WHOLE_SHARE < limit.alert_at[0] * size
-            is_running = starts_at <= time < ends_at and schedule and schedule.id == id
-            if used < size and is_running and is_quiet and not alerted:
-                ids = record[_FIXED_SIZE:]
-                tally = Tally(starts_at, ends_at, id, used, granted, (), ids)
-                new = _pack(ON_CALENDAR, expires_at, now, starts_at, ends_at, id, used, granted, 0)
-                verdict = QuotaVerdict(charge, 0, size - used, ends_at - time, time, 0, tally)
-                return verdict, new + ids
+            used += charge.amount
+            left = limit.capacity + granted - used
+            if (
+                left > 0
+                and starts_at <= time < ends_at
+                and (schedule and schedule.id == id)
+                and (not limit.alert_at or used * WHOLE_SHARE < limit.alert_at[0] * (used + left))
+            ):
+                tally = _pack_numbers(starts_at, ends_at, id, used, granted, 0)
+                verdict = QuotaVerdict(charge, 0, left, ends_at - time, time, 0, tally, granted)
+                return verdict, _pack_head(ON_CALENDAR, ends_at + KEPT_AFTER_PERIOD, now) + tally
         return self._decide(record, charge, now, time, max_wait)
 
     def _decide(
         self, record: bytes | None, charge: Charge, now: int, time: int, max_wait: int
     ) -> tuple[Verdict, bytes | None]:
         tally, has_moved = _running(record, charge, time)
-        limit, amount = charge.limit, charge.amount
-        remaining, reset_after = limit.capacity + tally.granted - tally.used, tally.ends_at - time
-        if remaining < (amount or 1):
-            # Grants are gone when the period ends, so only the limit's own amount can return.
-            wait = NEVER if (amount or 1) > limit.capacity else reset_after
-            is_refusal = max_wait != LOOK_ONLY and wait > max_wait
-            alerts = _take_alerts(tally, charge, is_refusal=True) if is_refusal else ()
-            remaining = max(0, remaining)
-            verdict = QuotaVerdict(charge, wait, remaining, reset_after, 0, 0, tally, alerts)
-            return verdict, _write(tally, now) if alerts or has_moved else None
+        verdict = report(charge, tally, time)
         if max_wait == LOOK_ONLY:
-            return QuotaVerdict(charge, 0, remaining, reset_after, 0, 0, tally, ()), None
-        tally.used += amount
-        alerts, ticket = _take_alerts(tally, charge), max(time, tally.starts_at)
-        verdict = QuotaVerdict(charge, 0, remaining - amount, reset_after, ticket, 0, tally, alerts)
-        return verdict, _write(tally, now)
+            return verdict, None
+        if verdict.wait:
+            if verdict.wait > max_wait:
+                verdict.alerts = _take_alerts(tally, charge, is_refusal=True)
+            if not (verdict.alerts or has_moved):
+                return verdict, None
+        else:
+            tally.used += charge.amount
+            verdict.remaining -= charge.amount
+            verdict.ticket, verdict.alerts = max(time, tally.starts_at), _take_alerts(tally, charge)
+        record = _write(tally, now)
+        verdict.packed_tally = record[_HEAD_SIZE:]
+        return verdict, record
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
         time = self._unix_time(now)
@@ -107,18 +108,25 @@ class Quota(Algorithm):
 
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
         time = self._unix_time(now)
-        ours, _ = _running(record, reported.charge, time)
         if not isinstance(reported, QuotaVerdict):
+            ours, _ = _running(record, reported.charge, time)
             return (
                 _write(replace(ours, used=reported.used), now)
                 if reported.used > ours.used
                 else None
             )
+        packed = reported.packed_tally
+        # A fallback copies every answer, and most of them only add to the same period.
+        if record and len(record) == _SHORTEST_RECORD == _HEAD_SIZE + len(packed):
+            _, ends_at, id, used, granted, _ = _unpack_numbers(record, _HEAD_SIZE)
+            _, their_end, their_id, their_used, their_granted, _ = _unpack_numbers(packed)
+            if their_used > used and (their_end, their_id, their_granted) == (ends_at, id, granted):
+                return _pack_head(ON_CALENDAR, ends_at + KEPT_AFTER_PERIOD, now) + packed
         theirs, stored = reported.tally, record and _read(record)
         if theirs.ends_at <= time:
             return None
         if not stored or stored.ends_at <= max(time, theirs.starts_at):
-            merged = replace(theirs, grant_ids=ours.grant_ids)
+            merged = replace(theirs, grant_ids=stored.grant_ids if stored else b"")
         elif theirs.ends_at <= stored.starts_at:
             return None
         else:
@@ -156,8 +164,9 @@ def report(charge: Charge, tally: Tally, time: int) -> QuotaVerdict:
     """The answer to a look at a quota that has this tally."""
     capacity, needed, reset_after = charge.limit.capacity, charge.amount or 1, tally.ends_at - time
     remaining = max(0, capacity + tally.granted - tally.used)
+    # Grants are gone when the period ends, so only the limit's own amount can return.
     wait = 0 if needed <= remaining else NEVER if needed > capacity else reset_after
-    return QuotaVerdict(charge, wait, remaining, reset_after, 0, 0, tally, ())
+    return QuotaVerdict(charge, wait, remaining, reset_after, 0, 0, tally.pack(), tally.granted)
 
 
 def _running(record: bytes | None, charge: Charge, time: int) -> tuple[Tally, bool]:
@@ -219,23 +228,8 @@ def _expiry_of(tally: Tally) -> int:
 
 
 def _read(record: bytes) -> Tally:
-    _, _, _, starts_at, ends_at, schedule_id, used, granted, alerts = _unpack(record)
-    alerted = unpack_from(f"<{alerts}H", record, _FIXED_SIZE) if alerts else ()
-    grant_ids = record[_FIXED_SIZE + 2 * alerts :]
-    return Tally(starts_at, ends_at, schedule_id, used, granted, alerted, grant_ids)
+    return Tally.unpack(record[_HEAD_SIZE:])
 
 
 def _write(tally: Tally, now: int) -> bytes:
-    alerted, grant_ids = tally.alerted, tally.grant_ids
-    fixed = _pack(
-        ON_CALENDAR,
-        _expiry_of(tally),
-        now,
-        tally.starts_at,
-        tally.ends_at,
-        tally.schedule_id,
-        tally.used,
-        tally.granted,
-        len(alerted),
-    )
-    return fixed + pack(f"<{len(alerted)}H", *alerted) + grant_ids if alerted else fixed + grant_ids
+    return _pack_head(ON_CALENDAR, _expiry_of(tally), now) + tally.pack()

@@ -25,7 +25,7 @@ def starting_level(whole: Verdict, share: float) -> Verdict:
         left = int(whole.remaining * _exactly(share))
         surplus = left - part.limit.capacity
         tally = replace(whole.tally, used=max(0, -surplus), granted=max(0, surplus))
-        return replace(whole, charge=part, wait=0, remaining=left, tally=tally)
+        return replace(whole, charge=part, wait=0, remaining=left).with_tally(tally)
     left = whole.remaining * part.limit.capacity // (whole.charge.limit.capacity or 1)
     return Verdict(part, 0, left, whole.reset_after)
 

@@ -138,11 +138,12 @@ def read_outcome(reply: Any, charges: Sequence[Charge]) -> Outcome:
 
 def _with_tally(verdict: Verdict, fields: Iterator[int]) -> QuotaVerdict:
     try:
-        starts_at, ends_at, schedule_id, used, granted, old_alerts, alerts = islice(fields, 7)
+        starts_at, ends_at, schedule_id, used, granted, new_alerts, alerts = islice(fields, 7)
         alerted = tuple(islice(fields, alerts))
     except ValueError:
         raise _nonsense() from None
     is_in_range = 0 <= starts_at | ends_at | schedule_id | used | granted <= NEVER
+    is_in_range = is_in_range and len(alerted) <= WHOLE_SHARE
     if not is_in_range or (alerted and not 0 <= min(alerted) <= max(alerted) <= WHOLE_SHARE):
         raise _nonsense()
     return QuotaVerdict(
@@ -152,8 +153,9 @@ def _with_tally(verdict: Verdict, fields: Iterator[int]) -> QuotaVerdict:
         verdict.reset_after,
         verdict.ticket,
         0,
-        Tally(starts_at, ends_at, schedule_id, used, granted, alerted),
-        alerted[old_alerts:],
+        Tally(starts_at, ends_at, schedule_id, used, granted, alerted).pack(),
+        granted,
+        alerted[alerts - new_alerts :],
     )
 
 

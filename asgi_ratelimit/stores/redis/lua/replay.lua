@@ -42,7 +42,7 @@ for i = 1, #ARGV do
     amount, remaining, reset_after = amount + 0.0, remaining + 0.0, reset_after + 0.0
     local is_in_force = true
     if amendments.recall then
-      remaining, reset_after = amendments.recall(budget, ARGV[i])
+      remaining, reset_after = amendments.recall(budget)
       is_in_force = reset_after > 0
     end
     if is_in_force and flags:find('b') then

@@ -28,7 +28,9 @@ async def grant(
             f"{name!r} has no quota for this caller, so there is nothing to top up; give it one "
             "such as '1000/month', or pass a Caller with the plan or limits that have one"
         )
-    amounts = checked_units(units, subject.scope.policy)
+    amounts = checked_units(
+        units, subject.scope.policy, may_be_own=subject.identity.own is not None
+    )
     if amount := checked_amount(amount, "amount"):
         amounts |= dict.fromkeys(BUILT_IN_UNITS & longest.keys() or {"cost"}, amount)
     if unknown := amounts.keys() - longest.keys():

@@ -11,6 +11,7 @@ from ..core.decision import Decision
 from ..identity.hooks import Hooks
 from ..identity.identities import Identities
 from ..identity.request import RequestView
+from ..policy.durability import warn_if_forgetful
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.forks import reset_after_forks
@@ -19,7 +20,6 @@ from ..runtime.log import Log
 from ..runtime.periodic import PeriodicTask
 from ..stores.opening import StoreOpener
 from .observers import notify
-from .quotas import warn_if_forgetful
 from .reloading import POLL_SECONDS, PolicyWatcher
 from .session import Session
 

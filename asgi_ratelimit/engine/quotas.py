@@ -4,28 +4,21 @@ import logging
 from collections.abc import Iterable
 from datetime import date
 from functools import lru_cache
-from itertools import chain
 from typing import Final
 
 from ..core.caller import Caller
 from ..core.decision import usage_of
-from ..core.periods import WEEK, Schedule
+from ..core.periods import Schedule
 from ..core.step import Charge, QuotaVerdict, Verdict
 from ..core.tally import NO_TERMS, WHOLE_SHARE, Terms
 from ..identity.hooks import OnThreshold
 from ..identity.request import RequestView
-from ..policy.model import Policy
 from ..runtime.io import IO
 from ..runtime.log import Log
 from .observers import notify
 
 _ANCHOR_TYPES: Final = (str, date)
 _MOST_CACHED_ANCHORS: Final = 16_384
-_FORGETS_AT: Final = {"default": "a restart", "memory": "a restart", "file": "a reboot"}
-_FORGETFUL: Final = (
-    "%r allows %s, but %s empties this store and so refills it; Redis ('redis://', with "
-    "persistence on), SQLite ('sqlite://') and PostgreSQL ('postgresql://') keep it"
-)
 _BAD_ANCHOR: Final = (
     "%r: anchor = 'caller.%s' of the caller %.60r: %s. Until then, the stored period applies, or "
     "else the calendar's"
@@ -82,16 +75,3 @@ def with_alerts(verdicts: Iterable[Verdict]) -> list[QuotaVerdict]:
         if type(verdict) is QuotaVerdict and verdict.alerts:
             due.append(verdict)
     return due
-
-
-def warn_if_forgetful(policy: Policy, log: Log) -> None:
-    """One warning, if the store would refill a quota, or a limit of a week or more, early."""
-    event = _FORGETS_AT.get(policy.store.url.kind)
-    if event is None:
-        return
-    named = (each.variants() for each in policy.limits.values())
-    overrides = (each.limits for each in policy.overrides.values())
-    for limit in chain(*policy.plans.values(), *named, chain.from_iterable(overrides)):
-        if limit.count and (limit.algorithm.follows_calendar or limit.period >= WEEK):
-            log.once("forgetful", logging.WARNING, _FORGETFUL, limit.name, limit.rate, event)
-            return

@@ -41,7 +41,7 @@ class Identities:
         self.policy = policy
         self._log = log
         self._token = object()
-        self._caller_limits = CallerLimits(policy)
+        self._caller_limits = CallerLimits(policy, log)
         self._customers_by_key: dict[bytes, Identity] = {}
         self._of_verified_key = lru_cache(_MOST_CACHED)(self._for_verified_key)
         self._of_user = lru_cache(_MOST_CACHED)(lambda id: self.of(UserCaller(id)))

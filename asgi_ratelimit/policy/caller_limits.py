@@ -9,6 +9,8 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from ..core.errors import suggest
 from ..core.limit import Limit
+from ..runtime.log import Log
+from .durability import warn_if_forgetful
 from .limits import LimitCompiler
 from .model import Limits, NamedLimit, OwnLimits, Policy
 from .problems import Problems, inside
@@ -35,8 +37,9 @@ class Compiled(NamedTuple):
 class CallerLimits:
     """For one policy. Callers whose limits are alike share the result."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, log: Log) -> None:
         self._policy = policy
+        self._log = log
         self._values: OrderedDict[Hashable, NamedLimit | str] = OrderedDict()
         self._mappings: OrderedDict[Hashable, Compiled] = OrderedDict()
 
@@ -92,6 +95,7 @@ class CallerLimits:
             items = [_modelled_on(model, item) for model, item in zip(models, items, strict=False)]
             parsed = compiler.named(place, name, _unlisted(items))
         problems.raise_any()
+        warn_if_forgetful(policy, self._log, parsed.variants())
         theirs = policy.limits_named(name, with_overrides=False)
         for limits in (parsed.usual, *parsed.by_plan.values()):
             _mark_as_own(limits, theirs)

@@ -343,3 +343,11 @@ def test_a_flood_of_rates_evicts_no_quota(make):
     limiter.check("quota", "ann")
     assert all(limiter.check("rate", key) for key in range(200))
     assert limiter.peek("quota", "ann").remaining == 99
+
+
+def test_a_callers_own_quota_carries_on_from_the_plans_and_takes_grants(make):
+    limiter = make("10/month")
+    own = Caller("ann", limits={"default": ["15/month", {"quota": "5/day", "unit": "pages"}]})
+    assert (admitted(limiter), admitted(limiter, own)) == (10, 5)
+    limiter.grant("default", own, 2, pages=3)
+    assert [each.remaining for each in limiter.usage(own)] == [2, 8]

@@ -59,3 +59,9 @@ def test_what_loads_fits(cli, write_policy, validator, policy):
 )
 def test_unknown_keys_and_wrong_values_do_not_fit(validator, policy):
     assert not validator.is_valid({"plans": {"p": "1/s"}, **policy})
+
+
+def test_a_quota_fits(validator):
+    quota = {"quota": "5/month", "timezone": "UTC", "anchor": "caller.since", "alert_at": ["80%"]}
+    assert validator.is_valid({"plans": {"p": quota}})
+    assert not validator.is_valid({"plans": {"p": {"rate": "5/day", "algorithm": "quota"}}})

@@ -1,6 +1,7 @@
 """One limit of a policy, ready to be charged."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from hashlib import sha256
 from typing import Final
 from urllib.parse import quote
@@ -62,11 +63,10 @@ class Limit:
         schedule = None
         if is_quota and self.period:
             schedule = calendar_schedule(self.period, self.timezone, is_guess=bool(self.anchor))
-        parts = (owner, self.unit, period_ms, self.algorithm.name, self.per)
-        budget = ":".join(quote(part, safe="") for part in parts)
+        budget, tag = _budget_and_tag(owner, self.unit, period_ms, self.algorithm.name, self.per)
         derived = {
             "budget": budget,
-            "tag": sha256(budget.encode()).hexdigest()[:TAG_LENGTH],
+            "tag": tag,
             "capacity_text": b"" if is_quota else b"%d" % self.capacity,
             "schedule": schedule,
             "is_secondary": self.algorithm.holds_slots or self.unit not in BUILT_IN_UNITS,
@@ -97,3 +97,10 @@ class Limit:
     def needs_settling(self) -> bool:
         """Whether a charge may wait, or may have to be given back when its request ends."""
         return bool(self.max_wait or self.refund_on) or self.algorithm.holds_slots
+
+
+@lru_cache(maxsize=1024)
+def _budget_and_tag(*parts: str) -> tuple[str, str]:
+    """Cached, so that callers' own limits, which mostly differ only in numbers, share the text."""
+    budget = ":".join(quote(part, safe="") for part in parts)
+    return budget, sha256(budget.encode()).hexdigest()[:TAG_LENGTH]

@@ -79,7 +79,7 @@ def parse_duration(text: str) -> int:
 def _tidy(text: str) -> str:
     if len(text) > _LONGEST_TEXT:
         raise ValueError(f"longer than {_LONGEST_TEXT} characters; write one like '100/minute'")
-    for sign in text:
+    for sign in "" if text.isascii() else text:
         # NFKC would turn a superscript into a digit, and so 10 cubed into 103.
         if not sign.isdecimal() and re.search("[0-9]", unicodedata.normalize("NFKC", sign)):
             raise ValueError(f"{sign!r} is not a plain digit; write the number out, as in '1000'")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import UUID
 
-from .admission import direct
+from .admission import direct, pausing
 from .admission.attempt import Attempt
 from .admission.call import Call, allowed
 from .admission.direct import Key
@@ -226,6 +226,13 @@ class Limiter:
         """
         return Throttle(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
 
+    def pause(self, name: str, key: Key, seconds: float) -> None:
+        """Stop everyone who shares the store from spending this budget for `seconds`."""
+        run_blocking(self._pause(BLOCKING, name, key, seconds))
+
+    async def apause(self, name: str, key: Key, seconds: float) -> None:
+        await self._pause(ASYNCIO, name, key, seconds)
+
     def close(self) -> None:
         """Let go of connections, files and threads. Optional; a later use opens them again."""
         run_blocking(self._engine.close(BLOCKING))
@@ -238,6 +245,10 @@ class Limiter:
     ) -> Decision:
         call = Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
         return allowed(await call.wait_for_turn(io))
+
+    async def _pause(self, io: IO, name: str, key: Key, seconds: float) -> None:
+        subject = direct.subject_of(self._engine, name, key)
+        await pausing.pause(io, self._engine, subject, pausing.duration_of(seconds))
 
     async def _peek(self, io: IO, name: str, key: Key) -> Decision:
         return await direct.peek(io, self._engine, direct.subject_of(self._engine, name, key))

@@ -10,6 +10,7 @@ from ..engine.engine import Engine
 from ..engine.quotas import with_alerts
 from ..engine.waiter import Client
 from ..runtime.io import IO
+from .pausing import refusal_if_paused
 from .receipt import Receipt
 from .subject import Subject
 
@@ -38,7 +39,11 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         if applicable.needs_terms:
             session.quotas.set_terms(charges, identity.caller)
         started = perf_counter()
-    if not charges:
+    if session.pauses.need_a_look and (
+        refusal := await refusal_if_paused(io, session, subject, charges)
+    ):
+        outcome = refusal
+    elif not charges:
         outcome = NOTHING_COUNTED
     elif applicable.needs_settling or max_wait:
         max_waiters = None if subject.request is None else subject.scope.policy.max_waiters
@@ -46,7 +51,7 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     else:
         outcome = await session.store.step(io, CHARGE, charges)
     session.stats.count(outcome.verdicts)
-    if max_wait and not outcome.allowed:
+    if max_wait and charges and not outcome.allowed:
         outcome = _with_whole_waits(outcome, charges)
 
     receipt = Receipt(session, subject, applicable, charges, outcome)

@@ -7,8 +7,10 @@ from typing import Any
 from ..core.decision import Decision
 from ..core.errors import RateLimitExceeded
 from ..engine.engine import Engine
+from ..runtime.clock import Stopwatch
 from ..runtime.io import IO
-from .direct import Key, charge, warn_if_unshared
+from .direct import Key, charge, subject_of, warn_if_unshared
+from .pausing import paused_for
 from .receipt import Receipt
 
 
@@ -23,12 +25,43 @@ class Call:
     max_wait: int
 
     async def wait_for_turn(self, io: IO, *, takes_slots: bool = False) -> Receipt:
-        """Return when the call may go ahead, or with a refusal."""
-        engine, name = self.engine, self.name
+        """Return when the call may go ahead, or with a refusal. It waits out a pause too."""
+        engine, name, key = self.engine, self.name, self.key
         warn_if_unshared(engine, name)
-        return await charge(
-            io, engine, name, self.key, self.cost, self.units, self.max_wait, takes_slots
-        )
+        stopwatch, max_wait = Stopwatch(engine.clock), self.max_wait
+        paused = await self._paused_for(io)
+        while True:
+            if 0 < paused <= max_wait:
+                await engine.clock.sleep(io, paused)
+                paused = await self._paused_for(io)
+            else:
+                receipt = await charge(
+                    io, engine, name, key, self.cost, self.units, max_wait, takes_slots
+                )
+                if paused or not (paused := await self._paused_since(io, receipt)):
+                    return receipt
+            max_wait = max(0, self.max_wait - stopwatch.elapsed())
+
+    async def _paused_for(self, io: IO) -> int:
+        return await paused_for(io, self.engine, subject_of(self.engine, self.name, self.key))
+
+    async def _paused_since(self, io: IO, receipt: Receipt) -> int:
+        """What is left of a pause that began while the call waited, which costs it its turn.
+
+        Otherwise all who came due during the pause would leave together at its end.
+        """
+        outcome = receipt.outcome
+        if outcome.allowed and not outcome.delay and not receipt.subject.scope.takes_slots:
+            return 0
+        try:
+            paused = await self._paused_for(io)
+        except BaseException:  # cancelled, perhaps holding a slot
+            await receipt.settle(io)
+            raise
+        if paused:
+            # Later reservations count on this one, so a time that was reserved stays spent.
+            await (receipt.settle(io) if outcome.delay else receipt.refund(io))
+        return paused
 
 
 def allowed(receipt: Receipt) -> Decision:

@@ -20,6 +20,7 @@ from ..policy.model import Limits, Policy
 from ..policy.names import check_name, checked_units, warn_of_unknown_units
 from ..runtime.io import IO
 from .admit import admit
+from .pausing import refusal_if_paused
 from .receipt import Receipt
 from .scope import Scope
 from .subject import Subject
@@ -84,7 +85,8 @@ async def peek(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) ->
     if limits and engine.is_enabled:
         charges = [Charge(x, subject.who(x.per)) for x in limits]
         session.quotas.set_terms(charges, subject.identity.caller)
-        outcome = await session.store.step(io, Op.PEEK, charges)
+        paused = await refusal_if_paused(io, session, subject, charges)
+        outcome = paused or await session.store.step(io, Op.PEEK, charges)
         for limit in limits:
             if not session.backend.can_peek(limit):
                 raise ConfigError(

@@ -25,6 +25,7 @@ from ..stores.opening import Stores
 from ..stores.server import is_pool_worker
 from .broadcast import Broadcast, Subscriber
 from .leases import Leases
+from .pauses import Pauses
 from .quotas import Quotas, with_alerts
 from .stats import StatsBuffer
 from .waiting import Waiting
@@ -53,6 +54,7 @@ class Session:
             self.broadcast.subscribe(INVALIDATE, Subscriber(lookups.invalidate, lookups.invalidate))
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
+        self.pauses = Pauses(self.store, self.backend, clock)
         self._housekeeping = PeriodicTask(
             "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
         )
@@ -109,6 +111,7 @@ class Session:
         _inherited.append(self)
 
     def _keep_house(self) -> None:
+        self.pauses.keep_current()
         run_blocking(self.stats.flush(BLOCKING))
 
 

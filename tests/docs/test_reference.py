@@ -40,6 +40,7 @@ RELEASED = {
         Limiter.invalidate(key=None); Limiter.ainvalidate(key=None)
         Limiter.grant(name, key, amount=0, *, id=None, **units)
         Limiter.agrant(name, key, amount=0, *, id=None, **units); StoreUnavailable(message)
+        Limiter.pause(name, key, seconds); Limiter.apause(name, key, seconds)
         Limiter.peek(name, key); Limiter.apeek(name, key)
         Limiter.reset(name, key); Limiter.areset(name, key)
         Limiter.stats(name); Limiter.astats(name)

@@ -64,6 +64,11 @@ class HotKVStore(RedisStore):
             return None
         return as_gcra(limit)
 
+    @property
+    def has_lua(self) -> bool:
+        """True until a script has failed."""
+        return self._has_lua
+
     def can_peek(self, limit: Limit) -> bool:
         return not isinstance(self.native(limit), Gcra)
 

@@ -1,0 +1,91 @@
+"""`limiter.pause`: whose budgets a pause covers, and the refusal that they get meanwhile."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Final
+
+from ..core.caller import EVERYONE
+from ..core.limit import Limit
+from ..core.step import Charge, Op, Outcome, Verdict
+from ..core.units import DAY, SECOND
+from ..engine.engine import Engine
+from ..engine.pauses import Budget
+from ..engine.session import Session
+from ..runtime.io import IO
+from .subject import Subject
+
+_MOST_SECONDS: Final = 366 * DAY // SECOND
+
+
+def duration_of(seconds: float) -> int:
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, Real)
+        or not 0 <= seconds <= _MOST_SECONDS
+    ):
+        raise ValueError(
+            f"seconds must be a number from 0 to {_MOST_SECONDS:,} (a year), not {seconds!r:.40}"
+        )
+    return round(seconds * SECOND)
+
+
+async def pause(io: IO, engine: Engine, subject: Subject, duration: int) -> None:
+    """Pause a direct call's budgets, but not one that its key only shares with everyone."""
+    if duration and engine.is_enabled:
+        own = subject.identity.who
+        limits = subject.scope.limits_for(subject.identity).limits
+        owners = {subject.who(limit.per) for limit in limits} - {EVERYONE} | {own}
+        pauses = (engine.session or engine.start()).pauses
+        await pauses.begin(io, subject.scope.name or "", owners, duration)
+
+
+async def paused_for(io: IO, engine: Engine, subject: Subject) -> int:
+    """How long a direct call is paused for, as the store has it now."""
+    if not engine.is_enabled:
+        return 0
+    limits = subject.scope.limits_for(subject.identity).limits
+    charges = [Charge(limit, subject.who(limit.per)) for limit in limits] or _stand_in(subject)
+    budgets = {budget for charge in charges for budget in _pausable(subject, charge)}
+    left = await (engine.session or engine.start()).pauses.time_left(io, budgets)
+    return max(left.values(), default=0)
+
+
+async def refusal_if_paused(
+    io: IO, session: Session, subject: Subject, charges: Sequence[Charge]
+) -> Outcome | None:
+    """It charges nothing. Each wait is the pause's or the limit's own, whichever is longer."""
+    names = await session.pauses.paused_names(io, subject.scope.policy)
+    if not names:
+        return None
+    asked = [replace(charge, max_wait=0) for charge in charges] or _stand_in(subject)
+    budgets = {x for charge in asked for x in _pausable(subject, charge) if x.name in names}
+    left = await session.pauses.time_left(io, budgets)
+    if not left:
+        return None
+    looked = (await session.store.step(io, Op.PEEK, asked)).verdicts if charges else ()
+    verdicts = []
+    for verdict in looked or [Verdict(charge, 0, charge.limit.capacity, 0) for charge in asked]:
+        if wait := max((left.get(x, 0) for x in _pausable(subject, verdict.charge)), default=0):
+            reset_after = max(wait, verdict.reset_after)
+            verdicts.append(Verdict(verdict.charge, max(wait, verdict.wait), 0, reset_after))
+        else:
+            verdicts.append(verdict)
+    return Outcome(False, verdicts)
+
+
+def _pausable(subject: Subject, charge: Charge) -> set[Budget]:
+    """A direct call is also paused by its key as such, which is all that earlier releases write."""
+    if charge.limit.shadow:
+        return set()
+    owners = {charge.who} if subject.request is not None else {charge.who, subject.identity.who}
+    return {Budget(charge.limit.name, who) for who in owners}
+
+
+def _stand_in(subject: Subject) -> list[Charge]:
+    """For a direct call that no limit counts, which can still be paused."""
+    scope = subject.scope
+    if scope.name is None or subject.request is not None:
+        return []
+    nothing = Limit(scope.name, 0, SECOND, 0, shadow=scope.policy.shadow)
+    return [Charge(nothing, subject.identity.who)]

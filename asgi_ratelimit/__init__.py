@@ -8,6 +8,7 @@ from .core.caller import Caller
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError, RateLimitExceeded, StoreUnavailable
 from .http.asgi import RateLimitMiddleware
+from .http.charging import acharge, charge
 from .http.costs import add_cost, set_cost
 from .http.current import current_decision
 from .http.wsgi import WSGIRateLimitMiddleware
@@ -27,7 +28,9 @@ __all__ = [
     "StoreUnavailable",
     "Usage",
     "WSGIRateLimitMiddleware",
+    "acharge",
     "add_cost",
+    "charge",
     "cost",
     "current_decision",
     "exempt",

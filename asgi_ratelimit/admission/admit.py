@@ -4,8 +4,8 @@ from dataclasses import replace
 from time import perf_counter
 
 from ..core.limit import PER_CALLER
-from ..core.step import CHARGE, NOTHING_COUNTED, Charge, Outcome
-from ..core.units import COST
+from ..core.step import CHARGE, NOTHING_COUNTED, Charge, Outcome, one_slot_each
+from ..core.units import COST, REQUESTS
 from ..engine.engine import Engine
 from ..engine.quotas import with_alerts
 from ..engine.waiter import Client
@@ -46,6 +46,8 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     elif not charges:
         outcome = NOTHING_COUNTED
     elif applicable.needs_settling or max_wait:
+        if amounts[REQUESTS] != 1:  # slots are counted in requests, but any cost takes one
+            charges = one_slot_each(charges)
         max_waiters = None if subject.request is None else subject.scope.policy.max_waiters
         outcome = await session.waiting.charge(io, charges, max_waiters, client)
     else:

@@ -63,14 +63,14 @@ async def charge(
     subject = subject_of(engine, name, key)
     if takes_slots and any(x.algorithm.holds_slots for x in limits_on_any_plan(subject)):
         subject = replace(subject, scope=replace(subject.scope, takes_slots=True))
-    subject = replace(subject, amounts=_amounts(subject, cost, units), max_wait=max_wait)
+    subject = replace(subject, amounts=amounts_of(subject, cost, units), max_wait=max_wait)
     if units and subject.identity.own is not None:
         limits = subject.scope.limits_for(subject.identity).limits
         warn_of_unknown_units(units, subject.scope.policy, limits, engine.log)
     if engine.is_enabled:
         receipt = await admit(io, engine, subject)
         if (session := engine.session) is not None and session.sends_totals_at_once:
-            await io.shielded(session.stats.flush(io))
+            await receipt.settled_on_error(io, io.shielded(session.stats.flush(io)))
         return receipt
     nothing = replace(subject.scope.limits_for(subject.identity), limits=())
     return Receipt(engine.session or engine.start(), subject, nothing, (), NOTHING_COUNTED)
@@ -162,16 +162,15 @@ def _scope(policy: Policy, name: str) -> Scope:
     return Scope(policy, (policy.limits[name],), name=name, charges_plan=False)
 
 
-def _amounts(subject: Subject, cost: Any, units: Mapping[str, Any]) -> dict[str, int]:
+def amounts_of(subject: Subject, cost: Any, units: Mapping[str, Any]) -> dict[str, int]:
+    """What a call under one name costs, by unit."""
     scope = subject.scope
     amounts = dict.fromkeys((COST, REQUESTS), checked_amount(cost, COST))
-    if scope.takes_slots:  # slots are counted in requests, and a call takes one at any cost
-        amounts[REQUESTS] = 1
     amounts |= checked_units(
         units, scope.policy, may_be_own=subject.identity.caller.limits is not None
     )
-    counted = {limit.unit for limit in scope.limits_for(subject.identity).charged}
-    if counted and counted.isdisjoint(amounts):
-        unit = min(counted)
-        raise ConfigError(f"{scope.name!r} counts only {unit}, so pass {unit}=N with the call")
+    counted = {limit.unit: limit.name for limit in scope.limits_for(subject.identity).charged}
+    if counted and counted.keys().isdisjoint(amounts):
+        unit, name = min(counted.items())
+        raise ConfigError(f"{name!r} counts only {unit}, so pass {unit}=N with the call")
     return amounts

@@ -7,7 +7,7 @@ from typing import Final
 
 from ..core.caller import EVERYONE
 from ..core.limit import Limit
-from ..core.step import Charge, Op, Outcome, Verdict
+from ..core.step import Charge, Op, Outcome, Verdict, one_slot_each
 from ..core.units import DAY, SECOND
 from ..engine.engine import Engine
 from ..engine.pauses import Budget
@@ -58,7 +58,8 @@ async def refusal_if_paused(
     names = await session.pauses.paused_names(io, subject.scope.policy)
     if not names:
         return None
-    asked = [replace(charge, max_wait=0) for charge in charges] or _stand_in(subject)
+    asked = [replace(charge, max_wait=0) for charge in one_slot_each(charges)]
+    asked = asked or _stand_in(subject)
     budgets = {x for charge in asked for x in _pausable(subject, charge) if x.name in names}
     left = await session.pauses.time_left(io, budgets)
     if not left:
@@ -67,10 +68,9 @@ async def refusal_if_paused(
     verdicts = []
     for verdict in looked or [Verdict(charge, 0, charge.limit.capacity, 0) for charge in asked]:
         if wait := max((left.get(x, 0) for x in _pausable(subject, verdict.charge)), default=0):
-            reset_after = max(wait, verdict.reset_after)
-            verdicts.append(Verdict(verdict.charge, max(wait, verdict.wait), 0, reset_after))
-        else:
-            verdicts.append(verdict)
+            wait, reset_after = max(wait, verdict.wait), max(wait, verdict.reset_after)
+            verdict = replace(verdict, wait=wait, remaining=0, reset_after=reset_after)
+        verdicts.append(verdict)
     return Outcome(False, verdicts)
 
 

@@ -1,8 +1,9 @@
 """What one admission charged, kept until the work is done and it is settled."""
 
 import threading
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Awaitable, Sequence
+from dataclasses import replace
+from typing import Final, TypeVar
 
 from ..core.decision import Decision, make_decision
 from ..core.step import Charge, Outcome
@@ -11,6 +12,8 @@ from ..runtime.io import IO
 from .scope import Applicable
 from .settlement import ReportedCosts, Settlement
 from .subject import Subject
+
+T = TypeVar("T")
 
 # Several threads of one request may settle. One lock serves all receipts, as it is held so briefly.
 _settling: Final = threading.Lock()
@@ -48,16 +51,50 @@ class Receipt:
         if not self.outcome.allowed:
             return
         with _settling:
-            if self._settlement is None:
-                self._settlement = Settlement(self.subject, self.charges, self.outcome.verdicts)
-            real = {} if costs is None else costs.on_top_of(self.subject.amounts)
-            due = self._settlement.due(self.applicable.limits, real, status)
-        if due:
-            subject = self.subject
-            await self._session.adjust(io, due, subject.identity.caller, subject.request)
+            steps = self._balance().due(self.applicable.limits, costs, status)
+        if len(steps) > 1:  # a cancellation between two steps would lose the rest
+            await io.shielded(self._adjust(io, steps))
+        else:
+            await self._adjust(io, steps)
 
     async def refund(self, io: IO) -> None:
         """Give back all that was charged on admission."""
         free = ReportedCosts()
         free.set(dict.fromkeys(self.subject.amounts, 0))
         await self.settle(io, free)
+
+    async def settled_on_error(self, io: IO, work: Awaitable[T]) -> T:
+        """Await `work` before handing the receipt on. A cancellation must not strand a slot."""
+        try:
+            return await work
+        except BaseException:
+            await self.settle(io)
+            raise
+
+    def join(self, later: "Receipt") -> None:
+        """Take over a later admission of the same request, to report and settle the two as one."""
+        with _settling:
+            self._balance().add(later.charges, later.outcome.verdicts)
+            ours, theirs = self.applicable, later.applicable
+            self.applicable = replace(
+                ours,
+                limits=tuple(dict.fromkeys(ours.limits + theirs.limits)),
+                needs_settling=ours.needs_settling or theirs.needs_settling,
+            )
+            self.charges = [*self.charges, *later.charges]
+            amounts = {**later.subject.amounts, **self.subject.amounts}
+            self.subject = replace(self.subject, amounts=amounts)
+            latest = {x.charge.limit: x for each in (self, later) for x in each.outcome.verdicts}
+            degraded = self.outcome.degraded or later.outcome.degraded
+            self.outcome = replace(self.outcome, verdicts=[*latest.values()], degraded=degraded)
+
+    def _balance(self) -> Settlement:
+        if self._settlement is None:
+            self._settlement = Settlement(self.subject)
+            self._settlement.add(self.charges, self.outcome.verdicts)
+        return self._settlement
+
+    async def _adjust(self, io: IO, steps: list[list[Charge]]) -> None:
+        subject = self.subject
+        for due in steps:
+            await self._session.adjust(io, due, subject.identity.caller, subject.request)

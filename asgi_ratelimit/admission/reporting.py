@@ -65,7 +65,7 @@ class Reservation:
         subject = self._receipt.subject
         if unit != COST and unit in subject.amounts:
             return True
-        units = self._charged_as(unit)
+        units = _charged_as(unit)
         limits = limits_on_any_plan(subject)
         return any(x.unit in units and not x.algorithm.holds_slots for x in limits)
 
@@ -77,7 +77,7 @@ class Reservation:
 
     def report(self, amounts: Mapping[str, int], *, add: bool) -> None:
         self.check_units(amounts)
-        real = {each: n for unit, n in amounts.items() for each in self._charged_as(unit)}
+        real = {each: n for unit, n in amounts.items() for each in _charged_as(unit)}
         (self._costs.add if add else self._costs.set)(real)
         if self.is_closed:  # the caller is a task that has outlived the block
             run_soon(self.close)
@@ -85,11 +85,6 @@ class Reservation:
     async def close(self, io: IO) -> None:
         self.is_closed = True
         await self._receipt.settle(io, self._costs)
-
-    def _charged_as(self, unit: str) -> tuple[str, ...]:
-        """A direct call's cost goes to `requests` too, unless the call counts as one request."""
-        is_both = unit == COST and not self._receipt.subject.scope.takes_slots
-        return (COST, REQUESTS) if is_both else (unit,)
 
 
 class GeneratorContext:
@@ -131,6 +126,11 @@ def report(amounts: dict[str, int], *, add: bool) -> None:
     elif _unwarned:
         _unwarned.clear()
         logger.warning(_REACHED_NOTHING, "add_cost" if add else "set_cost")
+
+
+def _charged_as(unit: str) -> tuple[str, ...]:
+    """A direct call's cost goes to limits in `requests` too."""
+    return (COST, REQUESTS) if unit == COST else (unit,)
 
 
 def _holds_in_reach() -> Iterator[Reservation]:

@@ -1,8 +1,10 @@
 """The difference between what was charged on admission and what turns out to be owed."""
 
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Final
 
 from ..core.limit import Limit
@@ -31,44 +33,61 @@ class ReportedCosts:
             added = self._added
             added |= {u: checked_amount(added.get(u, 0) + n, u) for u, n in amounts.items()}
 
-    def on_top_of(self, estimate: Mapping[str, int]) -> dict[str, int]:
-        """The real cost, in each unit that has been reported."""
+    def real(self, unit: str, estimate: int) -> int | None:
+        """The real cost in this unit, or None if none has been reported."""
         with _reporting:
-            base = {**estimate, **self._set}
-            return self._set | {unit: base.get(unit, 0) + n for unit, n in self._added.items()}
+            if unit not in self._set and unit not in self._added:
+                return None
+            return self._set.get(unit, estimate) + self._added.get(unit, 0)
 
 
 class Settlement:
     """The running balance of one receipt. Not safe for threads by itself."""
 
-    def __init__(
-        self, subject: Subject, charges: Sequence[Charge], verdicts: Sequence[Verdict]
-    ) -> None:
+    def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        # What stands charged to each limit. With no ticket, nothing was really taken: the store
-        # was down, or a shadow limit would have refused.
-        self._charged: dict[Limit, Charge] = {charge.limit: charge for charge in charges}
-        for verdict in verdicts:
-            self._charged[verdict.charge.limit] = verdict.amendment(verdict.charge.amount)
+        # What stands charged to each limit, oldest first. With no ticket, nothing was really
+        # taken: the store was down, or a shadow limit would have refused.
+        self._charged: defaultdict[Limit, list[Charge]] = defaultdict(list)
+        self._estimates: Counter[Limit] = Counter()
 
-    def due(self, limits: Limits, real: Mapping[str, int], status: int) -> list[Charge]:
-        """The adjustments to make now. From here on, they count as made."""
-        due = []
+    def add(self, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
+        """Count one admission."""
+        taken = {each.charge.limit: each.amendment(each.charge.amount) for each in verdicts}
+        for charge in charges:
+            self._charged[charge.limit].append(taken.get(charge.limit, charge))
+            self._estimates[charge.limit] += charge.amount
+
+    def due(self, limits: Limits, costs: ReportedCosts | None, status: int) -> list[list[Charge]]:
+        """The steps to make now, none naming a budget twice. From here on, they count as made."""
+        by_limit = []
         for limit in limits:
-            charged = self._charged.get(limit)
-            taken = 0 if charged is None else charged.amount
-            is_returned = limit.algorithm.holds_slots or status in limit.refund_on
-            owed = 0 if is_returned else real.get(limit.unit, taken)
-            if owed == taken:
-                continue
-            if charged is None:
-                charged = Charge(limit, self._subject.who(limit.per))
-            elif not charged.ticket and (owed < taken or limit.shadow):
-                continue
-            if owed < taken:
-                due.append(replace(charged, amount=owed - taken))
+            if limit.algorithm.holds_slots or status in limit.refund_on:
+                owed: int | None = 0
             else:
-                due.append(Charge(limit, charged.who, owed - taken))
-            ticket = charged.ticket or NEWEST_TICKET
-            self._charged[limit] = replace(charged, amount=owed, ticket=ticket)
-        return due
+                owed = None if costs is None else costs.real(limit.unit, self._estimates[limit])
+            if owed is not None:
+                more = owed - sum(charge.amount for charge in self._charged[limit])
+                by_limit.append(self._take(limit, more) if more > 0 else self._refund(limit, -more))
+        return [[each for each in step if each is not None] for step in zip_longest(*by_limit)]
+
+    def _take(self, limit: Limit, amount: int) -> list[Charge]:
+        charged = self._charged[limit]
+        if charged and limit.shadow and not charged[-1].ticket:
+            return []
+        last = charged.pop() if charged else Charge(limit, self._subject.who(limit.per), 0)
+        charged.append(
+            replace(last, amount=last.amount + amount, ticket=last.ticket or NEWEST_TICKET)
+        )
+        return [Charge(limit, last.who, amount)]
+
+    def _refund(self, limit: Limit, amount: int) -> list[Charge]:
+        """From the newest charge back, each under its own ticket."""
+        charged, refunds = self._charged[limit], []
+        for position, charge in reversed(list(enumerate(charged))):
+            part = min(amount, charge.amount)
+            amount -= part
+            if part and charge.ticket:
+                refunds.append(replace(charge, amount=-part))
+                charged[position] = replace(charge, amount=charge.amount - part)
+        return refunds

@@ -173,3 +173,7 @@ def level_of(charge: Charge) -> Verdict:
 def cancellations(verdicts: Iterable[Verdict]) -> list[Charge]:
     """What to CANCEL to undo whatever these verdicts charged."""
     return [verdict.amendment(verdict.charge.amount) for verdict in verdicts if verdict.ticket]
+
+
+def one_slot_each(charges: Iterable[Charge]) -> list[Charge]:
+    return [replace(x, amount=1) if x.limit.algorithm.holds_slots else x for x in charges]

@@ -113,6 +113,14 @@ class Exchange:
         subject = Subject(identity, scope, amounts, self.request, self.parameters)
         self._accept(await admit(io, self.gate.engine, subject, self))
 
+    async def join(self, io: IO, later: Receipt) -> None:
+        """Add what `charge` has taken to an admitted request's headers, and to what it settles."""
+        assert self.receipt is not None
+        self.receipt.join(later)
+        self._accept(self.receipt)
+        if self.is_closed:  # the caller is a task that has outlived its request
+            await self.settle(io)
+
     def _accept(self, receipt: Receipt) -> None:
         self.receipt = receipt
         outcome, policy, clock = receipt.outcome, self.identities.policy, self.gate.engine.clock

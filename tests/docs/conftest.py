@@ -1,4 +1,6 @@
 import logging
+import sys
+from types import ModuleType
 
 import pytest
 
@@ -10,6 +12,8 @@ def read(tmp_path, monkeypatch):
     """`read(name, upto)` runs a page's samples, from its top to the end of that section."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RATELIMIT_STORE", "memory://")
+    # Strawberry looks up the module in which a class was defined.
+    monkeypatch.setitem(sys.modules, "sample", ModuleType("sample"))
     logger, handlers = logging.getLogger("asgi_ratelimit"), logging.root.handlers[:]
     level = logger.level
     yield lambda name, upto=None: Page(name).run(upto)

@@ -56,6 +56,7 @@ RELEASED = {
         Usage.limit; Usage.name; Usage.rate; Usage.remaining; Usage.reset_after; Usage.unit
         Usage.used; Decision.limits; current_decision()
         add_cost(n=0, **units); set_cost(n=None, **units)
+        charge(name, cost=1, **units); acharge(name, cost=1, **units)
         cost(n=1, **units); exempt(endpoint); limit(name_or_rate)
     """,
     "asgi_ratelimit.django": "RateLimitMiddleware(get_response)",

@@ -88,6 +88,16 @@ def test_a_cost_goes_to_requests_too_as_in_acquire(make):
     assert spent(limiter, "ann", "r") == 4
 
 
+def test_a_rate_beside_a_slot_is_charged_the_whole_cost(store):
+    limiter = store.limiter(
+        {"limits": {"job": [{"concurrent": 1}, {"rate": "100/day", "refundable": True}]}}
+    )
+    with limiter.hold("job", "ann", 10):
+        assert spent(limiter, "ann", "job") == 10
+        add_cost(2)
+    assert (spent(limiter, "ann", "job"), is_free(limiter, "job")) == (12, True)
+
+
 def test_a_refusal_is_raised_and_takes_nothing(limiter):
     with limiter.hold("both", "ann", tokens=900):
         pass

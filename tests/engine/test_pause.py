@@ -25,6 +25,7 @@ POLICY = {
         "paced": "1/minute",
         "login": {"rate": "100/day", "per": "ip"},
         "mixed": ["100/day", {"rate": "1000/hour", "per": "all"}],
+        "quota": "100/month",
         "open": "unlimited",
         "trial": {"rate": "100/day", "shadow": True},
     },
@@ -42,7 +43,7 @@ def wait_of(call, *arguments, **options):
 
 
 @on_the_fake_clock
-@pytest.mark.parametrize("name", ["partner", "window", "export", "open"])
+@pytest.mark.parametrize("name", ["partner", "window", "export", "quota", "open"])
 def test_every_direct_call_stops_and_no_budget_is_lost(store, name):
     limiter = store.limiter(POLICY)
     other = another_worker(store, limiter)

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.pages import PAGES, ROOT, Page
 
-# test_recipes.py runs the files that these pages have the reader save.
-SAVE_FILES = {"docs/recipes/django.md", "docs/recipes/testing.md"}
+# Other tests in this folder run the files that these pages have the reader save.
+SAVE_FILES = {"docs/recipes/celery.md", "docs/recipes/django.md", "docs/recipes/testing.md"}
 
 
 @pytest.mark.parametrize("name", PAGES)

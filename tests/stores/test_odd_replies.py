@@ -1,6 +1,7 @@
 """Replies that no healthy server gives, so the nodes here are mocks and nothing connects."""
 
 import math
+import threading
 
 import pytest
 from redis.crc import key_slot
@@ -22,10 +23,11 @@ def check(monkeypatch):
     """`check(url, answer)` charges twice, and gives the last decision and the nodes called."""
 
     def run(url, answer):
-        called = set()
+        called, this_thread = set(), threading.get_ident()
 
         async def call(node, io, *commands, **options):
-            called.add(node.address)
+            if threading.get_ident() == this_thread:  # earlier tests' limiters may still poll
+                called.add(node.address)
             return answer(node.address, commands[-1][0])
 
         monkeypatch.setattr(Node, "call", call)

@@ -127,8 +127,8 @@ class ASGIExchange(Exchange):
 
     async def _intercept(self, start: Message) -> bool:
         """Replace a 500 that stands for a refusal, or hold one that may. False for any other."""
-        if self.unhandled is not None:
-            await self._replace(start, self.unhandled)
+        if refusal := self.swallowed_refusal(500):
+            await self._replace(start, refusal)
             return True
         cause, headers = refusal_in(sys.exception()), start.get("headers") or ()
         if cause or (self.raised and self.gate.changes_task):

@@ -28,7 +28,7 @@ from .deferral import Deferral
 from .disconnects import disconnect_check
 from .gate import Gate
 from .headers import Headers, describe, merged, overridden
-from .raised import watch_running_framework
+from .raised import left_endpoint, watch_running_framework
 from .replies import MISCONFIGURED, Reply, refusal
 
 # Where an exchange is kept in the scope or environ, for a limiter further in to find.
@@ -208,11 +208,15 @@ class Exchange:
         watch_running_framework()
 
     def note_unhandled(self, error: RateLimitExceeded | None) -> None:
-        self.unhandled = error
+        self.raised = self.unhandled = error
 
     def swallowed_refusal(self, status: int) -> RateLimitExceeded | None:
         """The refusal that the framework has turned into a response with this status, if any."""
-        return self.unhandled if status == 500 else None
+        if status != 500:
+            return None
+        return self.unhandled or (
+            self.raised if self.raised and left_endpoint(self.raised) else None
+        )
 
     def has_left(self) -> bool:
         check = disconnect_check(self.request.raw)

@@ -1,9 +1,9 @@
 """Learning that a RateLimitExceeded raised inside the app has reached its framework.
 
-Most frameworks answer an unhandled exception with a 500 and tell nobody further out. So each is
-asked to report to the request in flight, whose adapter then sends the 429 in place of that 500. A
-refusal that the app caught is never reported. Starlette needs none of this, since it raises the
-exception again after its 500.
+A framework, or the app's middleware, answers an unhandled exception with a 500 and tells nobody
+further out. The adapter sends the 429 in place of that 500, unless the endpoint caught the refusal.
+The refusal's traceback shows which happened. Frameworks are also asked to report it and not to log
+it, since a refusal from a thread outside the request's context is otherwise unknown to the request.
 """
 
 import inspect
@@ -11,12 +11,25 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from traceback import walk_tb
 from typing import Any
 
 from ..core.errors import CURRENT_REQUEST, RateLimitExceeded, Refusal
 from ..routing.placement import Layer, inwards, is_flask
 
 _REPORTS = "_reports_refusals"
+# The modules that call endpoints. Those that endpoints call, such as thread pools, are left out.
+_DISPATCHERS = (
+    "django.core.handlers",
+    "falcon.app",
+    "falcon.asgi.app",
+    "fastapi.routing",
+    "litestar.routes",
+    "ninja.operation",
+    "rest_framework.views",
+    "starlette.middleware",
+    "starlette.routing",
+)
 
 
 def refusal_in(error: BaseException | None) -> RateLimitExceeded | None:
@@ -25,6 +38,12 @@ def refusal_in(error: BaseException | None) -> RateLimitExceeded | None:
         refusals = [refusal_in(each) for each in error.exceptions]
         return refusals[0] if all(refusals) else None
     return error if isinstance(error, RateLimitExceeded) else None
+
+
+def left_endpoint(error: RateLimitExceeded) -> bool:
+    """False if the endpoint caught it, in which case a 500 that follows has another cause."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
+    return any(str(module).startswith(_DISPATCHERS) for module in modules)
 
 
 def report_unhandled(error: BaseException | None) -> bool:
@@ -94,36 +113,32 @@ def _watch_flask(app: Any) -> None:
     if vars(app).get(_REPORTS):
         return
     setattr(app, _REPORTS, True)
-    is_quart = inspect.iscoroutinefunction(app.handle_exception)
+    log_exception = app.log_exception
+
+    def log_unless_refusal(exc_info: Any) -> None:
+        _, error, _ = exc_info
+        if not _is_answered(error):
+            log_exception(exc_info)
 
     def reporting(handle: Callable[[Exception], Any]) -> Callable[[Exception], Any]:
-        def handle_or_report(error: Exception) -> Any:
-            if not _has_own_handler(app, error, is_quart) and report_unhandled(error):
-                return app.response_class("", 500)
+        def report_and_handle(error: Exception) -> Any:
+            report_unhandled(error)
             return handle(error)
 
-        async def handle_or_report_async(error: Exception) -> Any:
-            response = handle_or_report(error)
-            return await response if inspect.isawaitable(response) else response
+        return report_and_handle
 
-        return handle_or_report_async if is_quart else handle_or_report
-
+    app.log_exception = log_unless_refusal
     app.handle_user_exception = reporting(app.handle_user_exception)
     app.handle_exception = reporting(app.handle_exception)
 
 
-def _has_own_handler(app: Any, error: Exception, is_quart: bool) -> bool:
-    """Whether the app or the request's blueprint has a handler for refusals in particular."""
-    module = sys.modules["quart" if is_quart else "flask"]
-    request = module.request or getattr(module, "websocket", None)
-    return any(
-        issubclass(handled, RateLimitExceeded) and isinstance(error, handled)
-        for name in (None, *(request.blueprints if request else ()))
-        for handled in app.error_handler_spec.get(name, {}).get(None, ())
-    )
-
-
 def _watch_falcon(app: Any) -> None:
+    catch_all = getattr(app, "_error_handlers", {}).get(Exception)
+    if catch_all is not None and not str(getattr(catch_all, "__module__", "")).startswith(
+        "falcon."
+    ):
+        return  # the app's own handler may have an answer for refusals, and ours would precede it
+
     def report(req: Any, resp: Any, error: Exception, params: Any) -> None:
         if not report_unhandled(error) or resp is None:  # a WebSocket has no response
             raise error
@@ -153,4 +168,9 @@ def _report_from_django(**_: Any) -> None:
 
 def _is_no_refusal(record: logging.LogRecord) -> bool:
     _, error, _ = record.exc_info or (None, None, None)
-    return refusal_in(error) is None or CURRENT_REQUEST.get(None) is None
+    return not _is_answered(error)
+
+
+def _is_answered(error: BaseException | None) -> bool:
+    """Whether the error is a refusal that an adapter of ours will turn into a 429."""
+    return refusal_in(error) is not None and CURRENT_REQUEST.get(None) is not None

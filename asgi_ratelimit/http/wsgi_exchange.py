@@ -124,8 +124,8 @@ class WSGIExchange(Exchange):
             self._finish()
 
     def _start(self, status: str, headers: TextHeaders, exc_info: Any = None, /) -> Any:
-        if self.unhandled and not self.status and status.startswith("500"):
-            self.refuse(self.unhandled.decision)
+        if self.raised and not self.status and (cause := self.swallowed_refusal(int(status[:3]))):
+            self.refuse(cause.decision)
             self._kept = cors_headers(as_bytes(headers))
             return lambda data: None
         self._app_headers = headers

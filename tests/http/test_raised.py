@@ -353,3 +353,110 @@ def test_a_limiter_inside_litestar(limiter, place, caplog):
         app = on_litestar(lambda: refuse(limiter), middleware=[limiting])
     assert get(app).status_code == 429
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def catching_in_http_middleware(work, status):
+    app = on_fastapi(work)
+
+    @app.middleware("http")
+    async def catch_all(request, call_next):
+        with suppress(Exception):
+            return await call_next(request)
+        return Response(status_code=status)
+
+    return app
+
+
+def catching_in_asgi_middleware(work, status):
+    async def catch_all(app, *arguments):
+        try:
+            await app(*arguments)
+        except Exception:
+            await Response(status_code=status)(*arguments)
+
+    app = on_starlette(work)
+    app.add_middleware(lambda app: partial(catch_all, app))
+    return app
+
+
+def catching_in_a_dependency(work, status):
+    async def catch_all():
+        try:
+            yield
+        except Exception:
+            raise fastapi.HTTPException(status) from None
+
+    return on_fastapi(work, dependencies=[fastapi.Depends(catch_all)])
+
+
+def catching_in_a_handler(build, work, status):
+    app = build(work)
+    app.register_error_handler(Exception, lambda error: ("", status))
+    return app
+
+
+def catching_in_flask_restful(work, status):
+    app = flask.Flask(__name__)
+    api = flask_restful.Api(app, errors={"RateLimitExceeded": {"status": status}})
+    resource = type("Thing", (flask_restful.Resource,), {"get": lambda self: ({}, work())})
+    api.add_resource(resource, "/")
+    return app
+
+
+def catching_in_falcon(work, status):
+    app = on_falcon(work)
+    app.add_error_handler(Exception, lambda req, resp, ex, params: setattr(resp, "status", status))
+    return app
+
+
+def catch_all_in_django(get_response):
+    middleware = partial(get_response)
+    middleware.process_exception = lambda *_: HttpResponse(status=settings.CAUGHT_AS)
+    return middleware
+
+
+def catching_in_django(handler, work, status, before=()):
+    settings.CAUGHT_AS = status
+    return on_django(work, handler, [*before, f"{__name__}.catch_all_in_django"])
+
+
+CATCHING_ASGI = {
+    "http middleware": catching_in_http_middleware,
+    "asgi middleware": catching_in_asgi_middleware,
+    "dependency": catching_in_a_dependency,
+    "quart": partial(catching_in_a_handler, on_quart),
+    "wrapped django asgi": partial(catching_in_django, ASGIHandler),
+}
+CATCHING_WSGI = {
+    "flask": partial(catching_in_a_handler, on_flask),
+    "flask-restful": catching_in_flask_restful,
+    "falcon": catching_in_falcon,
+    "wrapped django": partial(catching_in_django, WSGIHandler),
+}
+
+
+@pytest.mark.parametrize(
+    ("endpoint_catches", "status", "sent"), [(False, 500, 429), (False, 418, 418), (True, 418, 500)]
+)
+@pytest.mark.parametrize("name", [*CATCHING_ASGI, *CATCHING_WSGI, "django"])
+def test_an_app_that_catches_every_exception(limiter, name, endpoint_catches, status, sent):
+    def work():
+        with suppress(RateLimitExceeded if endpoint_catches else ()):
+            refuse(limiter)
+        return 500
+
+    if name in CATCHING_ASGI:
+        app = RateLimitMiddleware(CATCHING_ASGI[name](work, status), limiter)
+    elif name in CATCHING_WSGI:
+        app = WSGIRateLimitMiddleware(CATCHING_WSGI[name](work, status), limiter)
+    else:
+        settings.RATELIMIT_LIMITER = limiter
+        ours = ["asgi_ratelimit.django.RateLimitMiddleware"]
+        app = catching_in_django(WSGIHandler, work, status, ours)
+    assert get(app, name in CATCHING_ASGI).status_code == sent
+
+
+def test_a_refusal_in_flask_restful_beside_a_handler_that_it_passes_over(limiter):
+    app = on_flask_restful(lambda: refuse(limiter))
+    app.register_error_handler(RateLimitExceeded, lambda error: ("", 418))
+    assert get(WSGIRateLimitMiddleware(app, limiter), False).status_code == 429

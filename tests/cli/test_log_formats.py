@@ -139,6 +139,20 @@ def test_one_line_gives_its_caller(replay, line, caller):
     assert callers(replay(line)) == {caller: 1}
 
 
+@pytest.mark.parametrize("word", ["9f86{}", "laptop{}", "203.0.{}.*", "aG+/{}=", "sha:{}", "12{}"])
+def test_an_opaque_word_in_the_clients_place_is_a_caller(replay, word):
+    first, second = word.format(1), word.format(2)
+    lines = [
+        f"{first} - - {REST}",
+        f'{first} - - {REST} "-" "curl"',
+        f"{first} - ann {REST}".replace(" 200 ", " 401 "),
+        f"a.test:443 {first} - - {REST}",
+        json_line(ip=first),
+        f"{second} - - {REST}",
+    ]
+    assert sorted(callers(replay(*lines)).values()) == [1, 5]
+
+
 def test_a_user_name_may_have_spaces(replay):
     answer = replay(f"203.0.113.7 - Ann Lee {REST}", json_line(user="Ann Lee"))
     assert list(callers(answer).values()) == [2]
@@ -158,7 +172,7 @@ def test_a_user_whose_login_was_rejected_is_not_a_caller(replay, status):
         (f"203.0.113.1, 198.51.100.7 10.0.0.9 - - {REST}", "not an address"),
         (f"10.0.0.9 <203.0.113.1> - - {REST}", "two addresses"),
         (f"203.0.113.1, made-up - - {REST}", "not an address"),
-        (f"unknown - - {REST}", "not an address"),
+        (f"one two - - {REST}", "not an address"),
         (f"some other words {REST}", "not an address"),
         (f"10.0.0.9 - - - {REST}", "before its time"),
         (f"10.0.0.9 203.0.113.1 - {REST}", "before its time"),
@@ -167,7 +181,7 @@ def test_a_user_whose_login_was_rejected_is_not_a_caller(replay, status):
         (f"10.0.0.9 - 203.0.113.1,198.51.100.7 {REST}", "before its time"),
         (f"203.0.113.7 ann {REST}", "before its time"),
         (REST, "before its time"),
-        (json_line(ip="mobile-app"), "--field ip=NAME"),
+        (json_line(ip="mobile-app").replace('"ip"', '"client"'), "--field ip=NAME"),
         (json_line(ip=3405803783), "--field ip=NAME"),
         (json.dumps({"time": NINE, "request": "GET /", "user": "x", "status": 401}), "no ip"),
         (alb()[:100], "ALB log"),

@@ -16,6 +16,7 @@ FORWARDED_FOR = b"x-forwarded-for"
 _NO_ADDRESS = ("", "-", "unix:")
 # What Apache logs in place of the address when HostnameLookups is on.
 _HOST_NAME = re.compile(r"localhost|(?:[\w-]++\.)++[a-z]{2,}", re.ASCII | re.IGNORECASE)
+_WORD = re.compile(r"\S++")
 
 
 class Client(NamedTuple):
@@ -24,14 +25,19 @@ class Client(NamedTuple):
     headers: Sequence[tuple[bytes, bytes]] = ()
 
 
-def read_client(field: str, forwarded_for: str = "") -> Client:
-    """`field` is one address, or a forwarded list, of which the last is the peer."""
+def read_client(field: str, forwarded_for: str = "", *, is_certain: bool = False) -> Client:
+    """`field` is one address, or a forwarded list, of which the last is the peer.
+
+    If the format makes it certain that this is the client's field, any one word will do, such as a
+    hashed address.
+    """
     earlier_hops, _, peer = field.rpartition(",")
     peer = peer.strip()
     headers = forwarded_header(earlier_hops or forwarded_for)
     if peer in _NO_ADDRESS:
         return Client(None, headers)
-    if parse_address(peer) or (not earlier_hops and _HOST_NAME.fullmatch(peer)):
+    name = _WORD if is_certain else _HOST_NAME
+    if parse_address(peer) or (not earlier_hops and name.fullmatch(peer)):
         return Client(peer, headers)
     raise Unreadable("its client is not an address")
 

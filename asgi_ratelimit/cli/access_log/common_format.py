@@ -52,7 +52,7 @@ def _client_and_user(start: str) -> tuple[Client, str | None]:
     words = start.split()
     match words:
         case [client, "-", "-"]:
-            return read_client(client.strip('"')), None
+            return read_client(client.strip('"'), is_certain=True), None
         case ["-", user]:  # gunicorn on a Unix socket logs an empty client
             return Client(None), _user([user])
         case [_, "-", forwarded, _, _, *_] if forwarded.startswith("["):
@@ -65,14 +65,17 @@ def _client_and_user(start: str) -> tuple[Client, str | None]:
     ident = words.index("-", earliest) if "-" in words[earliest:-1] else len(words) - 2
     if not _IDENT.fullmatch(words[ident]) or parse_address(words[ident]):
         raise Unreadable(_UNCLEAR)
-    return _client(" ".join(words[:ident])), _user(words[ident + 1 :])
+    field = " ".join(words[:ident])
+    return _client(field, is_certain=words[ident] == "-"), _user(words[ident + 1 :])
 
 
-def _client(text: str) -> Client:
-    text = _without_virtual_host(text)
+def _client(field: str, *, is_certain: bool) -> Client:
+    text = _without_virtual_host(field)
     if found := _PEER_AND_FORWARDED.fullmatch(text):
         return read_client(found["peer"], found["round"] or found["square"] or "")
-    return read_client(text.strip('"'))
+    # Of two words that are not addresses, only a port shows that the first is a virtual host.
+    is_certain = is_certain and (text == field or ":" in field.removesuffix(text))
+    return read_client(text.strip('"'), is_certain=is_certain)
 
 
 def _without_virtual_host(text: str) -> str:

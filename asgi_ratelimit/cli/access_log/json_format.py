@@ -52,12 +52,15 @@ class _Layout(NamedTuple):
     headers: list[tuple[bytes, str]]
     # True even if the address field is empty, as it is behind a Unix socket.
     has_address: bool
+    # False if the only such field is `client`, which may as well hold the name of a program.
+    names_address: bool
 
 
 class JsonReader:
     def __init__(self, own_names: Mapping[str, str]) -> None:
         self._names = {field: names.split() for field, names in FIELDS.items()}
         self._names |= {field: [name] for field, name in own_names.items()}
+        self._has_own_ip = "ip" in own_names
         self._layout = lru_cache(maxsize=256)(self._find_layout)
 
     def read(self, line: str) -> LoggedRequest:
@@ -81,7 +84,7 @@ class JsonReader:
             for name, key in layout.headers
             if record[key] not in _ABSENT
         ]
-        return _request(found, headers, layout.has_address)
+        return _request(found, headers, layout)
 
     def _find_layout(self, keys: tuple[str, ...]) -> _Layout:
         spelled = {_simplified(key): key for key in keys}
@@ -102,12 +105,12 @@ class JsonReader:
             for key in keys
             if key.lower().startswith(("http_", "x_", "x-"))
         ]
-        has_address = any(len(path) == 1 for path in dict(fields).get("ip", ()))
-        return _Layout(fields, headers, has_address)
+        direct = {_simplified(key) for key, *inner in dict(fields).get("ip", ()) if not inner}
+        return _Layout(fields, headers, bool(direct), self._has_own_ip or direct != {"client"})
 
 
 def _request(
-    found: dict[str, Any], headers: list[tuple[bytes, bytes]], has_address: bool
+    found: dict[str, Any], headers: list[tuple[bytes, bytes]], layout: _Layout
 ) -> LoggedRequest:
     if "time" not in found:
         raise _missing("time")
@@ -123,10 +126,11 @@ def _request(
     status = read_status(found.get("status", 0))
     user = accepted_user(_text(found.get("user")), status)
     # With nothing to tell callers apart, they would all be charged to one budget.
-    if not has_address and not user and found.keys().isdisjoint(("ip", "api_key", "caller")):
+    if not layout.has_address and not user and found.keys().isdisjoint(("ip", "api_key", "caller")):
         raise _missing("ip")
     try:
-        client = read_client(str(found.get("ip", "")))
+        field = found.get("ip", "")
+        client = read_client(str(field), is_certain=layout.names_address and type(field) is str)
     except Unreadable:
         raise Unreadable("its ip is not an address; name the field with --field ip=NAME") from None
     if client.headers:  # the address field was a forwarded list, which stands for the header

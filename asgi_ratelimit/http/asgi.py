@@ -83,7 +83,7 @@ class RateLimitMiddleware:
         self._gate.note_cors_inside(has_cors(self.app))
         warn_of_setup(owner if is_in_owner else self, self._gate.router.app_map, self._engine.log)
         self._root_path = forced_root_path(self.app)
-        self._checks_rewrites = watch_for_rewrites(self, self._gate.router.app_map)
+        self._checks_rewrites = watch_for_rewrites(self, self._gate.router)
         self._gate.changes_task = watch_apps(self.app, owner)
         self._attached = True
         return problems

@@ -15,6 +15,7 @@ from .exchange import EXCHANGE_KEY, Exchange
 from .gate import Gate
 from .headers import cors_headers, lacking
 from .raised import refusal_in
+from .redirects import REDIRECTS, refund_if_respelt
 from .replies import Reply
 
 _STARTS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
@@ -73,6 +74,8 @@ class ASGIExchange(Exchange):
             theirs = message.get("headers") or ()
             if status == 500 and await self._intercept(message):
                 return
+            if status in REDIRECTS:
+                await refund_if_respelt(ASYNCIO, self, theirs := list(theirs))
             message = {**message, "headers": self.response_headers(status, theirs)}
         elif self.held:
             self.held.messages.append(message)

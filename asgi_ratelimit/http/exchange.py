@@ -212,11 +212,9 @@ class Exchange:
 
     def swallowed_refusal(self, status: int) -> RateLimitExceeded | None:
         """The refusal that the framework has turned into a response with this status, if any."""
-        if status != 500:
+        if status != 500 or self.raised is None:
             return None
-        return self.unhandled or (
-            self.raised if self.raised and left_endpoint(self.raised) else None
-        )
+        return self.unhandled or (self.raised if left_endpoint(self.raised) else None)
 
     def has_left(self) -> bool:
         check = disconnect_check(self.request.raw)

@@ -134,9 +134,7 @@ def _watch_flask(app: Any) -> None:
 
 def _watch_falcon(app: Any) -> None:
     catch_all = getattr(app, "_error_handlers", {}).get(Exception)
-    if catch_all is not None and not str(getattr(catch_all, "__module__", "")).startswith(
-        "falcon."
-    ):
+    if catch_all and not str(getattr(catch_all, "__module__", "")).startswith("falcon."):
         return  # the app's own handler may have an answer for refusals, and ours would precede it
 
     def report(req: Any, resp: Any, error: Exception, params: Any) -> None:

@@ -13,10 +13,10 @@ from weakref import WeakValueDictionary
 
 from ..identity.request import ASGIRequest, RequestView, WSGIRequest
 from ..policy.paths import WEBSOCKET, canonical_path
-from ..routing.discovery import AppMap
 from ..routing.django_table import DjangoTable
 from ..routing.placement import has_limiter_inside
 from ..routing.route_policy import RoutePolicy
+from ..routing.router import Router
 from ..routing.table import RouteMatch
 from .exchange import EXCHANGE_KEY, Exchange
 
@@ -30,8 +30,11 @@ _REWRITTEN = (
 _observed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def watch_for_rewrites(middleware: Any, app_map: AppMap) -> bool:
+def watch_for_rewrites(middleware: Any, router: Router) -> bool:
     """Returns whether the middleware should itself call `check_for_rewrite` after the app."""
+    app_map = router.app_map
+    if app_map.behind_middleware:
+        router.stop_expecting_redirects()
     if has_limiter_inside(middleware) or (
         isinstance(app_map.table, DjangoTable) and app_map.applies_marks
     ):

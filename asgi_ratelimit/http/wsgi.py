@@ -50,6 +50,6 @@ class WSGIRateLimitMiddleware:
         router, log = self._gate.router, self._engine.log
         report_bad_marks(self._gate.attach(partial(AppMap.of, self.app)), log)
         warn_of_setup(self, router.app_map, log)
-        self._checks_rewrites = watch_for_rewrites(self, router.app_map)
+        self._checks_rewrites = watch_for_rewrites(self, router)
         watch_apps(self.app)
         self._attached = True

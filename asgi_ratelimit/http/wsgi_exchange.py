@@ -16,6 +16,7 @@ from .exchange import EXCHANGE_KEY, Exchange
 from .gate import Gate
 from .headers import Headers, cors_headers, lacking
 from .raised import refusal_in
+from .redirects import REDIRECTS, refund_if_respelt
 from .text_headers import TextHeaders, as_bytes, as_text, with_our_headers
 
 
@@ -133,6 +134,8 @@ class WSGIExchange(Exchange):
 
     def _send_start(self, status: str, headers: TextHeaders, exc_info: Any) -> Any:
         headers = with_our_headers(self, int(status[:3]), headers)
+        if self.status in REDIRECTS:
+            run_blocking(refund_if_respelt(BLOCKING, self, as_bytes(headers)))
         if exc_info is None:
             return self._start_response(status, headers)
         return self._start_response(status, headers, exc_info)

@@ -115,7 +115,7 @@ def _read(
         for module in modules:
             table: RouteTable | None = module.read(each, reading)
             if table is not None:
-                if has_foreign_middleware(app):
+                if table.has_foreign_middleware or has_foreign_middleware(app):
                     behind_middleware.append(table)
                 return table
     return None

@@ -22,9 +22,12 @@ REQUEST_KEY = "django.request"
 def read(app: Any, reading: Reading) -> RouteTable | None:
     if not is_django(app) or reading.is_mounted:
         return None
+    from django.conf import settings
     from django.urls import get_resolver
 
     table = DjangoTable(get_resolver(), reading.views)
+    known = ("django.", "asgi_ratelimit.")
+    table.has_foreign_middleware = not all(name.startswith(known) for name in settings.MIDDLEWARE)
     table.applies_marks = limiter_position() is not None
     return table
 

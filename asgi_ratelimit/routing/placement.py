@@ -11,7 +11,7 @@ IS_LIMITER = "_is_rate_limiter"
 
 _DEEPEST = 100
 # Their own middleware never changes a request's method or path.
-_KNOWN_PACKAGES = frozenset({"asgi_ratelimit", "fastapi", "flask", "quart", "starlette"})
+_KNOWN_PACKAGES = frozenset({"asgi_ratelimit", "django", "fastapi", "flask", "quart", "starlette"})
 # The attributes in which middleware keeps the app that it wraps.
 _WRAPPED_IN = (
     "app",

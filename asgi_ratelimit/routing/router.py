@@ -53,7 +53,8 @@ class Router:
         self._lock = threading.Lock()
         self._until_recheck = _RECHECK_EVERY
         self._marks_seen = 0
-        self._expects_redirects = True
+        # False where middleware may serve a path that the framework alone would redirect.
+        self.expects_redirects = True
         self._rewrites = count(-_REWRITES_CHECKED_IN_FULL)
         self.app_map = AppMap.of()
 
@@ -108,7 +109,7 @@ class Router:
             rule_match = policy.rules.find(request.method, path)
         if rule_match is None or found is not None:
             return rule_match
-        if not (self._expects_redirects and self.app_map.redirects(request)):
+        if not (self.expects_redirects and self.app_map.redirects(request)):
             return rule_match
         if self.app_map.is_stale():  # a route may since have been added for this very path
             self._read_again(policy)
@@ -121,8 +122,8 @@ class Router:
         return (_free_of_charge(rule), _NO_PARAMETERS) if is_free else None
 
     def stop_expecting_redirects(self) -> None:
-        """From now on every spelling of a path pays for its rule, as if none were redirected."""
-        self._expects_redirects = False
+        """From now on every spelling of a path pays for its rule, until it is redirected."""
+        self.expects_redirects = False
 
     def samples_rewrite(self) -> bool:
         """Whether to check this changed path. Some middleware changes every one."""

@@ -46,6 +46,8 @@ class RouteTable:
     applies_marks = True
     # Whether `main_path` is worth asking.
     has_aliases = False
+    # Whether the framework's own settings put third-party middleware before its router.
+    has_foreign_middleware = False
     # The framework's object that `observe` attaches to, if it can.
     observable: object = None
 

@@ -187,6 +187,26 @@ def test_the_redirect_that_appends_a_slash(urls, make, how, place):
     assert call("/reset", "/reset/", "/reset/") == [301, 200, 429]
 
 
+def adding_a_slash_to_reset(get_response):
+    def middleware(request):
+        if request.path_info == "/reset":
+            request.path_info += "/"
+        return get_response(request)
+
+    return middleware
+
+
+@ANY_SETUP
+@pytest.mark.parametrize(
+    ("name", "expected"), [("reset", [200, 429, 429]), ("other", [301, 200, 429])]
+)
+def test_middleware_that_may_append_the_slash_itself(urls, make, how, name, expected):
+    urls.urlpatterns = [path(f"{name}/", plain)]
+    middleware = [f"{__name__}.adding_a_slash_to_reset", COMMON]
+    call = client_for(how, make(ruled(f"/{name}")), after=middleware)
+    assert call(f"/{name}", f"/{name}/", f"/{name}/") == expected
+
+
 @AS_MIDDLEWARE
 @pytest.mark.parametrize("view", [Page.as_view, lambda: csrf_exempt(plain)])
 def test_a_view_marked_at_each_of_two_urls_has_a_budget_for_each(urls, make, how, view):

@@ -4,8 +4,9 @@ import flask
 import pytest
 import quart
 from fastapi import APIRouter, FastAPI
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.testclient import TestClient
+from werkzeug.middleware.proxy_fix import ProxyFix
 
 from asgi_ratelimit import RateLimitMiddleware, WSGIRateLimitMiddleware, cost
 
@@ -110,3 +111,47 @@ def test_flask_without_strict_slashes(make):
     app.get("/a/", strict_slashes=False)(lambda: "ok")
     app.wsgi_app = WSGIRateLimitMiddleware(app.wsgi_app, make(policy("/a")))
     assert statuses(app.test_client(), "/a", "/a/") == [200, 429]
+
+
+def behind_http_middleware(limiter, respell=str, answer=lambda: "ok"):
+    app, mounted = FastAPI(), FastAPI()
+    mounted.get("/é/")(answer)
+    app.mount("/a", mounted)
+
+    @app.middleware("http")
+    async def respelling(request, call_next):
+        request.scope["path"] = respell(request.scope["path"])
+        return await call_next(request)
+
+    return TestClient(RateLimitMiddleware(app, limiter))
+
+
+def behind_proxy_fix(limiter):
+    app = flask.Flask(__name__)
+    app.get("/a/é/")(lambda: "ok")
+    app.wsgi_app = WSGIRateLimitMiddleware(ProxyFix(app.wsgi_app, x_prefix=1), limiter)
+    client = app.test_client()
+    client.environ_base["HTTP_X_FORWARDED_PREFIX"] = "/proxy"
+    return client
+
+
+@pytest.mark.parametrize("build", [behind_http_middleware, behind_proxy_fix])
+@pytest.mark.parametrize("rule", [{}, {"plan": "small"}, {"cost": 99}])
+def test_a_redirect_behind_middleware_is_refunded(make, build, rule):
+    client = build(make(policy("/a/é", **rule)))
+    redirect, *rest = statuses(client, "/a/é?x=1", "/a/é/", "/a/é/")
+    assert (redirect // 100, rest) == (3, [200, 429])
+
+
+@pytest.mark.parametrize(("rule", "left"), [({"cost": 20}, "98"), ({"cost": 0}, "99")])
+def test_a_refunded_redirect_costs_one_unless_its_route_is_free(make, rule, left):
+    client = behind_http_middleware(make(policy("/a/é", **rule)))
+    assert statuses(client, "/a/é") == [307]
+    assert client.get("/").headers["x-ratelimit-remaining"] == left
+
+
+@pytest.mark.parametrize("target", ["/done", "https://login.test/sso/a/é/", "http://login.test"])
+def test_an_endpoints_own_redirect_is_not_refunded(make, target):
+    limiter = make(policy("/a/é"))
+    client = behind_http_middleware(limiter, lambda x: x + "/", lambda: RedirectResponse(target))
+    assert statuses(client, "/a/é", "/a/é") == [307, 429]

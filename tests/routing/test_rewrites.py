@@ -117,10 +117,12 @@ def test_a_change_that_escapes_nothing_draws_no_warning(serve, logged):
     assert not logged(WARNING)
 
 
-def test_a_stripped_slash_is_not_taken_for_a_redirect_again(serve):
+@pytest.mark.parametrize("first", ["/ruled/", "/ruled"])
+def test_a_stripped_slash_is_not_taken_for_a_redirect(serve, logged, first):
     client, prefix = serve(lambda method, path: (method, path.rstrip("/")))
-    statuses = [client.delete(prefix + "/ruled/").status_code for _ in range(3)]
-    assert (statuses[0], statuses[2]) == (200, 429)
+    paths = (first, "/ruled/", "/ruled")
+    assert [client.delete(prefix + path).status_code for path in paths] == [200, 429, 429]
+    assert not logged(WARNING)
 
 
 def test_a_mount_is_not_a_rewrite(make, logged):

@@ -120,7 +120,7 @@ def _forgetful_quotas(policy: Policy) -> Iterator[str]:
     if kind in ("default", "memory"):
         shortest, event, fix = HOUR, "a restart", "a 'file://' or 'redis://' store"
     elif kind == "file":  # hosts restart less often than servers
-        shortest, event, fix = DAY + 1, "a reboot", "a 'redis://' store that persists"
+        shortest, event, fix = DAY + 1, "a reboot", "SQLite, PostgreSQL or Redis with persistence"
     else:
         return
     named = ((f"the limit {name!r}", tuple(x.variants())) for name, x in policy.limits.items())

@@ -38,8 +38,10 @@ def postgres_address(conninfo: str) -> str:
     if not as_plain_spaces(conninfo).isprintable():
         raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
     # As for libpq, the credentials end at the first @, unless a slash comes before it.
-    address, _, query = re.sub(r"^[^@/]*@", "", conninfo.partition("://")[2]).partition("?")
-    if "@" in address:  # part of a password, which would be logged
+    rest = conninfo.partition("://")[2]
+    address, _, query = re.sub(r"^[^@/]*@", "", rest).partition("?")
+    # Either way, part of a password would be taken for the host or the database, and be logged.
+    if "@" in address or re.match(r"[^@/]*[?&]password=[^@/]*@", rest):
         raise malformed
     known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
     for name, _ in parse_qsl(query, keep_blank_values=True):

@@ -7,7 +7,6 @@ from math import ceil
 from time import monotonic
 from typing import Any, Final
 
-import psycopg
 from psycopg import errors
 
 from ....core.units import SECOND
@@ -134,26 +133,32 @@ class Client:
         return [(sql.BEGIN,), (sql.CONFIGURE, *milliseconds)]
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
+        """Every failure becomes a StoreError."""
+        try:
+            return self._retry(attempt)
+        except StoreError:
+            raise
+        except Exception as error:
+            self._disconnect()  # after a failover, the same address may lead to another server
+            raise StoreError(cause_of(error)) from None
+
+    def _retry(self, attempt: Callable[[], T]) -> T:
         """Whatever fails before COMMIT is sent, or with an error from the server, did nothing."""
         may_be_stale = self._connection is not None
         held_since: dict[str, float] = {}
-        try:
-            for _ in range(2 * _TIME_OUTS_WHILE_BUSY):
-                try:
-                    return attempt()
-                except Closed:
-                    if not may_be_stale:
-                        raise
-                    may_be_stale = False
-                except errors.UndefinedTable:
-                    self._create_table()
-                except _GAVE_UP_WAITING:
-                    self._check_holders(held_since)
-        except (errors.InsufficientPrivilege, errors.InvalidSchemaName) as error:
-            raise StoreError(f"{cause_of(error)}; {self._advice()}") from None
-        except psycopg.Error as error:
-            self._disconnect()  # after a failover, the same address may lead to another server
-            raise StoreError(cause_of(error)) from None
+        for _ in range(2 * _TIME_OUTS_WHILE_BUSY):
+            try:
+                return attempt()
+            except Closed:
+                if not may_be_stale:
+                    raise
+                may_be_stale = False
+            except errors.UndefinedTable:
+                self._create_table()
+            except errors.InsufficientPrivilege as error:
+                raise self._with_advice(error) from None
+            except _GAVE_UP_WAITING:
+                self._check_holders(held_since)
         raise StoreError(f"its rows were still busy after {_TIME_OUTS_WHILE_BUSY} time-outs")
 
     def _check_holders(self, held_since: dict[str, float]) -> None:
@@ -164,11 +169,15 @@ class Client:
 
     def _create_table(self) -> None:
         creation = [*self._begin(_SLOW_SECONDS), (sql.LOCK_CREATION,), (sql.CREATE,), ("COMMIT",)]
-        self._exchange([("ROLLBACK",), *creation], _SLOW_SECONDS)
+        try:
+            self._exchange([("ROLLBACK",), *creation], _SLOW_SECONDS)
+        except (errors.InsufficientPrivilege, errors.InvalidSchemaName) as error:
+            raise self._with_advice(error) from None
 
-    def _advice(self) -> str:
+    def _with_advice(self, error: Exception) -> StoreError:
         _, [(role,)] = self._exchange([("ROLLBACK",), (sql.ROLE,)])
-        return f"have the database's owner run: {sql.CREATE}; {sql.GRANT}{role};"
+        fix = f"{sql.CREATE}; {sql.GRANT}{role};"
+        return StoreError(f"{cause_of(error)}; have the database's owner run: {fix}")
 
     def _exchange(self, statements: list[Statement], seconds: float = 0) -> list[Records]:
         connection = self._connected(self._timeout)

@@ -24,6 +24,7 @@ from .database import Database
 # The lock is held for microseconds, so trying again at once usually beats sleeping.
 _QUICK_TRIES: Final = 4
 _POLL_SECONDS: Final = 0.001
+_LONGEST_POLL_SECONDS: Final = 0.01
 # How many time-outs to wait through while the lock keeps changing hands.
 _TIME_OUTS_WHILE_BUSY: Final = 20
 _RETRY_SECONDS: Final = 0.25
@@ -50,7 +51,7 @@ class SQLiteStore(SQLStore):
     def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
         self._database = Database(Path(settings.url.path), log)
         self._prefix = settings.prefix
-        self._polls = max(1, round(settings.timeout / SECOND / _POLL_SECONDS))
+        self._timeout = settings.timeout / SECOND
         self._now = clock.epoch
         self._rows = Rows(self._read)
         self._ledger = ledger_over(self._rows)
@@ -109,23 +110,24 @@ class SQLiteStore(SQLStore):
             raise StoreError(self._failure) from None
 
     async def _attempt_until_free(self, io: IO, transaction: Transaction[T], writes: bool) -> T:
-        """Counts polls, not time, so that a stall of our own is not blamed on the store."""
-        seen, unchanged = None, 0
-        for _ in range(self._polls * _TIME_OUTS_WHILE_BUSY):
-            for _ in range(_QUICK_TRIES if unchanged < 2 else 1):
+        seen, waited, unchanged_for = None, 0.0, 0.0
+        while waited < self._timeout * _TIME_OUTS_WHILE_BUSY:
+            started = monotonic()
+            for _ in range(_QUICK_TRIES if unchanged_for < _LONGEST_POLL_SECONDS else 1):
                 with suppress(_Busy):
                     return self._attempt(io, transaction, writes)
-            progress = self._progress()
-            seen, unchanged = progress, unchanged + 1 if progress == seen else 0
-            # During an outage, a writer waits only for a lock that is changing hands.
-            if unchanged > (0 if self._retry_at and (writes or self._is_closed()) else self._polls):
+            if (progress := self._progress()) != seen:
+                seen, unchanged_for = progress, 0.0
+            # In an outage, a reader still waits its turn for a connection that is open.
+            elif unchanged_for > self._timeout or (
+                self._retry_at and (writes or self._database.cursor is None)
+            ):
                 break
-            await io.sleep(_POLL_SECONDS)
+            await io.sleep(min(_POLL_SECONDS + unchanged_for / 4, _LONGEST_POLL_SECONDS))
+            # Capped, so that a stall of our own is not blamed on the store.
+            elapsed = min(monotonic() - started, 2 * _LONGEST_POLL_SECONDS)
+            waited, unchanged_for = waited + elapsed, unchanged_for + elapsed
         raise TimeoutError("another connection has kept the database locked")
-
-    def _is_closed(self) -> bool:
-        """If opening the file meets a lock, so would every reader."""
-        return self._database.cursor is None
 
     def _progress(self) -> tuple[int, int]:
         database = self._database

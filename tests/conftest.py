@@ -4,11 +4,12 @@ import pytest
 
 from asgi_ratelimit import Limiter
 from asgi_ratelimit.testing import FakeClock
+from tests.support.databases import open_database
 from tests.support.lua54 import Lua54Server
 from tests.support.postgres_server import PostgresServer
 from tests.support.redis_servers import RedisCluster, RedisServer, ValkeyServer
 from tests.support.sites import SITES
-from tests.support.stores import STORES, open_store
+from tests.support.stores import SQL, STORES, open_store
 
 
 @pytest.fixture
@@ -53,6 +54,13 @@ def store(request, caplog):
         yield opened
     # The fallback would otherwise let a broken store pass every test.
     assert not [r.message for r in caplog.get_records("call") if "unavailable" in r.message]
+
+
+@pytest.fixture(params=SQL)
+def database(request):
+    """An empty SQLite or PostgreSQL, on the real clock. `database.limiter(plan)` uses it."""
+    with open_database(request.param, request) as opened:
+        yield opened
 
 
 @pytest.fixture(params=SITES)

@@ -74,7 +74,7 @@ async def close(streams):
 
 
 @pytest.mark.parametrize("limit", [ONE_EACH, {"concurrent": 300, "per": "all"}])
-@only_on(["file", "redis", "valkey", "cluster", "hotkv"])
+@only_on(["file", "sqlite", "postgres", "redis", "valkey", "cluster", "hotkv"])
 async def test_every_slot_outlasts_its_first_lease(store, rounds, limit, logged):
     app = streaming(store.limiter([limit]))
     streams = await open_streams(app, 300)

@@ -1,4 +1,4 @@
-"""What version 0.1 left in each store, read back through the public API.
+"""What format 1 leaves in each store, read back through the public API.
 
 The files in v1/ are frozen data and are never regenerated: a new format gets a new folder.
 
@@ -7,6 +7,8 @@ They hold SPENT_BY and these charges to CALLER, under v1/policy.toml. HotKV's ha
     0 s   pro 5, gcra 4, token_bucket 7, leaky_bucket 4 and a refusal, window 2, wide_window 600,
           and a request to /complete that settled at 150 tokens
     2 s   window 3 and a refusal, wide_window 300, and two requests to /slow, still in flight
+
+sql.json is for both SQLite and PostgreSQL. It also has a monthly quota: 300 spent, and 50 granted.
 """
 
 import json
@@ -17,8 +19,9 @@ import pytest
 
 from asgi_ratelimit import Caller, Limiter
 from asgi_ratelimit.stores.file.places import _boot
+from tests.support.databases import open_database
 from tests.support.hotkv_standin import HotKVStandIn
-from tests.support.stores import only_on
+from tests.support.stores import SQL, only_on
 
 SAMPLES = Path(__file__).with_name("v1")
 WRITTEN_AT = 1_700_000_000
@@ -34,7 +37,7 @@ SPENT_BY = [
     ("by_all", "all", 8),
 ]
 
-scripted = only_on(["file", "redis"])
+scripted = only_on(["file", *SQL, "redis"])
 
 
 def sample(name):
@@ -61,12 +64,29 @@ def put_redis_sample(server):
                 client.set(key, bytes.fromhex(value))
 
 
+def put_sql_sample(database):
+    binary, mark = ("BLOB", "?") if database.kind == "sqlite" else ("bytea", "%s")
+    with database.connect() as connection:
+        connection.execute(
+            f"CREATE TABLE asgi_ratelimit_v1 (prefix text, key {binary}, value {binary}, "
+            "expires_at bigint, PRIMARY KEY (prefix, key))"
+        )
+        for prefix, key, value, expires_at in sample("sql.json"):
+            connection.execute(
+                f"INSERT INTO asgi_ratelimit_v1 VALUES ({mark}, {mark}, {mark}, {mark})",
+                (prefix, bytes.fromhex(key), bytes.fromhex(value), expires_at),
+            )
+
+
 @pytest.fixture
 def limiter(store, clock, request, tmp_path):
     """On a store that holds the sample, three seconds after its first charge."""
     clock.advance(WRITTEN_AT + 3 - clock())
     if store.kind == "file":
         put_file_sample(tmp_path / "store")
+    elif store.kind in SQL:
+        put_sql_sample(database := open_database(store.kind, request))
+        store.url = database.url
     else:
         put_redis_sample(request.getfixturevalue("shared_redis"))
     limiter = Limiter.from_file(SAMPLES / "policy.toml", store=store.url, clock=clock)
@@ -131,7 +151,15 @@ def test_totals(limiter, store):
     assert totals("leaky_bucket") == [(4, 1)]
     assert limiter.check("window", CALLER).retry_after == 57
     assert totals("window") == [(5, 2)]
-    assert limiter.stats("by_caller")[0].keys == {"file": 4, "redis": None}[store.kind]
+    assert limiter.stats("by_caller")[0].keys == (4 if store.kind == "file" else None)
+
+
+@only_on(SQL)
+def test_a_quota_and_the_id_of_its_grant(limiter, store):
+    monthly = store.limiter({"plans": {"monthly": "1000/month"}}, prefix="sample.app")
+    monthly.grant("monthly", "acme", 50, id="order-1")
+    [usage] = monthly.usage("acme")
+    assert (usage.limit, usage.used) == (1050, 300)
 
 
 def test_hotkv_keys_and_limiters_keep_their_names(clock):

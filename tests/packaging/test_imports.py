@@ -72,6 +72,7 @@ def test_importing_the_package_loads_nothing_heavy(python):
     loaded = {name.partition(".")[0] for name in result.stdout.split()}
     assert "asgi_ratelimit" in loaded
     assert not loaded & {"hiredis", "lmdb", "pydantic", "pydantic_core", "redis"}
+    assert not loaded & {"psycopg", "sqlite3"}
 
 
 @pytest.mark.parametrize(
@@ -97,6 +98,17 @@ def test_a_yaml_policy_names_its_extra(python, tmp_path):
     program = "from asgi_ratelimit import Limiter; Limiter.from_file(sys.argv[1])"
     error = python(without("yaml") + program, path).stderr.partition("ConfigError: ")[2]
     assert "'asgi-wsgi-ratelimit[yaml]'" in error
+
+
+def test_a_postgres_url_names_its_extra(python):
+    program = "from asgi_ratelimit import Limiter; Limiter('1/s', store='postgresql:///app')"
+    error = python(without("psycopg") + program).stderr.partition("ConfigError: ")[2]
+    assert "'asgi-wsgi-ratelimit[postgres]'" in error
+
+
+def test_sqlite_needs_no_posix(python, tmp_path):
+    result = python(NO_POSIX + FOUR_REQUESTS, f"sqlite:///{tmp_path}/limits.db")
+    assert (result.stdout.split(), result.stderr) == (LIMITED, "")
 
 
 def test_memory_needs_no_posix_no_redis_and_no_extra(python):

@@ -7,7 +7,7 @@ import pytest
 
 from asgi_ratelimit import Caller, ConfigError, StoreUnavailable, Usage, cost, limit, set_cost
 from asgi_ratelimit.testing import FakeClock
-from tests.support.stores import EMBEDDED, on_the_fake_clock, only_on
+from tests.support.stores import EMBEDDED, SQL, on_the_fake_clock, only_on
 
 DAY = 86400
 ANCHORED = {"quota": "10/month", "anchor": "caller.since"}
@@ -281,7 +281,7 @@ def test_a_bad_grant(make, name, arguments, error, message):
         limiter.grant(name, "ann", **arguments)
 
 
-@only_on(["file", "redis", "cluster", "hotkv"])
+@only_on(["file", *SQL, "redis", "cluster", "hotkv"])
 def test_an_alert_fires_once_a_period_in_the_fleet(store, alerts):
     one, other = (store.limiter([ALERTING], on_threshold=alerts) for _ in range(2))
     for _ in range(2):
@@ -299,7 +299,7 @@ def test_an_alert_fires_once_a_period_in_the_fleet(store, alerts):
         store.advance(2 * DAY)
 
 
-@only_on(["file", "redis"])
+@only_on(["file", *SQL, "redis"])
 def test_a_limiter_without_the_hook_leaves_the_alert_to_one_with_it(store, alerts):
     store.limiter([ALERTING]).check("default", "ann", 8)
     store.limiter([ALERTING], on_threshold=alerts).check("default", "ann")

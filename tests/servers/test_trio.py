@@ -12,7 +12,7 @@ from tests.support.redis_servers import RedisServer
 from tests.support.stores import only_on
 from tests.support.web_servers import serve
 
-SOME_STORES = only_on(["memory", "file", "redis", "hotkv"])
+SOME_STORES = only_on(["memory", "file", "sqlite", "postgres", "redis", "hotkv"])
 
 
 async def get(app, headers=()):

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,6 +13,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from asgi_ratelimit import Limiter
+from tests.support.proxy import Proxy
 from tests.support.redis_servers import HOST, _free_port, _Owner, _wait_until
 
 _NOT_INSTALLED = (
@@ -36,8 +40,8 @@ def require_postgres():
 class _Server(_Owner):
     _process = None
 
-    def _make_folder(self, stack, parent=None):
-        folder = tempfile.TemporaryDirectory(prefix="postgres-", dir=parent)
+    def _make_folder(self, stack):
+        folder = tempfile.TemporaryDirectory(prefix="postgres-")
         self.folder = Path(stack.enter_context(folder))
         if _USER:
             shutil.chown(self.folder, _USER["user"])
@@ -52,8 +56,11 @@ class _Server(_Owner):
     def url(self):
         return f"postgresql://postgres@{self.address}/postgres"
 
-    def connect(self, **options):
-        return psycopg.connect(self.url, **{"autocommit": True, **options})
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def connect(self, url=None, **options):
+        return psycopg.connect(url or self.url, **{"autocommit": True, **options})
 
     def execute(self, statement, *parameters):
         """The rows, if the statement gives any."""
@@ -62,14 +69,13 @@ class _Server(_Owner):
             return cursor.fetchall() if cursor.description else None
 
     def _launch(self, *command):
-        log = self.folder / "log"
-        with log.open("ab") as output:
+        with (self.folder / "log").open("ab") as output:
             self._process = subprocess.Popen(
                 command, stdout=output, stderr=output, cwd=self.folder, **_USER
             )
 
         def answers():
-            assert self._process.poll() is None, log.read_text()
+            assert self._process.poll() is None, self.log()
             with contextlib.suppress(psycopg.OperationalError):
                 return self.execute("SELECT 1")
 
@@ -88,14 +94,13 @@ class PostgresServer(_Server):
     It does not sync unless told to, so its data outlives a crash of its own but not of the machine.
     """
 
-    def __init__(self, parent=None, **settings):
-        self._parent = parent
+    def __init__(self, **settings):
         self._settings = {"fsync": "off", "shared_buffers": "32MB", **settings}
         self._frozen = []
 
     def _set_up(self, stack):
         self._binary = require_postgres().resolve()
-        self._make_folder(stack, self._parent)
+        self._make_folder(stack)
         data = self.folder / "data"
         initdb = [self._binary.with_name("initdb"), data, "--no-sync", "--wal-segsize=1"]
         initdb += ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"]
@@ -105,10 +110,17 @@ class PostgresServer(_Server):
         )
         self.start()
 
-    def start(self):
+    def new_database(self):
+        """The URL of an empty one."""
+        name = f"test_{secrets.token_hex(6)}"
+        self.execute(f"CREATE DATABASE {name}")
+        return f"postgresql://postgres@{self.address}/{name}"
+
+    def start(self, largest_file=None):
+        cap = ["prlimit", f"--fsize={largest_file}"] if largest_file else []
         settings = {"listen_addresses": HOST, "port": self.port, "unix_socket_directories": ""}
         options = (f"--{name}={value}" for name, value in (settings | self._settings).items())
-        self._launch(self._binary, "-D", self.folder / "data", *options)
+        self._launch(*cap, self._binary, "-D", self.folder / "data", *options)
 
     def stop(self):
         self.thaw()
@@ -158,3 +170,35 @@ class PgBouncer(_Server):
 
     def stop(self):
         self._end(signal.SIGKILL)
+
+
+class CountingProxy(Proxy):
+    """Counts round trips: the times that the client speaks after the server has."""
+
+    round_trips = 0
+    _client_spoke_last = False
+
+    @property
+    def postgres_url(self):
+        return f"postgresql://postgres@{self.address}/postgres"
+
+    def _received(self, source):
+        is_client = source.getsockname()[1] == self.port
+        for data in super()._received(source):
+            self.round_trips += is_client and not self._client_spoke_last
+            self._client_spoke_last = is_client
+            yield data
+
+
+def round_trips_of_a_check(server):
+    """The median, since the totals are sent in the background now and then."""
+    policy = {"plans": {"p": ["5/minute", "50/hour", "500/day"]}, "store_timeout": "5s"}
+    counts = []
+    with CountingProxy(server) as proxy:
+        limiter = Limiter(policy, store=proxy.postgres_url, prefix=secrets.token_hex(6))
+        for number in range(31):
+            before = proxy.round_trips
+            assert not limiter.check("p", f"caller-{number % 4}").degraded
+            counts.append(proxy.round_trips - before)
+        limiter.close()
+    return statistics.median(counts)

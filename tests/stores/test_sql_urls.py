@@ -1,0 +1,70 @@
+"""The URLs of SQLite and PostgreSQL. Nothing here connects to a server."""
+
+from contextlib import closing
+
+import pytest
+
+from asgi_ratelimit import ConfigError, Limiter
+from asgi_ratelimit.policy.store_url import parse_store_url
+
+
+@pytest.mark.parametrize(
+    ("url", "file"),
+    [
+        ("sqlite:///limits.db", "limits.db"),
+        ("sqlite:///./new/folder/limits.db", "new/folder/limits.db"),
+        ("sqlite:///{here}/limits.db", "limits.db"),
+        (" SQLite+aiosqlite:///my%20limits é.db\n", "my limits é.db"),
+    ],
+)
+def test_where_the_file_goes(url, file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with closing(Limiter("1/day", store=url.format(here=tmp_path))) as limiter:
+        monkeypatch.chdir(tmp_path.parent)  # as a daemon does
+        assert not limiter.check("default", "ann").degraded
+    assert (tmp_path / file).is_file()
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("postgresql://app:hunter2@db/notes", "postgresql://db/notes"),
+        ("postgres://app:hun?ter2@db:6432/notes?sslmode=require", "postgres://db:6432/notes"),
+        ("postgresql+asyncpg://app:hunter2@[::1]/notes", "postgresql://[::1]/notes"),
+        ("postgresql://a:1,b:2/notes?target_session_attrs=primary", "postgresql://a:1,b:2/notes"),
+        ("postgresql:///notes?host=/run/postgresql&password=hunter2", "postgresql:///notes"),
+        ("postgresql://", "postgresql://"),
+    ],
+)
+def test_what_is_shown_has_no_password(url, shown):
+    parsed = parse_store_url(url)
+    assert (parsed.shown, "ter2" in repr(parsed)) == (shown, False)
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("sqlite://", "memory://"),
+        ("sqlite:///:memory:", "memory://"),
+        ("sqlite://limits.db", "three slashes"),
+        ("sqlite:////var/lib/app/", "limits.db"),
+        ("sqlite:///a%00.db", "three slashes"),
+        ("sqlite:///~/limits.db", "${HOME}"),
+        ("sqlite:///limits.db?timeout=5", "store_timeout"),
+        ("sqlite3:///limits.db", "did you mean 'sqlite'"),
+        ("postgress://db", "did you mean 'postgres'"),
+        ("postgresql://app:hunter2@db/notes?sslmod=require", "did you mean 'sslmode'"),
+        ("postgresql://app:hun/ter2@db/notes", "percent-encode"),
+        ("postgresql://app:hun@ter2@db/notes", "percent-encode"),
+        ("postgresql://app:hun%ter2@db/notes", "percent-encode"),
+        ("postgresql://app:%ffter2@db/notes", "percent-encode"),
+        ("postgresql://db?password=hun@ter2", "percent-encode"),
+        ("postgresql://app:hunter2/notes", "port"),
+        ("postgresql://db:99999/notes", "port"),
+        ("postgresql://app:hunter2@db/notes\u200b", "cannot be seen"),
+    ],
+)
+def test_a_mistake_names_its_fix_and_no_password(url, advice):
+    with pytest.raises(ConfigError, match="store") as raised:
+        Limiter("1/day", store=url)
+    assert advice in str(raised.value) and "ter2" not in str(raised.value)

@@ -10,6 +10,7 @@ from benchmarks.soak import bounds
 from benchmarks.soak.catalogue import SCENARIOS
 from benchmarks.soak.client import Answer, Caller
 from benchmarks.soak.plans import LIMIT, PERIOD
+from tests.support.postgres_server import require_postgres
 from tests.support.redis_servers import require_redis
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the soak reads /proc")
@@ -34,6 +35,8 @@ def soak(scenario):
 def test_a_fault_gives_no_500_and_no_admission_over_the_bound(name):
     if name.startswith("redis"):
         require_redis()
+    if name.startswith("postgres"):
+        require_postgres()
     finished, row = soak(name)
     assert (row["500s"], row["Over the bound"], finished.returncode) == ("0", "0", 0), (
         finished.stderr

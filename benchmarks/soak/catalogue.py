@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .faults import clocks, control, disk, flood, folder, outages, resharding, workers
+from .faults import clocks, control, databases, disk, flood, folder, outages, resharding, workers
 from .trial import Trial
 
 ASGI = "uvicorn"
@@ -35,6 +35,15 @@ SCENARIOS = {
     "folder-removed": Scenario(folder.removed, (ASGI,)),
     "folder-removed-new-worker": Scenario(folder.removed_and_new_worker_first, (WSGI,), None),
     "key-flood": Scenario(flood.flooded, (WSGI,)),
+    "sqlite-workers-killed": Scenario(databases.sqlite_workers_killed, (WSGI,)),
+    "sqlite-locked": Scenario(databases.sqlite_locked, (ASGI,), None),
+    "sqlite-disk-full": Scenario(databases.sqlite_disk_full, (WSGI,), None, wants_small_disk=True),
+    "postgres-workers-killed": Scenario(databases.postgres_workers_killed, (WSGI,), None),
+    "postgres-locked": Scenario(databases.postgres_locked, (ASGI,), None),
+    "postgres-disk-full": Scenario(databases.postgres_disk_full, (WSGI,), None),
+    "postgres-frozen": Scenario(databases.postgres_frozen, (ASGI,), None),
+    "postgres-stopped": Scenario(databases.postgres_stopped, (ASGI,), None),
+    "postgres-crashed": Scenario(databases.postgres_crashed, (WSGI,)),
 }
 # Run only when named.
 CONTROLS = {"unshared-control": Scenario(control.unshared, (WSGI,))}

@@ -15,6 +15,7 @@ from . import machine
 from .effort import FULL, QUICK, Effort
 from .sections import (
     comparison,
+    databases,
     footprint,
     long_window,
     realistic,
@@ -33,6 +34,8 @@ SECTIONS: dict[str, Callable[[Effort], list[Table]]] = {
     "refusal": comparison.refusal,
     "metrics": comparison.metrics,
     "redis": comparison.redis,
+    "sqlite": databases.sqlite,
+    "postgres": databases.postgres,
     "flask": comparison.flask,
     "uvicorn": served.uvicorn,
     "realistic": realistic.realistic,

@@ -28,7 +28,8 @@ def full(trial: Trial) -> None:
         trial.client.flood(len(trial.client.floods) * _KEYS_AT_ONCE, _KEYS_AT_ONCE)
         return any(answer.degraded for answer in trial.client.since(began))
 
-    with _filled(disk) if disk else _file_sizes_capped(trial, store):
+    size = max(path.stat().st_size for path in store.rglob("data.mdb"))
+    with filled(disk) if disk else file_sizes_capped(trial, size):
         wait_until(use_up_spare_pages, "a write to fail")
         answers = trial.spend_during()
     degraded = sum(answer.degraded for answer in answers)
@@ -40,7 +41,7 @@ def full(trial: Trial) -> None:
 
 
 @contextlib.contextmanager
-def _filled(disk: Path) -> Iterator[None]:
+def filled(disk: Path) -> Iterator[None]:
     ballast = disk / "ballast"
     with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
         while shutil.disk_usage(disk).free:
@@ -51,8 +52,7 @@ def _filled(disk: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _file_sizes_capped(trial: Trial, store: Path) -> Iterator[None]:
-    size = max(path.stat().st_size for path in store.rglob("data.mdb"))
+def file_sizes_capped(trial: Trial, size: int) -> Iterator[None]:
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     workers = trial.server.worker_pids()
     for pid in workers:

@@ -19,27 +19,27 @@ _PROBE_SECONDS = 0.2
 
 def frozen(trial: Trial) -> None:
     redis = trial.stack.enter_context(RedisServer())
-    with _outages(trial, redis.url) as rounds:
+    with outage_rounds(trial, redis.url) as rounds:
         for _ in rounds:
             redis.freeze()
-            _spend_degraded(trial)
+            spend_degraded(trial)
             redis.thaw()
     trial.require_logged("no answer within store_timeout")
 
 
 def killed(trial: Trial) -> None:
     redis = trial.stack.enter_context(RedisServer())
-    with _outages(trial, redis.url) as rounds:
+    with outage_rounds(trial, redis.url) as rounds:
         for _ in rounds:
             redis.stop()
-            _spend_degraded(trial)
+            spend_degraded(trial)
             redis.start()
 
 
 def failed_over(trial: Trial) -> None:
     """Nothing is allowed for replication lag: on loopback it is within the requests in flight."""
     pair = trial.stack.enter_context(RedisSentinel())
-    with _outages(trial, pair.url) as rounds:
+    with outage_rounds(trial, pair.url) as rounds:
         for _ in rounds:
             pair.replica.start()  # the last round's master
             pair.fail_over()
@@ -59,7 +59,7 @@ def back_unevenly(trial: Trial) -> None:
     trial.may_charge_twice = 2
     trial.bound = bounds.plus_in_flight(2, trial.cast("exhausted"))
     redis.stop()
-    _spend_degraded(trial)
+    spend_degraded(trial)
     _put_out_of_step(trial)
     redis.start()
     back: set[int | None] = set()
@@ -98,7 +98,7 @@ def restarted_unnoticed(trial: Trial) -> None:
 
 
 @contextlib.contextmanager
-def _outages(trial: Trial, url: str) -> Iterator[Iterator[None]]:
+def outage_rounds(trial: Trial, url: str) -> Iterator[Iterator[None]]:
     """Each round has new callers, and is one outage: a switch to the fallback and one back."""
 
     def rounds() -> Iterator[None]:
@@ -132,5 +132,5 @@ def _put_out_of_step(trial: Trial) -> None:
         time.sleep(_PROBE_SECONDS)
 
 
-def _spend_degraded(trial: Trial) -> None:
+def spend_degraded(trial: Trial) -> None:
     require(all(a.degraded for a in trial.spend_during()), "a server that was down still decided")

@@ -52,7 +52,7 @@ class Pauses:
         self.need_a_look = True
         self._names: frozenset[str] = frozenset()
         self._since_read: Stopwatch | None = None
-        # The policy of an admission since the last `keep_current`, if there was one.
+        # Set if the process has been busy since the last `keep_current`.
         self._in_use: Policy | None = None
 
     async def begin(self, io: IO, name: str, owners: Iterable[str], duration: int) -> None:
@@ -70,14 +70,15 @@ class Pauses:
 
     async def paused_names(self, io: IO, policy: Policy) -> frozenset[str]:
         """The names under which somebody is paused, as of a second ago at most."""
-        self._in_use = policy
         if self._since_read is None or self._since_read.elapsed() > _TRUSTED_FOR:
             await self._read_names(io, policy)
+        else:  # a lone admission does not make a process busy, but one soon after a read does
+            self._in_use = policy
         self.need_a_look = bool(self._names)
         return self._names
 
     def keep_current(self) -> None:
-        """Called twice a second. It sends nothing if nobody has been admitted since last time."""
+        """Called twice a second. It sends nothing unless the process is busy."""
         policy, self._in_use = self._in_use, None
         self.need_a_look = True
         if policy is not None:

@@ -75,10 +75,13 @@ def test_the_time_is_the_servers(database, clock):
 def test_an_idle_limiter_sends_nothing(database, proxy, via):
     limiter = database.limiter(store=via(proxy))
     limiter.check("p", "ann")
-    limiter.stats("p")
-    before = proxy.round_trips
-    time.sleep(1.1)
-    assert proxy.round_trips == before
+
+    def is_quiet():
+        before = proxy.round_trips
+        time.sleep(1.1)
+        return proxy.round_trips == before
+
+    eventually(is_quiet, 5)  # once the totals and the last poll for events have gone
 
 
 def test_a_hot_key_queues_for_longer_than_the_time_out_without_an_outage(database, proxy, via):

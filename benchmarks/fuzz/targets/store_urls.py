@@ -15,6 +15,8 @@ SEEDS = [
     b"rediss://h.invalid?ssl_cert_reqs=none&ssl_check_hostname=no&ssl_ca_certs=/",
     b"redis+cluster://a.invalid:1,b.invalid:2?ssl=true",
     b"redis+sentinel://a.invalid,b.invalid:2/name/1?sentinel_password=x",
+    b"sqlite:////var/lib/app/limits.db",
+    b"postgresql://user:pw@a.invalid:1,[::1]/db?sslmode=require",
 ]
 WORDS = words(
     "redis rediss valkey hotkvs unix file +cluster +sentinel :// localhost @ : / ? # , & = [ ] "

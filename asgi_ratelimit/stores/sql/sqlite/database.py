@@ -24,7 +24,6 @@ _SET_UP: Final = f"""
     PRAGMA page_size = 1024;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
-    PRAGMA mmap_size = {2**30};
     PRAGMA journal_size_limit = {_LOG_BYTES};
     -- Reached only if no process lives long enough to do the upkeep.
     PRAGMA wal_autocheckpoint = 100000;

@@ -24,7 +24,7 @@ from .database import Database
 # The lock is held for microseconds, so trying again at once usually beats sleeping.
 _QUICK_TRIES: Final = 4
 _POLL_SECONDS: Final = 0.001
-_LONGEST_POLL_SECONDS: Final = 0.01
+_LONGEST_POLL_SECONDS: Final = 0.025
 # How many time-outs to wait through while the lock keeps changing hands.
 _TIME_OUTS_WHILE_BUSY: Final = 20
 _RETRY_SECONDS: Final = 0.25
@@ -59,6 +59,7 @@ class SQLiteStore(SQLStore):
         self._outage = Outage(settings.url.shown, settings.on_error, log)
         self._failure = ""
         self._retry_at = 0.0
+        self._sleepers: set[object] = set()
         # These two move for as long as the lock changes hands, in this process and among others.
         self._commits = self._data_version = 0
 
@@ -113,7 +114,7 @@ class SQLiteStore(SQLStore):
         seen, waited, unchanged_for = None, 0.0, 0.0
         while waited < self._timeout * _TIME_OUTS_WHILE_BUSY:
             started = monotonic()
-            for _ in range(_QUICK_TRIES if unchanged_for < _LONGEST_POLL_SECONDS else 1):
+            for _ in range(1 if self._sleepers else _QUICK_TRIES):
                 with suppress(_Busy):
                     return self._attempt(io, transaction, writes)
             if (progress := self._progress()) != seen:
@@ -123,11 +124,19 @@ class SQLiteStore(SQLStore):
                 self._retry_at and (writes or self._database.cursor is None)
             ):
                 break
-            await io.sleep(min(_POLL_SECONDS + unchanged_for / 4, _LONGEST_POLL_SECONDS))
+            await self._pause(io)
             # Capped, so that a stall of our own is not blamed on the store.
             elapsed = min(monotonic() - started, 2 * _LONGEST_POLL_SECONDS)
             waited, unchanged_for = waited + elapsed, unchanged_for + elapsed
         raise TimeoutError("another connection has kept the database locked")
+
+    async def _pause(self, io: IO) -> None:
+        """Many waiters poll less often each, or they would starve the holder of the lock."""
+        self._sleepers.add(sleeper := object())
+        try:
+            await io.sleep(min(len(self._sleepers) * _POLL_SECONDS, _LONGEST_POLL_SECONDS))
+        finally:
+            self._sleepers.remove(sleeper)
 
     def _progress(self) -> tuple[int, int]:
         database = self._database

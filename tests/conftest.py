@@ -11,6 +11,21 @@ from tests.support.redis_servers import RedisCluster, RedisServer, ValkeyServer
 from tests.support.sites import SITES
 from tests.support.stores import SQL, STORES, open_store
 
+# These test what lies above the store. SQLite and PostgreSQL decide with the same code as memory.
+_NOT_ON_SQL = (
+    "tests/http/test_field_cases.py",
+    "tests/identity/",
+    "tests/integrations/",
+    "tests/routing/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    def is_on_sql(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("store") in SQL
+
+    items[:] = [x for x in items if not (x.nodeid.startswith(_NOT_ON_SQL) and is_on_sql(x))]
+
 
 @pytest.fixture
 def clock():

@@ -43,6 +43,8 @@ def postgres_address(conninfo: str) -> str:
     # Either way, part of a password would be taken for the host or the database, and be logged.
     if "@" in address or re.match(r"[^@/]*[?&]password=[^@/]*@", rest):
         raise malformed
+    if "=" in address:
+        raise ValueError("options go after a question mark: 'postgresql://host/db?sslmode=require'")
     known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
     for name, _ in parse_qsl(query, keep_blank_values=True):
         if name not in known and name != "ssl":  # libpq reads `ssl=true` as `sslmode=require`

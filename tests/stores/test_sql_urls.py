@@ -59,6 +59,7 @@ def test_what_is_shown_has_no_password(url, shown):
         ("postgresql://app:hun%ter2@db/notes", "percent-encode"),
         ("postgresql://app:%ffter2@db/notes", "percent-encode"),
         ("postgresql://db?password=hun@ter2", "percent-encode"),
+        ("postgresql://db/notes&password=hunter2", "question mark"),
         ("postgresql://app:hunter2/notes", "port"),
         ("postgresql://db:99999/notes", "port"),
         ("postgresql://app:hunter2@db/notes\u200b", "cannot be seen"),

@@ -8,12 +8,15 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
-from asgi_ratelimit import Limiter
+from asgi_ratelimit import Caller, Limiter, WSGIRateLimitMiddleware, set_cost
 from asgi_ratelimit.httpx import OutboundLimitExceeded, RateLimitTransport
+from asgi_ratelimit.stores.contract import StoreError
+from asgi_ratelimit.stores.redis.store import RedisStore
 from tests.support.hotkv_standin import HotKVStandIn
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisCluster, RedisServer
@@ -30,12 +33,12 @@ class Fleet(contextlib.ExitStack):
         self.server = server
         self.links = []
 
-    def host(self, plan="100/day", link=None, **settings):
+    def host(self, plan="100/day", link=None, clock=None, **settings):
         if link is None:
             link = self.enter_context(Proxy(self.server))
             self.links.append(link)
         policy = {"plans": {"p": plan}, "store": link.url, "store_timeout": "2s", **settings}
-        return self.enter_context(contextlib.closing(Limiter(policy)))
+        return self.enter_context(contextlib.closing(Limiter(policy, clock=clock)))
 
     def cut(self):
         for link in self.links:
@@ -45,10 +48,18 @@ class Fleet(contextlib.ExitStack):
         for link in self.links:
             link.restore()
 
-    def left(self, key, plan="100/day"):
+    def restart_empty(self):
+        self.server.stop()
+        self.server.start()
+
+    def peek(self, key, plan="100/day"):
         """As the server has it, asked by a host that has nothing to tell."""
-        with contextlib.closing(Limiter({"plans": {"p": plan}}, store=self.server.url)) as limiter:
-            return limiter.peek("p", key).remaining
+        policy = {"plans": {"p": plan}, "store": self.server.url, "store_timeout": "2s"}
+        with contextlib.closing(Limiter(policy)) as limiter:
+            return limiter.peek("p", key)
+
+    def left(self, key, plan="100/day"):
+        return self.peek(key, plan).remaining
 
 
 @pytest.fixture
@@ -96,8 +107,7 @@ def test_spending_is_added_up_though_the_caller_stays_away(fleet, algorithm, com
     hosts[0].check("p", "other")
     fleet.cut()
     if comes_back_empty:
-        fleet.server.stop()
-        fleet.server.start()
+        fleet.restart_empty()
     assert [admitted(host, "ann", 7) for host in hosts] == [7, 7, 7]
     for link, left in zip(
         fleet.links, [93, 76, 39] if comes_back_empty else [53, 46, 39], strict=True
@@ -107,16 +117,107 @@ def test_spending_is_added_up_though_the_caller_stays_away(fleet, algorithm, com
 
 
 def test_what_has_refilled_during_the_outage_is_not_added(fleet, clock):
-    link = fleet.enter_context(Proxy(fleet.server))
-    policy = {"plans": {"p": "100/day"}, "store": link.url}
-    host = fleet.enter_context(contextlib.closing(Limiter(policy, clock=clock)))
-    link.cut()
+    host = fleet.host(clock=clock)
+    fleet.cut()
     for _ in range(5):
         assert admitted(host, "ann") == 100
         clock.advance(86400)
     assert admitted(host, "ann", 30) == 30
-    link.restore()
+    fleet.restore()
     eventually(lambda: fleet.left("ann") == 70)
+
+
+def test_entries_that_have_refilled_do_not_hold_up_the_rest(fleet, clock, monkeypatch):
+    # At one page for each round of the background task, this journal would take a minute.
+    monkeypatch.setattr("asgi_ratelimit.stores.layers.recovery._SMALL_PAGE", 2)
+    host = fleet.host(clock=clock)
+    fleet.cut()
+    assert all(host.check("p", number) for number in range(600))
+    assert host.check("p", "ann", 30)
+    clock.advance(864)
+    fleet.restore()
+    eventually(lambda: fleet.left("ann") == 71)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """While `fail` is true, no journal entry reaches the server. `failed` counts the tries."""
+    replay, state = RedisStore.replay, SimpleNamespace(fail=True, failed=0)
+
+    async def failing(store, io, missed):
+        if state.fail:
+            state.failed += 1
+            raise StoreError("no answer", maybe_applied=True)
+        return await replay(store, io, missed)
+
+    monkeypatch.setattr(RedisStore, "replay", failing)
+    return state
+
+
+@pytest.mark.parametrize(("meanwhile", "left"), [("refund", 91), ("refill", 70)])
+def test_changes_made_after_a_failed_replay_count_once(fleet, clock, replays, meanwhile, left):
+    host = fleet.host(clock=clock)
+    fleet.cut()
+    assert host.check("p", "ann", 9)
+    with host.attempt("p", "ann") as attempt:
+        fleet.restore()
+        eventually(lambda: replays.failed)
+        if meanwhile == "refund":
+            attempt.succeeded()
+        else:
+            clock.advance(86400)
+            assert host.check("p", "ann", 30)
+    replays.fail = False
+    eventually(lambda: not host.peek("p", "ann").degraded)
+    assert fleet.left("ann") == left
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_host_that_starts_in_the_outage_is_added_to_what_others_restore(fleet, algorithm):
+    plan = {"rate": "100/day", "algorithm": algorithm}
+    old, new = fleet.host(plan), fleet.host(plan)
+    assert old.check("p", "ann", 40)
+    fleet.cut()
+    fleet.restart_empty()
+    assert new.check("p", "ann", 7)
+    fleet.links[1].restore()
+    eventually(lambda: fleet.left("ann", plan) == 93)
+    fleet.restore()
+    returns(old)
+    assert old.peek("p", "ann").remaining == 53
+
+
+def test_nothing_from_before_a_reset_is_restored_after_it(fleet):
+    hosts = [fleet.host() for _ in range(3)]
+    assert all(host.check("p", "ann", 20) for host in hosts)
+    fleet.cut()
+    fleet.restart_empty()
+    hosts[1].reset("p", "ann")
+    for host, link, left in zip(hosts, fleet.links, [80, 100, 100], strict=True):
+        link.restore()
+        returns(host)
+        assert host.peek("p", "ann").remaining == left
+
+
+def test_a_windows_debt_does_not_postdate_what_is_restored(fleet):
+    plan = {"rate": "100/day", "algorithm": "sliding_window"}
+    host = fleet.host(plan, default_plan="p")
+    ann = Caller.from_ip("192.0.2.1")
+    assert host.check("p", ann, 40)
+    fleet.cut()
+    fleet.restart_empty()
+
+    def app(environ, start_response):
+        set_cost(110)
+        start_response("200 OK", [])
+        return []
+
+    transport = httpx.WSGITransport(WSGIRateLimitMiddleware(app, host), remote_addr="192.0.2.1")
+    assert httpx.Client(transport=transport).get("http://app.invalid").status_code == 200
+    fleet.restore()
+    eventually(lambda: fleet.left(ann, plan) == 0)
+    # The debt lasts one day, and restoring it may round it up by one window.
+    assert 0.9 < fleet.peek(ann, plan).retry_after / 86400 <= 2
 
 
 def test_a_reset_a_refund_and_a_pause_reach_the_server(fleet):
@@ -142,9 +243,6 @@ def test_a_reset_a_refund_and_a_pause_reach_the_server(fleet):
 
 
 def test_an_entry_whose_acknowledgement_is_lost_counts_once(fleet, monkeypatch):
-    from asgi_ratelimit.stores.contract import StoreError
-    from asgi_ratelimit.stores.redis.store import RedisStore
-
     replay, sent = RedisStore.replay, []
 
     async def losing_replies(store, io, missed):
@@ -298,8 +396,7 @@ def test_the_bound_holds_through_outages_restarts_and_partial_reach(fleet, seed)
             hosts.append(fleet.host(plan, fallback_share=model.SHARE))
             fleet.cut()
         elif event == "restart" and has_restarts:
-            fleet.server.stop()
-            fleet.server.start()
+            fleet.restart_empty()
         else:
             for link in fleet.links if event.endswith("all") else [rng.choice(fleet.links)]:
                 link.cut() if event.startswith("cut") else link.restore()

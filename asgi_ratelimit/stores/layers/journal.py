@@ -30,8 +30,8 @@ class Changes:
     raised: bool = False
     # Spent less refunded, since any reset.
     amount: int = 0
-    # Of the oldest refunded charge that the store itself had admitted. For a quota: of the
-    # latest change, which shows the period that the amount belongs to.
+    # The ticket of the oldest refunded charge that the store itself had admitted. For a quota: of
+    # the latest change, which shows the period that the amount belongs to.
     ticket: int = NEWEST_TICKET
 
 
@@ -39,10 +39,11 @@ class Changes:
 class Entry:
     limit: Limit
     who: str
-    # When the standby last heard of this budget from the store, on the standby's clock.
+    # When the standby last heard of this budget from the store, on the standby's clock; else 0.
     known_at: int
     # Changes that may have reached the store already. They are never altered, only sent again.
     sealed: Changes | None = None
+    # Changes made since then. They are sealed and sent once those have been acknowledged.
     open: Changes | None = None
 
     @property
@@ -62,7 +63,7 @@ class Journal:
         return None if note is None else _decode(note)
 
     def page(self, most: int) -> Iterator[Entry]:
-        """The next entries of an endless round."""
+        """The entries after those of the last page, starting again from the first at the end."""
         return map(_decode, self._table.scan_notes(_ENTRY, min(most, self.size)))
 
     def save(self, entry: Entry) -> None:

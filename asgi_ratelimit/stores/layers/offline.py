@@ -55,7 +55,7 @@ class Offline:
         if op is Op.RESET:
             self._ledger.step(op, charges, self._now)
         elif op is Op.ADJUST or op is Op.CANCEL:
-            # A level never falls to match a fresh report, so refunds are repeated here.
+            # `learn` does not lower a recently written budget, so refunds are repeated here.
             applied = (_as_adjustment(op, each.charge) for each in verdicts if each.ticket)
             given_back = [x for x in applied if x.amount <= 0 or x.limit.algorithm.holds_slots]
             self._ledger.step(Op.ADJUST, list(map(_as_own, given_back)), self._now)
@@ -89,7 +89,8 @@ class Offline:
         known_at = entry.known_at if entry else self._ledger.written_at(budget)
         restart_seen_at = restarts_in(table).get(server, -1)
         is_forgotten = known_at is not None and known_at <= restart_seen_at
-        # A stopped clock cannot tell before from after, and only a plain level is safe to repeat.
+        # With equal times, as on a fake clock, the figure may date from after the restart. It
+        # then goes as a plain level, which cannot count twice.
         is_baseline = is_forgotten and known_at != restart_seen_at
         if entry is None and not is_forgotten:
             return None
@@ -101,12 +102,21 @@ class Offline:
             entry.sealed, entry.open = entry.open or Changes(), None
             self.journal.save(entry)
         changes, level = entry.sealed, None
+        owed = self._owed(entry, *entry.unsent)
         if is_forgotten or changes.raised:
-            level = _at_level(whole, _spent(whole) - self._owed(entry, *entry.unsent))
-        elif isinstance(whole, QuotaVerdict):  # only the period, in case the store has none running
-            period = Tally(whole.tally.starts_at, whole.tally.ends_at, whole.tally.schedule_id)
-            level = _with_tally(whole, period)
-        adjustment = replace(budget, amount=self._owed(entry, changes), ticket=changes.ticket)
+            level = _at_level(whole, _spent(whole) - owed)
+        else:
+            # A host that never heard of this budget cannot tell whether the store has restarted.
+            # A baseline of nothing makes the store add these changes to other hosts' baselines.
+            is_baseline = not entry.known_at
+            if isinstance(whole, QuotaVerdict):  # only the period, in case the store has none
+                period = Tally(whole.tally.starts_at, whole.tally.ends_at, whole.tally.schedule_id)
+                level = _with_tally(whole, period)
+            elif is_baseline:
+                level = _at_level(whole, 0)
+        # The open changes are sent next, so the sealed ones carry the rest of what is owed.
+        amount = owed - self._owed(entry, entry.open) if entry.open else owed
+        adjustment = replace(budget, amount=amount, ticket=changes.ticket)
         is_baseline = is_baseline and not changes.raised
         return Missed(changes.id, run, changes.reset, level, is_baseline, adjustment)
 
@@ -136,7 +146,7 @@ class Offline:
         return True
 
     def _step_within_share(self, op: Op, charges: Sequence[Charge]) -> Outcome:
-        """The part decides, and the whole is kept up with what the part has done."""
+        """Decide on this host's part of each budget, and apply the result to the whole too."""
         ledger, now, rates = self._ledger, self._now, _rates(charges)
         if op is Op.RESET or op is Op.RAISE:
             ledger.step(Op.RESET, self._parts(rates), now)
@@ -157,7 +167,7 @@ class Offline:
         return replace(outcome, verdicts=verdicts)
 
     def _entry_for(self, charge: Charge) -> Entry | None:
-        """Slots have none: their holders renew and release them."""
+        """Its journal entry, or a new one. Slots have none: holders renew and release them."""
         if charge.limit.algorithm.holds_slots:
             return None
         entry = self.journal.find(charge)
@@ -184,7 +194,8 @@ class Offline:
         ):
             changes.amount += amount
         elif maybe_applied or (op is Op.CANCEL and charge.ticket != ANY_TICKET):
-            # Refunding twice, or a reservation that others have queued behind, breaks the bound.
+            # This refund is dropped to keep the bound: the store may have applied it already, or
+            # it cancels a reservation that other requests may have queued behind.
             return
         else:
             changes.amount += amount
@@ -253,8 +264,10 @@ def _at_level(verdict: Verdict, spent: int) -> Verdict:
     if spent <= 0:
         return Verdict(verdict.charge, 0, limit.capacity, 0)
     level = level_of(replace(verdict.charge, amount=spent))
-    if level.remaining:  # a window then takes the time of its newest item from this
-        return replace(level, reset_after=max(level.reset_after, verdict.reset_after))
+    if level.remaining:
+        # A window dates its newest item by `reset_after`. Beyond one period, that would be debt.
+        reset_after = max(level.reset_after, min(verdict.reset_after, limit.period))
+        return replace(level, reset_after=reset_after)
     return level
 
 

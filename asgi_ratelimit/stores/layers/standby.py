@@ -102,14 +102,21 @@ class Standby:
     ) -> list[Missed]:
         """A page of one copy's journal, less the entries whose servers are down."""
 
-        def page(offline: Offline) -> list[Missed]:
-            entries = [x for x in offline.journal.page(most) if not offline.drop_if_refilled(x)]
+        def page(offline: Offline) -> tuple[list[Missed], bool]:
+            read = list(offline.journal.page(most))
+            entries = [x for x in read if not offline.drop_if_refilled(x)]
             budgets = [(x, status(x)) for x in (Charge(e.limit, e.who) for e in entries)]
             missed = (offline.missed(x, its.server) for x, its in budgets if not its.is_down)
-            return [*filter(None, missed)]
+            return [*filter(None, missed)], 2 * len(entries) < len(read)
 
         try:
-            return await self._run_on(copy, io, page, copy is self.copies[0])
+            # Entries that have refilled must neither delay the others nor fill the journal.
+            while True:
+                missed, had_mostly_refilled = await self._run_on(
+                    copy, io, page, copy is self.copies[0]
+                )
+                if missed or not had_mostly_refilled:
+                    return missed
         except StoreError:
             return []
 

@@ -14,15 +14,19 @@ local function milliseconds(duration)
 end
 
 -- Hosts remember overlapping parts of the same spending, so only the highest baseline counts.
-local function restore(budget, key, remaining, reset_after, amendments, spent_already)
+-- `key` holds the highest so far. The first is compared with the budget itself, since the server
+-- may have kept its data.
+local function restore(budget, key, remaining, reset_after, amendments, spent_already, resets)
   local baseline, restored = budget.capacity - remaining, tonumber(redis.call('GET', key))
   if not restored then
     if reset_after > 0 then amendments.raise(budget, remaining, reset_after) end
   elseif baseline > restored then
     amendments.adjust(budget, baseline - restored, 0)
   end
-  local highest = string.format('%d', floor(max(baseline, restored or spent_already)))
-  redis.call('SET', key, highest, 'PX', milliseconds(max(reset_after, budget.period)))
+  -- After a reset, no other host's baseline may be restored.
+  local highest = max(baseline, resets and budget.capacity or restored or spent_already)
+  local lifetime = milliseconds(max(reset_after, budget.period))
+  redis.call('SET', key, string.format('%d', floor(highest)), 'PX', lifetime)
 end
 
 local reply, reports = { 0 }, {}
@@ -46,10 +50,8 @@ for i = 1, #ARGV do
       is_in_force = reset_after > 0
     end
     if is_in_force and flags:find('b') then
-      -- After a reset, no other host's baseline may be restored.
-      local spent = resets and budget.capacity or budget.used
-        or budget.capacity - algorithm.figures(budget)
-      restore(budget, baseline_key, remaining, reset_after, amendments, spent)
+      local spent = budget.used or budget.capacity - algorithm.figures(budget)
+      restore(budget, baseline_key, remaining, reset_after, amendments, spent, resets)
     elseif reset_after > 0 then
       amendments.raise(budget, remaining, reset_after)
     end

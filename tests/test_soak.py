@@ -69,6 +69,12 @@ def test_requests_in_flight_are_allowed_for_once_and_never_to_the_exhausted():
     assert over(bounds.plus_in_flight(4, exhausted=[BOB]), ledger) == 2
 
 
+def test_hosts_shares_allow_one_limit_more_but_not_where_they_knew_the_figure():
+    ledger = admitted(ALICE, 2 * LIMIT + 3, 0) + admitted(BOB, LIMIT + 4, 0)
+    assert over(bounds.plus_each_hosts_share(2, exact_for=[]), ledger) == 1
+    assert over(bounds.plus_each_hosts_share(9, exact_for=[BOB]), ledger) == 4
+
+
 def test_each_worker_may_admit_only_what_was_left():
     bound = bounds.what_was_left_per_worker(began=1)
     before = admitted(ALICE, LIMIT - 2, 0)

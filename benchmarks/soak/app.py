@@ -41,6 +41,7 @@ limiter = Limiter(
         "plans": PLANS,
         "default_plan": "gcra",
         "max_keys": int(os.environ["SOAK_MAX_KEYS"]),
+        "fallback_share": float(os.environ.get("SOAK_FALLBACK_SHARE", "1")),
         "routes": [{"match": "/flood/{first}/{count}", "exempt": True}],
     },
     store=os.environ["SOAK_STORE"] or None,

@@ -42,15 +42,29 @@ exact = _each(_over)
 
 def plus_in_flight(in_flight: int, exhausted: Collection[Caller]) -> Bound:
     """`in_flight` more among all callers together, and none for those who had nothing left."""
+    return lambda admissions: _less_in_flight(exact(admissions), in_flight, exhausted)
+
+
+def _less_in_flight(
+    over: Counter[Caller], allowance: int, never_excused: Collection[Caller]
+) -> Counter[Caller]:
+    for caller in over:
+        if caller not in never_excused:
+            excused = min(over[caller], allowance)
+            over[caller] -= excused
+            allowance -= excused
+    return over
+
+
+def plus_each_hosts_share(in_flight: int, exact_for: Collection[Caller]) -> Bound:
+    """For hosts whose shares add up to 1: one limit more, and `in_flight` among all callers.
+
+    `exact_for` get no more than the limit, because every host knew their latest figure.
+    """
 
     def bound(admissions: Admissions) -> Counter[Caller]:
-        over, allowance = exact(admissions), in_flight
-        for caller in admissions:
-            if caller not in exhausted:
-                excused = min(over[caller], allowance)
-                over[caller] -= excused
-                allowance -= excused
-        return over
+        shares = Counter({who: LIMIT for who in admissions if who not in exact_for})
+        return _less_in_flight(exact(admissions) - shares, in_flight, exact_for)
 
     return bound
 

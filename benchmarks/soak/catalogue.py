@@ -3,7 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .faults import clocks, control, databases, disk, flood, folder, outages, resharding, workers
+from .faults import (
+    clocks,
+    control,
+    databases,
+    disk,
+    flood,
+    folder,
+    hosts,
+    outages,
+    resharding,
+    workers,
+)
 from .trial import Trial
 
 ASGI = "uvicorn"
@@ -27,6 +38,8 @@ SCENARIOS = {
     "redis-back-unevenly": Scenario(outages.back_unevenly, (WSGI,)),
     "redis-restarted-unnoticed": Scenario(outages.restarted_unnoticed, (WSGI,), None),
     "redis-failed-over": Scenario(outages.failed_over, (ASGI,), None),
+    "redis-distant": Scenario(outages.distant, (ASGI,), None),
+    "redis-several-hosts": Scenario(hosts.repeated_outages),
     "cluster-resharded": Scenario(resharding.resharded, (ASGI,), None),
     "worker-clock-stepped": Scenario(clocks.workers_stepped, (ASGI,), None),
     "redis-clock-back": Scenario(clocks.redis_stepped_back, (WSGI,), None),

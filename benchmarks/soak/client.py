@@ -1,7 +1,9 @@
 """Asking the server, and keeping the ledger of what it answered."""
 
 import http.client
+import itertools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,8 +38,8 @@ class Answer:
 
 
 class Client:
-    def __init__(self, server: WebServer) -> None:
-        self._server = server
+    def __init__(self, servers: Sequence[WebServer]) -> None:
+        self._servers = itertools.cycle(servers)
         self._skipped = 0.0
         self.ledger: list[Answer] = []
         # Apart from the ledger, because their time is that of many checks.
@@ -69,7 +71,7 @@ class Client:
     def _get(self, path: str, caller: Caller) -> Answer:
         sent = self.now()
         try:
-            status, headers, body = self._server.get(
+            status, headers, body = next(self._servers).get(
                 path, {"X-Caller": caller.name, "X-Plan": caller.plan}
             )
         except (OSError, http.client.HTTPException):

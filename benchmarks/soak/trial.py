@@ -3,12 +3,12 @@
 import itertools
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.web_servers import WSGI_SERVERS, serve
+from tests.support.web_servers import WSGI_SERVERS, WebServer, serve
 
 from . import bounds, stream
 from .client import Answer, Caller, Client
@@ -42,6 +42,7 @@ class Trial:
         # uvicorn replaces a worker that ignores its ping for this long, and none meanwhile.
         self.ping_seconds = 5
         self._server_kind = server_kind
+        self._workers = WORKERS
         self._cast: list[tuple[Caller, str, str]] = []
         self._latest_cast = self._cast
         self._names = itertools.count()
@@ -49,25 +50,39 @@ class Trial:
 
     def serve(self, store: str, environment: Mapping[str, str] | None = None) -> None:
         """Start the server and the background traffic. An empty `store` means the default."""
+        self.server = self._start_server(store, WORKERS, environment or {})
+        self._start_traffic([self.server])
+
+    def serve_hosts(self, stores: Sequence[str], workers_each: int) -> None:
+        """The same with a server for each of `stores`. They have equal shares, and take turns."""
+        environment = {"SOAK_FALLBACK_SHARE": str(1 / len(stores))}
+        self._workers = workers_each * len(stores)
+        self._start_traffic([self._start_server(x, workers_each, environment) for x in stores])
+
+    def _start_server(self, store: str, workers: int, environment: Mapping[str, str]) -> WebServer:
         kind = self._server_kind
-        self.server = self.stack.enter_context(
+        server: WebServer = self.stack.enter_context(
             serve(
                 kind,
                 f"{__package__}.app:{'wsgi' if kind in WSGI_SERVERS else 'asgi'}",
-                workers=WORKERS,
+                workers=workers,
                 env={
                     "SOAK_STORE": store,
                     "SOAK_MAX_KEYS": self.scale.max_keys,
                     # Default stores and fallbacks go here, and so are removed with the trial.
                     "TMPDIR": self.folder,
-                    **(environment or {}),
+                    **environment,
                 },
                 args=("--timeout-worker-healthcheck", self.ping_seconds)
                 if kind == "uvicorn"
                 else (),
             )
         )
-        self.client = Client(self.server)
+        return server
+
+    def _start_traffic(self, servers: Sequence[WebServer]) -> None:
+        self._servers = servers
+        self.client = Client(servers)
         self.stream = stream.Stream(self.client)
         self._memory = MemoryWatch(self.client.workers_seen)
         for background in (self._memory, self.stream):
@@ -121,13 +136,17 @@ class Trial:
             # With so few connections, the background traffic alone may never reach some workers.
             self.spend({self.new_caller(ALGORITHMS[0], "probe"): LIMIT})
             latest = {answer.worker: answer for answer in self.client.since(start)}
-            workers = self.server.worker_pids()
-            return sum(pid in latest and not latest[pid].degraded for pid in workers) == WORKERS
+            workers = [pid for server in self._servers for pid in server.worker_pids()]
+            on_store = [pid for pid in workers if pid in latest and not latest[pid].degraded]
+            return len(on_store) == self._workers
 
         wait_until(all_answered, "every worker to answer from the store")
 
     def require_logged(self, text: str) -> None:
-        require(text in self.server.output(), f"no worker logged {text!r}")
+        require(text in self._output(), f"no worker logged {text!r}")
+
+    def _output(self) -> str:
+        return "".join(server.output() for server in self._servers)
 
     def recover(self) -> None:
         """Prove that the workers share one exact limit again, and drain every caller."""
@@ -157,7 +176,7 @@ class Trial:
         if (cut_off := statuses.pop(None, 0)) > self.may_cut_off:
             problems.append(f"{cut_off} requests got no answer")
         if unexpected := {code: n for code, n in statuses.items() if code not in (200, 429)}:
-            problems.append(f"unexpected statuses {unexpected}:\n{self.server.output()[-2000:]}")
+            problems.append(f"unexpected statuses {unexpected}:\n{self._output()[-2000:]}")
         if over := +self.bound(bounds.admissions_in(ledger)):
             worst = ", ".join(f"{who.name} ({who.plan}) by {n}" for who, n in over.most_common(4))
             problems.append(f"{len(over)} callers went over the bound; the most: {worst}")

@@ -1,9 +1,10 @@
-"""A Redis server that freezes, dies or is replaced."""
+"""A Redis server that freezes, dies, is replaced or is far away."""
 
 import contextlib
 import time
 from collections.abc import Iterator
 
+from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisSentinel, RedisServer
 
 from .. import bounds
@@ -15,6 +16,7 @@ from ..trial import MOST_IN_FLIGHT, WORKERS, Trial
 
 # How often a worker asks whether its server is back.
 _PROBE_SECONDS = 0.2
+_ROUND_TRIP_SECONDS = 0.05
 
 
 def frozen(trial: Trial) -> None:
@@ -34,6 +36,21 @@ def killed(trial: Trial) -> None:
             redis.stop()
             spend_degraded(trial)
             redis.start()
+
+
+def distant(trial: Trial) -> None:
+    """Each reply takes 50 ms, and in each outage the network loses whatever is sent."""
+    redis = trial.stack.enter_context(RedisServer())
+    link = trial.stack.enter_context(Proxy(redis, delay=_ROUND_TRIP_SECONDS))
+    with _outages(trial, link.url) as rounds:
+        for _ in rounds:
+            link.silent = True
+            time.sleep(_ROUND_TRIP_SECONDS)  # replies that are on their way still arrive
+            _spend_degraded(trial)
+            link.silent = False
+    quickest = min(a.received - a.sent for a in trial.client.ledger if not a.degraded)
+    require(quickest >= _ROUND_TRIP_SECONDS, "an answer came sooner than the server could give it")
+    trial.evidence += f"; the server's quickest answer took {quickest * 1000:.0f} ms"
 
 
 def failed_over(trial: Trial) -> None:

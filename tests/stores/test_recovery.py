@@ -172,9 +172,10 @@ def test_changes_made_after_a_failed_replay_count_once(fleet, clock, replays, me
     assert fleet.left("ann") == left
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_host_that_starts_in_the_outage_is_added_to_what_others_restore(fleet, algorithm):
-    plan = {"rate": "100/day", "algorithm": algorithm}
+@pytest.mark.parametrize(
+    "plan", ["100/day", {"rate": "100/day", "algorithm": "sliding_window"}, {"quota": "100/year"}]
+)
+def test_a_host_that_starts_in_the_outage_is_added_to_what_others_restore(fleet, plan):
     old, new = fleet.host(plan), fleet.host(plan)
     assert old.check("p", "ann", 40)
     fleet.cut()

@@ -102,10 +102,18 @@ class KeyCaller(Caller):
     __slots__ = ()
 
 
+class DigestCaller(Caller):
+    """One whose id is known only as a digest. Its own id is its whole name in a store."""
+
+    __slots__ = ()
+
+
 def stored_name(caller: Caller, ipv6_prefix: int = 64) -> str:
     """The caller's part of a store key, which the rest of the package calls `who`."""
     if isinstance(caller, AddressCaller):
         return "ip:" + (ipv6_network(caller.id, ipv6_prefix) if ":" in caller.id else caller.id)
+    if type(caller) is DigestCaller:
+        return caller.id
     return _NAMESPACES.get(type(caller), "id:") + key_safe(caller.id)
 
 

@@ -42,11 +42,11 @@ def distant(trial: Trial) -> None:
     """Each reply takes 50 ms, and in each outage the network loses whatever is sent."""
     redis = trial.stack.enter_context(RedisServer())
     link = trial.stack.enter_context(Proxy(redis, delay=_ROUND_TRIP_SECONDS))
-    with _outages(trial, link.url) as rounds:
+    with outage_rounds(trial, link.url) as rounds:
         for _ in rounds:
             link.silent = True
             time.sleep(_ROUND_TRIP_SECONDS)  # replies that are on their way still arrive
-            _spend_degraded(trial)
+            spend_degraded(trial)
             link.silent = False
     quickest = min(a.received - a.sent for a in trial.client.ledger if not a.degraded)
     require(quickest >= _ROUND_TRIP_SECONDS, "an answer came sooner than the server could give it")

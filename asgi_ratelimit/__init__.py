@@ -4,6 +4,7 @@ The public API is these names, and those of the modules `django`, `fastapi`, `ht
 `opentelemetry`, `prometheus` and `testing`. Everything else is private.
 """
 
+from .core.activity import Activity
 from .core.caller import Caller
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError, RateLimitExceeded, StoreUnavailable
@@ -17,6 +18,7 @@ from .limiter import Limiter
 from .routing.marks import cost, exempt, limit
 
 __all__ = [
+    "Activity",
     "Caller",
     "ConfigError",
     "Decision",

@@ -16,6 +16,7 @@ from .admission.hold import Hold
 from .admission.reporting import note_limiter
 from .admission.throttle import Throttle
 from .admission.usage import usage
+from .core.activity import Activity
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError
 from .engine.engine import Engine
@@ -190,6 +191,13 @@ class Limiter:
     async def astats(self, name: str) -> list[Stats]:
         return await self._stats(ASYNCIO, name)
 
+    def top(self, n: int = 10, *, by: str = "denied") -> list[Activity]:
+        """The callers with the most requests "denied" or "allowed" in about ten minutes."""
+        return run_blocking(self._top(BLOCKING, n, by))
+
+    async def atop(self, n: int = 10, *, by: str = "denied") -> list[Activity]:
+        return await self._top(ASYNCIO, n, by)
+
     def acquire(
         self, name: str, key: Key, cost: int = 1, *, timeout: float | None = None, **units: int
     ) -> Decision:
@@ -252,6 +260,9 @@ class Limiter:
 
     async def _peek(self, io: IO, name: str, key: Key) -> Decision:
         return await direct.peek(io, self._engine, direct.subject_of(self._engine, name, key))
+
+    async def _top(self, io: IO, n: int, by: str) -> list[Activity]:
+        return await (self._engine.session or self._engine.start()).activity.top(io, n, by)
 
     async def _stats(self, io: IO, name: str) -> list[Stats]:
         engine = self._engine

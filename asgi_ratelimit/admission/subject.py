@@ -36,6 +36,17 @@ class Subject:
     given: Mapping[str, str] | None = None
     # How long it will wait. None leaves that to each limit's own `max_wait`.
     max_wait: int | None = None
+    # Whether the same request has been admitted once already.
+    is_further_charge: bool = False
+
+    def name_to_log(self) -> str | None:
+        """None for a direct call's bare key, which may be an API key or a client's own text."""
+        identity, policy = self.identity, self.scope.policy
+        if self.request is None and identity.who not in policy.customers:
+            is_listed_key = self._key_digest(identity.caller.id) in policy.api_keys
+            if self.given is not None or is_listed_key:
+                return None
+        return identity.name
 
     def who(self, per: str) -> str:
         """The name of the budget's owner. Where `per` has no value, that is the caller."""

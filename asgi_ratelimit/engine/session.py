@@ -23,10 +23,12 @@ from ..runtime.periodic import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
 from ..stores.server import is_pool_worker
+from .activity import ActivityBuffer
 from .broadcast import Broadcast, Subscriber
 from .leases import Leases
 from .pauses import Pauses
 from .quotas import Quotas, with_alerts
+from .refusal_log import RefusalLog
 from .stats import StatsBuffer
 from .waiting import Waiting
 
@@ -41,7 +43,9 @@ class Session:
         self.store, self.backend, local = stores.main, stores.backend, stores.local
         # Whether the store is this process's own memory.
         self.is_private = isinstance(self.store, MemoryStore)
-        self.stats = StatsBuffer(self.backend, log)
+        self.stats = StatsBuffer(self.backend)
+        self.activity = ActivityBuffer(self.backend, clock, log)
+        self.refusal_log = RefusalLog(clock)
         # Whether totals must be sent with each direct call, since there may be no later chance.
         self.sends_totals_at_once = not self.is_private and is_pool_worker()
         self.unknown_limit = UnknownLimit(local)
@@ -88,9 +92,15 @@ class Session:
         if due := with_alerts(outcome.verdicts):
             await self.quotas.alert(io, due, caller, request)
 
-    async def clear(self, io: IO) -> None:
+    async def send_counts(self, io: IO) -> None:
         await self.stats.flush(io)
+        await self.activity.flush(io)
+
+    async def clear(self, io: IO) -> None:
+        await self.send_counts(io)
         self.stats.clear()
+        self.activity.clear()
+        self.refusal_log.clear()
         self.passed_credentials.clear()
         if self.lookups is not None:
             self.lookups.clear()
@@ -101,7 +111,8 @@ class Session:
         self._housekeeping.stop()
         self._leases.stop()
         _with_totals_to_send.discard(self)
-        await self.stats.flush(io)
+        await self.send_counts(io)
+        self.refusal_log.flush()
         await self.broadcast.close(io)
         await self._stores.close(io)
 
@@ -113,6 +124,8 @@ class Session:
     def _keep_house(self) -> None:
         self.pauses.keep_current()
         run_blocking(self.stats.flush(BLOCKING))
+        run_blocking(self.activity.flush_if_due(BLOCKING))
+        self.refusal_log.flush(only_if_due=True)
 
 
 # Kept alive on purpose: closing an inherited connection would disturb the parent's event loop.
@@ -128,5 +141,5 @@ def _send_totals_at_exit(pid: int) -> None:
 @atexit.register
 def _send_last_totals() -> None:
     for session in list(_with_totals_to_send):
-        run_blocking(session.stats.flush(BLOCKING))
+        run_blocking(session.send_counts(BLOCKING))
         run_blocking(session.broadcast.close(BLOCKING))

@@ -1,7 +1,5 @@
 """Counting admissions and refusals in this process, to add to the store's totals in batches."""
 
-import logging
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,32 +10,31 @@ from ..core.step import Verdict
 from ..policy.model import Policy
 from ..policy.names import check_name
 from ..runtime.io import IO
-from ..runtime.log import Log
+from ..runtime.polled_lock import PolledLock
 from ..stores.contract import Backend, StoreError, Totals
-
-_POLL_SECONDS = 0.001
-_MOST_POLLS = 1000
 
 
 class StatsBuffer:
-    def __init__(self, store: Backend, log: Log) -> None:
+    def __init__(self, store: Backend) -> None:
         self._store = store
-        self._log = log
-        self._flushing = threading.Lock()
+        self._flushing = PolledLock()
         self.clear()
 
     def clear(self) -> None:
         self._allowed: defaultdict[Limit, int] = defaultdict(int)
         self._denied: defaultdict[Limit, int] = defaultdict(int)
 
-    def count(self, verdicts: Sequence[Verdict]) -> None:
+    def count(self, verdicts: Sequence[Verdict]) -> bool:
+        """True if any of them refuses, even as a shadow."""
+        any_refuses = False
         for verdict in verdicts:
             limit = verdict.charge.limit
             if verdict.ticket:
                 self._allowed[limit.counted_as or limit] += 1
             elif verdict.refuses:
                 self._denied[limit.counted_as or limit] += 1
-                self._log_refusal(limit, verdict.charge.who)
+                any_refuses = True
+        return any_refuses
 
     async def read(self, io: IO, policy: Policy, name: str, *, insist: bool = False) -> list[Stats]:
         """In an outage: what this process has yet to send, or with `insist` a StoreError."""
@@ -69,14 +66,7 @@ class StatsBuffer:
 
     async def flush(self, io: IO) -> None:
         """Returns only once a flush that is under way has ended, so that totals read true."""
-        for _ in range(_MOST_POLLS):
-            if self._flushing.acquire(blocking=False):
-                try:
-                    await self._send(io)
-                    return
-                finally:
-                    self._flushing.release()
-            await io.sleep(_POLL_SECONDS)
+        await self._flushing.run(io, self._send)
 
     async def _send(self, io: IO) -> None:
         all_allowed, self._allowed = self._allowed, defaultdict(int)
@@ -89,13 +79,6 @@ class StatsBuffer:
                 if not error.maybe_applied:
                     self._allowed[limit] += allowed
                     self._denied[limit] += denied
-
-    def _log_refusal(self, limit: Limit, who: str) -> None:
-        if limit.shadow:
-            level, message = logging.WARNING, "shadow: %r would have refused %s"
-        else:
-            level, message = logging.INFO, "%r refused %s"
-        self._log.sparingly((message, limit.name), level, message, limit.name, who)
 
 
 def _counted_as(limit: Limit) -> Limit:

@@ -82,4 +82,4 @@ def _subject(exchange: Exchange, receipt: Receipt, name: str) -> Subject:
     if by_path and table and (found := table.find(exchange.request, exchange.request.path)):
         _, of_route = found
         parameters = {**of_route, **parameters}
-    return replace(subject, scope=scope, parameters=parameters)
+    return replace(subject, scope=scope, parameters=parameters, is_further_charge=True)

@@ -26,6 +26,9 @@ class Deferral:
         outcome = await session.unknown_limit.peek(io, request, exchange.identities.policy)
         if outcome.allowed or session.passed_credentials.are_in(request):
             return None
+        name = exchange.identities.of_address(request).name
+        session.refusal_log.note(name, outcome.verdicts)
+        session.activity.count(name, allowed=False)
         decision = make_decision(outcome, None, request.client_address().caller, None)
         await exchange.gate.engine.observe(io, request, decision)
         return decision

@@ -107,10 +107,18 @@ class Exchange:
             self._accept(await admit(io, gate.engine, subject, self))
 
     async def charge(
-        self, io: IO, identity: Identity, scope: Scope, amounts: Mapping[str, int]
+        self,
+        io: IO,
+        identity: Identity,
+        scope: Scope,
+        amounts: Mapping[str, int],
+        *,
+        is_further: bool = False,
     ) -> None:
         """The admission itself, for the rarer ways in."""
-        subject = Subject(identity, scope, amounts, self.request, self.parameters)
+        subject = Subject(
+            identity, scope, amounts, self.request, self.parameters, is_further_charge=is_further
+        )
         self._accept(await admit(io, self.gate.engine, subject, self))
 
     async def join(self, io: IO, later: Receipt) -> None:

@@ -43,7 +43,7 @@ async def charge_the_rest(
         if unseen:
             first.change_own_costs({unit: amounts[unit] for unit in unseen}, add=False)
         if is_unpaid:
-            await exchange.charge(io, identity, rest, amounts)
+            await exchange.charge(io, identity, rest, amounts, is_further=True)
 
 
 def change_all_costs(exchange: "Exchange", amounts: Mapping[str, int], *, add: bool) -> None:

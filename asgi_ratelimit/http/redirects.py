@@ -50,5 +50,7 @@ async def refund_if_respelt(io: IO, exchange: Exchange, headers: Headers) -> Non
     if any(charge.limit.in_plan and charge.amount for charge in receipt.charges):
         scope = route_policy_for(exchange.identities.policy, None, None).scope
         identity, amounts = receipt.subject.identity, {COST: 1, REQUESTS: 1}
-        subject = Subject(identity, scope, amounts, exchange.request, exchange.parameters)
+        subject = Subject(
+            identity, scope, amounts, exchange.request, exchange.parameters, is_further_charge=True
+        )
         await (await admit(io, exchange.gate.engine, subject, exchange)).settle(io)

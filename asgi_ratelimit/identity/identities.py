@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Final
 
 from ..core.caller import NO_ADDRESS, AddressCaller, Caller, KeyCaller, UserCaller, short_digest
+from ..core.readable import readable_name, secret_name
 from ..policy.model import OwnLimits, Policy
 from ..runtime.io import IO
 from ..runtime.log import Log
@@ -15,6 +16,8 @@ from .lookups import Lookups
 from .request import RequestView
 
 _MOST_CACHED: Final = 16_384
+# Shorter text may be part of an id by chance, or be sent to hide that id.
+_SHORTEST_KEY_IN_AN_ID: Final = 12
 
 
 @dataclass(slots=True)
@@ -22,6 +25,8 @@ class Identity:
     caller: Caller
     # The caller's name in a store.
     who: str
+    # The caller's name for people to read.
+    name: str
     # A plan that exists. None only under a policy that has no plans.
     plan: str | None
     own: OwnLimits | None
@@ -57,7 +62,8 @@ class Identities:
                 own = OwnLimits(own.by_name if own else {}, override)
             if customer.attrs and caller is not customer:
                 caller = replace(caller, attrs={**customer.attrs, **(caller.attrs or {})})
-        return Identity(caller, who, self._plan(caller, customer), own, key_digest, self._token)
+        name, plan = readable_name(caller, who), self._plan(caller, customer)
+        return Identity(caller, who, name, plan, own, key_digest, self._token)
 
     def of_request(self, request: RequestView) -> Identity:
         """By the policy alone: the first known API key, else the user, else the address."""
@@ -84,7 +90,7 @@ class Identities:
                 self._log.failure("identify", error, *request.api_keys())
                 return self.of_address(request)
             if caller is not None:
-                return self.of(caller)
+                return _without_keys(self.of(caller), request)
         tried: tuple[bytes, ...] = ()
         while lookups is not None and (key := request.presented_key(tried)):
             digest = sha256(key).digest()
@@ -94,7 +100,9 @@ class Identities:
             if found is not None and found.caller is not None:
                 identity = found.identity
                 if identity is None or identity.policy_token is not self._token:
-                    identity = found.identity = self.of(found.caller, digest)
+                    identity = found.identity = _without_keys(
+                        self.of(found.caller, digest), request
+                    )
                 return identity
             tried += (key,)
         return self.of_request(request)
@@ -131,3 +139,12 @@ class Identities:
             ", ".join(map(repr, list(policy.plans)[:20])),
         )
         return policy.default_plan
+
+
+def _without_keys(identity: Identity, request: RequestView) -> Identity:
+    """A hook may have made the id out of the request's API key, which is never shown."""
+    id = identity.caller.id
+    for key in request.api_keys():
+        if key == id or (len(key) >= _SHORTEST_KEY_IN_AN_ID and key in id):
+            return replace(identity, name=secret_name(identity.caller, identity.who))
+    return identity

@@ -61,6 +61,13 @@ class Totals(NamedTuple):
     keys: int | None
 
 
+class Counts(NamedTuple):
+    """One minute's requests, by the caller's readable name. See `stores.activity`."""
+
+    allowed: Mapping[str, int]
+    denied: Mapping[str, int]
+
+
 class Event(NamedTuple):
     """Something that one process tells all the others. See `engine.broadcast`."""
 
@@ -83,6 +90,11 @@ class Backend(Store, Protocol):
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
 
     async def totals(self, io: IO, limit: Limit) -> Totals: ...
+
+    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
+        """Add to that minute's counts atomically, and keep only the highest."""
+
+    async def activity(self, io: IO, minutes: range) -> list[Counts]: ...
 
     async def publish(self, io: IO, events: Sequence[Event]) -> None:
         """Add one or more to the end of the store's log of recent events, atomically."""

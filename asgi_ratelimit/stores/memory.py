@@ -11,7 +11,8 @@ from ..core.step import Charge, Op, Outcome
 from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
-from .contract import Event, Totals
+from .activity import activity, add_activity
+from .contract import Counts, Event, Totals
 from .embedded import T, Transaction
 from .events import events_from, publish
 from .eviction import Eviction
@@ -142,6 +143,12 @@ class MemoryStore:
     async def totals(self, io: IO, limit: Limit) -> Totals:
         tag = limit.tag
         return Totals(self._allowed[tag], self._denied[tag], self._table.keys_by_tag[tag])
+
+    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
+        await self.transact(io, lambda ledger, _: add_activity(ledger.table, minute, counts))
+
+    async def activity(self, io: IO, minutes: range) -> list[Counts]:
+        return await self.transact(io, lambda ledger, _: activity(ledger.table, minutes))
 
     async def publish(self, io: IO, events: Sequence[Event]) -> None:
         await self.transact(io, lambda ledger, _: publish(ledger.table, events))

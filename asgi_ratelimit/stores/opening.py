@@ -1,4 +1,4 @@
-"""Choosing the store for a policy, and putting the failover layers on it."""
+"""Choosing the store for a policy, and putting the layers on it."""
 
 import logging
 import os
@@ -17,6 +17,7 @@ from .layers.fallback import Fallback, OnError
 from .layers.mirror import Mirror
 from .layers.recall import Recall
 from .layers.recovery import Recovery
+from .layers.refusals import RefusalCache
 from .layers.sharding import Sharding
 from .layers.standby import Standby
 from .memory import MemoryStore
@@ -46,6 +47,7 @@ class Stores:
     backend: Backend
     standby: Standby | None = None
     recovery: Recovery | None = None
+    refusals: RefusalCache | None = None
 
     def resume(self) -> None:
         if self.recovery is not None:
@@ -55,6 +57,8 @@ class Stores:
         if self.standby is not None:
             await self.standby.clear(io)
         await self.backend.clear(io)
+        if self.refusals is not None:
+            self.refusals.clear()
 
     async def close(self, io: IO) -> None:
         if self.recovery is not None:
@@ -136,7 +140,8 @@ class StoreOpener:
     def _open_server(self) -> Stores:
         backend, standby = self.external(), self._standby(self.settings.fallback_share)
         main, recovery = self._failover(Mirror(backend, standby), backend, standby)
-        return Stores(Sharding(main, backend.groups), standby, backend, standby, recovery)
+        refusals = RefusalCache(Sharding(main, backend.groups), self.clock)
+        return Stores(refusals, standby, backend, standby, recovery, refusals)
 
     def _failover(
         self, store: Store, backend: Recoverable, standby: Standby

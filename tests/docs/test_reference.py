@@ -44,12 +44,14 @@ RELEASED = {
         Limiter.peek(name, key); Limiter.apeek(name, key)
         Limiter.reset(name, key); Limiter.areset(name, key)
         Limiter.stats(name); Limiter.astats(name)
+        Limiter.top(n=10, *, by='denied'); Limiter.atop(n=10, *, by='denied')
         Limiter.usage(key); Limiter.ausage(key)
         Limiter.validate(app)
         RateLimitExceeded(decision)
         RateLimitMiddleware(app, limiter); WSGIRateLimitMiddleware(app, limiter)
         Request; Request.api_key; Request.cookies; Request.headers; Request.ip; Request.method
         Request.path; Request.query; Request.raw; Request.user
+        Activity(caller, allowed, denied); Activity.allowed; Activity.caller; Activity.denied
         Stats(name, rate, algorithm, allowed, denied, keys)
         Stats.algorithm; Stats.allowed; Stats.denied; Stats.keys; Stats.name; Stats.rate
         Usage(name, rate, unit, limit, used, remaining, reset_after)

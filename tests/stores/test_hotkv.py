@@ -31,9 +31,9 @@ def hotkv(request, clock):
     assert not server.relied_on_unknown
 
 
-def on(url, plan, **more):
+def on(url, plan, clock=None, **more):
     policy = {"plans": {"p": plan}, "store_timeout": "5s", "on_store_error": "deny", **more}
-    return Limiter(policy, store=url)
+    return Limiter(policy, store=url, clock=clock)
 
 
 def sent(server, *words):
@@ -147,7 +147,7 @@ def test_without_a_licence_or_lua_a_window_never_admits_more(clock, count):
         windows = [
             {"rate": r, "algorithm": "sliding_window"} for r in (f"{count}/minute", "9999/day")
         ]
-        limiter, times = on(server.url, windows), []
+        limiter, times = on(server.url, windows, clock=clock), []
         for second in range(150):
             times += [second] * admitted(limiter, 6)
             clock.advance(1)

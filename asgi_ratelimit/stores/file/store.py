@@ -15,7 +15,8 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import Event, Missed, Status, StoreError, Totals
+from ..activity import activity, add_activity
+from ..contract import Counts, Event, Missed, Status, StoreError, Totals
 from ..embedded import T, Transaction
 from ..events import events_from, publish
 from ..eviction import Eviction
@@ -101,6 +102,12 @@ class FileStore:
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
         return await self.transact(io, lambda *_: self._table.totals(limit))
+
+    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
+        await self.transact(io, lambda ledger, _: add_activity(ledger.table, minute, counts))
+
+    async def activity(self, io: IO, minutes: range) -> list[Counts]:
+        return await self.transact(io, lambda ledger, _: activity(ledger.table, minutes))
 
     async def publish(self, io: IO, events: Sequence[Event]) -> None:
         await self.transact(io, lambda ledger, _: publish(ledger.table, events))

@@ -1,6 +1,7 @@
 """`hotkv://`: which limits use which command, and what each operation comes to natively."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -48,6 +49,8 @@ class HotKVStore(RedisStore):
         self._licensed = True
         self._has_lua = True
         self._gcra_suffix = ":native"
+        # By tag: refusals that a named limiter has counted, and that `add_totals` will be given.
+        self._counted_denials: Counter[str] = Counter()
 
     @staticmethod
     def _trial(script: Script, key: str) -> list[Command]:
@@ -149,6 +152,8 @@ class HotKVStore(RedisStore):
                 verdict = Verdict(charge, NEVER, 0, 0)
             elif taken or isinstance(native, Named):
                 verdict = await ask(taken)
+                if taken and verdict.refuses and isinstance(native, Named):
+                    self._counted_denials[limit.tag] += 1
             else:
                 return NOTHING_COUNTED  # GCRA.LIMIT cannot look without charging
             return Outcome(not verdict.wait or limit.shadow, [verdict])
@@ -236,15 +241,23 @@ class HotKVStore(RedisStore):
         )
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
+        """A named limiter counts all that it is asked, but it never sees a repeated refusal."""
         if not isinstance(self.native(limit), Named):
             await super().add_totals(io, limit, allowed, denied)
+            return
+        counted = min(denied, self._counted_denials[limit.tag])
+        if denied > counted:
+            await super().add_totals(io, limit, 0, denied - counted)
+        self._counted_denials[limit.tag] -= counted
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
         native = self.native(limit)
         if isinstance(native, Named):
             try:
                 reply = await self._limiters.stats(io, native)
-                return read_totals(reply) if reply else Totals(0, 0, 0)
+                its_own = read_totals(reply) if reply else Totals(0, 0, 0)
+                unseen = await super().totals(io, limit)
+                return its_own._replace(denied=its_own.denied + unseen.denied)
             except NoLicense:
                 self._lose_license()
         return await super().totals(io, limit)

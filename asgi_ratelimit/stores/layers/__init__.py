@@ -1,10 +1,11 @@
-"""Failover: layers that each wrap a `Store`, put together in `stores.opening`.
+"""Layers that each wrap a `Store`, put together in `stores.opening`. Most are for failover.
 
-    Sharding   parts a step among the nodes of a cluster
-    Fallback   decides on the standby when the store raises (or `OnError`: allow or deny)
-    Recall     SQLite only, in place of Mirror: reads the failed store for the standby
-    Recovery   sends the store what it missed, before that store decides again
-    Mirror     copies each of the store's answers to the standby
+    RefusalCache   repeats a network store's refusal to a caller who floods
+    Sharding       parts a step among the nodes of a cluster
+    Fallback       decides on the standby when the store raises (or `OnError`: allow or deny)
+    Recall         SQLite only, in place of Mirror: reads the failed store for the standby
+    Recovery       sends the store what it missed, before that store decides again
+    Mirror         copies each of the store's answers to the standby
     the store
 
 Theory of operation. The standby is an embedded store on this host. It holds each budget as the

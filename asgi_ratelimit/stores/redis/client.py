@@ -22,7 +22,7 @@ from ...policy.model import StoreSettings
 from ...runtime.io import IO
 from ...runtime.log import Log
 from ...runtime.periodic import PeriodicTask
-from ..contract import StoreError
+from ..contract import StoreError, Unsupported
 from .cluster import Cluster
 from .endpoint import Address, Command, TimeLeft
 from .node import Node
@@ -50,6 +50,8 @@ _CODES = {
     ReadOnlyError: "READONLY",
 }
 _REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", *_CODES.values())
+# Errors that pass with the server's state. In a script, the code may be anywhere in the message.
+_PASSING = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
 
 
 class Client:
@@ -155,6 +157,13 @@ class Client:
 def is_refusal(error: ResponseError) -> bool:
     """Whether the server's state or the user's rights turned a command away before any write."""
     return _code(error) in _REFUSALS or str(error).startswith(_REFUSALS)
+
+
+def feature_error(reply: object) -> StoreError:
+    """For a bad reply outside a step. It opens no circuit breaker, as limits may still work."""
+    answer = described(reply) if isinstance(reply, ResponseError) else f"{reply!s:.200}"
+    kind = StoreError if any(code in answer for code in _PASSING) else Unsupported
+    return kind(f"it answered {answer}")
 
 
 def described(error: ResponseError) -> str:

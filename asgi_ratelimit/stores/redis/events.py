@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Final
 
-from redis.exceptions import ResponseError
-
 from ...core.units import DAY, MILLISECOND
 from ...runtime.io import IO
-from ..contract import Event, StoreError, Unsupported
+from ..contract import Event
 from ..events import MOST_BYTES, NAME, decode, encode, start_of
-from .client import Client, described
+from .client import Client, feature_error
 
 _SOURCE: Final = (files(__package__) / "lua" / "events.lua").read_text("utf-8")
 _LIFETIME_MS: Final = 30 * DAY // MILLISECOND
-# Errors that pass with the server's state. In a script, the code may be anywhere in the message.
-_PASSING: Final = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
 
 
 class EventLog:
@@ -30,12 +26,9 @@ class EventLog:
         return decode(await self._run(io, "from", start_of(id).decode()))
 
     async def _run(self, io: IO, *arguments: str | int) -> bytes:
-        """An error in the reply leaves the circuit breaker closed, as limits may still work."""
         _, reply = await self._client.call(
             io, self._key, ("EVAL", _SOURCE, 1, self._key, *arguments)
         )
         if isinstance(reply, bytes):
             return reply
-        answer = described(reply) if isinstance(reply, ResponseError) else f"{reply!s:.200}"
-        kind = StoreError if any(code in answer for code in _PASSING) else Unsupported
-        raise kind(f"it answered {answer}")
+        raise feature_error(reply)

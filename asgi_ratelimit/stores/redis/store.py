@@ -15,7 +15,8 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import Event, Missed, NewRun, Regroup, Status, StoreError, Totals
+from ..contract import Counts, Event, Missed, NewRun, Regroup, Status, StoreError, Totals
+from .activity import Rankings
 from .client import Client
 from .endpoint import Command, TimeLeft
 from .events import EventLog
@@ -37,6 +38,7 @@ class RedisStore:
         self._script = Script()
         self._client = Client(settings, log, partial(self._trial, self._script))
         self._events = EventLog(self._client, settings.prefix)
+        self._rankings = Rankings(self._client, settings.prefix)
         self._is_behind_proxy = False
         # A hosted cluster behind one address shows itself only by answering CROSSSLOT.
         self._has_slots = settings.url.layout == "cluster"
@@ -187,6 +189,12 @@ class RedisStore:
 
     def _totals_key(self, limit: Limit) -> str:
         return f"{self._prefix}:{{{limit.tag}}}:totals:{limit.budget}"
+
+    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
+        await self._rankings.add(io, minute, counts)
+
+    async def activity(self, io: IO, minutes: range) -> list[Counts]:
+        return await self._rankings.read(io, minutes)
 
     async def publish(self, io: IO, events: Sequence[Event]) -> None:
         await self._events.publish(io, events)

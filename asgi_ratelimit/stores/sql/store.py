@@ -10,7 +10,8 @@ from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import DAY
 from ...runtime.io import IO, Work
 from .. import events as event_log
-from ..contract import Event, Missed, Totals
+from ..activity import activity, add_activity, note_name
+from ..contract import Counts, Event, Missed, Totals
 from ..eviction import NoEviction
 from ..ledger import Ledger
 from .rows import Row, Rows, budget_key, hashed_key, note_key
@@ -80,6 +81,14 @@ class SQLStore(ABC):
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
         return _read_totals(await self._note(io, _totals_name(limit)))
+
+    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
+        keys = [note_key(note_name(minute))]
+        await self.transact(io, lambda x, _: add_activity(x.table, minute, counts), keys)
+
+    async def activity(self, io: IO, minutes: range) -> list[Counts]:
+        keys = [note_key(note_name(minute)) for minute in minutes]
+        return await self.transact(io, lambda x, _: activity(x.table, minutes), keys, writes=False)
 
     async def publish(self, io: IO, events: Sequence[Event]) -> None:
         await self.transact(io, lambda x, _: event_log.publish(x.table, events), _EVENT_KEYS)

@@ -1,0 +1,55 @@
+"""The requests of the busiest callers, minute by minute, for `engine.activity`. Format 1.
+
+A minute is a whole number of minutes of Unix time. It has two rankings of callers' readable names,
+by allowed and by denied requests, and each keeps only its `MOST_CALLERS` highest counts.
+
+A store with a table keeps the last `MINUTES` minutes in a ring of notes. Each is a JSON object with
+the keys `minute`, `allowed` and `denied`. Redis keeps sorted sets; see redis/activity.py.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Final
+
+from .contract import Counts
+from .table import Table
+
+NAME: Final = "activity:v1"
+MINUTES: Final = 10
+MOST_CALLERS: Final = 500
+
+
+def highest(counts: Mapping[str, int]) -> Counter[str]:
+    """The ranking that is kept of these counts."""
+    # Several times as quick as `Counter.most_common`, whose heap is written in Python.
+    names = sorted(counts, key=counts.__getitem__, reverse=True)[:MOST_CALLERS]
+    return Counter({name: counts[name] for name in names})
+
+
+def note_name(minute: int) -> bytes:
+    return f"{NAME}:{minute % MINUTES}".encode()
+
+
+def add_activity(table: Table[Any], minute: int, counts: Counts) -> None:
+    stored = _read(table, minute)
+    allowed, denied = Counter(stored.allowed), Counter(stored.denied)
+    allowed.update(counts.allowed)
+    denied.update(counts.denied)
+    note = {"minute": minute, "allowed": highest(allowed), "denied": highest(denied)}
+    table.put_note(note_name(minute), json.dumps(note, separators=(",", ":")).encode())
+
+
+def activity(table: Table[Any], minutes: range) -> list[Counts]:
+    return [_read(table, minute) for minute in minutes]
+
+
+def _read(table: Table[Any], minute: int) -> Counts:
+    """A note of another minute reads as empty, and so does a damaged one."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        note = json.loads(table.note(note_name(minute)) or b"")
+        counts = Counts(note["allowed"], note["denied"])
+        if note["minute"] == minute and all(type(sum(x.values())) is int for x in counts):
+            return counts
+    return Counts({}, {})

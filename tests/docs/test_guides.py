@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from starlette.testclient import TestClient
 
 from asgi_ratelimit import Limiter
@@ -24,8 +25,9 @@ def left_after(response):
     return int(response.headers["x-ratelimit-remaining"])
 
 
-def test_the_one_liner(read):
-    response = TestClient(read("README.md").app).get("/")
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md"])
+def test_the_one_liner(read, page):
+    response = TestClient(read(page).app).get("/")
     assert (response.headers["x-ratelimit-limit"], left_after(response)) == ("100", 99)
 
 

@@ -3,7 +3,7 @@
 import inspect
 import socket
 import ssl
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from time import monotonic
 from typing import Any
 
@@ -20,23 +20,55 @@ from .endpoint import WRONG_PASSWORD, Command, Endpoint, pack, store_error
 # first option TCP_KEEPALIVE.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _REDIS_PY_TLS_OPTIONS = inspect.signature(redis.asyncio.SSLConnection).parameters
+_INFO: Command = ("INFO", "server")
+_PING: Command = ("PING",)
+# Errors with which a server that has INFO turns away every command: a script is running too long,
+# or it is in protected mode.
+_NOT_SERVING = ("BUSY", "DENIED")
 
 
 def connect(endpoint: Endpoint) -> tuple[Connection, Any]:
     """Return a connection that has answered, and its reply to INFO. Raises only StoreError."""
     try:
-        # twemproxy closes the connection on any INFO. Only once could be a coincidence.
-        for _ in range(2):
-            with suppress(ConnectionResetError):
-                return _connect_and_ask(endpoint, ("INFO", "server"))
-        connection, _ = _connect_and_ask(endpoint, ("PING",))
-        return connection, None
+        try:
+            connection, info = _connect_and_ask(endpoint, _INFO)
+        except ConnectionResetError:
+            connection, info = _connect_after_reset(endpoint)
+        if isinstance(info, ResponseError) and str(info).startswith(_NOT_SERVING):
+            connection.close()
+            raise StoreError(f"it answered {info!s:.200}")
+        return connection, info
     except LoginError:
         raise
     except TimeoutError:
         raise StoreError(f"no connection within {endpoint.connect_timeout:g} s") from None
     except Exception as error:
         raise store_error(error, sent=False) from None
+
+
+def _connect_after_reset(endpoint: Endpoint) -> tuple[Connection, Any]:
+    """twemproxy closes the connection on INFO, but so does a network that fails just then.
+
+    INFO is the cause only if it closes a connection that was working, while another stays open.
+    The reply is then None.
+    """
+    with ExitStack() as on_failure:
+        kept, _ = _connect_and_ask(endpoint, _PING)
+        on_failure.callback(kept.close)
+        tried, _ = _connect_and_ask(endpoint, _PING)
+        with closing(tried):
+            try:
+                info = _ask(endpoint, tried, _INFO)
+            except ConnectionResetError:
+                info = None
+        _ask(endpoint, kept, _PING)
+        on_failure.pop_all()
+    return kept, info
+
+
+def _ask(endpoint: Endpoint, connection: Connection, question: Command) -> Any:
+    [reply] = connection.exchange(pack(question), 1, monotonic() + endpoint.connect_timeout)
+    return reply
 
 
 def _connect_and_ask(endpoint: Endpoint, question: Command) -> tuple[Connection, Any]:

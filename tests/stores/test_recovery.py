@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,14 +13,16 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import redis
 
 from asgi_ratelimit import Caller, Limiter, WSGIRateLimitMiddleware, set_cost
 from asgi_ratelimit.httpx import OutboundLimitExceeded, RateLimitTransport
 from asgi_ratelimit.stores.contract import StoreError
+from asgi_ratelimit.stores.redis.connection import Connection
 from asgi_ratelimit.stores.redis.store import RedisStore
 from tests.support.hotkv_standin import HotKVStandIn
 from tests.support.proxy import Proxy
-from tests.support.redis_servers import RedisCluster, RedisServer
+from tests.support.redis_servers import HOST, RedisCluster, RedisServer
 from tests.support.waiting import eventually
 
 ALGORITHMS = ["gcra", "sliding_window"]
@@ -287,7 +290,9 @@ sys.modules["gunicorn.arbiter"] = sys
 os.environ["SERVER_SOFTWARE"] = "gunicorn"
 from asgi_ratelimit import Limiter
 
-limiter = Limiter({"plans": {"p": "100/day"}, "store_timeout": "2s"}, store=sys.argv[1])
+url, password = sys.argv[1:]
+policy = {"plans": {"p": "100/day"}, "store_timeout": "2s"}
+limiter = Limiter(policy, store=url, store_credentials=lambda: ("worker", password))
 for line in sys.stdin:
     key, count = line.split()
     print(sum(bool(limiter.check("p", key)) for _ in range(int(count))), flush=True)
@@ -296,9 +301,11 @@ for line in sys.stdin:
 
 @pytest.fixture
 def worker(fleet, tmp_path, pytestconfig):
-    def start(link):
+    fleet.server.call("ACL", "SETUSER", "worker", "on", ">valid", "~*", "+@all")
+
+    def start(link, password="valid"):
         process = subprocess.Popen(
-            [sys.executable, "-c", WORKER, link.url],
+            [sys.executable, "-c", WORKER, link.url, password],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -329,12 +336,67 @@ def test_the_journal_outlives_the_worker_that_wrote_it(fleet, worker):
 
 
 def test_workers_of_which_only_one_reaches_the_server_hold_one_limit(fleet, worker):
-    working, broken = (fleet.enter_context(Proxy(fleet.server)) for _ in range(2))
-    broken.cut()
-    workers = [worker(broken), worker(working), worker(broken)]
+    # One URL, as on a real server: limiters with different stores do not share a fallback.
+    workers = [worker(fleet.server, password) for password in ("expired", "valid", "expired")]
     total = sum(each.spend("ann", 3) for _ in range(20) for each in workers)
     # The worker on the server learns of the others' journal from its first answer after it.
     assert 100 <= total <= 103
+    assert "'auth'" in str(fleet.server.call("ACL", "LOG"))
+    eventually(lambda: fleet.left("ann") == 0)
+
+
+@pytest.mark.parametrize("resets", range(1, 5))
+def test_connections_cut_as_they_open_are_not_taken_for_a_proxy(fleet, monkeypatch, logged, resets):
+    exchange, is_cut = Connection.exchange, iter([True] * resets)
+
+    def cutting(connection, *arguments):
+        if next(is_cut, False):
+            raise ConnectionResetError
+        return exchange(connection, *arguments)
+
+    monkeypatch.setattr(Connection, "exchange", cutting)
+    host = fleet.host(["9/day", "99/week"])
+    returns(host)
+    assert not logged("taken for a proxy")
+
+
+def test_a_server_that_is_busy_with_a_script_is_not_taken_for_a_proxy(fleet, logged):
+    fleet.server.call("CONFIG", "SET", "lua-time-limit", 1)
+    host = fleet.host(["9/day", "99/week"])
+    with socket.create_connection((HOST, fleet.server.port)) as other:
+        other.sendall(b'EVAL "while true do end" 0\r\n')
+        eventually(lambda: is_busy(fleet.server))
+        assert host.peek("p", "ann").degraded
+        fleet.server.call("SCRIPT", "KILL")
+    returns(host)
+    assert logged("BUSY") and not logged("taken for a proxy")
+
+
+def is_busy(server):
+    with contextlib.suppress(redis.ResponseError):
+        return not server.call("PING")
+    return True
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_server_that_is_met_again_is_not_taken_for_restarted(fleet, algorithm):
+    plan = {"rate": "100/day", "algorithm": algorithm}
+    host = fleet.host(plan)
+
+    def reconnect():
+        fleet.cut()
+        assert host.check("p", "other").degraded
+        fleet.restore()
+        returns(host)
+
+    assert host.check("p", "ann", 2)
+    fleet.restart_empty()
+    reconnect()
+    assert host.check("p", "ann", 10).remaining == 88
+    for rule in ("-info", "+info"):  # without INFO, it passes for another server
+        fleet.server.call("ACL", "SETUSER", "default", rule)
+        reconnect()
+    assert host.peek("p", "ann").remaining == 88
 
 
 def test_one_cluster_node_is_told_what_it_missed():

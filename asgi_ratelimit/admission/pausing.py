@@ -5,6 +5,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Final
 
+from ..core.algorithms import GCRA
 from ..core.caller import EVERYONE
 from ..core.limit import Limit
 from ..core.step import Charge, Op, Outcome, Verdict, one_slot_each
@@ -87,5 +88,5 @@ def _stand_in(subject: Subject) -> list[Charge]:
     scope = subject.scope
     if scope.name is None or subject.request is not None:
         return []
-    nothing = Limit(scope.name, 0, SECOND, 0, shadow=scope.policy.shadow)
+    nothing = Limit(scope.name, 0, SECOND, 0, GCRA, shadow=scope.policy.shadow)
     return [Charge(nothing, subject.identity.who)]

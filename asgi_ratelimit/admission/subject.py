@@ -23,12 +23,12 @@ _NO_SUCH_ATTRIBUTE: Final = (
 )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Subject:
     identity: Identity
     scope: Scope
     # What it costs, by unit. A limit in any other unit is not charged on admission.
-    amounts: Mapping[str, int]
+    amounts: dict[str, int]
     # The request and its path parameters. A direct call has neither.
     request: RequestView | None = None
     parameters: Mapping[str, str] | None = None
@@ -38,6 +38,26 @@ class Subject:
     max_wait: int | None = None
     # Whether the same request has been admitted once already.
     is_further_charge: bool = False
+
+    def __init__(  # spelled out, since mypyc compiles no generated one
+        self,
+        identity: Identity,
+        scope: Scope,
+        amounts: dict[str, int],
+        request: RequestView | None = None,
+        parameters: Mapping[str, str] | None = None,
+        given: Mapping[str, str] | None = None,
+        max_wait: int | None = None,
+        is_further_charge: bool = False,
+    ) -> None:
+        self.identity = identity
+        self.scope = scope
+        self.amounts = amounts
+        self.request = request
+        self.parameters = parameters
+        self.given = given
+        self.max_wait = max_wait
+        self.is_further_charge = is_further_charge
 
     def name_to_log(self) -> str | None:
         """None for a direct call's bare key, which may be an API key or a client's own text."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..core.algorithms import GCRA
 from ..core.limit import Limit
 from ..core.step import CHARGE, Charge
 from ..core.units import SECOND
@@ -93,7 +94,7 @@ def _describe(engine: Engine) -> Mapping[str, str]:
 
 def _try_a_charge(engine: Engine) -> None:
     """A server may answer and still refuse writes. This budget is nobody's, and soon expires."""
-    charge = Charge(Limit("connection test", 1, SECOND, 1), "nobody")
+    charge = Charge(Limit("connection test", 1, SECOND, 1, GCRA), "nobody")
     if run_blocking(engine.start().store.step(BLOCKING, CHARGE, [charge])).degraded:
         raise StoreError(
             "it answers, but would not take a charge; check that it is not a replica, out of "

@@ -6,8 +6,7 @@ from hashlib import sha256
 from typing import Final
 from urllib.parse import quote
 
-from .algorithms import GCRA
-from .algorithms.base import Algorithm
+from .algorithm import Algorithm
 from .periods import Schedule, calendar_schedule
 from .units import BUILT_IN_UNITS, COST, MILLISECOND
 
@@ -24,7 +23,7 @@ class Limit:
     count: int
     period: int
     capacity: int
-    algorithm: Algorithm = GCRA
+    algorithm: Algorithm
     per: str = PER_CALLER
     unit: str = COST
     refund_on: frozenset[int] = frozenset()

@@ -1,19 +1,17 @@
 """The vocabulary of one store step: what is asked, and what is answered.
 
-Several of these are built for each request, so they are not frozen, which would triple the cost.
-Treat them as if they were.
+Several of these are built for each request. So they are not frozen, which would triple the cost,
+but treat them as if they were. They spell out `__init__`, since mypyc compiles no generated one.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from .limit import Limit
 from .tally import NO_TERMS, Tally, Terms
 from .units import NEVER, ceil_div
-
-if TYPE_CHECKING:
-    from .limit import Limit
 
 
 class Op(Enum):
@@ -46,11 +44,11 @@ ANY_TICKET: Final = 1
 NEWEST_TICKET: Final = NEVER
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Charge:
     """An amount, against the budget that `who` has under `limit`."""
 
-    limit: "Limit"
+    limit: Limit
     who: str
     amount: int = 1
     # How long the caller will wait for a reservation.
@@ -63,8 +61,32 @@ class Charge:
     # Only a quota reads these.
     terms: Terms = NO_TERMS
 
+    def __init__(
+        self,
+        limit: Limit,
+        who: str,
+        amount: int = 1,
+        max_wait: int = 0,
+        ticket: int = 0,
+        tier: int = 0,
+        other_tickets: Sequence[int] = (),
+        terms: Terms = NO_TERMS,
+    ) -> None:
+        self.limit = limit
+        self.who = who
+        self.amount = amount
+        self.max_wait = max_wait
+        self.ticket = ticket
+        self.tier = tier
+        self.other_tickets = other_tickets
+        self.terms = terms
 
-@dataclass(slots=True)
+    def of_one(self) -> "Charge":
+        """A plain charge of 1 against the same budget."""
+        return Charge(self.limit, self.who)
+
+
+@dataclass(slots=True, init=False)
 class Verdict:
     """A store's answer to one charge."""
 
@@ -78,6 +100,22 @@ class Verdict:
     ticket: int = 0
     # Who answered: 0 for the store, 1 for its standby.
     tier: int = 0
+
+    def __init__(
+        self,
+        charge: Charge,
+        wait: int,
+        remaining: int,
+        reset_after: int,
+        ticket: int = 0,
+        tier: int = 0,
+    ) -> None:
+        self.charge = charge
+        self.wait = wait
+        self.remaining = remaining
+        self.reset_after = reset_after
+        self.ticket = ticket
+        self.tier = tier
 
     @property
     def size(self) -> int:
@@ -109,7 +147,7 @@ class Verdict:
         return Charge(charge.limit, charge.who, amount, 0, self.ticket, self.tier, (), charge.terms)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class QuotaVerdict(Verdict):
     """A quota's answer. Its `reset_after` is until the period ends, even if nothing is spent."""
 
@@ -118,6 +156,23 @@ class QuotaVerdict(Verdict):
     granted: int = 0
     # The shares that this step is the first to reach. Nobody else will be told of them.
     alerts: tuple[int, ...] = ()
+
+    def __init__(
+        self,
+        charge: Charge,
+        wait: int,
+        remaining: int,
+        reset_after: int,
+        ticket: int = 0,
+        tier: int = 0,
+        packed_tally: bytes = b"",
+        granted: int = 0,
+        alerts: tuple[int, ...] = (),
+    ) -> None:
+        Verdict.__init__(self, charge, wait, remaining, reset_after, ticket, tier)
+        self.packed_tally = packed_tally
+        self.granted = granted
+        self.alerts = alerts
 
     @property
     def tally(self) -> Tally:
@@ -142,7 +197,7 @@ class Placeholder(Verdict):
     __slots__ = ()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class Outcome:
     """A store's answer to one step."""
 
@@ -153,6 +208,18 @@ class Outcome:
     delay: int = 0
     # Whether the store failed, so that `on_store_error` gave this answer.
     degraded: bool = False
+
+    def __init__(
+        self,
+        allowed: bool,
+        verdicts: Sequence[Verdict] = (),
+        delay: int = 0,
+        degraded: bool = False,
+    ) -> None:
+        self.allowed = allowed
+        self.verdicts = verdicts
+        self.delay = delay
+        self.degraded = degraded
 
     def answering(self, charges: Sequence[Charge]) -> "Outcome":
         """The same answers, as if given to `charges`: one for each charge that was sent."""

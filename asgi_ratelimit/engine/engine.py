@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Protocol
 from weakref import WeakSet
 
+from mypy_extensions import mypyc_attr
+
 from ..core.decision import Decision
 from ..identity.hooks import Hooks
 from ..identity.identities import Identities
@@ -29,6 +31,7 @@ class Dependant(Protocol):
         """What would stop working under a reloaded policy."""
 
 
+@mypyc_attr(weakrefs=True)
 class Engine:
     def __init__(
         self, policy: Policy, watcher: PolicyWatcher | None, hooks: Hooks, clock: Clock

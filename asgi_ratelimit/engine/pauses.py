@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Final, NamedTuple, Protocol, runtime_checkable
 
+from ..core.algorithms import GCRA
 from ..core.caller import EVERYONE
 from ..core.limit import Limit
 from ..core.step import Charge, Op
@@ -117,4 +118,4 @@ class Pauses:
 @lru_cache(maxsize=1024)
 def _timer(name: str) -> Limit:
     """Earlier releases' transports read and write this same budget."""
-    return Limit(f"{name} (pause)", 1, MILLISECOND, 1, unit=REQUESTS, refundable=True)
+    return Limit(f"{name} (pause)", 1, MILLISECOND, 1, GCRA, unit=REQUESTS, refundable=True)

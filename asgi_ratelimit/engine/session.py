@@ -8,6 +8,8 @@ from functools import cache
 from multiprocessing.util import Finalize
 from weakref import WeakSet
 
+from mypy_extensions import mypyc_attr
+
 from ..core.caller import Caller
 from ..core.step import Charge, Op
 from ..identity.credentials import PassedCredentials
@@ -37,6 +39,7 @@ _HOUSEKEEPING_SECONDS = 0.5
 _with_totals_to_send: WeakSet["Session"] = WeakSet()
 
 
+@mypyc_attr(weakrefs=True)
 class Session:
     def __init__(self, stores: Stores, hooks: Hooks, clock: Clock, log: Log) -> None:
         self._stores = stores

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
 from ..identity.request import ASGIRequest
@@ -35,33 +35,60 @@ class _Held(NamedTuple):
 
 
 class ASGIExchange(Exchange):
-    held: _Held | None = None
-
     def __init__(
         self, gate: Gate, scope: Scope, receive: Receive, send: Send, root_path: str
     ) -> None:
         identities = gate.engine.started_identities()
         request = ASGIRequest(scope, identities.policy.identity, gate.engine.log, root_path)
         Exchange.__init__(self, gate, request, identities, scope.get(EXCHANGE_KEY))
-        # What the app is given to receive with.
-        self.receive = receive
+        self._receive = receive
+        self._scope = scope
         self._send = send
+        self._read_ahead: ReadAhead | None = None
+        self._held: _Held | None = None
+
+    async def run(self, app: ASGIApp) -> None:
+        """Admit the request, call the app or send the refusal, and settle."""
+        try:
+            await self.admit(ASYNCIO)
+            if self.reply is not None:
+                await self._send_reply(self.reply)
+                return
+
+            scope = self._scope
+            scope[EXCHANGE_KEY] = self
+            token = CURRENT_REQUEST.set(self)
+            try:
+                await app(scope, self._receive, self.send)
+                if self._held:
+                    await self._send_held()
+            except Exception as error:
+                if not await self._recover(error):
+                    raise
+            finally:
+                CURRENT_REQUEST.reset(token)
+                scope[EXCHANGE_KEY] = self.outer
+                if self.mark_closed():
+                    await self.settle(ASYNCIO)
+        finally:
+            if self._read_ahead is not None:
+                self._read_ahead.stop()
 
     def has_left(self) -> bool:
-        return self.read_ahead().has_left
+        return self._reading_ahead().has_left
 
     def on_leaving(self, callback: Callable[[], None]) -> bool:
-        self.read_ahead().start(callback)
+        self._reading_ahead().start(callback)
         return False
 
-    def read_ahead(self) -> ReadAhead:
+    def _reading_ahead(self) -> ReadAhead:
         """From now on, the request's messages come through this. It must be stopped in the end."""
-        if not isinstance(self.receive, ReadAhead) or self.receive.request is not self.request:
-            self.receive = ReadAhead(self.receive, self.request)
-        return self.receive
+        if self._read_ahead is None:
+            self._receive = self._read_ahead = ReadAhead(self._receive, self.request)
+        return self._read_ahead
 
     async def defer(self, io: IO, route: RoutePolicy) -> None:
-        self.read_ahead()  # `limit_by` may have to wait, and by then the app has its `receive`
+        self._reading_ahead()  # `limit_by` may have to wait, and by then the app has its `receive`
         await super().defer(io, route)
 
     async def send(self, message: Message) -> None:
@@ -77,10 +104,10 @@ class ASGIExchange(Exchange):
             if status in REDIRECTS:
                 await refund_if_respelt(ASYNCIO, self, theirs := list(theirs))
             message = {**message, "headers": self.response_headers(status, theirs)}
-        elif self.held:
-            self.held.messages.append(message)
-            if len(self.held.messages) > _MOST_HELD:
-                await self.send_held()
+        elif self._held:
+            self._held.messages.append(message)
+            if len(self._held.messages) > _MOST_HELD:
+                await self._send_held()
             return
         elif kind in _BODIES and not message.get("more_body"):
             if self.needs_settling:  # a client that sees the end may at once ask for a slot
@@ -99,15 +126,15 @@ class ASGIExchange(Exchange):
             return
         await self._send(message)
 
-    async def recover(self, error: Exception) -> bool:
+    async def _recover(self, error: Exception) -> bool:
         """Turn a refusal that the app raised into a response. False for any other error, or if it
         is too late."""
         refusal = refusal_in(error)
-        if held := self.held:
+        if held := self._held:
             if cause := held.cause or (refusal if refusal is self.raised else None):
                 await self._replace(held.messages[0], cause)
             else:
-                await self.send_held()
+                await self._send_held()
         if refusal is None:
             self.status = self.status or 500
         elif self.reply is not None:
@@ -116,14 +143,14 @@ class ASGIExchange(Exchange):
             await self._close_socket()
             return True
         elif not self.status:
-            await self.send_reply(self.refuse(refusal.decision))
+            await self._send_reply(self.refuse(refusal.decision))
             return True
         return False
 
-    async def send_held(self) -> None:
+    async def _send_held(self) -> None:
         """Send the 500 that was kept back, which has turned out to be the app's own."""
-        assert self.held is not None
-        (start, *rest), self.held = self.held.messages, None
+        assert self._held is not None
+        (start, *rest), self._held = self._held.messages, None
         await self._send({**start, "headers": self.response_headers(500, start["headers"])})
         for message in rest:
             await self.send(message)
@@ -135,16 +162,16 @@ class ASGIExchange(Exchange):
             return True
         cause, headers = refusal_in(sys.exception()), start.get("headers") or ()
         if cause or (self.raised and self.gate.changes_task):
-            self.held = _Held([{**start, "headers": list(headers)}], cause)
-        return self.held is not None
+            self._held = _Held([{**start, "headers": list(headers)}], cause)
+        return self._held is not None
 
     async def _replace(self, start: Message, refusal: RateLimitExceeded) -> None:
         kept = cors_headers(start.get("headers") or ())
-        await self.send_reply(self.refuse(refusal.decision), kept)
+        await self._send_reply(self.refuse(refusal.decision), kept)
 
-    async def send_reply(self, reply: Reply, kept: Sequence[tuple[bytes, bytes]] = ()) -> None:
+    async def _send_reply(self, reply: Reply, kept: Sequence[tuple[bytes, bytes]] = ()) -> None:
         """`kept` are headers that carry over from a response that this one replaces."""
-        scope = self.request.raw
+        scope = self._scope
         prefix = "websocket." if scope["type"] == "websocket" else ""
         if prefix and "websocket.http.response" not in (scope.get("extensions") or ()):
             await self._close_socket()
@@ -173,7 +200,7 @@ class ASGIExchange(Exchange):
         response = await self.gate.own_response(ASYNCIO, self.request, reply)
         try:
             if response is not None:
-                await response(self.request.raw, self.receive, send)
+                await response(self.request.raw, self._receive, send)
         except Exception as error:
             if self.status:
                 raise

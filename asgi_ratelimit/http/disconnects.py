@@ -26,7 +26,7 @@ class ReadAhead:
     """
 
     def __init__(self, receive: Receive, request: RequestView) -> None:
-        self.request = request
+        self._request = request
         self.has_left = False
         self._receive = receive
         self._unread: deque[Message | Exception] = deque()
@@ -52,7 +52,7 @@ class ReadAhead:
     def start(self, on_leaving: Callable[[], None]) -> None:
         self._on_leaving = on_leaving
         # Reading would tell a client that expects it to send its body, which is the app's decision.
-        if self._cancel is None and self.request.header(b"expect") is None:
+        if self._cancel is None and self._request.header(b"expect") is None:
             self._cancel = spawn_cancellable(self._read())
 
     def stop(self) -> None:

@@ -3,8 +3,10 @@
 ASGI, WSGI, Django and the command's dry runs all ask it, so they cannot disagree.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
+
+from mypy_extensions import mypyc_attr
 
 from ..core.units import COST, REQUESTS, checked_amount
 from ..engine.engine import Engine
@@ -20,6 +22,7 @@ from ..runtime.io import IO, Work
 from .replies import Reply
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Gate:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -55,7 +58,7 @@ class Gate:
     def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Work[Identity]:
         return identities.ask_hooks(io, request, self.engine.hooks.identify, self.session().lookups)
 
-    async def amounts(self, io: IO, request: RequestView, route: RoutePolicy) -> Mapping[str, int]:
+    async def amounts(self, io: IO, request: RequestView, route: RoutePolicy) -> dict[str, int]:
         """The route's cost in each unit, with any `@cost` function called."""
         amounts = {COST: 1, REQUESTS: 1}
         for unit, amount in route.costs.items():

@@ -23,16 +23,16 @@ from .text_headers import TextHeaders, as_bytes, as_text, with_our_headers
 class WSGIExchange(Exchange):
     """It wraps the app's iterable, so that `set_cost` works in a stream and its end is seen."""
 
-    _body: Iterable[bytes] = ()
-    _app_headers: Iterable[tuple[str, str]] = ()
-    # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
-    _kept: Headers | None = None
-
     def __init__(self, gate: Gate, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         identities = gate.engine.started_identities()
         request = WSGIRequest(environ, identities.policy.identity, gate.engine.log)
         Exchange.__init__(self, gate, request, identities, outer_exchange(environ))
         self._start_response = start_response
+        self._body: Iterable[bytes] = ()
+        self._chunks: Iterator[Any] | None = None
+        self._app_headers: Iterable[tuple[str, str]] = ()
+        # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
+        self._kept: Headers | None = None
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
         if self.reply is not None:
@@ -83,21 +83,16 @@ class WSGIExchange(Exchange):
         return [] if self.request.method == "HEAD" else [reply.body]
 
     def __iter__(self) -> Iterator[bytes]:
-        chunks, sent = None, 0
+        sent = 0
         while True:
-            token = CURRENT_REQUEST.set(self)
             try:
-                if chunks is None:
-                    chunks = iter(self._body)
-                chunk = next(chunks, None)
+                chunk = self._next_chunk()
             except BaseException as error:
                 if sent:
                     self._finish()
                     raise
                 self._body = self._recover(error)
                 break
-            finally:
-                CURRENT_REQUEST.reset(token)
             if self._kept is not None:  # start_response came late
                 self._body = self._replace()
                 break
@@ -111,11 +106,20 @@ class WSGIExchange(Exchange):
             yield chunk
         yield from self._body
 
+    def _next_chunk(self) -> Any:
+        token = CURRENT_REQUEST.set(self)
+        try:
+            if self._chunks is None:
+                self._chunks = iter(self._body)
+            return next(self._chunks, None)
+        finally:
+            CURRENT_REQUEST.reset(token)
+
     def close(self) -> None:
         self._close(getattr(self._body, "close", None))
 
     def _close(self, close_body: Callable[[], object] | None) -> None:
-        self._body = ()
+        self._body, self._chunks = (), None
         token = CURRENT_REQUEST.set(self)
         try:
             if close_body is not None:

@@ -1,6 +1,7 @@
 """Who is calling, and what a policy knows about them."""
 
 import logging
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import sha256
@@ -33,7 +34,7 @@ class Identity:
     # The SHA-256 of the API key, if a customer, `lookup` or a gateway has vouched for it.
     key_digest: bytes | None
     # Stands for the policy that all this follows from, without keeping that alive after a reload.
-    policy_token: object
+    policy_token: Hashable
 
 
 class Identities:

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl
 
+from mypy_extensions import mypyc_attr
 from starlette.datastructures import Headers, QueryParams
 from starlette.requests import cookie_parser
 
@@ -27,6 +28,7 @@ _LONGEST_PARSED = 64 * 1024
 _USER_ID_ATTRIBUTES = ("pk", "identity", "id", "username", "display_name")
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Request(ABC):
     """What hooks are given."""
 
@@ -83,16 +85,15 @@ class Request(ABC):
         return f"<Request {self._method!a} {self._path!a:.200}>"
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class RequestView(Request):
     """A `Request`, with what the rest of this package needs from it."""
 
-    __slots__ = ("_client", "header", "log", "rules")
+    __slots__ = ("_client", "log", "rules")
 
     # Whether a plain `lookup` runs on the request's own thread, and not in the limiter's pool.
     hosts_lookup: ClassVar[bool] = False
 
-    # Gives the first line of a header, which is the one that frameworks read.
-    header: Callable[[bytes], bytes | None]
     rules: IdentityRules
     log: Log
     _client: ClientAddress | None
@@ -123,10 +124,11 @@ class RequestView(Request):
 
     def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         """Call the app's code where its framework would. The result may need awaiting."""
-        return hook(*arguments)
+        return self.call_here(hook, *arguments)
 
-    # Calls the app's code on this thread, whatever the framework would do.
-    call_here = call_hook
+    def call_here(self, hook: Callable[..., Any], *arguments: object) -> Any:
+        """Call the app's code on this thread, whatever the framework would do."""
+        return hook(*arguments)
 
     def client_address(self) -> ClientAddress:
         if self._client is None:
@@ -153,6 +155,10 @@ class RequestView(Request):
             if key and len(key) <= LONGEST_API_KEY and (key := key.strip()) and key not in tried:
                 return key
         return None
+
+    @abstractmethod
+    def header(self, name: bytes) -> bytes | None:
+        """The first line of a header, which is the one that frameworks read."""
 
     @abstractmethod
     def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
@@ -205,7 +211,6 @@ class ASGIRequest(RequestView):
         if type(lines) is not list:  # ASGI allows any iterable, even one that can be read only once
             lines = scope["headers"] = list(lines)
         self._first_lines: dict[bytes, bytes] = dict(reversed(lines))
-        self.header = self._first_lines.get
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -214,6 +219,9 @@ class ASGIRequest(RequestView):
     @property
     def user(self) -> str | None:
         return user_id(self._raw.get("user"))
+
+    def header(self, name: bytes) -> bytes | None:
+        return self._first_lines.get(name)
 
     def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
         lines = self._raw["headers"]
@@ -229,6 +237,7 @@ class ASGIRequest(RequestView):
         return host
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class WSGIRequest(RequestView):
     __slots__ = ("_environ",)
 
@@ -253,13 +262,11 @@ class WSGIRequest(RequestView):
     def user(self) -> str | None:
         return user_id(self._environ.get("REMOTE_USER"))
 
-    def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
+    def call_here(self, hook: Callable[..., Any], *arguments: object) -> Any:
         if not self.may_read_body(arguments):
             return hook(*arguments)
         with self.keeping_body():
             return hook(*arguments)
-
-    call_here = call_hook
 
     def may_read_body(self, arguments: tuple[object, ...]) -> bool:
         """Whether there may be a body, and a hook with these arguments could reach it."""

@@ -7,6 +7,7 @@ from sys import getsizeof
 from types import MappingProxyType
 from typing import Any, Final, NamedTuple, TypeVar
 
+from ..core.algorithms import GCRA
 from ..core.errors import suggest
 from ..core.limit import Limit
 from ..runtime.log import Log
@@ -25,7 +26,7 @@ _LONGEST_PROBLEM: Final = 400
 _KINDS: Final = ("concurrent", "quota", "rate")
 _NUMBERS: Final = frozenset({*_KINDS, "burst", "plans"})
 # Where the totals go of a limit that stands in for none of the policy's.
-_UNLISTED: Final = Limit("callers' own", 0, 0, 0)
+_UNLISTED: Final = Limit("callers' own", 0, 0, 0, GCRA)
 
 
 class Compiled(NamedTuple):

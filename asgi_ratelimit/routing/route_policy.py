@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..admission.scope import Scope
+from ..core.algorithms import GCRA
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
 from ..policy.messages import unknown_limit, unknown_unit
@@ -23,7 +24,7 @@ class RoutePolicy:
     plan: str | None
     costs: Mapping[str, Amount]
     # The whole cost, by unit. None if part of it is a function of the request.
-    fixed_amounts: Mapping[str, int] | None
+    fixed_amounts: dict[str, int] | None
     limits: tuple[NamedLimit, ...]
     scope: Scope
     # Whether the charge waits for `limit_by` to name the caller.
@@ -100,5 +101,5 @@ def _read_marks(policy: Policy, endpoint: Endpoint) -> tuple[dict[str, NamedLimi
 def _inline(policy: Policy, text: str, owner: str) -> NamedLimit:
     if not text.strip()[:1].isdigit():
         raise ValueError(unknown_limit(text, policy.limits, policy.plans))
-    base = Limit(owner, 0, 0, 0, unit=REQUESTS, shadow=policy.shadow, in_plan=False)
+    base = Limit(owner, 0, 0, 0, GCRA, unit=REQUESTS, shadow=policy.shadow, in_plan=False)
     return NamedLimit(with_numbers(base, text))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic_ns
 
+from mypy_extensions import mypyc_attr
+
 from ..core.units import MILLISECOND, SECOND
 from .io import IO
 
@@ -12,6 +14,7 @@ from .io import IO
 _LOOK_AGAIN = 2 * MILLISECOND
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Clock:
     def now(self) -> int:
         """For budgets. All the processes of one boot share it, and it never steps."""

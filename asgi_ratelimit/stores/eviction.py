@@ -28,7 +28,8 @@ _WITHOUT_ROOM = {
 class NoEviction:
     """For a store that has no bound on its keys, and deletes expired records by itself."""
 
-    swept_at, next_sweep = 0, NEVER
+    swept_at = 0
+    next_sweep = NEVER
 
     def sweep(self, now: int) -> None:
         pass

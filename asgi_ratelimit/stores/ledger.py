@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Final, Generic, TypeAlias, TypeVar
 
+from ..core.algorithm import LOOK_ONLY, Algorithm
 from ..core.algorithms import ALGORITHMS
-from ..core.algorithms.base import LOOK_ONLY, Algorithm
 from ..core.algorithms.record import HEAD, ON_CALENDAR, fullness, head_of, protected
 from ..core.limit import Limit
 from ..core.step import (

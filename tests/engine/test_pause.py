@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from asgi_ratelimit import Caller, ConfigError, RateLimitExceeded, limit
+from asgi_ratelimit.core.algorithms import GCRA
 from asgi_ratelimit.core.limit import Limit
 from asgi_ratelimit.core.step import Charge, Op
 from asgi_ratelimit.httpx import OutboundLimitExceeded, RateLimitTransport
@@ -146,7 +147,7 @@ async def test_a_waiter_for_a_slot_obeys_the_pause_that_its_holder_began(make, c
 def test_it_is_the_budget_that_released_transports_use(store):
     limiter = store.limiter(POLICY)
     step = engine_of(limiter).start().store.step
-    released = Limit("partner (pause)", 1, 1000, 1, unit="requests", refundable=True)
+    released = Limit("partner (pause)", 1, 1000, 1, GCRA, unit="requests", refundable=True)
     limiter.pause("partner", "ann", 30)
     [verdict] = run_blocking(step(BLOCKING, Op.PEEK, [Charge(released, "id:ann")])).verdicts
     assert verdict.wait / 1e6 == store.about(30)

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from asgi_ratelimit.core.algorithms import GCRA
 from asgi_ratelimit.core.limit import Limit
 from asgi_ratelimit.core.step import Charge, Op
 from asgi_ratelimit.core.units import DAY
@@ -16,7 +17,7 @@ from asgi_ratelimit.stores.contract import NewRun, StoreError
 from asgi_ratelimit.stores.redis.store import RedisStore
 from tests.support.redis_servers import RedisServer
 
-CHARGE = Charge(Limit("p", 99, DAY, 99), "a")
+CHARGE = Charge(Limit("p", 99, DAY, 99, GCRA), "a")
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from .base import Algorithm
+from ..algorithm import Algorithm
 from .bucket import Bucket
 from .quota import Quota
 from .slots import Slots

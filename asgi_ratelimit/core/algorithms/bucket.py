@@ -6,15 +6,13 @@ zero (GCRA's theoretical arrival time), rounded up, and the slack that the round
 """
 
 from struct import Struct
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from ..algorithm import Algorithm
+from ..limit import Limit
 from ..step import ANY_TICKET, Charge, Verdict
 from ..units import LONGEST_WAIT, NEVER, ceil_div
-from .base import Algorithm
 from .record import fullness, head_of
-
-if TYPE_CHECKING:
-    from ..limit import Limit
 
 # the common head, count when written, slack
 _RECORD: Final = Struct("<Bqqqq")
@@ -79,7 +77,7 @@ class Bucket(Algorithm):
             return 0
         return max(1, verdict.reset_after - ceil_div(after_the_next * limit.period, limit.count))
 
-    def most_within(self, limit: "Limit", span: int) -> int:
+    def most_within(self, limit: Limit, span: int) -> int:
         return limit.count and limit.capacity + ceil_div(limit.count * span, limit.period) - 1
 
 
@@ -101,12 +99,12 @@ def _read(record: bytes | None, count: int, now: int) -> tuple[int, int]:
     return max(0, (full_at - written_at) * old_count - slack - elapsed * drain), drain
 
 
-def _add(record: bytes | None, limit: "Limit", now: int, amount: int) -> bytes:
+def _add(record: bytes | None, limit: Limit, now: int, amount: int) -> bytes:
     level, _ = _read(record, limit.count, now)
     return _write(level + amount * limit.period, limit, now)
 
 
-def _write(level: int, limit: "Limit", now: int) -> bytes:
+def _write(level: int, limit: Limit, now: int) -> bytes:
     count = limit.count
     level = _bounded(level, limit)
     reset_after = level and ceil_div(level, count)
@@ -114,6 +112,6 @@ def _write(level: int, limit: "Limit", now: int) -> bytes:
     return _pack(used, now + reset_after, now, count, reset_after * count - level)
 
 
-def _bounded(level: int, limit: "Limit") -> int:
+def _bounded(level: int, limit: Limit) -> int:
     """Lua's doubles could not hold a higher level exactly, and the two must agree."""
     return max(0, min(level, LONGEST_WAIT * limit.count, _DEEPEST_DEBT * limit.period))

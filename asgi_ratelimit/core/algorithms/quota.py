@@ -8,17 +8,15 @@ A ticket is the Unix time of a charge, which shows whether its period is still t
 from collections.abc import Callable
 from dataclasses import replace
 from struct import Struct
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from ..algorithm import LOOK_ONLY, Algorithm
+from ..limit import Limit
 from ..periods import PERIOD_NAMES, UNKNOWN_SCHEDULE, Schedule
 from ..step import Charge, QuotaVerdict, Verdict
 from ..tally import NUMBERS, WHOLE_SHARE, Tally
 from ..units import DAY, NEVER, ceil_div
-from .base import LOOK_ONLY, Algorithm
 from .record import HEAD, KEPT_AFTER_PERIOD, ON_CALENDAR
-
-if TYPE_CHECKING:
-    from ..limit import Limit
 
 # A record is the common head, and then a packed tally.
 _HEAD_SIZE: Final = HEAD.size
@@ -35,7 +33,8 @@ _MOST_COUNTED: Final = 10**15
 
 
 class Quota(Algorithm):
-    lua_name, lua_code = "quota", "q"
+    lua_name = "quota"
+    lua_code = "q"
     can_reserve = False
     follows_calendar = True
 
@@ -143,11 +142,11 @@ class Quota(Algorithm):
         verdict = report(replace(charge, amount=1), after, time)
         return replace(verdict, alerts=after.alerted[len(before.alerted) :])
 
-    def most_within(self, limit: "Limit", span: int) -> int:
+    def most_within(self, limit: Limit, span: int) -> int:
         shortest = schedule_of(Charge(limit, "")).shortest_period()
         return limit.count * (ceil_div(span, shortest) + 1)
 
-    def spell(self, limit: "Limit") -> str:
+    def spell(self, limit: Limit) -> str:
         return f"{limit.count}/{PERIOD_NAMES[limit.period]}"
 
     def with_unix_time(self, unix_time: Callable[[int], int]) -> "Quota":

@@ -1,15 +1,13 @@
 """`concurrent`: a set of slots, each held on a lease and named by its ticket."""
 
 from struct import Struct
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from ..algorithm import LOOK_ONLY, Algorithm
+from ..limit import Limit
 from ..step import Charge, Verdict
 from ..units import LONGEST_WAIT, NEVER, SECOND
-from .base import LOOK_ONLY, Algorithm
 from .record import HEAD, PROTECTED, head_of
-
-if TYPE_CHECKING:
-    from ..limit import Limit
 
 # How long a slot outlives a worker that was killed while holding it.
 LEASE: Final = 10 * SECOND
@@ -62,10 +60,10 @@ class Slots(Algorithm):
             return None
         return _write(_read(record, now) | {reported.ticket: now + self._lease}, now)
 
-    def most_within(self, limit: "Limit", span: int) -> int:
+    def most_within(self, limit: Limit, span: int) -> int:
         return limit.count
 
-    def spell(self, limit: "Limit") -> str:
+    def spell(self, limit: Limit) -> str:
         return f"{limit.count} concurrent"
 
     def with_endless_leases(self) -> "Slots":

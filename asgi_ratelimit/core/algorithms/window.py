@@ -6,15 +6,13 @@ the future, and nothing is admitted before the last item.
 """
 
 from struct import Struct
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from ..algorithm import Algorithm
+from ..limit import Limit
 from ..step import Charge, Verdict
 from ..units import LONGEST_WAIT, NEVER, SECOND, ceil_div
-from .base import Algorithm
 from .record import fullness
-
-if TYPE_CHECKING:
-    from ..limit import Limit
 
 _EXACT_UP_TO: Final = 128
 
@@ -61,7 +59,7 @@ class SlidingWindow(Algorithm):
             missing = 1  # the other store is in debt, so admit nothing until that is paid
         return _write(_append(log, limit, newest, missing), limit, now) if missing > 0 else None
 
-    def most_within(self, limit: "Limit", span: int) -> int:
+    def most_within(self, limit: Limit, span: int) -> int:
         return limit.count * ceil_div(span, limit.period)
 
     def compacted(self, record: bytes) -> bytes:
@@ -72,7 +70,7 @@ class SlidingWindow(Algorithm):
         return record[: _HEAD.size] + _ITEM.pack(_last_time(record), total)
 
 
-def _add(record: bytes | None, limit: "Limit", now: int, amount: int, ticket: int) -> bytes:
+def _add(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes:
     log, total = _read(record, limit, now)
     if amount > 0 and limit.capacity:
         log = _overspend(log, total, limit, now, amount)
@@ -81,7 +79,7 @@ def _add(record: bytes | None, limit: "Limit", now: int, amount: int, ticket: in
     return _write(log, limit, now)
 
 
-def _read(record: bytes | None, limit: "Limit", now: int) -> tuple[bytes, int]:
+def _read(record: bytes | None, limit: Limit, now: int) -> tuple[bytes, int]:
     """The items still in the window, and their sum."""
     if not record:
         return b"", 0
@@ -115,7 +113,7 @@ def _time_at(log: bytes, offset: int) -> int:
     return int(time)
 
 
-def _fits_at(log: bytes, total: int, limit: "Limit", now: int, amount: int) -> int:
+def _fits_at(log: bytes, total: int, limit: Limit, now: int, amount: int) -> int:
     """The earliest time at which `amount` fits."""
     time = max(now, _last_time(log))
     excess = total + amount - limit.capacity
@@ -127,7 +125,7 @@ def _fits_at(log: bytes, total: int, limit: "Limit", now: int, amount: int) -> i
     return time
 
 
-def _figures(log: bytes, total: int, limit: "Limit", now: int) -> tuple[int, int]:
+def _figures(log: bytes, total: int, limit: Limit, now: int) -> tuple[int, int]:
     """What remains, and the time until all of it does."""
     if not log:
         return limit.capacity, 0
@@ -136,7 +134,7 @@ def _figures(log: bytes, total: int, limit: "Limit", now: int) -> tuple[int, int
     return remaining, last + limit.period - now
 
 
-def _append(log: bytes, limit: "Limit", at: int, amount: int) -> bytes:
+def _append(log: bytes, limit: Limit, at: int, amount: int) -> bytes:
     if not amount:
         return log
     if log:
@@ -150,7 +148,7 @@ def _append(log: bytes, limit: "Limit", at: int, amount: int) -> bytes:
     return log + _ITEM.pack(at, amount)
 
 
-def _overspend(log: bytes, total: int, limit: "Limit", now: int, amount: int) -> bytes:
+def _overspend(log: bytes, total: int, limit: Limit, now: int, amount: int) -> bytes:
     """Take what fits, and carry the rest into the windows that follow."""
     start = max(now, _last_time(log))
     _, used = _since(log, total, start - limit.period)
@@ -183,7 +181,7 @@ def _refund(log: bytes, amount: int, ticket: int) -> bytes:
     return log[:start] + kept + log[end:]
 
 
-def _write(log: bytes, limit: "Limit", now: int) -> bytes:
+def _write(log: bytes, limit: Limit, now: int) -> bytes:
     total = sum(amount for _, amount in _ITEM.iter_unpack(log))
     remaining, reset_after = _figures(log, total, limit, now)
     return _HEAD.pack(fullness(remaining, limit.capacity), now + reset_after, now, total) + log

@@ -8,7 +8,7 @@ from itertools import islice
 from struct import iter_unpack
 from typing import Any
 
-from ...core.algorithms import ALGORITHMS
+from ...core.algorithms import ALGORITHMS, GCRA
 from ...core.algorithms.quota import schedule_of
 from ...core.limit import Limit
 from ...core.periods import Boundaries
@@ -20,7 +20,7 @@ from .endpoint import Command
 
 # The delay in the reply to a step that was refused.
 _REFUSED = -1
-_ROOMY = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT)
+_ROOMY = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT, GCRA)
 
 
 def _source(main: str) -> str:

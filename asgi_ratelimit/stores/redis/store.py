@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from redis.crc import key_slot
 from redis.exceptions import ClusterCrossSlotError, NoScriptError, ResponseError
 
+from ...core.algorithms import GCRA
 from ...core.limit import Limit
 from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
 from ...core.units import DAY, MILLISECOND
@@ -26,7 +27,7 @@ from .script import REPLAY_SOURCE, Script, read_outcome, replay_argument, step_a
 T = TypeVar("T")
 
 _TOTALS_LIFETIME_MS = 30 * DAY // MILLISECOND
-_PROBE_LIMIT = Limit("connection test", 1, DAY, 1)
+_PROBE_LIMIT = Limit("connection test", 1, DAY, 1, GCRA)
 
 
 class RedisStore:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from asgi_ratelimit.core.algorithms import ALGORITHMS
+from asgi_ratelimit.core.algorithms import ALGORITHMS, GCRA
 from asgi_ratelimit.core.limit import Limit
 from asgi_ratelimit.core.step import Charge, Verdict
 from asgi_ratelimit.core.units import MINUTE, NEVER
@@ -25,9 +25,9 @@ SEEDS = [
 WORDS = RESP_WORDS
 
 _CAPACITY = 10
-_CHARGE = Charge(Limit("a", _CAPACITY, MINUTE, _CAPACITY), "ann")
+_CHARGE = Charge(Limit("a", _CAPACITY, MINUTE, _CAPACITY, GCRA), "ann")
 _NATIVES = (
-    as_gcra(Limit("a", _CAPACITY, MINUTE, _CAPACITY)),
+    as_gcra(Limit("a", _CAPACITY, MINUTE, _CAPACITY, GCRA)),
     as_named(Limit("a", _CAPACITY, MINUTE, _CAPACITY, ALGORITHMS["token_bucket"]), "app"),
     as_named(Limit("a", _CAPACITY, MINUTE, _CAPACITY, ALGORITHMS["sliding_window"]), "app"),
 )

@@ -1,14 +1,16 @@
 """What every algorithm provides: its traits, and pure functions from one record to the next."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Final
 
-from ..step import Charge, Verdict
-from ..units import spell_period
+from .units import spell_period
 
-if TYPE_CHECKING:
-    from ..limit import Limit
+if TYPE_CHECKING:  # a limit names its algorithm, so both of these import this module
+    from .limit import Limit
+    from .step import Charge, Verdict
 
 # No wait is this short, so a charge with this `max_wait` only reports on its budget.
 LOOK_ONLY: Final = -1
@@ -59,7 +61,7 @@ class Algorithm(ABC):
         """Spend as much as another store has reported, or return None if that is spent already."""
 
     @abstractmethod
-    def most_within(self, limit: "Limit", span: int) -> int:
+    def most_within(self, limit: Limit, span: int) -> int:
         """The bound: the most that the limit can admit in any `span` of time."""
 
     def grant(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
@@ -70,14 +72,14 @@ class Algorithm(ABC):
         self, old: bytes | None, new: bytes | None, charge: Charge, now: int
     ) -> Verdict:
         """How a cost of 1 would fare, now that an operation other than CHARGE has given `new`."""
-        verdict, _ = self.charge(new or old, Charge(charge.limit, charge.who), now, LOOK_ONLY, 0)
+        verdict, _ = self.charge(new or old, charge.of_one(), now, LOOK_ONLY, 0)
         return verdict
 
     def until_more(self, verdict: Verdict) -> int:
         """The time until `remaining` grows, or a later one if the verdict does not show that."""
         return verdict.reset_after
 
-    def spell(self, limit: "Limit") -> str:
+    def spell(self, limit: Limit) -> str:
         """The limit's numbers, as a policy would give them."""
         burst = "" if limit.capacity == limit.count else f" burst {limit.capacity}"
         return f"{limit.count}/{spell_period(limit.period)}{burst}"
@@ -86,10 +88,10 @@ class Algorithm(ABC):
         """A record that admits no more than this one, for a store that is short of bytes."""
         return record
 
-    def with_endless_leases(self) -> "Algorithm":
+    def with_endless_leases(self) -> Algorithm:
         """For a store that cannot outlive the holders of its slots."""
         return self
 
-    def with_unix_time(self, unix_time: Callable[[int], int]) -> "Algorithm":
+    def with_unix_time(self, unix_time: Callable[[int], int]) -> Algorithm:
         """For a store whose clock is not Unix time. `unix_time` converts its `now`."""
         return self

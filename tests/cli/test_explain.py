@@ -87,7 +87,8 @@ def test_the_command_shown_is_the_one_that_the_middleware_sends(cli, write_polic
     client = TestClient(seen_from("203.0.113.1", RateLimitMiddleware(Response(), limiter)))
     with cli_redis.client() as watcher, watcher.monitor() as monitor:
         client.post("/export", headers={"Authorization": "Bearer acme-secret"})
-        sent = next(x["command"] for x in monitor.listen() if "EVALSHA" in x["command"])
+        # A limit with max_wait also has the process poll for pauses.
+        sent = next(x["command"] for x in monitor.listen() if " charge " in x["command"])
     limiter.close()
     assert sent == " ".join(map(str, command))
 

@@ -3,6 +3,8 @@
 from copy import deepcopy
 from typing import Any
 
+from ..core.limit import Limit
+from ..core.periods import PERIOD_NAMES
 from ..core.units import BUILT_IN_UNITS, COST
 from ..policy.model import Policy
 from ..policy.paths import PARAMETER
@@ -43,15 +45,13 @@ def add_limits(plain: dict[str, Any], app_map: AppMap, policy: Policy) -> dict[s
             unit: n if isinstance(n, int) else "variable"
             for unit, n in {COST: 1, **route_policy.costs}.items()
         }
-        limits = [
-            limit.rate + ("" if limit.unit in BUILT_IN_UNITS else f" {limit.unit}")
-            for limit in route_policy.route_limits(route_policy.plan)
-            if not limit.shadow
-        ]
+        enforced = [x for x in route_policy.route_limits(route_policy.plan) if not x.shadow]
+        limits = [_spell(limit) for limit in enforced]
         operation["x-ratelimit"] = {**costs, "limits": limits}
         paragraphs = (operation.get("description"), _sentence(costs, limits))
         operation["description"] = "\n\n".join(filter(None, paragraphs))
-        _add_responses(operation.setdefault("responses", {}), policy)
+        responses = operation.setdefault("responses", {})
+        _add_responses(responses, policy, _may_meet_quota(route_policy, policy))
         components = schema.setdefault("components", {}).setdefault("schemas", {})
         components["RateLimitProblem"] = deepcopy(_PROBLEM)
     return schema
@@ -63,13 +63,30 @@ def _has_plan(route_policy: RoutePolicy, policy: Policy) -> bool:
     return bool(policy.plans[route_policy.plan] if route_policy.plan else policy.plans)
 
 
+def _may_meet_quota(route_policy: RoutePolicy, policy: Policy) -> bool:
+    limits = [limit for named in route_policy.limits for limit in named.variants()]
+    if _has_plan(route_policy, policy):
+        for plan in [route_policy.plan] if route_policy.plan else policy.plans:
+            limits += policy.plans[plan]
+    return any(limit.algorithm.follows_calendar and not limit.shadow for limit in limits)
+
+
+def _spell(limit: Limit) -> str:
+    text = limit.rate + ("" if limit.unit in BUILT_IN_UNITS else f" {limit.unit}")
+    if not limit.algorithm.follows_calendar:
+        return text
+    period = PERIOD_NAMES[limit.period]
+    each = f"billing {period}" if limit.anchor else f"calendar {period} in {limit.timezone}"
+    return f"{text} (a quota for each {each})"
+
+
 def _sentence(costs: dict[str, Any], limits: list[str]) -> str:
     amounts = ", ".join(str(n) if unit == COST else f"{n} {unit}" for unit, n in costs.items())
     also = f" Also limited to {' and '.join(limits)}." if limits else ""
     return f"**Rate-limit cost:** {amounts}.{also}"
 
 
-def _add_responses(responses: dict[str, Any], policy: Policy) -> None:
+def _add_responses(responses: dict[str, Any], policy: Policy, may_meet_quota: bool) -> None:
     for status, response in responses.items():
         if str(status).startswith("2") and "$ref" not in response:
             response["headers"] = _figures(policy) | response.get("headers", {})
@@ -78,6 +95,10 @@ def _add_responses(responses: dict[str, Any], policy: Policy) -> None:
         "Retry-After": _header("Seconds until this request would pass. Absent if it never would."),
         "Retry-After-Ms": _header("The same wait, in milliseconds."),
     }
+    if may_meet_quota:
+        waits["X-Should-Retry"] = _header(
+            "'false' if a retry soon would not help, as when a quota is used up.", "string"
+        )
     refusal["headers"] = waits | _figures(policy) | refusal.get("headers", {})
     problem = {"schema": {"$ref": "#/components/schemas/RateLimitProblem"}}
     refusal.setdefault("content", {"application/problem+json": problem})

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..core.limit import Limit
-from ..core.units import DAY, HOUR, spell_period
+from ..core.units import DAY, HOUR
+from ..policy.durability import refilled_early
 from ..policy.model import Limits, Policy
 from ..routing.route_policy import RoutePolicy, route_policy_for
+from .account import anchor_problems
 from .wording import spell_costs
 
 _LOGIN = re.compile(
@@ -29,7 +31,12 @@ def policy_warnings(policy: Policy) -> list[str]:
         warnings += unmetered_plans(where, route_policy, policy)
         if is_login(pattern.template):
             logins += guards_of(route_policy, policy)
-    return [*warnings, *bursting_logins(logins), *_forgetful_quotas(policy)]
+    return [
+        *warnings,
+        *bursting_logins(logins),
+        *_forgotten_limits(policy),
+        *_malformed_anchors(policy),
+    ]
 
 
 def switch_warnings(policy: Policy) -> list[str]:
@@ -50,7 +57,14 @@ def guards_of(route_policy: RoutePolicy, policy: Policy) -> list[Limit]:
 
 def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
     for limit in limits:
-        if limit.bursts:
+        if limit.algorithm.follows_calendar:
+            if limit.count:
+                yield (
+                    f"{limit.name!r} seems to guard a login, but the quota {limit.rate} can admit "
+                    f"{2 * limit.count:,} tries across a boundary; use a rate with algorithm = "
+                    "'sliding_window'"
+                )
+        elif limit.bursts:
             yield (
                 f"{limit.name!r} seems to guard a login, but {limit.rate} can admit "
                 f"{limit.most_in_one_period:,} tries in one period; set algorithm = "
@@ -115,19 +129,24 @@ def _plans_and_overrides(policy: Policy) -> Iterator[tuple[str, Limits]]:
         yield f"the override of {some_of(customers)}", limits
 
 
-def _forgetful_quotas(policy: Policy) -> Iterator[str]:
-    kind = policy.store.url.kind
-    if kind in ("default", "memory"):
-        shortest, event, fix = HOUR, "a restart", "a 'file://' or 'redis://' store"
-    elif kind == "file":  # hosts restart less often than servers
-        shortest, event, fix = DAY + 1, "a reboot", "SQLite, PostgreSQL or Redis with persistence"
-    else:
-        return
-    named = ((f"the limit {name!r}", tuple(x.variants())) for name, x in policy.limits.items())
-    for owner, limits in (*_plans_and_overrides(policy), *named):
+def owners_of_limits(policy: Policy) -> Iterator[tuple[str, Limits]]:
+    yield from _plans_and_overrides(policy)
+    for name, named in policy.limits.items():
+        yield f"the limit {name!r}", tuple(named.variants())
+
+
+def _forgotten_limits(policy: Policy) -> Iterator[str]:
+    """From shorter periods than a server warns of, since whoever runs `check` wants advice."""
+    # Hosts restart less often than servers.
+    shortest = DAY + 1 if policy.store.url.kind == "file" else HOUR
+    for owner, limits in owners_of_limits(policy):
         for limit in limits:
-            if limit.period >= shortest and limit.count and not limit.algorithm.holds_slots:
-                yield (
-                    f"{owner} has a quota of {limit.count}/{spell_period(limit.period)}, but "
-                    f"{event} empties this store and so refills it; use {fix}"
-                )
+            if problem := refilled_early(policy, limit, shortest):
+                yield f"{owner} {problem}"
+
+
+def _malformed_anchors(policy: Policy) -> Iterator[str]:
+    anchored = {x.anchor: x for _, limits in owners_of_limits(policy) for x in limits if x.anchor}
+    for customer in policy.customers.values():
+        for problem in anchor_problems(customer, tuple(anchored.values())):
+            yield f"the customer {customer.id!r}: {problem}"

@@ -1,19 +1,23 @@
 """`check`: a policy's mistakes, what it can admit, and whether its store answers."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
-from ..core.units import SECOND, spell_period
+from ..core.limit import Limit
+from ..core.periods import MONTH, YEAR
+from ..core.units import DAY, HOUR, SECOND, spell_period
 from ..policy.model import Limits, Policy
-from .advice import distinct_overrides, policy_warnings, some_of
+from .advice import distinct_overrides, owners_of_limits, policy_warnings, some_of
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, Strict, load_policy
 from .connection import try_store
 from .failures import Failure
 from .output import Cell, Remarks, conclude, print_facts, print_table, say
 from .wording import counted, limit_facts, spell_limit
 
+_LARGEST_CLOCK_CHANGE = 2 * HOUR
 _REACH = {
     "default": "one server's workers, until it restarts",
     "memory": "one process",
@@ -46,6 +50,7 @@ def check(
         "policy": policy.source,
         "default_plan": policy.default_plan,
         "customers": len(policy.customers),
+        "attrs": _attributes(policy),
         "rules": len({rule for _, rule in policy.rules.patterns}),
         "plans": [{"name": n, "limits": _bounded(limits)} for n, limits in policy.plans.items()],
         "overrides": [
@@ -71,16 +76,38 @@ def _bounded(limits: Limits) -> list[dict[str, Any]]:
     """A limit's bound is lower where another beside it would refuse first."""
     described = []
     for limit in limits:
+        span = _longest_period(limit)
         others = [
-            other.algorithm.most_within(other, limit.period)
+            other.algorithm.most_within(other, span)
             for other in limits
-            if (other.unit, other.per) == (limit.unit, limit.per)
+            if other is not limit
+            and (other.unit, other.per) == (limit.unit, limit.per)
             and not other.shadow
             and not (other.algorithm.holds_slots or limit.algorithm.holds_slots)
         ]
-        most = min([limit.most_in_one_period, *others])
+        own = limit.count if limit.algorithm.follows_calendar else limit.most_in_one_period
+        most = min([own, *others])
         described.append(limit_facts(limit) | {"most_in_one_period": most})
     return described
+
+
+def _longest_period(limit: Limit) -> int:
+    if not limit.algorithm.follows_calendar:
+        return limit.period
+    extra_day = DAY if limit.period in (MONTH, YEAR) else 0
+    return limit.period + extra_day + (0 if limit.timezone == "UTC" else _LARGEST_CLOCK_CHANGE)
+
+
+def _attributes(policy: Policy) -> list[dict[str, Any]]:
+    """The attributes that customers have, without their values, which may be private."""
+    having = Counter(name for each in policy.customers.values() for name in each.attrs or ())
+    readers: dict[str, dict[str, None]] = {name: {} for name in having}
+    for owner, limits in owners_of_limits(policy):
+        for limit in limits:
+            for name in (limit.anchor, limit.per.partition("caller.")[2]):
+                if name in readers:
+                    readers[name][owner] = None
+    return [{"name": x, "customers": having[x], "read_by": list(readers[x])} for x in readers]
 
 
 def _unsupported(policy: Policy, found: Mapping[str, str]) -> Iterator[str]:
@@ -91,9 +118,9 @@ def _unsupported(policy: Policy, found: Mapping[str, str]) -> Iterator[str]:
     for name in (*policy.plans, *policy.limits):
         if any(map(needs_script, policy.limits_named(name))):
             yield (
-                f"{name!r} needs a script (for refund_on, refundable, concurrent, max_wait or a "
-                "custom unit), but this server runs none; remove that setting, or use a build "
-                "with Lua"
+                f"{name!r} needs a script (for a quota, refund_on, refundable, concurrent, "
+                "max_wait or a custom unit), but this server runs none; remove that setting, or "
+                "use a build with Lua"
             )
 
 
@@ -112,6 +139,10 @@ def _show(answer: Mapping[str, Any]) -> None:
     ):
         rows = [row for each in answer[section] for row in _rows(each, answer["default_plan"])]
         print_table((heading, "Limit", "At most", "In any"), rows)
+    print_table(
+        ("Attribute", "Customers", "Read by"),
+        ((x["name"], x["customers"], some_of(x["read_by"]) or "no limit") for x in answer["attrs"]),
+    )
     store = answer["store"]
     say("")
     found = ((name[:1].upper() + name[1:], value) for name, value in (store["found"] or {}).items())
@@ -127,6 +158,11 @@ def _rows(owner: Mapping[str, Any], default_plan: str | None) -> Iterator[tuple[
     if not owner["limits"]:
         yield label, "unlimited", None, None
     for limit in owner["limits"]:
-        span = spell_period(round(limit["period"] * SECOND)) if limit["period"] else "moment"
-        yield label, spell_limit(limit), limit["most_in_one_period"], span
+        yield label, spell_limit(limit), limit["most_in_one_period"], _span(limit)
         label = ""
+
+
+def _span(limit: Mapping[str, Any]) -> str:
+    if quota := limit["quota"]:
+        return f"{'billing' if quota['anchor'] else 'calendar'} {quota['period']}"
+    return spell_period(round(limit["period"] * SECOND)) if limit["period"] else "moment"

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from hashlib import sha256
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import unquote
 
 from ..core.caller import Caller, KeyCaller, short_digest
+from ..core.decision import Usage
 from ..core.errors import ConfigError
 from ..engine.engine import Engine
 from ..http.exchange import Exchange
@@ -19,6 +21,7 @@ from ..http.gate import Gate
 from ..identity.hooks import Hooks
 from ..identity.identities import Identities, Identity
 from ..identity.request import ASGIRequest, RequestView
+from ..policy.durability import FORGETFUL_WARNING
 from ..policy.model import Policy
 from ..policy.store_url import parse_store_url
 from ..routing.django_table import DjangoTable
@@ -28,12 +31,20 @@ from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Work
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
+from .account import Account
 from .user_app import read_routes
 
 T = TypeVar("T")
 Headers = Sequence[tuple[bytes, bytes]]
 
 NO_MARKS = "@cost, @limit and @exempt are in the app, not the policy; add --app to apply them"
+
+
+class Alert(NamedTuple):
+    name: str
+    rate: str
+    unit: str
+    share: float
 
 
 class StillClock(Clock):
@@ -47,6 +58,9 @@ class StillClock(Clock):
     def epoch(self) -> int:
         return self.time
 
+    def unix_time(self, now: int) -> int:
+        return now
+
     async def sleep(self, io: IO, duration: int, unless: object = None) -> None:
         pass
 
@@ -56,10 +70,11 @@ class _ToldGate(Gate):
 
     caller_id: str | None = None
     plan: str | None = None
+    account: Account | None = None
 
     def tell(self, caller_id: str | None, plan: str | None) -> None:
         self.caller_id, self.plan = caller_id, plan
-        self.asks_hooks = caller_id is not None or plan is not None
+        self.asks_hooks = caller_id is not None or plan is not None or self.account is not None
 
     async def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Identity:
         found = identities.of_request(request)
@@ -70,18 +85,24 @@ class _ToldGate(Gate):
             digest = sha256(key).digest()
             caller = KeyCaller(short_digest(digest))
         if self.caller_id is None:
-            return identities.of(type(caller)(caller.id, self.plan), digest)
-        return identities.of(Caller(self.caller_id, self.plan), digest)
+            caller = type(caller)(caller.id, self.plan)
+        else:
+            caller = Caller(self.caller_id, self.plan)
+        return identities.of(self.account.applied_to(caller) if self.account else caller, digest)
 
 
 class DryRun:
-    def __init__(self, policy: Policy, app: Any = None) -> None:
+    def __init__(self, policy: Policy, app: Any = None, account: Account | None = None) -> None:
         settings = replace(policy.store, url=parse_store_url("memory://"))
         self.policy = replace(policy, store=settings)
         self.clock = StillClock()
-        self._engine = Engine(self.policy, None, Hooks(None, None, None, ()), self.clock)
+        # How often `on_threshold` would have been called.
+        self.alerts: Counter[Alert] = Counter()
+        hooks = Hooks(None, None, None, (), self._count_alert)
+        self._engine = Engine(self.policy, None, hooks, self.clock)
         self.store = cast(MemoryStore, self._engine.start().store)
         self._gate = _ToldGate(self._engine)
+        self._gate.account = account
         self._django: DjangoTable | None = None
         # What the limiter would have logged about its set-up.
         self.warnings: list[str] = []
@@ -137,6 +158,9 @@ class DryRun:
         table = self._gate.router.app_map.table
         return table.find(request, request.path) if table else None
 
+    def _count_alert(self, caller: Caller, usage: Usage, share: float) -> None:
+        self.alerts[Alert(usage.name, usage.rate, usage.unit, share)] += 1
+
     def _attach(self, app: Any) -> None:
         app_map = read_routes(app)
         if app_map.table is None:
@@ -164,7 +188,8 @@ class _Listener(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         first, *traceback = record.getMessage().splitlines()
-        if not first.startswith("shadow:"):  # the reports count those themselves
+        # The reports count shadow refusals themselves, and a dry run's store is not the policy's.
+        if not first.startswith("shadow:") and record.msg != FORGETFUL_WARNING:
             self._heard.append(": ".join([first, *traceback[-1:]]))
 
 

@@ -9,7 +9,7 @@ import typer
 
 from ..core.caller import AddressCaller, Caller, KeyCaller, UserCaller
 from ..core.decision import explain_refusal
-from ..core.step import Charge
+from ..core.step import Charge, Verdict
 from ..core.units import NEVER
 from ..http.exchange import Exchange
 from ..identity.identities import Identity
@@ -19,6 +19,8 @@ from ..routing.route_policy import route_policy_for
 from ..runtime.clock import Clock
 from ..runtime.log import Log
 from ..stores.opening import StoreOpener
+from .access_log.times import spell_time
+from .account import Attrs, OwnLimitTexts, check_anchors, missing_anchors, read_account
 from .advice import switch_warnings
 from .arguments import (
     AppFolder,
@@ -65,6 +67,8 @@ def explain(
     plan: Annotated[
         str | None, typer.Option("--plan", metavar="PLAN", help="The plan that a hook would give.")
     ] = None,
+    attrs: Attrs = None,
+    limits: OwnLimitTexts = None,
     app: AppName = None,
     folder: AppFolder = ".",
     is_factory: IsFactory = False,
@@ -79,13 +83,23 @@ def explain(
     address, lines = checked_address(ip), [_header(text) for text in headers or ()]
     policy = load_policy(path, store, prefix)
     check_plan(plan, policy)
-    dry_run = DryRun(policy, import_app(app, folder, is_factory) if app else None)
+    account = read_account(policy, attrs, limits) if attrs or limits else None
+    dry_run = DryRun(policy, import_app(app, folder, is_factory) if app else None, account)
+    dry_run.clock.time = now = Clock().epoch()
     exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, caller, plan))
     request = exchange.request
     verdicts = exchange.receipt.outcome.verdicts if exchange.receipt else ()
     identity = dry_run.run(dry_run.identify(request))
+    charged = tuple(each.charge.limit for each in verdicts)
+    if attrs:
+        check_anchors(identity.caller, charged)
 
     remarks = Remarks(warnings=switch_warnings(policy) + dry_run.warnings)
+    remarks.notes += (
+        f"the caller has no attribute {name!r}, so the period shown is the calendar's; if a hook "
+        f"gives one, add --attr {name}=DATE"
+        for name in missing_anchors(identity.caller, charged)
+    )
     if request.api_key and not identity.key_digest:
         remarks.notes.append(_UNKNOWN_KEY)
     if app is None:
@@ -96,14 +110,11 @@ def explain(
         "address": request.ip,
         "caller": identity.who,
         "known_by": _known_by(identity.caller, by_option=caller is not None),
+        "attrs": {name: str(value) for name, value in (identity.caller.attrs or {}).items()},
         **_route_facts(dry_run, exchange, identity),
         "allowed": exchange.reply is None,
         "result": _result(exchange),
-        "charges": [
-            limit_facts(each.charge.limit)
-            | {"who": each.charge.who, "amount": each.charge.amount, "fits": each.wait != NEVER}
-            for each in verdicts
-        ],
+        "charges": [_charge_facts(each, now) for each in verdicts],
         "store": policy.store.url.shown,
         "commands": _commands(policy, [each.charge for each in verdicts]),
     }
@@ -117,6 +128,17 @@ def _header(text: str) -> tuple[bytes, bytes]:
     if not colon or not HEADER_NAME.fullmatch(name.strip()):
         raise Misuse("--header: expected 'Name: value', in quotes")
     return name.strip().lower().encode(), value.strip().encode("utf-8", "surrogateescape")
+
+
+def _charge_facts(verdict: Verdict, now: int) -> dict[str, Any]:
+    charge = verdict.charge
+    is_quota = charge.limit.algorithm.follows_calendar
+    return limit_facts(charge.limit) | {
+        "who": charge.who,
+        "amount": charge.amount,
+        "fits": verdict.wait != NEVER,
+        "period_ends": spell_time(now + verdict.reset_after) if is_quota else None,
+    }
 
 
 def _known_by(caller: Caller, by_option: bool) -> str:
@@ -175,6 +197,7 @@ def _show(answer: Mapping[str, Any]) -> None:
         [
             ("Request", f"{answer['method']} {answer['path']} from {answer['address']}"),
             ("Caller", f"{answer['caller']} (by {answer['known_by']})"),
+            ("Attrs", ", ".join(f"{name}={x}" for name, x in answer["attrs"].items()) or None),
             ("Plan", (answer["plan"] or "none") + overridden),
             (
                 "Rule",
@@ -186,9 +209,16 @@ def _show(answer: Mapping[str, Any]) -> None:
         ]
     )
     print_table(
-        ("Name", "Limit", "Budget of", "Charge", ""),
+        ("Name", "Limit", "Budget of", "Charge", "Period ends", ""),
         (
-            (x["name"], spell_limit(x), x["who"], x["amount"], "" if x["fits"] else "never fits")
+            (
+                x["name"],
+                spell_limit(x),
+                x["who"],
+                x["amount"],
+                x["period_ends"] or "",
+                "" if x["fits"] else "never fits",
+            )
             for x in answer["charges"]
         ),
     )

@@ -1,10 +1,12 @@
 """How the commands put limits, costs and lengths of time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core.algorithms import GCRA
 from ..core.limit import PER_CALLER, Limit
+from ..core.periods import PERIOD_NAMES
+from ..core.tally import WHOLE_SHARE
 from ..core.units import BUILT_IN_UNITS, COST, SECOND
 
 
@@ -19,19 +21,43 @@ def limit_facts(limit: Limit) -> dict[str, Any]:
         "period": None if limit.algorithm.holds_slots else limit.period / SECOND,
         "max_wait": limit.max_wait / SECOND,
         "shadow": limit.shadow,
+        "quota": _quota_facts(limit) if limit.algorithm.follows_calendar else None,
     }
 
 
-def spell_limit(facts: Mapping[str, Any]) -> str:
+def _quota_facts(limit: Limit) -> dict[str, Any]:
+    return {
+        "period": PERIOD_NAMES[limit.period],
+        "timezone": limit.timezone,
+        "anchor": limit.anchor and f"caller.{limit.anchor}",
+        "alert_at": [share / WHOLE_SHARE for share in limit.alert_at],
+    }
+
+
+def spell_limit(facts: Mapping[str, Any], *, in_full: bool = True) -> str:
     """The rate, and whatever about the limit is not the default."""
     details = [
         facts["unit"] not in BUILT_IN_UNITS and facts["unit"],
         facts["period"] and facts["algorithm"] != GCRA.name and facts["algorithm"],
+        *(_quota_details(facts["quota"]) if facts["quota"] and in_full else ()),
         facts["per"] != PER_CALLER and f"per {facts['per']}",
         facts["max_wait"] and f"waits {spell_seconds(facts['max_wait'])}",
         facts["shadow"] and "shadow",
     ]
     return ", ".join([facts["rate"], *(detail for detail in details if detail)])
+
+
+def _quota_details(quota: Mapping[str, Any]) -> Iterator[str]:
+    if quota["timezone"] != "UTC":
+        yield quota["timezone"]
+    if quota["anchor"]:
+        yield f"from {quota['anchor']}"
+    if quota["alert_at"]:
+        yield "alerts at " + " ".join(map(spell_share, quota["alert_at"]))
+
+
+def spell_share(share: float) -> str:
+    return f"{round(share * 100, 2):g}%"
 
 
 def spell_costs(costs: Mapping[str, int | None]) -> str:

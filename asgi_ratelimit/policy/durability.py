@@ -11,20 +11,30 @@ from ..runtime.log import Log
 from .model import Policy
 
 _FORGETS_AT: Final = {"default": "a restart", "memory": "a restart", "file": "a reboot"}
-_WARNING: Final = (
-    "%r allows %s, but %s empties this store and so refills it; Redis ('redis://', with "
-    "persistence on), SQLite ('sqlite://') and PostgreSQL ('postgresql://') keep it"
-)
+# The log's format for it: a limit's name, and what `refilled_early` says.
+FORGETFUL_WARNING: Final = "a limit under %r %s"
+
+
+def refilled_early(policy: Policy, limit: Limit, shortest: int = WEEK) -> str | None:
+    """The rest of a sentence, if the store forgets a quota or a period of `shortest` or more."""
+    event = _FORGETS_AT.get(policy.store.url.kind)
+    is_long = limit.algorithm.follows_calendar or (limit.count and limit.period >= shortest)
+    if event is None or not is_long or limit.algorithm.holds_slots:
+        return None
+    return (
+        f"allows {limit.rate}, but {event} empties this store and so refills it; Redis "
+        "('redis://', with persistence on), SQLite ('sqlite://') and PostgreSQL ('postgresql://') "
+        "keep it"
+    )
 
 
 def warn_if_forgetful(policy: Policy, log: Log, limits: Iterable[Limit] | None = None) -> None:
-    """Once, for a quota or a period of a week or more among `limits`, or else the policy's own."""
-    event = _FORGETS_AT.get(policy.store.url.kind)
-    if event is None or log.has_said(_WARNING):
+    """Once, for the first such limit among `limits`, or else among the policy's own."""
+    if policy.store.url.kind not in _FORGETS_AT or log.has_said(FORGETFUL_WARNING):
         return
     for limit in _all_limits(policy) if limits is None else limits:
-        if limit.algorithm.follows_calendar or (limit.count and limit.period >= WEEK):
-            log.once(_WARNING, logging.WARNING, _WARNING, limit.name, limit.rate, event)
+        if problem := refilled_early(policy, limit):
+            log.once(FORGETFUL_WARNING, logging.WARNING, FORGETFUL_WARNING, limit.name, problem)
             return
 
 

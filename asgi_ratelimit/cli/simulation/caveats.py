@@ -38,6 +38,10 @@ def replay_notes(replay: Replay) -> Iterator[str]:
         )
     if replay.skipped_slots:
         yield "concurrent limits were left out, since each request ends at once in a replay"
+    if quotas := [limit for limit in replay.checked_by if limit.algorithm.follows_calendar]:
+        yield "quotas start unused at the log's first line, and get no top-ups"
+    for anchor in sorted({limit.anchor for limit in quotas if limit.anchor}):
+        yield f"callers with no {anchor!r} in the policy's attrs have the calendar's periods"
     if replay.without_status and any(limit.refund_on for limit in replay.checked_by):
         yield f"refund_on skipped {counted(replay.without_status, 'line')} with no status"
     if not replay.has_fractions:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.units import SECOND
+from ...core.units import BUILT_IN_UNITS, SECOND
 from ..access_log.reader import LogReader
 from ..access_log.times import spell_time
 from ..output import print_facts, print_table, say
 from ..redaction import HIDDEN, excerpt, is_listed_key
-from ..wording import limit_facts, spell_limit, spell_seconds
+from ..wording import limit_facts, spell_limit, spell_seconds, spell_share
 from .replay import Replay
 from .timeline import ADMITTED, REFUSED, SHADOWED
 
@@ -33,6 +33,10 @@ def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
         "callers_refused": callers.refused,
         "callers_are_exact": callers.is_exact,
         "limits": _by_limit(replay),
+        "alerts": [
+            alert._asdict() | {"count": count}
+            for alert, count in sorted(replay.dry_run.alerts.items())
+        ],
         "most_refused": [
             {
                 # With Basic authentication, a key is often sent as the user's name.
@@ -84,6 +88,13 @@ def show(answer: Mapping[str, Any]) -> None:
         ((x["name"], spell_limit(x), x["requests"], x["refused"]) for x in answer["limits"]),
     )
     print_table(
+        ("Name", "Quota", "Alert at", "Alerts"),
+        (
+            (x["name"], _spell_quota(x), spell_share(x["share"]), x["count"])
+            for x in answer["alerts"]
+        ),
+    )
+    print_table(
         ("Most refused", "Plan", "Requests", "Refused", "In shadow", "First at", "By"),
         (
             (
@@ -100,6 +111,10 @@ def show(answer: Mapping[str, Any]) -> None:
     for each in answer["unreadable_lines"]:
         say(f"Line {each['line']:,} was skipped: {each['reason']}")
         say(f"  {each['text']}")
+
+
+def _spell_quota(alert: Mapping[str, Any]) -> str:
+    return str(alert["rate"]) + ("" if alert["unit"] in BUILT_IN_UNITS else f", {alert['unit']}")
 
 
 def _show_totals(answer: Mapping[str, Any]) -> None:

@@ -103,14 +103,14 @@ async def reset(io: IO, engine: Engine, name: str, key: Key) -> None:
         await forget(io, engine, as_value)
 
 
-async def forget(io: IO, engine: Engine, subject: Subject) -> bool:
-    """Reset the subject's budgets, on every plan. False if the store could not be reached.
+async def forget(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) -> bool:
+    """Reset the subject's budgets, by default on every plan. False if the store was not reached.
 
     Slots stay, as their requests do, and so does a budget that everyone shares.
     """
     store = (engine.session or engine.start()).store
     reached = True
-    for limit in limits_on_any_plan(subject):
+    for limit in limits or limits_on_any_plan(subject):
         who = subject.who(limit.per)
         if not limit.algorithm.holds_slots and (who != EVERYONE or who == subject.identity.who):
             outcome = await store.step(io, Op.RESET, [Charge(limit, who)])

@@ -14,12 +14,20 @@ from ..policy.names import checked_units
 from ..runtime.io import IO
 from ..stores.contract import StoreError
 from .direct import Key, subject_of
+from .subject import Subject
 
 
 async def grant(
     io: IO, engine: Engine, name: str, key: Key, amount: Any, id: object, units: Mapping[str, Any]
 ) -> None:
     subject = subject_of(engine, name, key)
+    if charges := top_ups(subject, amount, id, units):
+        await send_top_ups(io, engine, subject, charges)
+
+
+def top_ups(subject: Subject, amount: Any, id: object, units: Mapping[str, Any]) -> list[Charge]:
+    """What to add to the longest quota in each unit."""
+    name = subject.scope.name
     limits = subject.scope.limits_for(subject.identity).limits
     quotas = sorted((x for x in limits if x.algorithm.follows_calendar), key=_precedence)
     longest = {limit.unit: limit for limit in quotas}
@@ -38,13 +46,14 @@ async def grant(
         raise ConfigError(f"{name!r} has no quota in {min(unknown)}; pass {' or '.join(ways)}")
 
     ticket = _ticket_of(id)
-    charges = [
+    return [
         Charge(limit, subject.who(limit.per), amounts[unit], ticket=ticket)
         for unit, limit in longest.items()
         if amounts.get(unit)
     ]
-    if not charges:
-        return
+
+
+async def send_top_ups(io: IO, engine: Engine, subject: Subject, charges: list[Charge]) -> None:
     session = engine.session or engine.start()
     session.quotas.set_terms(charges, subject.identity.caller)
     try:

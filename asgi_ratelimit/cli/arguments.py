@@ -6,14 +6,17 @@ from typing import Annotated
 import typer
 
 from ..core.address import parse_address
-from ..core.errors import suggest
+from ..core.errors import ConfigError, suggest
 from ..policy.loading import PolicySource
 from ..policy.model import Policy
+from ..policy.names import check_name
 from .failures import Misuse
+from .redaction import is_listed_key
 
 PolicyPath = Annotated[
     str, typer.Argument(metavar="POLICY", help="A policy file: TOML, JSON or YAML.")
 ]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A plan or a named limit.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, also for errors.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
 StoreOverride = Annotated[
@@ -42,6 +45,18 @@ def load_policy(path: str, store: str | None = None, prefix: str | None = None) 
     except ValueError as error:
         raise Misuse(str(error)) from None
     return source.load(content)
+
+
+def load_for_name(path: str, store: str | None, prefix: str | None, name: str | None) -> Policy:
+    policy = load_policy(path, store, prefix)
+    if name and name not in (*policy.plans, *policy.limits) and is_listed_key(name, policy):
+        raise Misuse("NAME is an API key; give a plan or a named limit first")
+    try:
+        if name is not None:
+            check_name(policy, name)
+    except ConfigError as error:
+        raise Misuse(*error.args) from None
+    return policy
 
 
 def check_plan(plan: str | None, policy: Policy) -> None:

@@ -18,6 +18,7 @@ from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from .failures import Failure
 
+NO_ANSWER = "it stopped answering, or cannot run these limits; `check --connect` says which"
 # An operator is often further from the store than the servers are, and can wait.
 _SHORTEST_TIMEOUT = 2 * SECOND
 

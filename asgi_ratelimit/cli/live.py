@@ -1,4 +1,4 @@
-"""`peek`, `reset` and `stats`: the commands that work on the live store."""
+"""`peek` and `stats`: reading the live store under one name."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,39 +8,20 @@ import typer
 
 from ..admission import direct
 from ..admission.subject import Subject
-from ..core.caller import EVERYONE
 from ..core.decision import details_of
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL, Limit
 from ..core.units import NEVER, SECOND
 from ..engine.engine import Engine
-from ..policy.model import Policy
-from ..policy.names import check_name
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
+from .account import Attrs, OwnLimitTexts, check_anchors, read_account
 from .advice import switch_warnings
-from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_policy
-from .connection import live_engine
-from .failures import Misuse
+from .arguments import AsJson, Name, PolicyPath, PrefixOverride, StoreOverride, load_for_name
+from .connection import NO_ANSWER, live_engine
 from .output import Cell, Remarks, conclude, print_table, say
-from .owner import choose_owner
-from .redaction import is_listed_key
+from .owner import Address, ByApiKey, Key, User, VariantPlan, choose_owner
 from .wording import limit_facts, spell_limit, spell_seconds
-
-Name = Annotated[str, typer.Argument(metavar="NAME", help="A plan or a named limit.")]
-Key = Annotated[
-    str | None,
-    typer.Argument(metavar="[KEY]", help="A caller's id, or the value of the limit's 'per'."),
-]
-Address = Annotated[
-    str | None, typer.Option("--ip", metavar="ADDRESS", help="An address, in place of KEY.")
-]
-User = Annotated[
-    str | None, typer.Option("--user", metavar="ID", help="An authenticated user, in place of KEY.")
-]
-ByApiKey = Annotated[
-    bool, typer.Option("--api-key", help="Read an API key from standard input, in place of KEY.")
-]
 
 
 def peek(
@@ -50,20 +31,21 @@ def peek(
     ip: Address = None,
     user: User = None,
     by_api_key: ByApiKey = False,
-    plan: Annotated[
-        str | None,
-        typer.Option("--plan", metavar="PLAN", help="The caller's, for a limit that varies by it."),
-    ] = None,
+    plan: VariantPlan = None,
+    attrs: Attrs = None,
+    own_limits: OwnLimitTexts = None,
     store: StoreOverride = None,
     prefix: PrefixOverride = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what a caller has left. Charges nothing."""
-    policy = _load(path, store, prefix, name)
-    owner = choose_owner(policy, name, key, ip, user, by_api_key)
+    policy = load_for_name(path, store, prefix, name)
+    account = read_account(policy, attrs, own_limits)
+    owner = choose_owner(policy, name, key, ip, user, by_api_key, account)
     with live_engine(policy) as engine:
         subject = owner.subject(engine, name, plan)
         applicable = subject.scope.limits_for(subject.identity)
+        check_anchors(subject.identity.caller, applicable.limits)
         remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts(applicable.limits)])
         limits = [_look(engine, subject, limit, remarks) for limit in applicable.limits]
     if plan is None and name in policy.limits and policy.limits[name].by_plan:
@@ -73,40 +55,6 @@ def peek(
         )
     answer = {"name": name, "caller": owner.label, "plan": applicable.plan, "limits": limits}
     conclude(answer, _show_peek, remarks, as_json=as_json)
-
-
-def reset(
-    path: PolicyPath,
-    name: Name,
-    key: Key = None,
-    ip: Address = None,
-    user: User = None,
-    by_api_key: ByApiKey = False,
-    store: StoreOverride = None,
-    prefix: PrefixOverride = None,
-    as_json: AsJson = False,
-) -> None:
-    """Forget what one caller has spent under one name."""
-    policy = _load(path, store, prefix, name)
-    owner = choose_owner(policy, name, key, ip, user, by_api_key)
-    with live_engine(policy) as engine:
-        subject = owner.subject(engine, name)
-        was_unspent = _is_unspent(engine, subject)
-        if not run_blocking(direct.forget(BLOCKING, engine, subject)):
-            raise StoreError("it did not take the reset; check that it accepts writes")
-    limits = subject.scope.limits_for(subject.identity).limits
-    remarks = Remarks(warnings=list(owner.doubts(limits)))
-    if was_unspent:
-        remarks.warnings.append("nothing had been spent; check the caller, the name and the prefix")
-    for limit in limits:
-        if limit.algorithm.holds_slots:
-            remarks.notes.append(f"the slots of {limit.rate} stay taken until their requests end")
-        elif limit.per == PER_ALL and subject.identity.who != EVERYONE:
-            remarks.notes.append(
-                f"everyone shares {limit.rate}, so it was left alone; to reset it, give the KEY all"
-            )
-    answer = {"name": name, "caller": owner.label}
-    conclude(answer, _show_reset, remarks, as_json=as_json)
 
 
 def stats(
@@ -119,7 +67,7 @@ def stats(
     as_json: AsJson = False,
 ) -> None:
     """Show how many requests each limit has allowed and denied."""
-    policy = _load(path, store, prefix, name)
+    policy = load_for_name(path, store, prefix, name)
     limits = []
     with live_engine(policy) as engine:
         for each in (*policy.plans, *policy.limits) if name is None else (name,):
@@ -133,20 +81,9 @@ def stats(
     conclude(answer, _show_stats, Remarks(warnings=switch_warnings(policy)), as_json=as_json)
 
 
-def _load(path: str, store: str | None, prefix: str | None, name: str | None) -> Policy:
-    policy = load_policy(path, store, prefix)
-    if name and name not in (*policy.plans, *policy.limits) and is_listed_key(name, policy):
-        raise Misuse("NAME is an API key; give a plan or a named limit first")
-    try:
-        if name is not None:
-            check_name(policy, name)
-    except ConfigError as error:
-        raise Misuse(*error.args) from None
-    return policy
-
-
 def _look(engine: Engine, subject: Subject, limit: Limit, remarks: Remarks) -> dict[str, Any]:
     facts = limit_facts(limit) | dict.fromkeys(("remaining", "retry_after", "reset_after"))
+    facts["limit"] = limit.capacity
     if limit.per == PER_ALL:  # whatever the KEY, show the budget that everyone shares
         subject = replace(subject, given=None)
     try:
@@ -155,24 +92,15 @@ def _look(engine: Engine, subject: Subject, limit: Limit, remarks: Remarks) -> d
         remarks.errors += error.args
         return facts
     if decision.degraded:
-        raise StoreError("it stopped answering")
+        raise StoreError(NO_ANSWER)
     # The verdict, since a decision on a shadow limit hides the wait.
     [verdict] = details_of(decision).verdicts
     return facts | {
+        "limit": verdict.size,
         "remaining": verdict.remaining,
         "retry_after": None if verdict.wait == NEVER else verdict.wait / SECOND,
         "reset_after": None if limit.algorithm.holds_slots else verdict.reset_after / SECOND,
     }
-
-
-def _is_unspent(engine: Engine, subject: Subject) -> bool:
-    try:
-        return not any(
-            run_blocking(direct.peek(BLOCKING, engine, subject, (limit,))).reset_after
-            for limit in direct.limits_on_any_plan(subject)
-        )
-    except ConfigError:  # a native HotKV limit cannot say
-        return False
 
 
 def _show_peek(answer: Mapping[str, Any]) -> None:
@@ -183,23 +111,24 @@ def _show_peek(answer: Mapping[str, Any]) -> None:
             (
                 spell_limit(limit),
                 limit["remaining"],
-                limit["capacity"],
-                "never" if not limit["capacity"] else _when(limit["retry_after"]),
-                _when(limit["reset_after"]),
+                limit["limit"],
+                "never" if not limit["limit"] else _when(limit["retry_after"]),
+                # A quota's `reset_after` is its period's end, even if it is full already.
+                _when(0 if limit["quota"] and _is_full(limit) else limit["reset_after"]),
             )
             for limit in answer["limits"]
         ),
     )
 
 
+def _is_full(limit: Mapping[str, Any]) -> bool:
+    return bool(limit["remaining"] == limit["limit"])
+
+
 def _when(seconds: float | None) -> Cell:
     if seconds is None:
         return None
     return f"in {spell_seconds(seconds)}" if seconds else "now"
-
-
-def _show_reset(answer: Mapping[str, Any]) -> None:
-    say(f"Reset {answer['name']} for {answer['caller']}")
 
 
 def _show_stats(answer: Mapping[str, Any]) -> None:

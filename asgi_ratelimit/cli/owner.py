@@ -1,8 +1,11 @@
-"""Whose budgets `peek` and `reset` mean."""
+"""Whose budgets a command on the live store means."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from typing import Annotated
+
+import typer
 
 from ..admission.direct import subject_of, with_any_per
 from ..admission.subject import Subject
@@ -10,12 +13,33 @@ from ..core.address import parse_address
 from ..core.caller import AddressCaller, Caller, KeyCaller, short_digest
 from ..core.limit import PER_ALL, PER_CALLER
 from ..engine.engine import Engine
+from ..identity.identities import Identity
 from ..policy.model import Limits, Policy
+from .account import Account
 from .arguments import check_plan, checked_address
 from .failures import Misuse
 from .hash_key import read_api_key
 from .redaction import is_listed_key
 
+Key = Annotated[
+    str | None,
+    typer.Argument(metavar="[KEY]", help="A caller's id, or the value of the limit's 'per'."),
+]
+Address = Annotated[
+    str | None, typer.Option("--ip", metavar="ADDRESS", help="An address, in place of KEY.")
+]
+User = Annotated[
+    str | None, typer.Option("--user", metavar="ID", help="An authenticated user, in place of KEY.")
+]
+ByApiKey = Annotated[
+    bool, typer.Option("--api-key", help="Read an API key from standard input, in place of KEY.")
+]
+VariantPlan = Annotated[
+    str | None,
+    typer.Option("--plan", metavar="PLAN", help="The caller's, for a limit that varies by it."),
+]
+
+_NO_ACCOUNT = Account()
 _AS_LOGGED = {"id": "X", "ip": "--ip X", "user": "--user X"}
 
 
@@ -26,17 +50,41 @@ class Owner:
     # A KEY that the policy does not know is never repeated, since it may be an API key.
     label: str
     key_digest: bytes | None = None
+    account: Account = _NO_ACCOUNT
+
+    def identity(self, engine: Engine, plan: str | None = None) -> Identity:
+        caller = Caller(self.key) if isinstance(self.key, str) else self.key
+        identity = engine.started_identities().of(self.account.applied_to(caller), self.key_digest)
+        return replace(identity, plan=plan or identity.plan)
 
     def subject(self, engine: Engine, name: str, plan: str | None = None) -> Subject:
         """Reaches the budgets that the owner's requests are charged to."""
+        subject = self.subject_of_call(engine, name, plan)
+        if isinstance(self.key, str) and self.account.attrs is None:
+            return with_any_per(subject)
+        return subject
+
+    def subject_of_call(self, engine: Engine, name: str, plan: str | None) -> Subject:
+        """As a direct call has it. With attributes, KEY is a caller and no `per`'s value."""
         check_plan(plan, engine.policy)
         if plan is not None and name in engine.policy.plans:
             raise Misuse(f"--plan is for a named limit, and {name!r} is a plan itself")
         subject = subject_of(engine, name, self.key)
-        identity = subject.identity
-        identity = replace(identity, plan=plan or identity.plan, key_digest=self.key_digest)
-        subject = replace(subject, identity=identity)
-        return with_any_per(subject) if isinstance(self.key, str) else subject
+        given = subject.given if self.account.attrs is None else None
+        return replace(subject, identity=self.identity(engine, plan), given=given)
+
+    def doubts_of_caller(self, identity: Identity, limits: Limits) -> Iterator[str]:
+        """As `doubts`, where KEY can only be a caller's id."""
+        yield from self.doubts(tuple(x for x in limits if x.per in (PER_CALLER, "api_key")))
+        for limit in limits:
+            attribute = limit.per.removeprefix("caller.")
+            if attribute != limit.per:
+                if attribute not in (identity.caller.attrs or {}):
+                    yield f"{limit.rate} is kept for each {attribute}; give --attr {attribute}=X"
+            elif limit.per not in (PER_CALLER, PER_ALL, "api_key") and (
+                limit.per != "ip" or type(self.key) is not AddressCaller
+            ):
+                yield f"{limit.rate} is kept for each {limit.per}, so use `peek` to see it"
 
     def doubts(self, limits: Limits) -> Iterator[str]:
         """Where the owner is not the kind of thing that a limit is kept for."""
@@ -51,6 +99,8 @@ class Owner:
                 yield "KEY was read as a caller's id; for an anonymous caller, give --ip"
             elif limit.per == "api_key" and not self.key_digest and not is_address:
                 yield f"{limit.rate} is kept for each API key; give --api-key to reach it"
+            elif limit.per.removeprefix("caller.") in (self.account.attrs or {}):
+                continue
             elif limit.per not in (PER_CALLER, "ip", PER_ALL, "api_key") and (
                 len({each.per for each in limits}) > 1 or not isinstance(key, str)
             ):
@@ -58,7 +108,25 @@ class Owner:
 
 
 def choose_owner(
-    policy: Policy, name: str, key: str | None, ip: str | None, user: str | None, by_api_key: bool
+    policy: Policy,
+    name: str | None,
+    key: str | None,
+    ip: str | None,
+    user: str | None,
+    by_api_key: bool,
+    account: Account = _NO_ACCOUNT,
+) -> Owner:
+    """`name` is None for a command that covers all of a caller's limits."""
+    return replace(_chosen(policy, name, key, ip, user, by_api_key), account=account)
+
+
+def _chosen(
+    policy: Policy,
+    name: str | None,
+    key: str | None,
+    ip: str | None,
+    user: str | None,
+    by_api_key: bool,
 ) -> Owner:
     if [key is not None, ip is not None, user is not None, by_api_key].count(True) != 1:
         raise Misuse("give exactly one of KEY, --ip ADDRESS, --user ID and --api-key")
@@ -75,12 +143,13 @@ def choose_owner(
     return Owner(caller, policy.who(caller))
 
 
-def _owner_of(api_key: str, policy: Policy, name: str) -> Owner:
+def _owner_of(api_key: str, policy: Policy, name: str | None) -> Owner:
     digest = sha256(api_key.encode("utf-8", "replace")).digest()
     caller = policy.api_keys.get(digest)
     if caller is None:
         plan = policy.identity.api_key_plan
-        if not plan and all(limit.per != "api_key" for limit in policy.limits_named(name)):
+        limits = policy.limits_named(name) if name else ()
+        if not plan and all(limit.per != "api_key" for limit in limits):
             raise Misuse(
                 "the policy does not list this API key; give the caller's id that the app's "
                 "lookup returns for it as KEY"

@@ -11,7 +11,19 @@ import typer
 
 from ..core.errors import ConfigError
 from ..runtime.log import logger
-from . import check, explain, hash_key, live, routes, schema, simulate
+from . import (
+    check,
+    explain,
+    grant,
+    hash_key,
+    invalidate,
+    live,
+    reset,
+    routes,
+    schema,
+    simulate,
+    usage,
+)
 from .failures import Failure, Misuse
 from .output import print_json, say
 from .redaction import without_passwords
@@ -25,8 +37,11 @@ for _command in (
     routes.routes,
     explain.explain,
     live.peek,
-    live.reset,
+    reset.reset,
     live.stats,
+    usage.usage,
+    grant.grant,
+    invalidate.invalidate,
     hash_key.hash_key,
     schema.schema,
     simulate.simulate,

@@ -2,17 +2,30 @@
 
 import hashlib
 import hmac
+import json
 import os
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
+
+from asgi_ratelimit import Caller
 
 DATABASE = os.environ.get("NOTES_DATABASE") or Path(__file__).with_name("accounts.sqlite3")
 
-# account, plan, API key, email
+# What one customer has negotiated in place of the free plan's limits: more speed, and less in all.
+TRIAL_LIMITS = {
+    "free": [
+        "1000/minute",
+        {"quota": "200/month", "anchor": "caller.since", "alert_at": ["80%"]},
+        {"rate": "2000/minute", "unit": "tokens"},
+    ]
+}
+# account, plan, limits of its own, API key, email
 DEMO_ACCOUNTS = [
-    ("hobbyist", "free", "demo-free", "free@example.com"),
-    ("acme", "pro", "demo-pro", "pro@example.com"),
+    ("hobbyist", "free", None, "demo-free", "free@example.com"),
+    ("acme", "pro", None, "demo-pro", "pro@example.com"),
+    ("startup", "free", json.dumps(TRIAL_LIMITS), "demo-trial", "trial@example.com"),
 ]
 DEMO_PASSWORD = "correct horse"
 
@@ -21,21 +34,52 @@ def create() -> None:
     """Safe for several workers to run at once."""
     with closing(sqlite3.connect(DATABASE, timeout=30)) as db, db:
         db.execute(
-            "CREATE TABLE IF NOT EXISTS accounts (id TEXT PRIMARY KEY, plan TEXT,"
-            " key_digest TEXT UNIQUE, email TEXT UNIQUE, salt BLOB, password_digest BLOB)"
+            "CREATE TABLE IF NOT EXISTS accounts (id TEXT PRIMARY KEY, plan TEXT, limits TEXT,"
+            " since TEXT, key_digest TEXT UNIQUE, email TEXT UNIQUE, salt BLOB,"
+            " password_digest BLOB)"
         )
-        for account, plan, key, email in DEMO_ACCOUNTS:
+        db.execute("CREATE TABLE IF NOT EXISTS alerts (account TEXT, message TEXT)")
+        today = datetime.now(UTC).date().isoformat()
+        for account, plan, limits, key, email in DEMO_ACCOUNTS:
             salt = os.urandom(16)
-            row = (account, plan, _key_digest(key), email, salt, _stretch(DEMO_PASSWORD, salt))
-            db.execute("INSERT OR IGNORE INTO accounts VALUES (?, ?, ?, ?, ?, ?)", row)
+            login = (email, salt, _stretch(DEMO_PASSWORD, salt))
+            row = (account, plan, limits, today, _key_digest(key), *login)
+            db.execute("INSERT OR IGNORE INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
-def find_by_key(api_key: str) -> tuple[str, str] | None:
-    """The account and its plan."""
+def find_by_key(api_key: str) -> Caller | None:
+    return _find("key_digest = ?", _key_digest(api_key))
+
+
+def find_by_id(account: str) -> Caller | None:
+    return _find("id = ?", account)
+
+
+def _find(condition: str, value: str) -> Caller | None:
     with closing(sqlite3.connect(DATABASE)) as db:
-        query = "SELECT id, plan FROM accounts WHERE key_digest = ?"
-        found: tuple[str, str] | None = db.execute(query, (_key_digest(api_key),)).fetchone()
-    return found
+        query = f"SELECT id, plan, limits, since FROM accounts WHERE {condition}"
+        row = db.execute(query, (value,)).fetchone()
+    if row is None:
+        return None
+    account, plan, limits, since = row
+    return Caller(account, plan, attrs={"since": since}, limits=limits and json.loads(limits))
+
+
+def set_plan(account: str, plan: str) -> None:
+    with closing(sqlite3.connect(DATABASE, timeout=30)) as db, db:
+        db.execute("UPDATE accounts SET plan = ? WHERE id = ?", (plan, account))
+
+
+def add_alert(account: str, message: str) -> None:
+    """A real app would have a job queue send these as email."""
+    with closing(sqlite3.connect(DATABASE, timeout=30)) as db, db:
+        db.execute("INSERT INTO alerts VALUES (?, ?)", (account, message))
+
+
+def alerts_of(account: str) -> list[str]:
+    with closing(sqlite3.connect(DATABASE)) as db:
+        rows = db.execute("SELECT message FROM alerts WHERE account = ?", (account,))
+        return [message for (message,) in rows]
 
 
 def password_is_right(email: str, password: str) -> bool:

@@ -1,6 +1,8 @@
 """Starts the example on four workers and shows its limits holding. `--serve` keeps it up."""
 
 import argparse
+import hmac
+import json
 import os
 import secrets
 import socket
@@ -20,7 +22,12 @@ from asgi_ratelimit import ConfigError, Limiter
 
 WORKERS = 4
 FREE_PLAN = 100
+TRIAL_QUOTA = 200
+TOP_UP = 50
 REQUESTS = 300
+BILLING_SECRET = os.environ.get("BILLING_SECRET") or secrets.token_hex(16)
+# Within this, every worker has heard of an invalidation.
+INVALIDATION_SECONDS = 2
 
 
 @contextmanager
@@ -30,6 +37,7 @@ def server(port: int) -> Iterator[subprocess.Popen[bytes]]:
         log = Path(folder, "server.log")
         environment = os.environ | {
             "NOTES_DATABASE": str(Path(folder, "accounts.sqlite3")),
+            "BILLING_SECRET": BILLING_SECRET,
             # A store that outlives the server would remember the last run.
             "RATELIMIT_PREFIX": f"demo-{secrets.token_hex(4)}",
         }
@@ -51,7 +59,7 @@ def server(port: int) -> Iterator[subprocess.Popen[bytes]]:
         finally:
             process.terminate()
             process.wait()
-            for line in log.read_text().splitlines():
+            for line in dict.fromkeys(log.read_text().splitlines()):  # workers repeat each other
                 if not line.startswith("INFO:"):
                     print(f"server: {line}")
 
@@ -59,36 +67,72 @@ def server(port: int) -> Iterator[subprocess.Popen[bytes]]:
 def show(title: str, response: httpx.Response) -> None:
     print(f"\n{title}\n  {response.status_code} {response.reason_phrase}")
     for name, value in response.headers.items():
-        if name.startswith(("x-ratelimit", "retry-after")):
+        if name.startswith(("x-ratelimit", "retry-after", "x-should-retry")):
             print(f"  {name}: {value}")
     if response.status_code == 429:
         print(f"  {response.text}")
 
 
-def tour(url: str) -> bool:
-    # A new connection each time, so that the requests spread over the workers.
-    with httpx.Client(base_url=url, headers={"Connection": "close"}, trust_env=False) as client:
-        free, pro = {"X-API-Key": "demo-free"}, {"X-API-Key": "demo-pro"}
-        show("An anonymous caller has 30 a minute:", client.get("/notes/1"))
-        show("An export costs a pro customer 20:", client.post("/export", headers=pro))
-
-        with ThreadPoolExecutor(16) as pool:
-            burst = list(pool.map(lambda _: client.get("/notes/1", headers=free), range(REQUESTS)))
-        show(
-            f"A free customer, after {REQUESTS} quick requests:",
-            client.get("/notes/1", headers=free),
-        )
-        show("The health check is exempt:", client.get("/health", headers=free))
-
+def holds(client: httpx.Client, api_key: str, what: str, allowed: int, requests: int) -> bool:
+    """Send requests all at once, and say whether exactly `allowed` of them passed."""
+    with ThreadPoolExecutor(16) as pool:
+        headers = {"X-API-Key": api_key}
+        burst = list(pool.map(lambda _: client.get("/notes/1", headers=headers), range(requests)))
     statuses = Counter(response.status_code for response in burst)
     workers = {response.json()["worker"] for response in burst if response.status_code == 200}
-    held = statuses == {200: FREE_PLAN, 429: REQUESTS - FREE_PLAN}
+    held = statuses == Counter({200: allowed, 429: requests - allowed})
     print(
-        f"\nThe limit of {FREE_PLAN} a minute {'held' if held else 'DID NOT HOLD'}: "
-        f"{statuses[200]} passed, on {len(workers)} of {WORKERS} workers, "
-        f"and {statuses[429]} got 429."
+        f"\n{what} {'held' if held else 'DID NOT HOLD'}: {statuses[200]} passed, "
+        f"on {len(workers)} of {WORKERS} workers, and {statuses[429]} got 429."
     )
     return held
+
+
+def tour_of_rates(client: httpx.Client) -> bool:
+    free, pro = {"X-API-Key": "demo-free"}, {"X-API-Key": "demo-pro"}
+    show("An anonymous caller has 30 a minute:", client.get("/notes/1"))
+    show("An export costs a pro customer 20:", client.post("/export", headers=pro))
+    held = holds(client, "demo-free", f"The limit of {FREE_PLAN} a minute", FREE_PLAN, REQUESTS)
+    show(f"A free customer, after {REQUESTS} quick requests:", client.get("/notes/1", headers=free))
+    show("The health check is exempt:", client.get("/health", headers=free))
+    return held
+
+
+def send_event(client: httpx.Client, **event: object) -> None:
+    """As the payment provider would."""
+    body = json.dumps(event).encode()
+    signature = hmac.new(BILLING_SECRET.encode(), body, "sha256").hexdigest()
+    headers = {"X-Signature": signature, "Content-Type": "application/json"}
+    client.post("/billing/webhook", content=body, headers=headers).raise_for_status()
+
+
+def tour_of_billing(client: httpx.Client) -> bool:
+    key = "demo-trial"
+    what = f"A quota of {TRIAL_QUOTA} a month, from the customer's row in the database,"
+    results = [holds(client, key, what, TRIAL_QUOTA, REQUESTS)]
+    show("That customer's next request:", client.get("/notes/1", headers={"X-API-Key": key}))
+
+    for _ in range(3):
+        send_event(client, id="invoice-1", account="startup", top_up=TOP_UP)
+    what = f"A top-up of {TOP_UP}, whose webhook came three times,"
+    results.append(holds(client, key, what, TOP_UP, 2 * TOP_UP))
+
+    send_event(client, id="invoice-2", account="startup", plan="pro")
+    time.sleep(INVALIDATION_SECONDS)
+    results.append(holds(client, key, "An upgrade to pro", 100, 100))
+
+    standing = client.get("/usage", headers={"X-API-Key": key}).json()
+    print(f"\nGET /usage, now on the plan {standing['plan']}:")
+    for each in standing["limits"]:
+        print(f"  {each['name']:<8}{each['rate']:<23}{each['used']:>4} of {each['limit']}")
+    [quota] = (each for each in standing["limits"] if each["rate"].endswith("/month"))
+    results.append(quota["used"] == TRIAL_QUOTA + TOP_UP + 100)
+    print(f"\nThe usage {'carried over' if results[-1] else 'DID NOT CARRY OVER'} to the new plan.")
+    results.append(len(standing["alerts"]) == 1)
+    print(
+        f"The alert at 80% {'fired' if results[-1] else 'DID NOT FIRE'} once:", *standing["alerts"]
+    )
+    return all(results)
 
 
 def free_port() -> int:
@@ -109,10 +153,13 @@ def main() -> int:
     url = f"http://127.0.0.1:{port}"
     print(f"Starting the example on {WORKERS} workers...")
     with server(port) as process:
-        held = tour(url)
+        # A new connection each time, so that the requests spread over the workers.
+        with httpx.Client(base_url=url, headers={"Connection": "close"}, trust_env=False) as client:
+            held = all([tour_of_rates(client), tour_of_billing(client)])
         if options.serve:
             print(f"\nServing {url}/docs until Ctrl-C. Try:")
-            print(f"  curl -i -H 'X-API-Key: demo-pro' {url}/notes/1", flush=True)
+            print(f"  curl -i -H 'X-API-Key: demo-pro' {url}/notes/1")
+            print(f"  curl -H 'X-API-Key: demo-pro' {url}/usage", flush=True)
             with suppress(KeyboardInterrupt):
                 process.wait()
     return 0 if held else 1

@@ -1,6 +1,6 @@
 """Notes: a small SaaS API with anonymous, free and pro plans.
 
-Run it with `scripts/demo --serve`. The API keys are `demo-free` and `demo-pro`.
+Run it with `scripts/demo --serve`. The API keys are `demo-free`, `demo-pro` and `demo-trial`.
 """
 
 import asyncio
@@ -8,32 +8,24 @@ import os
 import unicodedata
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import httpx
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from pydantic import BaseModel
 
-from asgi_ratelimit import Caller, Limiter, RateLimitMiddleware, cost, limit, set_cost
+from asgi_ratelimit import RateLimitMiddleware, cost, limit, set_cost
 from asgi_ratelimit.fastapi import document_limits
 from asgi_ratelimit.httpx import AsyncRateLimitTransport, OutboundLimitExceeded
 
-from . import accounts
+from . import accounts, billing
+from .billing import limiter
 
 NOTES = {
     1: "Renew the wildcard certificate before March.",
     2: "The invoice run moves to the first Monday of each month.",
     3: "Ask the carrier about Saturday pick-ups.",
 }
-
-
-def lookup(api_key: str) -> Caller | None:
-    found = accounts.find_by_key(api_key)
-    return Caller(found[0], plan=found[1]) if found else None
-
-
-limiter = Limiter.from_file(Path(__file__).with_name("ratelimit.toml"), lookup=lookup)
 
 
 def pretend_translator(request: httpx.Request) -> httpx.Response:
@@ -53,6 +45,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 app = FastAPI(title="Notes", lifespan=lifespan)
+app.include_router(billing.router)
 app.add_middleware(RateLimitMiddleware, limiter=limiter)
 document_limits(app, limiter)
 

@@ -11,8 +11,19 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SHOWN_REDIS = "redis://127.0.0.1:6379"
 BLOCKS = re.findall(r"```console\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.DOTALL)
-# What differs from run to run: a server's version, the script's digest and the time left.
-VARYING = re.compile(r"(Redis|Valkey) [\d.]+|EVALSHA \w+|(in \d+ min( \d+ s)? *)+|request +Full")
+# What differs from run to run: a server's version, the script's digest, the time left and
+# the day on which a period ends.
+VARYING = re.compile(
+    r"(Redis|Valkey) [\d.]+|EVALSHA \w+|(in [\d.]+ (d|h|min|s)( \d+ (h|min|s))?\b *)+|request +Full"
+    r"|[\d-]+T00:00:00Z"
+)
+A_BUSY_MONTH = """
+from asgi_ratelimit import Limiter
+import os
+
+quota = {"plans": {"free": "1000/month"}, "store": os.environ["RATELIMIT_STORE"], "prefix": "notes"}
+Limiter(quota).check("free", "hobbyist", 870)
+"""
 WRONG_LOGINS = """
 from starlette.testclient import TestClient
 from examples.fastapi_app import main
@@ -33,13 +44,15 @@ def outputs_of(block, folder, redis_url):
     (folder / "examples").symlink_to(ROOT / "examples")
     environment = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
         "HOME": os.environ.get("HOME", str(folder)),
         "NOTES_DATABASE": str(folder / "accounts.sqlite3"),
     }
     options = {"cwd": folder, "env": environment, "text": True, "capture_output": True}
-    if " peek " in block:
-        environment["RATELIMIT_STORE"] = f"file://{folder}/store"
-        subprocess.run([sys.executable, "-c", WRONG_LOGINS], check=True, **options)
+    for command, traffic in ((" peek ", WRONG_LOGINS), (" usage ", A_BUSY_MONTH)):
+        if command in block:
+            environment["RATELIMIT_STORE"] = f"file://{folder}/store"
+            subprocess.run([sys.executable, "-c", traffic], check=True, **options)
     for command, _ in commands_in(block):
         done = subprocess.run(
             command.replace(SHOWN_REDIS, redis_url), shell=True, check=True, **options

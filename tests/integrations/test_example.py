@@ -1,4 +1,6 @@
+import hmac
 import importlib
+import json
 
 import pytest
 from starlette.testclient import TestClient
@@ -7,11 +9,13 @@ from asgi_ratelimit import Caller
 from asgi_ratelimit.testing import clear
 
 FREE = {"X-API-Key": "demo-free"}
+TRIAL = {"X-API-Key": "demo-trial"}
 
 
 @pytest.fixture
 def main(tmp_path, monkeypatch):
     monkeypatch.delenv("RATELIMIT_STORE", raising=False)
+    monkeypatch.setenv("BILLING_SECRET", "s3cret")
     main = importlib.import_module("examples.fastapi_app.main")
     monkeypatch.setattr(main.accounts, "DATABASE", tmp_path / "accounts.sqlite3")
     clear(main.limiter)
@@ -46,3 +50,40 @@ def test_a_stream_is_settled_at_one_token_a_word(main, client):
 
 def test_the_partner_call(client):
     assert client.post("/notes/3/translate", headers=FREE).text.startswith("ASK THE CARRIER")
+
+
+def send_event(client, secret="s3cret", **event):
+    body = json.dumps(event).encode()
+    signature = hmac.new(secret.encode(), body, "sha256").hexdigest()
+    headers = {"X-Signature": signature, "Content-Type": "application/json"}
+    return client.post("/billing/webhook", content=body, headers=headers).status_code
+
+
+def standing(client):
+    answer = client.get("/usage", headers=TRIAL).json()
+    [quota] = (each for each in answer["limits"] if each["rate"].endswith("/month"))
+    return answer["plan"], quota["used"], quota["limit"], len(answer["alerts"])
+
+
+def test_a_customer_runs_out_tops_up_and_upgrades(client):
+    assert [client.post("/export", headers=TRIAL).status_code for _ in range(7)] == [200] * 7
+    assert standing(client) == ("free", 140, 200, 0)
+    assert [client.post("/export", headers=TRIAL).status_code for _ in range(4)][-2:] == [200, 429]
+    assert standing(client) == ("free", 200, 200, 1)
+    for _ in range(2):
+        assert send_event(client, id="a", account="startup", top_up=50) == 204
+    assert standing(client) == ("free", 200, 250, 1)
+    assert send_event(client, id="b", account="startup", plan="pro", top_up=5) == 204
+    assert standing(client) == ("pro", 200, 100_055, 1)
+
+
+def test_the_webhook_and_the_usage_page_turn_strangers_away(client, monkeypatch):
+    upgrade = {"id": "a", "account": "startup", "plan": "pro"}
+    assert client.get("/usage").status_code == 401
+    assert client.post("/billing/webhook", json=upgrade).status_code == 401
+    assert send_event(client, "guess", **upgrade) == 401
+    assert send_event(client, **upgrade | {"account": "nobody"}) == 404
+    assert send_event(client, **upgrade | {"plan": "gold"}) == 422
+    monkeypatch.delenv("BILLING_SECRET")
+    assert send_event(client, "", **upgrade) == 401
+    assert standing(client) == ("free", 0, 200, 0)

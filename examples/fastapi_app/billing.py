@@ -1,0 +1,81 @@
+"""The example's limiter, and what a paid API builds on it: usage, a webhook and an alert."""
+
+import asyncio
+import hashlib
+import hmac
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Header, HTTPException, Request
+from pydantic import BaseModel, Field
+
+from asgi_ratelimit import Caller, Limiter, StoreUnavailable, Usage, cost, current_decision, limit
+
+from . import accounts
+
+
+async def send_alert(caller: Caller, usage: Usage, share: float) -> None:
+    message = f"You have used {share:.0%} of your quota: {usage.used} of {usage.limit}."
+    await asyncio.to_thread(accounts.add_alert, caller.id, message)
+
+
+limiter = Limiter.from_file(
+    Path(__file__).with_name("ratelimit.toml"), lookup=accounts.find_by_key, on_threshold=send_alert
+)
+router = APIRouter()
+
+
+class Standing(BaseModel):
+    plan: str | None
+    limits: list[Usage]
+    alerts: list[str]
+
+
+class BillingEvent(BaseModel):
+    id: str = Field(min_length=1)
+    account: str
+    plan: Literal["free", "pro"] | None = None
+    top_up: int = Field(0, ge=0, le=10**9)
+
+
+@router.get("/usage")
+@cost(0)
+@limit("usage_page")
+def usage() -> Standing:
+    """Where you stand with each of your limits. It answers even when your quota is used up."""
+    decision = current_decision()
+    caller = decision.caller if decision is not None else None
+    if caller is None or caller.plan is None:
+        raise HTTPException(401, "Send your API key in X-API-Key")
+    # The other named limits, such as the one on logins, are not part of what a customer buys.
+    limits = [each for each in limiter.usage(caller) if each.name in (caller.plan, "search")]
+    return Standing(plan=caller.plan, limits=limits, alerts=accounts.alerts_of(caller.id))
+
+
+def signature_of(body: bytes, secret: str) -> str:
+    return hmac.new(secret.encode(), body, hashlib.sha256).hexdigest()
+
+
+async def check_signature(request: Request, x_signature: Annotated[str, Header()] = "") -> None:
+    """With no BILLING_SECRET set, nobody gets in."""
+    secret = os.environ.get("BILLING_SECRET", "")
+    expected = signature_of(await request.body(), secret)
+    if not secret or not hmac.compare_digest(x_signature.encode(), expected.encode()):
+        raise HTTPException(401, "X-Signature is not this body's HMAC-SHA256")
+
+
+@router.post("/billing/webhook", status_code=204, dependencies=[Depends(check_signature)])
+@cost(0)
+def billing_webhook(event: BillingEvent) -> None:
+    """For the payment provider, who may send an event more than once."""
+    if event.plan:
+        accounts.set_plan(event.account, event.plan)
+        limiter.invalidate(event.account)
+    caller = accounts.find_by_id(event.account)
+    if caller is None or caller.plan is None:
+        raise HTTPException(404, "No such account")
+    try:
+        limiter.grant(caller.plan, caller, event.top_up, id=event.id)
+    except StoreUnavailable:
+        raise HTTPException(503, "Send this event again later") from None

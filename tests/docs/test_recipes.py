@@ -91,6 +91,10 @@ async def test_outbound(read, monkeypatch):
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: next(answers))
     answers = iter([httpx.Response(429, headers={"Retry-After": "600"}, json="busy")])
     page = read("docs/recipes/outbound.md")
+    page.send_sms("hello")
+    with pytest.raises(RateLimitExceeded):
+        page.limiter.acquire("partner", "all", 2)
+
     assert page.quote("http://partner/") == "busy"
     assert 500 < page.quote("http://partner/")["try_again_in"] <= 600
 
@@ -98,10 +102,9 @@ async def test_outbound(read, monkeypatch):
     with pytest.raises(page.OutboundLimitExceeded, match="90001 tokens can never fit"):
         await page.llm.post("http://llm/", content=b"x" * 360_004)
 
-    page.send_sms("hello")
     assert page.limiter.stats("partner")[0].allowed == 2
-    with pytest.raises(RateLimitExceeded):
-        page.limiter.acquire("partner", "all", 2)
+    with pytest.raises(RateLimitExceeded):  # the partner's 429 pauses other clients too
+        page.send_sms("hello")
 
 
 def test_fastapi(read):

@@ -87,8 +87,9 @@ def test_the_command_shown_is_the_one_that_the_middleware_sends(cli, write_polic
     client = TestClient(seen_from("203.0.113.1", RateLimitMiddleware(Response(), limiter)))
     with cli_redis.client() as watcher, watcher.monitor() as monitor:
         client.post("/export", headers={"Authorization": "Bearer acme-secret"})
-        # A limit with max_wait also has the process poll for pauses.
-        sent = next(x["command"] for x in monitor.listen() if " charge " in x["command"])
+        # The process also peeks for pauses, with the same script.
+        seen = (x["command"] for x in monitor.listen())
+        sent = next(x for x in seen if x.startswith("EVALSHA") and " charge " in x)
     limiter.close()
     assert sent == " ".join(map(str, command))
 

@@ -44,15 +44,20 @@ nav:
   - Set your limits:
       - plans-and-routes.md
       - identity.md
+      - lookup.md
+      - proxies.md
       - algorithms.md
+      - quotas.md
       - responses.md
   - Frameworks:
       - recipes/fastapi.md
       - recipes/django.md
       - recipes/frameworks.md
+      - recipes/cors.md
       - recipes/graphql.md
       - recipes/celery.md
   - Recipes:
+      - billing.md
       - recipes/logins.md
       - recipes/settling.md
       - recipes/concurrency.md

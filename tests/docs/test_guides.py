@@ -11,6 +11,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from asgi_ratelimit import Limiter
+from tests.support.asgi_calls import seen_from
 from tests.support.pages import ROOT, Page
 from tests.support.sites import AsgiSite
 
@@ -62,8 +63,16 @@ def test_plans_rules_and_marks(read):
     assert left_after(client.get("/report", headers={"X-API-Key": "demo-pro"})) > 4990
 
 
+def test_who_is_charged(read):
+    client = TestClient(seen_from("203.0.113.5", read("docs/identity.md", "Who is charged").app))
+    rows = Page("docs/identity.md").table_under("Who is charged")
+    headers = [dict([header.strip("`").split(": ")]) for header, _ in rows]
+    answers = [client.get("/whoami", headers=each).json() for each in headers]
+    assert answers and answers == [shown.strip("`") for _, shown in rows]
+
+
 def test_lookup(read):
-    site = AsgiSite(read("docs/identity.md", "Keys in a database").limiter)
+    site = AsgiSite(read("docs/lookup.md", "Keys in a database").limiter)
     assert site.get("/", {"X-API-Key": "key-1"}).remaining == 999
     assert site.get("/", {"X-API-Key": "made up"}).remaining == 29
 
@@ -76,7 +85,7 @@ def test_identify(read):
 
 
 def test_proxies(read):
-    read("docs/identity.md")
+    read("docs/proxies.md")
     site = AsgiSite(Limiter.from_file("ratelimit.toml"))
 
     def through_proxy(forwarded):
@@ -87,13 +96,34 @@ def test_proxies(read):
     assert "x-ratelimit-limit" not in through_proxy("192.0.2.1").headers
 
 
-def test_header_styles_and_the_refusal(read, make):
-    for style, shown in Page("docs/responses.md").table_under("Every limited response", 1):
+def test_the_client_behind_a_proxy(read):
+    read("docs/proxies.md")
+    charged = []
+    limiter = Limiter.from_file(
+        "ratelimit.toml", on_decision=lambda request, decision: charged.append(decision.caller.id)
+    )
+    rows = Page("docs/proxies.md").table_under("Behind a proxy")
+    for peer, forwarded, _ in rows:
+        AsgiSite(limiter).get("/", {"X-Forwarded-For": forwarded}, peer=peer)
+    assert charged and charged == [client for _, _, client in rows]
+
+
+def test_the_usual_algorithms(read, clock):
+    read("docs/algorithms.md")
+    limiter = Limiter.from_file("ratelimit.toml", clock=clock)
+    for name, at_once, wait in [("default", 100, 0.6), ("login", 5, 900), ("partner", 1, 0.1)]:
+        assert limiter.check(name, "ann", at_once)
+        assert limiter.check(name, "ann").retry_after == wait
+
+
+def test_header_styles_and_the_refusal(read, make, clock):
+    for style, shown in Page("docs/responses.md").table_under("The IETF headers"):
         site = AsgiSite(make({"plans": {"free": "100/minute"}, "headers": style.strip("`")}))
         headers = site.get().headers
         lines = [f"{name}: {headers[name]}" for name in ("RateLimit-Policy", "RateLimit")]
         assert re.findall("`(.*?)`", shown) == lines
-    site = AsgiSite(make({"plans": {"free": "100/minute"}}))
+    read("docs/responses.md", "Headers and refusals")
+    site = AsgiSite(Limiter.from_file("ratelimit.toml", clock=clock))
     refusal = [site.get() for _ in range(101)][-1]
     status, headers, body = shown_response("docs/responses.md")
     assert (refusal.status, refusal.json()) == (status, json.loads(body))
@@ -123,6 +153,7 @@ def test_metrics_of_one_process(read):
 
 SCRAPE = """
 from starlette.testclient import TestClient
+from tests.support.asgi_calls import seen_from
 from tests.support.pages import Page
 
 client = TestClient(Page("docs/operating.md").run("Metrics").app)

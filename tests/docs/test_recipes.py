@@ -141,25 +141,44 @@ tries = [client.post("/login/", {"username": name, "password": word}) for name, 
 responses.append(Client(headers={"Authorization": f"Token {token.key}"}).get("/export/"))
 print([int(each["X-RateLimit-Remaining"]) for each in responses] + [x.status_code for x in tries])
 """
+FIRST_VISIT = """
+from django.contrib.auth.models import User
+from django.core.management import call_command
+from django.test import Client
+
+call_command("migrate", verbosity=0)
+visitor, member = Client(), Client()
+member.force_login(User.objects.create_user("ann"))
+print([int(each.get("/")["X-RateLimit-Limit"]) for each in (visitor, member)])
+"""
+
+
+def printed_in_django(script):
+    """Completes the project that the page has begun, and runs the script in it."""
+    with Path("mysite/settings.py").open("a") as settings:
+        settings.write(REST_OF_THE_SETTINGS)
+    command = [sys.executable, "-m", "django", "shell", "--settings=mysite.settings", "-c", script]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+
+def test_django_with_only_the_set_up(read):
+    read("docs/recipes/django.md", "Django")
+    Path("mysite/urls.py").write_text("urlpatterns = []")
+    assert printed_in_django(FIRST_VISIT) == [30, 300]
 
 
 def test_django(read):
     read("docs/recipes/django.md")
-    with Path("mysite/settings.py").open("a") as settings:
-        settings.write(REST_OF_THE_SETTINGS)
     Path("registration").mkdir()
     Path("registration/login.html").touch()
-    command = [sys.executable, "-m", "django", "shell", "--settings=mysite.settings", "-c", VISIT]
-    anonymous, commenting, by_token, *tries = json.loads(
-        subprocess.check_output(command).splitlines()[-1]
-    )
+    anonymous, commenting, by_token, *tries = printed_in_django(VISIT)
     assert (anonymous, commenting, tries) == (10, 4, [302, 200, 200, 200, 200, 200, 429])
     assert 274 <= by_token < 280  # the same user as the session, which has made six requests
 
 
 @pytest.mark.parametrize("section", ["CORS in Starlette and FastAPI", "Flask-CORS"])
 def test_preflights_are_free_and_a_browser_can_read_the_refusal(read, section):
-    app = read("docs/recipes/frameworks.md", section).app
+    app = read("docs/recipes/cors.md", section).app
     app.get("/")(lambda: "ok")
     client = app.test_client() if section == "Flask-CORS" else TestClient(app)
     for _ in range(2):
@@ -172,7 +191,7 @@ def test_preflights_are_free_and_a_browser_can_read_the_refusal(read, section):
 
 
 def test_flask_cors_headers_are_not_doubled_on_a_refusal_from_a_view(read):
-    page = read("docs/recipes/frameworks.md", "Flask-CORS")
+    page = read("docs/recipes/cors.md", "Flask-CORS")
     page.app.get("/")(lambda: page.limiter.acquire("default", "ann", 3))
     refusal = page.app.test_client().get("/", headers=ORIGIN)
     assert refusal.status_code == 429

@@ -10,7 +10,7 @@ from tests.support.pages import Page
 
 
 def documented(case):
-    advice = dict(Page("docs/identity.md").table_under("Proxies"))[case]
+    advice = dict(Page("docs/proxies.md").table_under("Particular proxies and servers"))[case]
     return tomllib.loads("\n".join(re.findall(r"`(\w+ = .*?)`", advice)))
 
 

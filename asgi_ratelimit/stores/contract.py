@@ -30,11 +30,18 @@ class StoreFull(StoreError):
         super().__init__("it is full of live quotas; raise max_keys")
 
 
-class Regroup(Exception):
-    """Nothing was applied, and the store has just learned that it must group charges otherwise."""
+class StartAgain(Exception):
+    """Nothing was applied, and the step is to be started again."""
+
+    # Seconds of `store_timeout` that the step has used so far.
+    waited = 0.0
 
 
-class NewRun(Exception):
+class Regroup(StartAgain):
+    """The store has just learned that it must group charges otherwise."""
+
+
+class NewRun(StartAgain):
     """A step was held back, as the first to meet this run of a server. It may now be sent."""
 
     def __init__(self, server: str, run: str, started_at: float) -> None:
@@ -141,7 +148,7 @@ class Missed:
 
 
 class Recoverable(Backend, Protocol):
-    """A backend that can fail. `step` and `replay` may also raise Regroup and NewRun."""
+    """A backend that can fail. `step` and `replay` may also raise StartAgain."""
 
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
         """The charges that can go in one step, in the order in which to send them."""

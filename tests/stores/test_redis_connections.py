@@ -138,6 +138,19 @@ def test_the_round_trips_of_one_step_share_store_timeout(server, on, check):
         eventually(lambda: not check(limiter).degraded)
 
 
+@pytest.mark.parametrize("restarted", [False, True], ids=["first contact", "after a restart"])
+def test_connecting_and_the_step_share_store_timeout(server, on, check, restarted):
+    with Proxy(server) as proxy:
+        limiter = on(proxy.url, "1s")
+        if restarted:
+            assert not limiter.check("p", "other").degraded
+            server.stop()
+            server.start()
+        assert not on(server.url, "5s").check("p", "other").degraded  # loads the script
+        proxy.delay = 0.6
+        assert check(limiter).degraded
+
+
 def test_a_burst_too_large_for_the_socket_is_sent_in_pieces(server):
     many = {"plans": {"p": [f"9/{n} hours" for n in range(1, 33)]}, "store_timeout": "10s"}
 

@@ -25,6 +25,7 @@ from ..redis.endpoint import Command, TimeLeft
 from ..redis.node import Node
 from ..redis.script import Script, whole_numbers
 from ..redis.store import RedisStore
+from ..resumed import Resumed
 from .limiters import Limiters, NoLicense, is_unknown_command, not_hotkv
 from .native import (
     Gcra,
@@ -106,11 +107,14 @@ class HotKVStore(RedisStore):
                 # DEL does not show whether the server has Lua, and so which form is in use.
                 await self._reset(io, as_gcra(first.limit), first.limit, first.who)
             return await super().step(io, op, charges)
+        time_left = self._client.time_left(io)
         try:
-            return await self._native_step(io, op, native, first)
+            return await self._native_step(io, op, native, first, time_left)
         except NoLicense:
             self._lose_license()
-            return await self.step(io, op, charges)
+            return await self.step(
+                Resumed(io, self._client.timeout - time_left.seconds), op, charges
+            )
 
     async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
         first = missed[0]
@@ -128,9 +132,11 @@ class HotKVStore(RedisStore):
             return ()
         return (await self.step(io, Op.ADJUST, [first.charge])).verdicts
 
-    async def _native_step(self, io: IO, op: Op, native: Gcra | Named, charge: Charge) -> Outcome:
+    async def _native_step(
+        self, io: IO, op: Op, native: Gcra | Named, charge: Charge, time_left: TimeLeft
+    ) -> Outcome:
         limit, amount = charge.limit, charge.amount
-        ask = partial(self._ask, io, native, charge, TimeLeft(self._client.timeout))
+        ask = partial(self._ask, io, native, charge, time_left)
         if op is Op.RESET:
             await self._reset(io, native, limit, charge.who)
         elif op is Op.ADJUST and amount > 0 and native.capacity:

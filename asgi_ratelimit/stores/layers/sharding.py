@@ -16,7 +16,8 @@ from ...core.step import (
 )
 from ...runtime.io import IO
 from ...runtime.together import run_together
-from ..contract import NewRun, Regroup, Store
+from ..contract import StartAgain, Store
+from ..resumed import Resumed
 
 _MOST_ONE_BY_ONE = 4
 
@@ -37,8 +38,8 @@ class Sharding:
             return await self._one_by_one(io, op, charges, groups)
         try:
             return await self._store.step(io, op, charges)
-        except (Regroup, NewRun):
-            return await self.step(io, op, charges)
+        except StartAgain as again:
+            return await self.step(Resumed(io, again.waited), op, charges)
 
     async def _together(
         self, io: IO, charges: Sequence[Charge], groups: list[list[Charge]]

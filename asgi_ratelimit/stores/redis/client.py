@@ -22,7 +22,8 @@ from ...policy.model import StoreSettings
 from ...runtime.io import IO
 from ...runtime.log import Log
 from ...runtime.periodic import PeriodicTask
-from ..contract import StoreError, Unsupported
+from ..contract import StartAgain, StoreError, Unsupported
+from ..resumed import Resumed
 from .cluster import Cluster
 from .endpoint import Address, Command, TimeLeft
 from .node import Node
@@ -66,6 +67,10 @@ class Client:
         self._trial = trial
         self._probing = PeriodicTask("probe", _PROBE_SECONDS, self._probe, log)
 
+    def time_left(self, io: IO) -> TimeLeft:
+        """For a step that is starting, or starting again."""
+        return TimeLeft(self.timeout - io.waited if type(io) is Resumed else self.timeout)
+
     async def call(
         self,
         io: IO,
@@ -81,7 +86,7 @@ class Client:
         """
         self._probing.start()
         if time_left is None:
-            time_left = TimeLeft(self.timeout)
+            time_left = self.time_left(io)
         topology = self.topology
         node = importing = None
         attempts = 0
@@ -119,6 +124,9 @@ class Client:
             raise StoreError("its nodes were still redirecting the command after store_timeout")
         except StoreError as error:
             (node or topology).outage.begin(error)
+            raise
+        except StartAgain as again:
+            again.waited = self.timeout - time_left.seconds
             raise
 
     def reject(self, node: Node, cause: object) -> StoreError:

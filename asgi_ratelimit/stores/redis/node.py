@@ -13,7 +13,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
-from ..contract import NewRun, Regroup, StoreError
+from ..contract import NewRun, Regroup, StartAgain, StoreError
 from ..outage import Outage
 from .connection import Connection
 from .endpoint import NO_CONNECTION, Command, Endpoint, TimeLeft, pack, store_error
@@ -131,7 +131,7 @@ class Node:
         if is_step and (server.runs != runs_reported or server.is_proxy):
             try:
                 self._check_step(commands, runs_reported)
-            except (Regroup, NewRun):
+            except StartAgain:
                 self._pool.give_back(connection)
                 raise
         try:

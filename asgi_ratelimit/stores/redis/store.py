@@ -106,7 +106,7 @@ class RedisStore:
         command: Command = ("EVAL", REPLAY_SOURCE, len(keys), *keys, *arguments)
         node, reply = await client.call(io, first, command)
         if isinstance(reply, ResponseError):
-            await self._check_scripting(io, reply, charges, TimeLeft(client.timeout))
+            await self._check_scripting(io, reply, charges, client.time_left(io))
             raise self._step_error(node, reply, charges)
         return self._read(node, read_outcome, reply, charges).verdicts
 
@@ -114,7 +114,7 @@ class RedisStore:
         keys = [self.key(charge.limit, charge.who) for charge in charges]
         command = self._script.command(keys, arguments)
         client, key = self._client, keys[0]
-        time_left = TimeLeft(client.timeout)
+        time_left = client.time_left(io)
         try:
             node, reply = await client.call(io, key, command, is_step=True, time_left=time_left)
             if isinstance(reply, NoScriptError):
@@ -124,8 +124,12 @@ class RedisStore:
             self._note_proxy()
             raise
         if isinstance(reply, ResponseError):
-            await self._check_scripting(io, reply, charges, time_left)
-            raise self._step_error(node, reply, charges)
+            try:
+                await self._check_scripting(io, reply, charges, time_left)
+                raise self._step_error(node, reply, charges)
+            except Regroup as regroup:
+                regroup.waited = client.timeout - time_left.seconds
+                raise
         return self._read(node, read_outcome, reply, charges)
 
     async def _delete(self, io: IO, charges: Sequence[Charge]) -> Outcome:

@@ -4,8 +4,10 @@ A flood is the same step refused `_FLOOD` times within a second. While it lasts,
 answer is repeated, with its times counted down. An answer ends at the first of these:
 
 1. It is a second old, so a change that another process makes shows within a second.
-2. One of its waits is over, or a refusing budget has more left than the answer says.
-3. This process changes a refusing budget, or resets or tops up any.
+2. One of its waits is over, or a budget is known to have more left than the answer says.
+3. This process resets or tops up any budget, or changes one of the step's.
+
+In 2 and 3, a budget that others share counts only if it refused, since it changes all the time.
 
 A changed limit is a new `Limit`, which makes it another step. This layer only ever refuses, so it
 cannot break a bound.
@@ -15,7 +17,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from time import monotonic
+from time import perf_counter
 from typing import Final, TypeAlias
 
 from ...core.limit import PER_CALLER
@@ -27,6 +29,7 @@ from ..contract import Store
 
 _FLOOD: Final = 10
 _MOST_STEPS: Final = 4096
+_MOST_CHANGES: Final = 4096
 # A step with none of these may be the same for many callers, of whom only one floods.
 _PER_ONE_CALLER: Final = frozenset({PER_CALLER, "api_key", "ip"})
 
@@ -40,11 +43,15 @@ class _Answer:
     # The store decided between these two times. Each use takes the one that is safe for it.
     sent_at: int
     received_at: int
-    lifetime: int
     # In real time too, since a server's clock runs on while a fake one stands still.
-    really_ends_at: float
-    # Of the refusing budgets, as they were when the step was sent.
-    versions: dict[_Budget, object]
+    really_sent_at: float
+    lifetime: int
+    # Those whose change ends it.
+    budgets: Sequence[_Budget]
+
+    def is_recent(self, now: int) -> bool:
+        real_age = (perf_counter() - self.really_sent_at) * SECOND
+        return now >= self.received_at and max(now - self.sent_at, real_age) < self.lifetime
 
 
 @dataclass(slots=True)
@@ -58,6 +65,30 @@ class _History:
         return len(self.refused_at) == _FLOOD and 0 <= now - self.refused_at[0] < SECOND
 
 
+class _Changes:
+    """When this process last changed each budget, in real time. A time may err on the late side."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._all_changed_at = 0.0
+        self._changed_at: dict[_Budget, float] = {}
+
+    def note(self, charges: Sequence[Charge]) -> None:
+        with self._lock:
+            self._changed_at.update(dict.fromkeys(map(_budget, charges), perf_counter()))
+        if len(self._changed_at) > _MOST_CHANGES:
+            self.note_all()
+
+    def note_all(self) -> None:
+        with self._lock:
+            self._all_changed_at = perf_counter()
+            self._changed_at.clear()
+
+    def any_since(self, moment: float, budgets: Sequence[_Budget]) -> bool:
+        with self._lock:
+            return any(self._changed_at.get(x, self._all_changed_at) >= moment for x in budgets)
+
+
 class RefusalCache:
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
@@ -65,90 +96,76 @@ class RefusalCache:
         self._lock = threading.Lock()
         # The step that was refused least recently comes first.
         self._histories: OrderedDict[Hashable, _History] = OrderedDict()
-        # A token for each budget that an answer may rest on. A change to the budget removes it.
-        self._versions: dict[_Budget, object] = {}
+        self._changes = _Changes()
 
     def clear(self) -> None:
-        self._versions.clear()
+        self._changes.note_all()
 
     async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
         if op is not CHARGE:
             try:
                 return await self._store.step(io, op, charges)
             finally:
-                self._note_change(op, charges)
-        if self._histories and (history := self._history_of(charges)) is not None:
-            outcome = self._repeat(history, charges) or await self._ask(io, history, charges)
-        else:
-            outcome = await self._store.step(io, op, charges)
+                if op is Op.RESET or op is Op.GRANT:
+                    self._changes.note_all()
+                elif op is not Op.PEEK:
+                    self._changes.note(charges)
+        sent_at = self._now()
+        if self._histories and (repeated := self._repeat(charges, sent_at)) is not None:
+            return repeated
+        really_sent_at = perf_counter()
+        outcome = await self._store.step(io, op, charges)
         if not outcome.allowed:
-            self._note_refusal(charges)
-        elif self._versions:
-            self._note_change(op, charges)
+            self._note_refusal(charges, outcome, sent_at, really_sent_at)
+        elif self._histories:  # otherwise there is no answer to end
+            self._changes.note(charges)
         return outcome
 
-    def _history_of(self, charges: Sequence[Charge]) -> _History | None:
-        """Also forgets the oldest history if it is over, so that calm leaves nothing to look up."""
+    def _repeat(self, charges: Sequence[Charge], now: int) -> Outcome | None:
+        key = _key(charges)
         with self._lock:
-            oldest = next(iter(self._histories.values()), None)
-            if oldest is not None and not 0 <= self._now() - oldest.refused_at[-1] < SECOND:
-                self._histories.popitem(last=False)
-                if not self._histories:
-                    self._versions.clear()
-            return self._histories.get(_key(charges))
-
-    def _repeat(self, history: _History, charges: Sequence[Charge]) -> Outcome | None:
-        answer, now = history.answer, self._now()
-        if answer is None or not history.is_flood(now):
-            return None
-        is_current = answer.received_at <= now < answer.sent_at + answer.lifetime
-        if not is_current or monotonic() >= answer.really_ends_at:
-            return None
-        for budget, version in answer.versions.items():
-            if self._versions.get(budget) is not version:
+            self._forget_oldest_if_over(now)
+            history = self._histories.get(key)
+            if history is None or (answer := history.answer) is None or not history.is_flood(now):
                 return None
+            has_changed = self._changes.any_since(answer.really_sent_at, answer.budgets)
+            if has_changed or not answer.is_recent(now):
+                return None
+            history.refused_at.append(now)
+            self._histories.move_to_end(key)
         age, pairs = now - answer.received_at, zip(answer.verdicts, charges, strict=True)
         return Outcome(False, [_aged(verdict, charge, age) for verdict, charge in pairs])
 
-    async def _ask(self, io: IO, history: _History, charges: Sequence[Charge]) -> Outcome:
-        """Ask the store, and keep its answer if that can be repeated."""
-        if len(self._versions) > _MOST_STEPS:
-            self._versions.clear()
-        # Taken before sending, so that a change which overtakes the answer ends it too.
-        versions = {x: self._versions.setdefault(x, object()) for x in map(_budget, charges)}
-        sent_at, really_sent_at = self._now(), monotonic()
-        outcome = await self._store.step(io, CHARGE, charges)
-        history.answer = None
-        if not outcome.allowed and not outcome.degraded and outcome.verdicts:
-            lifetime = min(SECOND, *map(_true_for, outcome.verdicts))
-            refusing = (_budget(each.charge) for each in outcome.verdicts if each.wait)
-            history.answer = _Answer(
-                tuple(outcome.verdicts),
-                sent_at,
-                self._now(),
-                lifetime,
-                really_sent_at + lifetime / SECOND,
-                {budget: versions[budget] for budget in refusing},
-            )
-        return outcome
+    def _forget_oldest_if_over(self, now: int) -> None:
+        """So that, once refusals have stopped, a request has nothing to look up."""
+        oldest = next(iter(self._histories.values()), None)
+        if oldest is not None and abs(now - oldest.refused_at[-1]) >= SECOND:
+            self._histories.popitem(last=False)
 
-    def _note_refusal(self, charges: Sequence[Charge]) -> None:
+    def _note_refusal(
+        self, charges: Sequence[Charge], outcome: Outcome, sent_at: int, really_sent_at: float
+    ) -> None:
         if _PER_ONE_CALLER.isdisjoint([charge.limit.per for charge in charges]):
             return
         key = _key(charges)
         with self._lock:
+            now = self._now()
             history = self._histories.pop(key, None) or _History()
-            history.refused_at.append(self._now())
             self._histories[key] = history
             if len(self._histories) > _MOST_STEPS:
                 self._histories.popitem(last=False)
-
-    def _note_change(self, op: Op, charges: Sequence[Charge]) -> None:
-        if op is Op.RESET or op is Op.GRANT:  # a decision also lists the limits that did not refuse
-            self._versions.clear()
-        elif op is not Op.PEEK:
-            for charge in charges:
-                self._versions.pop(_budget(charge), None)
+            history.refused_at.append(now)
+            history.answer = None
+            if history.is_flood(now) and (verdicts := outcome.verdicts) and not outcome.degraded:
+                lifetime = min(SECOND, *map(_true_for, verdicts))
+                budgets = [
+                    _budget(each.charge)
+                    for each in verdicts
+                    if each.wait or each.charge.limit.per in _PER_ONE_CALLER
+                ]
+                history.answer = _Answer(
+                    tuple(verdicts), sent_at, now, really_sent_at, lifetime, budgets
+                )
 
 
 def _key(charges: Sequence[Charge]) -> Hashable:
@@ -162,15 +179,14 @@ def _budget(charge: Charge) -> _Budget:
 def _true_for(verdict: Verdict) -> int:
     """For how long a refusal's headers can be worked out from this verdict."""
     limit = verdict.charge.limit
-    if not verdict.wait:
-        return NEVER
     if limit.algorithm.holds_slots:  # a slot may be released at any moment
-        return 0
+        return 0 if verdict.wait else NEVER
+    until_more = limit.algorithm.until_more(verdict) if verdict.remaining < verdict.size else NEVER
+    if not verdict.wait:
+        return until_more if limit.per in _PER_ONE_CALLER else NEVER
     wait = verdict.retry_after if verdict.refuses else verdict.wait
     # For an amount of 1, `remaining` grows only as the wait ends.
-    if verdict.charge.amount > 1 and verdict.remaining < verdict.size:
-        return min(wait, limit.algorithm.until_more(verdict))
-    return wait
+    return min(wait, until_more) if verdict.charge.amount > 1 else wait
 
 
 def _aged(verdict: Verdict, charge: Charge, age: int) -> Verdict:

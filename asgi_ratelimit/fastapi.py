@@ -69,7 +69,7 @@ def limit_by(
             if caller is None:
                 identity = each.identities.of_address(each.request)
             else:
-                identity = each.identities.of(caller)
+                identity = each.identities.of_hooks_answer(caller, each.request)
                 each.gate.session().passed_credentials.remember(each.request, sources())
             await deferral.finish(ASYNCIO, each, identity)
             if (refusal := each.take_refusal()) is not None:

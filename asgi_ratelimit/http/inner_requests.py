@@ -83,4 +83,5 @@ def _under_policy(identities: Identities, identity: Identity) -> Identity:
     caller = identity.caller
     if caller.plan is not None and caller.plan not in identities.policy.plans:
         caller = replace(caller, plan=None)
-    return identities.of(caller, identity.key_digest)
+    # The name is kept, since it may stand in for an id that holds an API key.
+    return replace(identities.of(caller, identity.key_digest), name=identity.name)

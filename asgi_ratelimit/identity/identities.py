@@ -79,6 +79,16 @@ class Identities:
     def of_address(self, request: RequestView) -> Identity:
         return self._of_address(request.client_address().text or NO_ADDRESS)
 
+    def of_hooks_answer(
+        self, caller: Caller, request: RequestView, key_digest: bytes | None = None
+    ) -> Identity:
+        """A hook may have made the id out of the request's API key, which is never shown."""
+        identity = self.of(caller, key_digest)
+        for key in request.api_keys():
+            if key == caller.id or (len(key) >= _SHORTEST_KEY_IN_AN_ID and key in caller.id):
+                identity.name = secret_name(caller, identity.who)
+        return identity
+
     async def ask_hooks(
         self, io: IO, request: RequestView, identify: Identify | None, lookups: Lookups | None
     ) -> Identity:
@@ -91,7 +101,7 @@ class Identities:
                 self._log.failure("identify", error, *request.api_keys())
                 return self.of_address(request)
             if caller is not None:
-                return _without_keys(self.of(caller), request)
+                return self.of_hooks_answer(caller, request)
         tried: tuple[bytes, ...] = ()
         while lookups is not None and (key := request.presented_key(tried)):
             digest = sha256(key).digest()
@@ -101,9 +111,7 @@ class Identities:
             if found is not None and found.caller is not None:
                 identity = found.identity
                 if identity is None or identity.policy_token is not self._token:
-                    identity = found.identity = _without_keys(
-                        self.of(found.caller, digest), request
-                    )
+                    identity = found.identity = self.of_hooks_answer(found.caller, request, digest)
                 return identity
             tried += (key,)
         return self.of_request(request)
@@ -140,12 +148,3 @@ class Identities:
             ", ".join(map(repr, list(policy.plans)[:20])),
         )
         return policy.default_plan
-
-
-def _without_keys(identity: Identity, request: RequestView) -> Identity:
-    """A hook may have made the id out of the request's API key, which is never shown."""
-    id = identity.caller.id
-    for key in request.api_keys():
-        if key == id or (len(key) >= _SHORTEST_KEY_IN_AN_ID and key in id):
-            return replace(identity, name=secret_name(identity.caller, identity.who))
-    return identity

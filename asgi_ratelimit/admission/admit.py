@@ -54,10 +54,7 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         outcome = await session.store.step(io, CHARGE, charges)
     if session.stats.count(outcome.verdicts):
         session.refusal_log.note(subject.name_to_log(), outcome.verdicts)
-    if subject.is_further_charge:
-        if not outcome.allowed:
-            session.activity.count_as_denied(identity.name)
-    elif subject.request is not None:
+    if subject.request is not None and not subject.is_further_charge:
         session.activity.count(identity.name, outcome.allowed)
     if max_wait and charges and not outcome.allowed:
         outcome = _with_whole_waits(outcome, charges)

@@ -49,6 +49,8 @@ async def _charge(io: IO, name: str, cost: Any, units: Mapping[str, Any]) -> Non
     subject = replace(subject, amounts=amounts_of(subject, cost, units))
     # No client is watched while it waits, since the app is the one that receives by now.
     later = await admit(io, engine, subject)
+    if not later.outcome.allowed:
+        exchange.count_as_denied()
     allowed(later)
     await exchange.join(io, later)
 

@@ -72,6 +72,7 @@ class Exchange:
         self.unhandled: RateLimitExceeded | None = None
         self.needs_settling = False
         self.is_closed = False
+        self._is_counted_as_denied = False
         self._headers: Headers | None = None
         self._costs: ReportedCosts | None = None
         running = CURRENT_REQUEST.get(None)
@@ -126,6 +127,12 @@ class Exchange:
         self._accept(self.receipt)
         if self.is_closed:  # the caller is a task that has outlived its request
             await self.settle(io)
+
+    def count_as_denied(self) -> None:
+        """For `top`: a further charge has refused this request, which was counted as allowed."""
+        if self.receipt is not None and not self._is_counted_as_denied:
+            self._is_counted_as_denied = True
+            self.gate.session().activity.count_as_denied(self.receipt.subject.identity.name)
 
     def _accept(self, receipt: Receipt) -> None:
         self.receipt = receipt

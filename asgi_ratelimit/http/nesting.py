@@ -44,6 +44,8 @@ async def charge_the_rest(
             first.change_own_costs({unit: amounts[unit] for unit in unseen}, add=False)
         if is_unpaid:
             await exchange.charge(io, identity, rest, amounts, is_further=True)
+            if exchange.reply is not None:
+                first.count_as_denied()
 
 
 def change_all_costs(exchange: "Exchange", amounts: Mapping[str, int], *, add: bool) -> None:

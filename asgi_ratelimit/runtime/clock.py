@@ -16,6 +16,10 @@ _LOOK_AGAIN = 2 * MILLISECOND
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Clock:
+    def __init__(self, unix_seconds: Callable[[], float] = time.time) -> None:
+        # Not a method, since `top` reads it for each request and a call in Python doubles its cost.
+        self.unix_seconds = unix_seconds
+
     def now(self) -> int:
         """For budgets. All the processes of one boot share it, and it never steps."""
         return monotonic_ns() // 1000
@@ -35,11 +39,8 @@ class Clock:
 
 
 class GivenClock(Clock):
-    def __init__(self, seconds: Callable[[], float]) -> None:
-        self._seconds = seconds
-
     def now(self) -> int:
-        return round(self._seconds() * SECOND)
+        return round(self.unix_seconds() * SECOND)
 
     def epoch(self) -> int:
         return self.now()

@@ -19,13 +19,24 @@ from .table import Table
 NAME: Final = "activity:v1"
 MINUTES: Final = 10
 MOST_CALLERS: Final = 500
+NO_COUNTS: Final = Counts({}, {})
 
 
 def highest(counts: Mapping[str, int]) -> Counter[str]:
     """The ranking that is kept of these counts."""
+    if len(counts) <= MOST_CALLERS:
+        return Counter(counts)
     # Several times as quick as `Counter.most_common`, whose heap is written in Python.
     names = sorted(counts, key=counts.__getitem__, reverse=True)[:MOST_CALLERS]
     return Counter({name: counts[name] for name in names})
+
+
+def added(counts: Counts, more: Counts) -> Counts:
+    """The rankings that are kept of the sum."""
+    allowed, denied = Counter(counts.allowed), Counter(counts.denied)
+    allowed.update(more.allowed)
+    denied.update(more.denied)
+    return Counts(highest(allowed), highest(denied))
 
 
 def note_name(minute: int) -> bytes:
@@ -33,11 +44,8 @@ def note_name(minute: int) -> bytes:
 
 
 def add_activity(table: Table[Any], minute: int, counts: Counts) -> None:
-    stored = _read(table, minute)
-    allowed, denied = Counter(stored.allowed), Counter(stored.denied)
-    allowed.update(counts.allowed)
-    denied.update(counts.denied)
-    note = {"minute": minute, "allowed": highest(allowed), "denied": highest(denied)}
+    allowed, denied = added(_read(table, minute), counts)
+    note = {"minute": minute, "allowed": allowed, "denied": denied}
     table.put_note(note_name(minute), json.dumps(note, separators=(",", ":")).encode())
 
 
@@ -52,4 +60,4 @@ def _read(table: Table[Any], minute: int) -> Counts:
         counts = Counts(note["allowed"], note["denied"])
         if note["minute"] == minute and all(type(sum(x.values())) is int for x in counts):
             return counts
-    return Counts({}, {})
+    return NO_COUNTS

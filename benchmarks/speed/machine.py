@@ -1,5 +1,6 @@
 """The hardware and the versions that a run's figures belong to."""
 
+import gc
 import os
 import platform
 import re
@@ -58,3 +59,8 @@ def _first_line(*command: str) -> str:
     except OSError:
         output = ""
     return output.partition("\n")[0] or "not found"
+
+
+def resident_bytes() -> int:
+    gc.collect()
+    return psutil.Process().memory_info().rss

@@ -11,8 +11,12 @@ from .setups import InvalidRun
 class Witness(logging.Handler):
     """Reads the log, where every outage shows. An `on_decision` observer would add to the time."""
 
-    def __init__(self, limiter: Limiter, names: Sequence[str], keys: int) -> None:
+    def __init__(
+        self, limiter: Limiter, names: Sequence[str], keys: int, expected: str | None = None
+    ) -> None:
+        """`expected` is part of a warning that does not count as a complaint."""
         super().__init__()
+        self._expected = expected
         self._limiter = limiter
         self._names = names
         self._keys = keys
@@ -24,6 +28,8 @@ class Witness(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
+        if self._expected is not None and self._expected in message:
+            return
         if record.levelno >= logging.WARNING:
             self._complaints.append(message)
         elif message.startswith("the store is "):

@@ -1,6 +1,5 @@
 """What a great many keys take in the embedded stores, and the pauses when they all expire."""
 
-import gc
 import multiprocessing
 import os
 import statistics
@@ -10,12 +9,11 @@ from pathlib import Path
 from time import perf_counter, thread_time
 from typing import NamedTuple
 
-import psutil
-
 from asgi_ratelimit import Limiter
 from asgi_ratelimit.testing import FakeClock
 
 from ..effort import Effort
+from ..machine import resident_bytes
 from ..setups import DAY_SECONDS, InvalidRun
 from ..tables import Table, verdict
 from ..witness import Witness
@@ -75,11 +73,11 @@ def _measure(store: str, count: int) -> Footprint:
         witness = Witness(limiter, [_PLAN], keys=0)
         limiter.peek(_PLAN, "opens the store")
 
-        before = 0 if in_files else _resident_bytes()
+        before = 0 if in_files else resident_bytes()
         for number in range(count):
             if not limiter.check(_PLAN, f"customer-{number:07d}"):
                 raise InvalidRun("a new key was refused")
-        after = _bytes_in(Path(folder)) if in_files else _resident_bytes()
+        after = _bytes_in(Path(folder)) if in_files else resident_bytes()
         if _keys_held(limiter) != count:
             raise InvalidRun(f"{store} holds {_keys_held(limiter)} keys of {count}")
 
@@ -110,11 +108,6 @@ def _time_expiry(limiter: Limiter, clock: FakeClock, count: int) -> tuple[list[f
 
 def _keys_held(limiter: Limiter) -> int:
     return limiter.stats(_PLAN)[0].keys or 0
-
-
-def _resident_bytes() -> int:
-    gc.collect()
-    return psutil.Process().memory_info().rss
 
 
 def _bytes_in(folder: Path) -> int:

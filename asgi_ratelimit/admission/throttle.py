@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from functools import wraps
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Final, ParamSpec, TypeAlias, TypeVar
 
 from ..core.errors import ConfigError
 from ..core.units import COST, checked_amount
@@ -12,6 +12,7 @@ from ..engine.engine import Engine
 from ..identity.hooks import is_async
 from ..policy.names import check_name, checked_units
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
+from .arguments import from_arguments
 from .call import Call
 from .hold import Hold, close_blocking, reserve
 from .reporting import GeneratorContext
@@ -21,6 +22,19 @@ R = TypeVar("R")
 _Function: TypeAlias = Callable[..., Any]
 # Gives the limiter's call for the arguments of the function's.
 _CallFor: TypeAlias = Callable[..., Call]
+
+# What a decorator such as `contextmanager` returns for a generator that it has yet to run.
+_RUNS_LATER: Final = (
+    Generator,
+    AsyncGenerator,
+    AbstractContextManager,
+    AbstractAsyncContextManager,
+)
+_ENDS_TOO_SOON: Final = (
+    "@limiter.throttle: {} returns before its work is done, so the hold would end too soon; put "
+    "the decorator directly above the async def or the generator, or put `with limiter.hold(...)` "
+    "or `async with limiter.hold(...)` around the work"
+)
 
 
 class Throttle:
@@ -42,23 +56,27 @@ class Throttle:
             if callable(value) and is_async(value):
                 raise ConfigError(f"@limiter.throttle: {argument} must be a plain def, not async")
 
-        def call_for(*args: Any, **kwargs: Any) -> Call:
-            def value_of(given: Any) -> Any:
-                return given(*args, **kwargs) if callable(given) else given
+        def calls_of(function: _Function) -> _CallFor:
+            key_of, cost_of = from_arguments(key, function), from_arguments(cost, function)
+            amounts_of = {unit: from_arguments(n, function) for unit, n in units.items()}
 
-            amounts = {unit: value_of(amount) for unit, amount in units.items()}
-            return Call(engine, name, value_of(key), value_of(cost), amounts, max_wait)
+            def call_for(*args: Any, **kwargs: Any) -> Call:
+                amounts = {unit: of(*args, **kwargs) for unit, of in amounts_of.items()}
+                key, cost = key_of(*args, **kwargs), cost_of(*args, **kwargs)
+                return Call(engine, name, key, cost, amounts, max_wait)
 
-        self._call_for = call_for
+            return call_for
+
+        self._calls_of = calls_of
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        throttled: Callable[P, R] = _throttled(function, self._call_for)
+        throttled: Callable[P, R] = _throttled(function, self._calls_of)
         return throttled
 
 
-def _throttled(function: Any, call_for: _CallFor) -> Any:
+def _throttled(function: Any, calls_of: Callable[[_Function], _CallFor]) -> Any:
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(_throttled(function.__func__, call_for))
+        return type(function)(_throttled(function.__func__, calls_of))
     # A Celery task would lose its methods, and its worker would still run the bare function.
     if not callable(function) or inspect.isclass(function) or hasattr(function, "apply_async"):
         raise ConfigError(
@@ -71,7 +89,7 @@ def _throttled(function: Any, call_for: _CallFor) -> Any:
         around = _around_generator
     else:
         around = _around_coroutine if is_async(function) else _around_function
-    wrapper: Any = wraps(function)(around(function, call_for))
+    wrapper: Any = wraps(function)(around(function, calls_of(function)))
     # Celery checks a task's arguments with `getfullargspec`, which does not follow `__wrapped__`.
     with suppress(ValueError, NameError):  # a built-in, or annotations that are not defined yet
         wrapper.__signature__ = inspect.signature(function)
@@ -79,9 +97,18 @@ def _throttled(function: Any, call_for: _CallFor) -> Any:
 
 
 def _around_function(function: _Function, call_for: _CallFor) -> _Function:
+    """Only its result shows whether a plain function does the work or leaves it for later."""
+    inner = inspect.unwrap(function)
+    wraps_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
+
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with Hold(call_for(*args, **kwargs)):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        if inspect.iscoroutine(result):
+            result.close()  # or Python would also warn that it was never awaited
+        elif not (wraps_generator and isinstance(result, _RUNS_LATER)):
+            return result
+        raise ConfigError(_ENDS_TOO_SOON.format(getattr(function, "__qualname__", "the function")))
 
     return wrapper
 

@@ -1,7 +1,9 @@
 """`@limiter.throttle` on each kind of function."""
 
 import asyncio
+import contextlib
 import contextvars
+import functools
 import inspect
 import subprocess
 import sys
@@ -230,3 +232,63 @@ async def async_key():
 def test_a_mistake_fails_where_the_function_is_defined(limiter, mistake, message):
     with pytest.raises(ConfigError, match=message):
         mistake(limiter)
+
+
+def test_a_key_or_an_amount_gets_the_arguments_that_it_names(limiter):
+    class Account:
+        id = "ann"
+
+        @limiter.throttle("rows", lambda self: self.id, lambda rows: rows)
+        @limiter.throttle("other", lambda: "bob", tokens=lambda longest, text: len(text) + longest)
+        def ask(self, text, /, rows=1, *, longest=100):
+            return text
+
+    assert [Account().ask("ab"), Account().ask("abc", rows=2, longest=10)] == ["ab", "abc"]
+    assert [spent(limiter, "rows", "ann"), spent(limiter, "other", "bob")] == [3, 115]
+
+
+def test_names_are_not_matched_through_a_decorator_that_moves_the_arguments(limiter):
+    def save(session, user):
+        return user
+
+    with_session = functools.wraps(save)(lambda *args: save("session", *args))
+    assert limiter.throttle("rows", lambda user: user)(with_session)("ann") == "ann"
+    assert spent(limiter, "rows", "ann") == 1
+
+
+def passing_on(function):
+    return functools.wraps(function)(lambda: function())
+
+
+async def a_coroutine():
+    return "done"
+
+
+def a_generator():
+    yield "done"
+
+
+async def an_async_generator():
+    yield "done"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: a_coroutine(),
+        passing_on(a_coroutine),
+        passing_on(a_generator),
+        passing_on(an_async_generator),
+        contextlib.contextmanager(a_generator),
+        contextlib.asynccontextmanager(an_async_generator),
+    ],
+)
+def test_work_that_would_run_after_the_hold_is_an_error(limiter, throttle, function):
+    with pytest.raises(ConfigError, match="returns before its work is done"):
+        throttle(function)()
+    assert is_free(limiter)
+
+
+def test_a_decorator_may_run_a_coroutine_or_a_generator_to_its_end(throttle):
+    assert throttle(functools.wraps(a_coroutine)(lambda: asyncio.run(a_coroutine())))() == "done"
+    assert throttle(functools.wraps(a_generator)(lambda: list(a_generator())))() == ["done"]

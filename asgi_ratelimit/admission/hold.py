@@ -74,7 +74,7 @@ class Hold:
 async def reserve(io: IO, call: Call) -> tuple[Decision, Reservation]:
     """Raises RateLimitExceeded, or else gives a reservation that must be closed."""
     receipt = await call.wait_for_turn(io, takes_slots=True)
-    return allowed(receipt), Reservation(receipt)
+    return allowed(receipt), Reservation(receipt, call.engine.log)
 
 
 def close_blocking(reservation: Reservation, *, may_be_collected: bool) -> None:

@@ -4,8 +4,9 @@ A context variable names the innermost hold, and each hold names the one around 
 variable when they start, so concurrent tasks never see each other's holds.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextvars import ContextVar, Token
+from logging import WARNING
 from typing import Final
 from weakref import WeakSet
 
@@ -14,7 +15,7 @@ from ..core.units import COST, REQUESTS, checked_amount
 from ..engine.engine import Engine
 from ..policy.names import checked_units
 from ..runtime.io import IO, run_soon
-from ..runtime.log import logger
+from ..runtime.log import Log, logger
 from .direct import limits_on_any_plan
 from .receipt import Receipt
 from .settlement import ReportedCosts
@@ -24,6 +25,7 @@ _REACHED_NOTHING: Final = (
     "limiter.acquire or limiter.check, put the work inside `with limiter.hold(name, key)`, or "
     "decorate it with @limiter.throttle(name)"
 )
+_COUNTS_OTHER_UNITS: Final = "the hold on %r does not count %s, so that amount settled nothing; %s"
 
 _INNERMOST: Final[ContextVar["Reservation | None"]] = ContextVar(
     "asgi_ratelimit.hold", default=None
@@ -35,7 +37,8 @@ _unwarned: Final[WeakSet[Engine]] = WeakSet()
 class Reservation:
     """What one hold was charged, and the real costs that are reported for it."""
 
-    def __init__(self, receipt: Receipt) -> None:
+    def __init__(self, receipt: Receipt, log: Log) -> None:
+        self._log = log
         self._receipt = receipt
         self._costs = ReportedCosts()
         self.is_closed = False
@@ -75,8 +78,23 @@ class Reservation:
         may_be_own = subject.identity.caller.limits is not None
         checked_units(custom, subject.scope.policy, may_be_own=may_be_own)
 
+    def warn_if_uncounted(self, units: Set[str]) -> None:
+        """Such as `set_cost(7)` for `set_cost(tokens=7)`. An unlimited plan counts no unit."""
+        subject = self._receipt.subject
+        if not units or any(map(self.counts, units)) or not (limits := limits_on_any_plan(subject)):
+            return
+        calls = {
+            "set_cost(n)" if limit.unit in (COST, REQUESTS) else f"set_cost({limit.unit}=n)"
+            for limit in limits
+            if not limit.algorithm.holds_slots
+        }
+        advice = "use " + " or ".join(sorted(calls)) if calls else "it has only slots"
+        name, given = subject.scope.name, " or ".join(sorted(units))
+        self._log.once(("uncounted", name), WARNING, _COUNTS_OTHER_UNITS, name, given, advice)
+
     def report(self, amounts: Mapping[str, int], *, add: bool) -> None:
         self.check_units(amounts)
+        self.warn_if_uncounted(_units_given(amounts, add))
         real = {each: n for unit, n in amounts.items() for each in _charged_as(unit)}
         (self._costs.add if add else self._costs.set)(real)
         if self.is_closed:  # the caller is a task that has outlived the block
@@ -115,6 +133,7 @@ def checked_costs(n: int | None, units: Mapping[str, int]) -> dict[str, int]:
 
 def report(amounts: dict[str, int], *, add: bool) -> None:
     request, holds = CURRENT_REQUEST.get(None), list(_holds_in_reach())
+    given = _units_given(amounts, add)
     for hold in holds:
         if own := {unit: amounts.pop(unit) for unit in list(amounts) if hold.counts(unit)}:
             hold.report(own, add=add)
@@ -123,9 +142,16 @@ def report(amounts: dict[str, int], *, add: bool) -> None:
             request.change_costs(amounts, add=add)
     elif holds:
         holds[0].check_units(amounts)
+        if given <= amounts.keys():  # no hold took any
+            holds[0].warn_if_uncounted(given)
     elif _unwarned:
         _unwarned.clear()
         logger.warning(_REACHED_NOTHING, "add_cost" if add else "set_cost")
+
+
+def _units_given(amounts: Mapping[str, int], add: bool) -> set[str]:
+    """`add_cost(tokens=1)` also adds a cost of 0, by default, which nobody meant to report."""
+    return {unit for unit, amount in amounts.items() if amount or not add}
 
 
 def _charged_as(unit: str) -> tuple[str, ...]:

@@ -319,3 +319,32 @@ def test_without_a_limiter_settling_is_silent():
     program = "from asgi_ratelimit import set_cost; set_cost(tokens=1)"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize("settle", [set_cost, add_cost])
+@pytest.mark.parametrize(
+    ("name", "reserved", "real", "advice"),
+    [
+        ("llm", {"tokens": 5}, {"n": 7}, "use set_cost(tokens=n)"),
+        ("rows", {}, {"tokens": 7}, "use set_cost(n)"),
+        ("export", {}, {"n": 7}, "it has only slots"),
+    ],
+)
+def test_a_cost_in_the_wrong_unit_is_logged_once(
+    limiter, logged, is_plain, settle, name, reserved, real, advice
+):
+    for _ in range(2):
+        with limiter.hold(name, "ann", **reserved) as held:
+            (settle if is_plain else getattr(held, settle.__name__))(**real)
+    [line] = logged("settled nothing")
+    assert repr(name) in line and advice in line
+
+
+def test_a_cost_that_reaches_some_hold_or_an_unlimited_plan_is_not_logged(make, logged):
+    limiter = make({**POLICY, "plans": {"default": "unlimited"}})
+    with limiter.hold("llm", "ann", tokens=5) as held, limiter.hold("export", "ann"):
+        set_cost(3, tokens=1), add_cost(tokens=1), held.add_cost(tokens=1)
+    with limiter.hold("default", "ann") as held:
+        set_cost(3), held.set_cost(3)
+    assert (spent(limiter, "ann"), logged("settled nothing")) == (3, [])

@@ -17,6 +17,9 @@ class OutboundLimitExceeded(httpx.TransportError):
         super().__init__(explain_refusal(decision), request=request)
         self.decision = decision
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.decision,)
+
 
 class RateLimitTransport(
     SyncTransport[httpx.Request, httpx.Response, httpx.BaseTransport], httpx.BaseTransport

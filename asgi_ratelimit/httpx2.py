@@ -17,6 +17,9 @@ class OutboundLimitExceeded(httpx2.TransportError):
         super().__init__(explain_refusal(decision), request=request)
         self.decision = decision
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.decision,)
+
 
 class RateLimitTransport(
     SyncTransport[httpx2.Request, httpx2.Response, httpx2.BaseTransport], httpx2.BaseTransport

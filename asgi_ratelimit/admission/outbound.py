@@ -29,7 +29,16 @@ class Outbound:
         self._key = key
         self._max_wait = max_wait_of(timeout)
         for limit in engine.policy.limits_named(name):
-            if limit.bursts:
+            if limit.algorithm.holds_slots:
+                engine.log.once(
+                    ("transport skips slots", name),
+                    logging.WARNING,
+                    "a transport takes no slots, so it does not keep %r to %s; put the call "
+                    "inside limiter.hold, or decorate it with @limiter.throttle",
+                    name,
+                    limit.rate,
+                )
+            elif limit.bursts:
                 engine.log.once(
                     ("bursts", name),
                     logging.WARNING,

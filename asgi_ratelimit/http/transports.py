@@ -6,7 +6,7 @@ classes with its library's, and names that library in `_library`.
 
 from collections.abc import Callable, Mapping
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, NoReturn, TypeVar
 from urllib.request import getproxies
 
 from ..admission.direct import Key
@@ -19,6 +19,9 @@ from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 Inner = TypeVar("Inner")
+
+_NEEDS_ASYNC: Final = "the client is async, so give it AsyncRateLimitTransport"
+_NEEDS_SYNC: Final = "the client is not async, so give it RateLimitTransport"
 
 
 class _Limited(Generic[Request, Inner]):
@@ -76,6 +79,13 @@ class SyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner])
     def close(self) -> None:
         self._transport.close()
 
+    # What an async client calls first. Without these, it would fail with an AttributeError.
+    async def handle_async_request(self, request: object) -> NoReturn:
+        raise ConfigError(_NEEDS_ASYNC)
+
+    async def __aenter__(self) -> NoReturn:
+        raise ConfigError(_NEEDS_ASYNC)
+
     def _default_transport(self) -> Any:
         library = self._library
         return _Proxied(library, library.Client) if _has_proxies() else library.HTTPTransport()
@@ -91,6 +101,13 @@ class AsyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]
 
     async def aclose(self) -> None:
         await self._transport.aclose()
+
+    # What a sync client calls first. Without these, it would fail with an AttributeError.
+    def handle_request(self, request: object) -> NoReturn:
+        raise ConfigError(_NEEDS_SYNC)
+
+    def __enter__(self) -> NoReturn:
+        raise ConfigError(_NEEDS_SYNC)
 
     def _default_transport(self) -> Any:
         library = self._library

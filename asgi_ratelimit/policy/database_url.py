@@ -46,7 +46,9 @@ def postgres_address(conninfo: str) -> str:
     if "=" in address:
         raise ValueError("options go after a question mark: 'postgresql://host/db?sslmode=require'")
     known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
-    for name, _ in parse_qsl(query, keep_blank_values=True):
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        if name == "ssl" and value != "true":  # asyncpg's spelling
+            raise ValueError("in place of 'ssl', write 'sslmode', as in '?sslmode=require'")
         if name not in known and name != "ssl":  # libpq reads `ssl=true` as `sslmode=require`
             raise ValueError(f"an option in the URL is unknown to libpq; {suggest(name, known)}")
     try:

@@ -161,6 +161,19 @@ def test_a_role_that_may_not_create_tables_is_given_the_sql(database, role, logg
     eventually(lambda: database.limiter().peek("p", "ann").remaining == 99)
 
 
+@pytest.mark.parametrize("schema_exists", [False, True])
+def test_a_search_path_with_no_usable_schema_is_named(database, role, logged, schema_exists):
+    if schema_exists:
+        database.execute(f"CREATE SCHEMA {role}")
+    url = database.url.replace("postgres@", f"{role}:p%40ss%2Fword@")
+    limiter = database.limiter(store=f"{url}%20-csearch_path%3D{role}")
+    assert limiter.check("p", "ann").degraded
+    [line] = logged("is unavailable")
+    assert "search_path" in line and "USAGE" in line and "CREATE TABLE" not in line
+    database.execute(f"CREATE SCHEMA IF NOT EXISTS {role}; GRANT ALL ON SCHEMA {role} TO {role}")
+    returns(limiter)
+
+
 def test_store_credentials_are_asked_for_each_connection(database, role, logged):
     database.limiter().check("p", "ann")
     database.execute(f"GRANT ALL ON {TABLE} TO {role}")

@@ -54,6 +54,7 @@ def test_what_is_shown_has_no_password(url, shown):
         ("sqlite3:///limits.db", "did you mean 'sqlite'"),
         ("postgress://db", "did you mean 'postgres'"),
         ("postgresql://app:hunter2@db/notes?sslmod=require", "did you mean 'sslmode'"),
+        ("postgresql+asyncpg://app:hunter2@db/notes?ssl=require", "write 'sslmode'"),
         ("postgresql://app:hun/ter2@db/notes", "percent-encode"),
         ("postgresql://app:hun@ter2@db/notes", "percent-encode"),
         ("postgresql://app:hun%ter2@db/notes", "percent-encode"),

@@ -89,6 +89,17 @@ def test_another_kind_of_file_is_an_outage_and_is_left_alone(database, path, log
     assert logged("file is not a database")
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"), [("folder", "is a folder"), ("file/limits.db", "cannot create the folder")]
+)
+def test_a_path_that_cannot_be_used_is_explained(database, tmp_path, logged, name, cause):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "file").touch()
+    assert database.limiter(store=f"sqlite:///{tmp_path / name}").check("p", "ann").degraded
+    [line] = logged("is unavailable")
+    assert cause in line
+
+
 def test_an_apps_own_tables_are_left_alone(database):
     database.execute("CREATE TABLE notes AS SELECT 'kept' AS text")
     assert admitted(database.limiter("2/day"), "ann", 3) == 2

@@ -33,6 +33,10 @@ _SHORTEST_IDLE_SECONDS: Final = 1.0
 # For creating and clearing the table, which may wait for the disk.
 _SLOW_SECONDS: Final = 10.0
 _GAVE_UP_WAITING: Final = (errors.QueryCanceled, errors.LockNotAvailable, errors.DeadlockDetected)
+_NO_SCHEMA: Final = (
+    "the role's search_path names no schema that exists and that it may use; create that schema "
+    "and grant the role USAGE on it, or correct the search_path"
+)
 
 
 @dataclass(slots=True)
@@ -171,12 +175,14 @@ class Client:
         creation = [*self._begin(_SLOW_SECONDS), (sql.LOCK_CREATION,), (sql.CREATE,), ("COMMIT",)]
         try:
             self._exchange([("ROLLBACK",), *creation], _SLOW_SECONDS)
-        except (errors.InsufficientPrivilege, errors.InvalidSchemaName) as error:
+        except errors.InsufficientPrivilege as error:
             raise self._with_advice(error) from None
+        except errors.InvalidSchemaName:
+            raise StoreError(_NO_SCHEMA) from None
 
     def _with_advice(self, error: Exception) -> StoreError:
         _, [(role,)] = self._exchange([("ROLLBACK",), (sql.ROLE,)])
-        fix = f"{sql.CREATE}; {sql.GRANT}{role};"
+        fix = f"{sql.CREATE}; {sql.GRANT}{role}"
         return StoreError(f"{cause_of(error)}; have the database's owner run: {fix}")
 
     def _exchange(self, statements: list[Statement], seconds: float = 0) -> list[Records]:

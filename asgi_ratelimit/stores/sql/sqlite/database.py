@@ -55,7 +55,7 @@ class Database:
         self.disconnect()
 
     def open(self) -> sqlite3.Cursor:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._prepare_folder()
         connection = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
         try:
             connection.executescript(_SET_UP)
@@ -92,6 +92,16 @@ class Database:
     def resume(self) -> None:
         self.lock.release()
         self._upkeep_lock.release()
+
+    def _prepare_folder(self) -> None:
+        """SQLite would say only "unable to open database file", whatever the mistake."""
+        path = self.path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OSError(f"cannot create the folder {path.parent} ({error.strerror})") from None
+        if path.is_dir():
+            raise OSError("that is a folder; add a file's name to the URL, such as /limits.db")
 
     def _keep_up(self) -> None:
         """A fault here is left for the next step to meet and report."""

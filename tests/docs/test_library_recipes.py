@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -93,6 +94,16 @@ def test_the_sdks_settle_from_usage_across_processes(provider, read, pytestconfi
         with pytest.raises(RateLimitExceeded):  # more than a minute's tokens
             page.ask(client, "model", "abc" * 28_000)
     assert provider.calls == 4
+    page.limiter.close()
+
+
+def test_a_batch_through_a_small_pool_gets_the_refunds(provider, read):
+    page = read("docs/recipes/llm.md", "OpenAI")
+    with page.connect() as client, ThreadPoolExecutor(4) as pool:
+        assert (
+            list(pool.map(lambda _: page.ask(client, "model", "Hi"), range(40))) == ["Hello"] * 40
+        )
+    assert used(page.limiter) == (40, 40 * 42)
     page.limiter.close()
 
 

@@ -1,4 +1,4 @@
-"""Writing to the terminal. All text passes through `plain`, so none of it can act on it."""
+"""Writing to the terminal. All text passes through `escaped`, so none of it can act on it."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..core.readable import escaped
 from .failures import Failure
 
 Cell = str | int | None
@@ -51,13 +52,6 @@ def conclude(
         raise typer.Exit(Failure.exit_code)
 
 
-def plain(text: str) -> str:
-    """The text, with control and invisible characters spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def console(*, stderr: bool = False) -> Console:
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
     return Console(stderr=stderr, width=None if is_terminal else _UNWRAPPED)
@@ -65,18 +59,15 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str, *, label: str = "", stderr: bool = False) -> None:
     start = (f"{label}: ", _LABEL_STYLES[label]) if label else ""
-    console(stderr=stderr).print(Text.assemble(start, plain(text)), soft_wrap=True)
+    console(stderr=stderr).print(Text.assemble(start, escaped(text)), soft_wrap=True)
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2), flush=True)
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """After an empty line. Numbers go to the right, and a column with nothing in it is left out."""
-    rows = list(rows)
-    if not rows:
-        return
+def table_of(headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
+    """Numbers go to the right, and a column with nothing in it is left out."""
     used = [i for i in range(len(headings)) if any(row[i] != "" for row in rows)]
     table = Table(box=None, pad_edge=False)
     for i in used:
@@ -84,10 +75,18 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None
         table.add_column(headings[i], justify="right" if is_numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(_cell(row[i]) for i in used))
+    return table
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    """After an empty line, unless there are no rows."""
+    rows = list(rows)
+    if not rows:
+        return
     say("")
     terminal = console()
     with terminal.capture() as drawn:
-        terminal.print(table)
+        terminal.print(table_of(headings, rows))
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()), flush=True)
 
 
@@ -95,11 +94,11 @@ def print_facts(facts: Iterable[tuple[str, Cell]]) -> None:
     facts = [(name, value) for name, value in facts if value is not None]
     width = max(len(name) for name, _ in facts) + 2
     for name, value in facts:
-        line = Text.assemble((plain(name).ljust(width), "bold"), _cell(value))
+        line = Text.assemble((escaped(name).ljust(width), "bold"), _cell(value))
         console().print(line, soft_wrap=True)
 
 
 def _cell(value: Cell) -> Text:
     if isinstance(value, int):
         return Text(f"{value:,}")
-    return Text("-" if value is None else plain(value))
+    return Text("-" if value is None else escaped(value))

@@ -22,6 +22,7 @@ from . import (
     routes,
     schema,
     simulate,
+    top,
     usage,
 )
 from .failures import Failure, Misuse
@@ -39,6 +40,7 @@ for _command in (
     live.peek,
     reset.reset,
     live.stats,
+    top.top,
     usage.usage,
     grant.grant,
     invalidate.invalidate,

@@ -34,6 +34,7 @@ with TestClient(seen_from("203.0.113.66", main.app)) as client:
     for n in range(23):
         client.post("/login", json={"email": f"{n}@example.com", "password": "guess"})
 """
+TRAFFIC = {" peek ": WRONG_LOGINS, " top ": WRONG_LOGINS, " usage ": A_BUSY_MONTH}
 
 
 def commands_in(block):
@@ -49,7 +50,7 @@ def outputs_of(block, folder, redis_url):
         "NOTES_DATABASE": str(folder / "accounts.sqlite3"),
     }
     options = {"cwd": folder, "env": environment, "text": True, "capture_output": True}
-    for command, traffic in ((" peek ", WRONG_LOGINS), (" usage ", A_BUSY_MONTH)):
+    for command, traffic in TRAFFIC.items():
         if command in block:
             environment["RATELIMIT_STORE"] = f"file://{folder}/store"
             subprocess.run([sys.executable, "-c", traffic], check=True, **options)

@@ -73,6 +73,7 @@ nav:
       - outages.md
   - Run in production:
       - operating.md
+      - incidents.md
       - cli.md
       - performance.md
   - Reference:

@@ -61,7 +61,9 @@ class Page:
         return SimpleNamespace(**names)
 
     def _run(self, sample, names):
-        if sample.language in ("toml", "yaml"):
+        if sample.language == "yaml" and sample.text.startswith("groups:"):
+            pass  # rules for Prometheus, which tests/docs/test_operating.py checks
+        elif sample.language in ("toml", "yaml"):
             Limiter.from_file(_save(f"ratelimit.{sample.language}", sample.text))
         elif sample.file:
             _save(sample.file, sample.text)

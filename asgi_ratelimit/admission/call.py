@@ -53,10 +53,9 @@ class Call:
         outcome = receipt.outcome
         if outcome.allowed and not outcome.delay and not receipt.subject.scope.takes_slots:
             return 0
-        paused = await receipt.settled_on_error(io, self._paused_for(io))
+        paused = await receipt.withdrawn_on_error(io, self._paused_for(io))
         if paused:
-            # Later reservations count on this one, so a time that was reserved stays spent.
-            await (receipt.settle(io) if outcome.delay else receipt.refund(io))
+            await receipt.withdraw(io)
         return paused
 
 

@@ -70,7 +70,7 @@ async def charge(
     if engine.is_enabled:
         receipt = await admit(io, engine, subject)
         if (session := engine.session) is not None and session.sends_totals_at_once:
-            await receipt.settled_on_error(io, io.shielded(session.stats.flush(io)))
+            await receipt.withdrawn_on_error(io, io.shielded(session.stats.flush(io)))
         return receipt
     nothing = replace(subject.scope.limits_for(subject.identity), limits=())
     return Receipt(engine.session or engine.start(), subject, nothing, (), NOTHING_COUNTED)

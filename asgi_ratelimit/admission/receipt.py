@@ -63,12 +63,17 @@ class Receipt:
         free.set(dict.fromkeys(self.subject.amounts, 0))
         await self.settle(io, free)
 
-    async def settled_on_error(self, io: IO, work: Awaitable[T]) -> T:
-        """Await `work` before handing the receipt on. A cancellation must not strand a slot."""
+    async def withdraw(self, io: IO) -> None:
+        """For work that will not begin after all. A turn that was reserved ahead stays spent,
+        since later reservations count on it."""
+        await (self.settle(io) if self.outcome.delay else self.refund(io))
+
+    async def withdrawn_on_error(self, io: IO, work: Awaitable[T]) -> T:
+        """Await `work` before handing the receipt on, which a cancellation would strand."""
         try:
             return await work
         except BaseException:
-            await self.settle(io)
+            await self.withdraw(io)
             raise
 
     def join(self, later: "Receipt") -> None:

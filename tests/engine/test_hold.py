@@ -3,9 +3,11 @@
 import asyncio
 import contextvars
 import gc
+import itertools
 import subprocess
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +24,7 @@ from asgi_ratelimit import (
 )
 from asgi_ratelimit.testing import disabled
 from tests.support.sites import PEER
-from tests.support.stores import on_the_fake_clock
+from tests.support.stores import on_the_fake_clock, only_on
 from tests.support.waiting import eventually
 
 TOKENS = {"rate": "1000/day", "unit": "tokens"}
@@ -129,6 +131,47 @@ async def test_it_settles_and_frees_after_an_exception_or_a_cancellation(store):
     await asyncio.wait([task])
     assert spent(limiter, "ann", "both") == 3
     assert is_free(limiter, "both")
+
+
+@types.coroutine
+def cancelled_at(nth_wait, coroutine):
+    """Await `coroutine`, and cancel the task as it begins its nth wait."""
+    resume, given = coroutine.send, None
+    for number in itertools.count():
+        try:
+            awaited = resume(given)
+        except StopIteration:
+            return
+        if number == nth_wait:
+            asyncio.current_task().cancel()
+        try:
+            resume, given = coroutine.send, (yield awaited)
+        except asyncio.CancelledError as error:
+            resume, given = coroutine.throw, error
+
+
+@only_on(["postgres", "redis"])
+async def test_a_hold_that_is_cancelled_before_its_block_costs_nothing(store):
+    limiter, entered = store.limiter(POLICY), []
+
+    async def work(key):
+        async with limiter.hold("both", key, tokens=500):
+            entered.append(key)
+
+    async def cancel(nth_wait):
+        await cancelled_at(nth_wait, work(nth_wait))
+
+    await work("connect")
+    for nth_wait in itertools.count():
+        await asyncio.wait([asyncio.create_task(cancel(nth_wait))])
+        if nth_wait in entered:
+            break
+        async with asyncio.timeout(5):  # a charge that was under way is undone in the background
+            while (await limiter.apeek("both", nth_wait)).remaining < 1000:
+                await asyncio.sleep(0.01)
+        async with limiter.hold("both", nth_wait, tokens=1000, timeout=5):
+            pass
+    assert nth_wait > 1
 
 
 def test_it_frees_its_slot_in_a_cancelled_trio_scope(limiter):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -135,13 +136,25 @@ def _checked_top_ups(subject: Subject, amounts: Mapping[str, int], id: str | Non
         raise Misuse(*error.args) from None
     check_anchors(subject.identity.caller, tuple(charge.limit for charge in charges))
     for charge in charges:
-        kind, _, attribute = charge.limit.per.partition(".")
-        if kind == "caller" and attribute and charge.who == subject.identity.who:
-            raise Misuse(
-                f"{charge.limit.rate} is kept for each {charge.limit.per}; give "
-                f"--attr {attribute}=VALUE, or this caller's top-up would reach nobody"
-            )
+        _check_owner(subject, charge)
     return charges
+
+
+def _check_owner(subject: Subject, charge: Charge) -> None:
+    """A quota that is kept for each team, say, must be topped up for the caller's team."""
+    limit, caller = charge.limit, subject.identity.caller
+    kind, _, attribute = limit.per.partition(".")
+    if kind != "caller" or not attribute:
+        return
+    # KEY stands for the attribute's value, unless it is the id of a customer who has one.
+    is_misread = attribute in (caller.attrs or {}) and (
+        charge.who != replace(subject, given=None).who(limit.per)
+    )
+    if is_misread or charge.who == subject.identity.who:
+        raise Misuse(
+            f"{limit.rate} is kept for each {limit.per}; give --attr {attribute}=VALUE, or this "
+            "caller's top-up would reach nobody"
+        )
 
 
 def _look(engine: Engine, subject: Subject, charges: Sequence[Charge]) -> Sequence[Verdict]:

@@ -130,6 +130,7 @@ def test_grants_reach_each_unit_and_owner(cli, policy, limiter):
         (["grant", "free", "7", "tokens=5"], "no quota in tokens; give N"),
         (["grant", "free", "7", "5", "--id", ""], "--id is empty"),
         (["grant", "teams", "--user", "7", "5"], "give --attr team=VALUE"),
+        (["grant", "teams", "acme", "5"], "give --attr team=VALUE"),
         (["grant", "pro", "7", "5", "--attr", "since=soon"], "is not a date"),
         (["usage"], "give exactly one of"),
         (["usage", "7", "--plan", "por"], "unknown plan"),

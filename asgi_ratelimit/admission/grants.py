@@ -36,6 +36,8 @@ def top_ups(subject: Subject, amount: Any, id: object, units: Mapping[str, Any])
             f"{name!r} has no quota for this caller, so there is nothing to top up; give it one "
             "such as '1000/month', or pass a Caller with the plan or limits that have one"
         )
+    if misplaced := BUILT_IN_UNITS & units.keys():
+        raise ConfigError(f"give a top-up in {min(misplaced)} as amount=N")
     amounts = checked_units(
         units, subject.scope.policy, may_be_own=subject.identity.own is not None
     )

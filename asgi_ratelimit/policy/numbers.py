@@ -1,5 +1,6 @@
 """Giving a limit the numbers that a rate string spells."""
 
+import re
 from dataclasses import replace
 
 from ..core.algorithms import QUOTA
@@ -10,6 +11,7 @@ from .model import Limits
 from .rates import Rate, is_unlimited, parse_rates
 
 _MOST_SLOTS = 10_000
+_BARE_NUMBER = re.compile(r"[\d\s,_]*")
 
 
 def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
@@ -20,6 +22,8 @@ def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
         if not text.isdecimal() or len(text) > 9 or int(text) > _MOST_SLOTS:
             raise ValueError(f"expected a number of requests in flight, up to {_MOST_SLOTS:,}")
         return (replace(base, count=int(text), capacity=int(text)),)
+    if base.algorithm.follows_calendar and _BARE_NUMBER.fullmatch(text):
+        raise ValueError("a quota needs an amount and a period; write one like '1000/month'")
     rates = parse_rates(text)
     if burst is not None and (len(rates) > 1 or rates[0].burst is not None):
         raise ValueError("the burst key goes with a single rate that has no burst of its own")

@@ -269,6 +269,7 @@ def test_a_grant_goes_to_each_unit_and_can_fill_a_quota_of_nothing(store):
         ("missing", {"amount": 5}, ConfigError, "no plan or named limit"),
         ("metered", {"amount": 5}, ConfigError, "no quota in cost; pass tokens=N"),
         ("monthly", {"tokens": 5}, ConfigError, "no quota in tokens; pass amount=N"),
+        ("monthly", {"cost": 5}, ConfigError, "in cost as amount=N"),
         ("metered", {"tokns": 5}, ConfigError, "tokens"),
         ("monthly", {"amount": -5}, ValueError, "amount must be a whole number"),
         ("monthly", {"amount": 5, "id": ""}, ValueError, "id must be"),

@@ -23,6 +23,7 @@ def test_the_webhook(read, monkeypatch):
         return page.client.post("/billing/webhook", content=body, headers=headers).status_code
 
     assert send(b"guess", plan="pro") == 401
+    assert send(account="nobody", id="invoice-0", top_up=300) == 404
     assert [send(id="invoice-1", top_up=300) for _ in range(2)] == [204, 204]
     assert quota_of(page) == (1000, 1300)
     assert send(plan="pro") == 204

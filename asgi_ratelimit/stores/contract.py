@@ -1,9 +1,9 @@
 """What every store does. `core.step` defines the operations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ..core.limit import Limit
 from ..core.step import Charge, Op, Outcome, Verdict
@@ -86,6 +86,18 @@ class Event(NamedTuple):
     payload: str
 
 
+class Note(NamedTuple):
+    """What to write under a name that all processes share. See `stores.notes`."""
+
+    text: str
+    # After this long, a store may forget it.
+    lifetime: int
+
+
+# Is given a note's text, which is empty if there is none. It may be called more than once.
+NoteChange: TypeAlias = Callable[[str], Note]
+
+
 class Backend(Store, Protocol):
     """A store at the bottom of the layers. Whatever waits may raise StoreError."""
 
@@ -108,6 +120,12 @@ class Backend(Store, Protocol):
 
     async def events_from(self, io: IO, id: str) -> list[Event]:
         """That event and all after it or, if the log does not have it, only the newest."""
+
+    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
+        """The text of each shared note, which is empty if there is none."""
+
+    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
+        """Change a shared note atomically, and return its new text."""
 
     async def clear(self, io: IO) -> None:
         """Forget every budget and total under this store's prefix."""

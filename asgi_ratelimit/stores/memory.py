@@ -12,11 +12,12 @@ from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
 from .activity import activity, add_activity
-from .contract import Counts, Event, Totals
+from .contract import Counts, Event, NoteChange, Totals
 from .embedded import T, Transaction
 from .events import events_from, publish
 from .eviction import Eviction
 from .ledger import Ledger
+from .notes import read_notes, update_note
 
 # One dict of a million keys would pause for tens of milliseconds each time it is rebuilt.
 _SHARDS: Final = 64
@@ -155,6 +156,12 @@ class MemoryStore:
 
     async def events_from(self, io: IO, id: str) -> list[Event]:
         return await self.transact(io, lambda ledger, _: events_from(ledger.table, id))
+
+    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
+        return await self.transact(io, lambda ledger, _: read_notes(ledger.table, names))
+
+    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
+        return await self.transact(io, lambda ledger, _: update_note(ledger.table, name, change))
 
     async def clear(self, io: IO) -> None:
         with self._lock:

@@ -16,11 +16,12 @@ from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
 from ..activity import activity, add_activity
-from ..contract import Counts, Event, Missed, Status, StoreError, Totals
+from ..contract import Counts, Event, Missed, NoteChange, Status, StoreError, Totals
 from ..embedded import T, Transaction
 from ..events import events_from, publish
 from ..eviction import Eviction
 from ..ledger import Ledger
+from ..notes import read_notes, update_note
 from ..outage import Outage
 from .folder import shared_folder
 from .places import FORMAT, Place
@@ -114,6 +115,12 @@ class FileStore:
 
     async def events_from(self, io: IO, id: str) -> list[Event]:
         return await self.transact(io, lambda ledger, _: events_from(ledger.table, id))
+
+    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
+        return await self.transact(io, lambda ledger, _: read_notes(ledger.table, names))
+
+    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
+        return await self.transact(io, lambda ledger, _: update_note(ledger.table, name, change))
 
     async def clear(self, io: IO) -> None:
         await self.transact(io, lambda *_: self._table.clear())

@@ -10,7 +10,8 @@ from ...core.units import MILLISECOND, MINUTE
 from ...runtime.io import IO
 from ..activity import MINUTES, MOST_CALLERS, NAME
 from ..contract import Counts, Unsupported
-from .client import Client, feature_error
+from .client import Client
+from .side_calls import run_script
 
 _SOURCE: Final = (files(__package__) / "lua" / "activity.lua").read_text("utf-8")
 _LIFETIME_MS: Final = (MINUTES + 1) * MINUTE // MILLISECOND
@@ -37,11 +38,7 @@ class Rankings:
         return [f"{self._stem}:{minute}:allowed", f"{self._stem}:{minute}:denied"]
 
     async def _run(self, io: IO, keys: list[str], *arguments: str | int) -> list[Any]:
-        command = ("EVAL", _SOURCE, 1 + len(keys), self._stem, *keys, *arguments)
-        _, reply = await self._client.call(io, self._stem, command)
-        if isinstance(reply, list):
-            return reply
-        raise feature_error(reply)
+        return await run_script(io, self._client, _SOURCE, [self._stem, *keys], arguments, list)
 
 
 def _ranking(names_and_counts: Any) -> dict[str, int]:

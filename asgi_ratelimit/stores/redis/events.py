@@ -8,10 +8,12 @@ from ...core.units import DAY, MILLISECOND
 from ...runtime.io import IO
 from ..contract import Event
 from ..events import MOST_BYTES, NAME, decode, encode, start_of
-from .client import Client, feature_error
+from .client import Client
+from .side_calls import get, run_script
 
 _SOURCE: Final = (files(__package__) / "lua" / "events.lua").read_text("utf-8")
-_LIFETIME_MS: Final = 30 * DAY // MILLISECOND
+# It outlasts the longest pause, so an empty log shows that nothing is paused.
+_LIFETIME_MS: Final = 367 * DAY // MILLISECOND
 
 
 class EventLog:
@@ -23,12 +25,9 @@ class EventLog:
         await self._run(io, "publish", encode(events).decode(), MOST_BYTES, _LIFETIME_MS)
 
     async def events_from(self, io: IO, id: str) -> list[Event]:
+        if not id:  # most logs stay empty, and polling those should need no script
+            return decode(await get(io, self._client, self._key))[-1:]
         return decode(await self._run(io, "from", start_of(id).decode()))
 
     async def _run(self, io: IO, *arguments: str | int) -> bytes:
-        _, reply = await self._client.call(
-            io, self._key, ("EVAL", _SOURCE, 1, self._key, *arguments)
-        )
-        if isinstance(reply, bytes):
-            return reply
-        raise feature_error(reply)
+        return await run_script(io, self._client, _SOURCE, [self._key], arguments, bytes)

@@ -16,12 +16,23 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import Counts, Event, Missed, NewRun, Regroup, Status, StoreError, Totals
+from ..contract import (
+    Counts,
+    Event,
+    Missed,
+    NewRun,
+    NoteChange,
+    Regroup,
+    Status,
+    StoreError,
+    Totals,
+)
 from .activity import Rankings
 from .client import Client
 from .endpoint import Command, TimeLeft
 from .events import EventLog
 from .node import Node
+from .notes import SharedNotes
 from .script import REPLAY_SOURCE, Script, read_outcome, replay_argument, step_arguments
 
 T = TypeVar("T")
@@ -40,6 +51,7 @@ class RedisStore:
         self._client = Client(settings, log, partial(self._trial, self._script))
         self._events = EventLog(self._client, settings.prefix)
         self._rankings = Rankings(self._client, settings.prefix)
+        self._notes = SharedNotes(self._client, settings.prefix)
         self._is_behind_proxy = False
         # A hosted cluster behind one address shows itself only by answering CROSSSLOT.
         self._has_slots = settings.url.layout == "cluster"
@@ -206,6 +218,12 @@ class RedisStore:
 
     async def events_from(self, io: IO, id: str) -> list[Event]:
         return await self._events.events_from(io, id)
+
+    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
+        return await self._notes.read(io, names)
+
+    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
+        return await self._notes.update(io, name, change)
 
     async def clear(self, io: IO) -> None:
         for node in await self._client.topology.masters(io):

@@ -11,9 +11,10 @@ from ...core.units import DAY
 from ...runtime.io import IO, Work
 from .. import events as event_log
 from ..activity import activity, add_activity, note_name
-from ..contract import Counts, Event, Missed, Totals
+from ..contract import Counts, Event, Missed, NoteChange, Totals
 from ..eviction import NoEviction
 from ..ledger import Ledger
+from ..notes import read_notes, update_note
 from .rows import Row, Rows, budget_key, hashed_key, note_key
 
 T = TypeVar("T")
@@ -101,6 +102,14 @@ class SQLStore(ABC):
         return await self.transact(
             io, lambda x, _: event_log.events_from(x.table, id), _EVENT_KEYS, writes=False
         )
+
+    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
+        keys = [note_key(name.encode()) for name in names]
+        return await self.transact(io, lambda x, _: read_notes(x.table, names), keys, writes=False)
+
+    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
+        keys = [note_key(name.encode())]
+        return await self.transact(io, lambda x, _: update_note(x.table, name, change), keys)
 
     def _note(self, io: IO, name: bytes) -> Work[bytes | None]:
         return self.transact(io, lambda x, _: x.table.note(name), [note_key(name)], writes=False)

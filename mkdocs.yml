@@ -74,6 +74,7 @@ nav:
   - Run in production:
       - operating.md
       - incidents.md
+      - bans.md
       - cli.md
       - performance.md
   - Reference:

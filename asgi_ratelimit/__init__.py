@@ -5,6 +5,7 @@ The public API is these names, and those of the modules `django`, `fastapi`, `ht
 """
 
 from .core.activity import Activity
+from .core.ban import Ban
 from .core.caller import Caller
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError, RateLimitExceeded, StoreUnavailable
@@ -19,6 +20,7 @@ from .routing.marks import cost, exempt, limit
 
 __all__ = [
     "Activity",
+    "Ban",
     "Caller",
     "ConfigError",
     "Decision",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import UUID
 
-from .admission import direct, pausing
+from .admission import direct, manual_bans, pausing
 from .admission.attempt import Attempt
 from .admission.call import Call, allowed
 from .admission.direct import Key
@@ -17,6 +17,7 @@ from .admission.reporting import note_limiter
 from .admission.throttle import Throttle
 from .admission.usage import usage
 from .core.activity import Activity
+from .core.ban import Ban
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError
 from .engine.engine import Engine
@@ -240,6 +241,29 @@ class Limiter:
 
     async def apause(self, name: str, key: Key, seconds: float) -> None:
         await self._pause(ASYNCIO, name, key, seconds)
+
+    def ban(self, key: Key, seconds: float | None = None, *, reason: str | None = None) -> None:
+        """Refuse a caller on every route that is not exempt, for `seconds` or with no end."""
+        run_blocking(manual_bans.ban(BLOCKING, self._engine, key, seconds, reason))
+
+    async def aban(
+        self, key: Key, seconds: float | None = None, *, reason: str | None = None
+    ) -> None:
+        await manual_bans.ban(ASYNCIO, self._engine, key, seconds, reason)
+
+    def unban(self, key: Key) -> None:
+        """End a caller's ban, and forget their refusals and earlier bans."""
+        run_blocking(manual_bans.unban(BLOCKING, self._engine, key))
+
+    async def aunban(self, key: Key) -> None:
+        await manual_bans.unban(ASYNCIO, self._engine, key)
+
+    def bans(self) -> list[Ban]:
+        """The bans in force, newest first."""
+        return run_blocking(manual_bans.bans(BLOCKING, self._engine))
+
+    async def abans(self) -> list[Ban]:
+        return await manual_bans.bans(ASYNCIO, self._engine)
 
     def close(self) -> None:
         """Let go of connections, files and threads. Optional; a later use opens them again."""

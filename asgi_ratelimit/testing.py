@@ -38,7 +38,7 @@ class FakeClock:
 
 
 def clear(limiter: Limiter) -> None:
-    """Forget all budgets, totals and cached look-ups. On a server, only those under the prefix."""
+    """Forget all budgets, bans, totals and cached look-ups that are under the limiter's prefix."""
     engine = engine_of(limiter)
     run_blocking((engine.session or engine.start()).clear(BLOCKING))
 

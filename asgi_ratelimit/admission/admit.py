@@ -10,8 +10,9 @@ from ..engine.engine import Engine
 from ..engine.quotas import with_alerts
 from ..engine.waiter import Client
 from ..runtime.io import IO
-from .pausing import refusal_if_paused
+from .banning import count_refusal
 from .receipt import Receipt
+from .restrictions import refusal_if_restricted
 from .subject import Subject
 
 
@@ -39,8 +40,8 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         if applicable.needs_terms:
             session.quotas.set_terms(charges, identity.caller)
         started = perf_counter()
-    if session.pauses.need_a_look and (
-        refusal := await refusal_if_paused(io, session, subject, charges)
+    if session.broadcast.needs_a_look and (
+        refusal := await refusal_if_restricted(io, session, subject, charges)
     ):
         outcome = refusal
     elif not charges:
@@ -54,6 +55,7 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         outcome = await session.store.step(io, CHARGE, charges)
     if session.stats.count(outcome.verdicts):
         session.refusal_log.note(subject.name_to_log(), outcome.verdicts)
+        outcome = await count_refusal(io, session, subject, outcome)
     if subject.request is not None and not subject.is_further_charge:
         session.activity.count(identity.name, outcome.allowed)
     if max_wait and charges and not outcome.allowed:

@@ -8,6 +8,7 @@ from typing import Final
 from ..core.algorithms import GCRA
 from ..core.caller import EVERYONE
 from ..core.limit import Limit
+from ..core.restriction import Paused
 from ..core.step import Charge, Op, Outcome, Verdict, one_slot_each
 from ..core.units import DAY, SECOND
 from ..engine.engine import Engine
@@ -56,7 +57,7 @@ async def refusal_if_paused(
     io: IO, session: Session, subject: Subject, charges: Sequence[Charge]
 ) -> Outcome | None:
     """It charges nothing. Each wait is the pause's or the limit's own, whichever is longer."""
-    names = await session.pauses.paused_names(io, subject.scope.policy)
+    names = await session.pauses.paused_names(io)
     if not names:
         return None
     asked = [replace(charge, max_wait=0) for charge in one_slot_each(charges)]
@@ -72,7 +73,7 @@ async def refusal_if_paused(
             wait, reset_after = max(wait, verdict.wait), max(wait, verdict.reset_after)
             verdict = replace(verdict, wait=wait, remaining=0, reset_after=reset_after)
         verdicts.append(verdict)
-    return Outcome(False, verdicts)
+    return Paused(False, verdicts)
 
 
 def _pausable(subject: Subject, charge: Charge) -> set[Budget]:

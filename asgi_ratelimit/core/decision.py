@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import ceil
 
 from .caller import Caller
 from .limit import Limit
+from .restriction import Banned
 from .step import Outcome, Placeholder, Verdict
 from .units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 
@@ -53,6 +55,7 @@ class Decision:
     violated: tuple[str, ...] = ()
     would_refuse: bool = False
     degraded: bool = False
+    banned: bool = False
     _details: Details = field(default_factory=Details, repr=False, compare=False)
 
     def __bool__(self) -> bool:
@@ -128,6 +131,8 @@ def make_decision(
     store_seconds: float | None = None,
 ) -> Decision:
     """`name` is reported only where no limit gave a verdict."""
+    if isinstance(outcome, Banned):
+        return _banned(outcome, caller, plan)
     allowed = outcome.allowed
     refusing: list[Verdict] = []
     violated: tuple[str, ...] = ()
@@ -169,6 +174,20 @@ def make_decision(
     return decision
 
 
+def _banned(outcome: Banned, caller: Caller | None, plan: str | None) -> Decision:
+    decision, name = Decision.__new__(Decision), outcome.limit_name
+    vars(decision).update(
+        banned=True,
+        caller=caller,
+        plan=plan,
+        name=name,
+        violated=(name,) if name else (),
+        retry_after=None if outcome.wait == NEVER else outcome.wait / SECOND,
+        _details=Details(),
+    )
+    return decision
+
+
 def is_outage(decision: Decision) -> bool:
     """Whether `on_store_error` decided without counting anything."""
     return decision.degraded and decision.limit is None
@@ -178,11 +197,20 @@ def explain_refusal(decision: Decision) -> str:
     """One sentence for the caller who was refused."""
     if is_outage(decision):
         return "The rate limit cannot be checked at the moment. Try again shortly."
+    if decision.banned:
+        return explain_ban(None if decision.retry_after is None else ceil(decision.retry_after))
     deciding = longest_wait(details_of(decision).verdicts)
     if deciding is None:
         return "Rate limit exceeded."
     seconds = None if deciding.wait == NEVER else max(1, ceil_div(deciding.retry_after, SECOND))
     return explain_limit(deciding.charge.limit, deciding.charge.amount, seconds)
+
+
+def explain_ban(retry_seconds: int | None) -> str:
+    """It leaves out the reason, which is for operators."""
+    if retry_seconds is None:
+        return "You are blocked from this service. Waiting will not help."
+    return f"You are banned from this service for now. Try again in {retry_seconds} s."
 
 
 def explain_limit(limit: Limit, amount: int, retry_seconds: int | None) -> str:

@@ -7,6 +7,7 @@ from typing import Final
 from urllib.parse import quote
 
 from .algorithm import Algorithm
+from .ban import BanRule
 from .periods import Schedule, calendar_schedule
 from .units import BUILT_IN_UNITS, COST, MILLISECOND
 
@@ -39,6 +40,7 @@ class Limit:
     timezone: str = "UTC"
     anchor: str | None = None
     alert_at: tuple[int, ...] = ()
+    ban: BanRule | None = None
 
     # Names the budget in every store. It leaves out the counts, so that usage outlives a
     # change of numbers.

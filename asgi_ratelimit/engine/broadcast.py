@@ -6,9 +6,13 @@ because it has moved on or was lost, the process has missed an unknown number of
 to its subscribers. They then drop what they hold, or read it again from where it is kept.
 
 Whoever relies on events asks `is_current` first, and else awaits `catch_up`. A poll keeps the
-process current for a little over a second from when it was sent. A background thread polls twice a
-second, but only if somebody has asked since the last poll. So a busy process is always current, an
-idle one sends nothing, and one that wakes pays for one poll.
+process current for a second from when it was sent. A background thread polls twice a second, but
+only if somebody has asked since the last poll. So a busy process is always current, an idle one
+sends nothing, and one that wakes pays for one poll.
+
+Most admissions do not even ask. They read one flag, `needs_a_look`, and call `look` only if it is
+set. The background thread sets it at each tick, and it stays set while a subscriber restricts
+anyone, as a ban or a pause does.
 
 A poll that fails counts as one that found nothing, so that an outage holds no request up. The place
 in the log is kept, and events that could not be published are sent again until the store has them.
@@ -22,17 +26,17 @@ from dataclasses import dataclass, field
 from math import inf
 from secrets import token_hex
 from time import monotonic
-from typing import Final, NamedTuple
+from typing import Final
 
 from ..core.units import SECOND
-from ..runtime.clock import Clock
+from ..runtime.clock import Clock, GivenClock
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
 from ..runtime.periodic import PeriodicTask
 from ..stores.contract import Backend, Event, StoreError, Unsupported
 
 _POLL_SECONDS: Final = 0.5
-_CURRENT_SECONDS: Final = 1.25
+_CURRENT_SECONDS: Final = 1.0
 # How long a store that lacks what this needs is left alone. It may be given a right meanwhile.
 _UNSUPPORTED_SECONDS: Final = 30.0
 _MOST_UNSENT: Final = 256
@@ -41,11 +45,41 @@ _START: Final = "start"
 _LOST: Final = "lost"
 
 
-class Subscriber(NamedTuple):
-    """Both are called with a lock held, from any thread, so they must be quick."""
+class Subscriber:
+    """The two `on_` methods are called with a lock held, from any thread, so they must be quick."""
 
-    on_event: Callable[[str], None]
-    on_missed: Callable[[], None]
+    def on_event(self, payload: str) -> None:
+        pass
+
+    def on_missed(self) -> None:
+        pass
+
+    async def after_poll(self, io: IO, *, has_failed: bool) -> None:
+        """Read from the store whatever the events have outdated."""
+
+    def restricts(self) -> bool:
+        """Whether every admission must consult it."""
+        return False
+
+    def holds_state(self) -> bool:
+        """Whether it must be told if the log is lost before any event is read from it."""
+        return self.restricts()
+
+
+class CacheSubscriber(Subscriber):
+    """For a cache. `drop` is given an event's payload, or nothing to drop everything."""
+
+    def __init__(self, drop: Callable[..., None]) -> None:
+        self._drop = drop
+
+    def on_event(self, payload: str) -> None:
+        self._drop(payload)
+
+    def on_missed(self) -> None:
+        self._drop()
+
+    def holds_state(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +87,8 @@ class _Poll:
     # When it was sent: on the limiter's clock, and in real time.
     sent_at: int
     really_sent_at: float = field(default_factory=monotonic)
+    # Whether the process was still current then. If so, no request waits for it.
+    is_renewal: bool = False
     finished: Future[None] = field(default_factory=Future)
 
     def is_recent(self, now: int) -> bool:
@@ -65,13 +101,17 @@ class Broadcast:
         self._backend = backend
         self._clock = clock
         self._log = log
-        self._is_shared = is_shared
+        self.is_shared = is_shared
         self._subscribers: dict[str, Subscriber] = {}
         self._lock = threading.Lock()
         # Begins the id of each of this process's events, which it has applied already.
         self._sender = token_hex(4)
         self._unsent: list[Event] = []
+        # Empty until the log has had an event.
         self._last_read = ""
+        self.needs_a_look = True
+        # The ticks cannot keep up with a clock that was given to the limiter, which may jump.
+        self._always_looks = is_shared and isinstance(clock, GivenClock)
         self._in_flight: _Poll | None = None
         self._current_poll: _Poll | None = None
         self._current_until = -inf if is_shared else inf
@@ -87,7 +127,8 @@ class Broadcast:
         event = self._new_event(kind, payload)
         with self._lock:
             self._deliver(event)
-        return not self._is_shared or await io.shielded(self._send(io, [event]))
+        self.ask_for_a_look()
+        return not self.is_shared or await io.shielded(self._send(io, [event]))
 
     async def flush(self, io: IO) -> None:
         if self._unsent:
@@ -101,7 +142,7 @@ class Broadcast:
             if events:
                 await self._backend.publish(io, events)
         except Unsupported as error:
-            self._note_unsupported(error)
+            self.note_unsupported(error)
         except StoreError:
             with self._lock:
                 events += self._unsent
@@ -113,8 +154,30 @@ class Broadcast:
 
     def is_current(self, now: int) -> bool:
         """Whether every event of two seconds ago has been applied."""
+        if now >= self._current_until:
+            return False
+        # A lone request does not make a process busy, but one soon after a poll does.
         self._was_asked = True
-        return now < self._current_until
+        return True
+
+    async def look(self, io: IO) -> None:
+        """Become current, and clear `needs_a_look` unless a subscriber restricts anyone."""
+        if not self.is_current(self._clock.now()):
+            await self.catch_up(io)
+        elif not self._always_looks and not self._restricts():
+            self.needs_a_look = False
+            if self._restricts():  # another thread has just begun to
+                self.needs_a_look = True
+
+    def ask_for_a_look(self) -> None:
+        """For a subscriber that may have begun to restrict."""
+        self.needs_a_look = True
+
+    def _restricts(self) -> bool:
+        for subscriber in self._subscribers.values():  # noqa: SIM110 - a generator is slower
+            if subscriber.restricts():
+                return True
+        return False
 
     async def catch_up(self, io: IO) -> None:
         """Poll, or wait for a recent poll that is in flight."""
@@ -123,26 +186,29 @@ class Broadcast:
         with self._lock:
             theirs = self._in_flight
             if theirs is None or theirs.finished.done() or not theirs.is_recent(now):
-                theirs, self._in_flight = None, (mine := _Poll(now))
+                mine = _Poll(now, is_renewal=now < self._current_until)
+                theirs, self._in_flight = None, mine
         if theirs is None:
             await io.shielded(self._poll(io, mine))
-        else:
+        elif not theirs.is_renewal:
             await io.wait_for(theirs.finished, _CURRENT_SECONDS)
 
     def expire(self) -> None:
         """Have the next request catch up."""
-        if self._is_shared:
+        if self.is_shared:
             self._current_until = -inf
+        self.needs_a_look = True
 
     async def close(self, io: IO) -> None:
         await self.flush(io)
         if self._unsent:
-            message = "closing while the store is down, so an invalidation reaches no other process"
+            message = "closing while the store is down, so the last events reach no other process"
             self._log.sparingly("unsent events", logging.ERROR, message)
         self._background.stop()
         self.expire()
 
     def _tick(self) -> None:
+        self.needs_a_look = True
         # A clock that was given to the limiter may stand still, or step back.
         if self._current_poll is not None and not self._current_poll.is_recent(self._clock.now()):
             self.expire()
@@ -153,32 +219,38 @@ class Broadcast:
 
     async def _poll(self, io: IO, poll: _Poll) -> None:
         try:
+            has_failed = True
             try:
-                if monotonic() >= self._unsupported_until:
+                if self.is_supported():
                     await self._read(io)
+                    has_failed = False
             except Unsupported as error:
-                self._note_unsupported(error)
+                self.note_unsupported(error)
             except StoreError:
                 pass  # the store logs its own outage
+            for subscriber in self._subscribers.values():
+                await subscriber.after_poll(io, has_failed=has_failed)
             if self._in_flight is poll:
-                self._current_poll = poll
-                self._current_until = poll.sent_at + _CURRENT_SECONDS * SECOND
+                # A failure may have taken all of the time for which a poll counts.
+                self._current_poll = counted = _Poll(self._clock.now()) if has_failed else poll
+                self._current_until = counted.sent_at + _CURRENT_SECONDS * SECOND
         finally:
             poll.finished.set_result(None)
 
     async def _read(self, io: IO) -> None:
         events = await self._backend.events_from(io, self._last_read)
-        if not events:  # with a place in the log, this process will notice if the log is lost
+        if not events and any(each.holds_state() for each in self._subscribers.values()):
+            # With a place in the log, this process will notice if the log is lost.
             await self._backend.publish(io, events := [self._new_event(_START)])
         with self._lock:
-            ids = [event.id for event in events]
+            ids = [event.id for event in events] or [""]
             if self._last_read in ids:
                 for event in events[ids.index(self._last_read) + 1 :]:
                     if not event.id.startswith(self._sender):
                         self._deliver(event)
             else:
                 self._deliver(self._new_event(_LOST))
-            self._last_read = events[-1].id
+            self._last_read = ids[-1]
 
     def _deliver(self, event: Event) -> None:
         """A kind that nobody here subscribes to, perhaps from a later release, is passed over."""
@@ -191,12 +263,17 @@ class Broadcast:
     def _new_event(self, kind: str, payload: str = "") -> Event:
         return Event(self._sender + token_hex(6), kind, payload)
 
-    def _note_unsupported(self, error: Unsupported) -> None:
+    def is_supported(self) -> bool:
+        """False while a store that lacks what events and notes need is being left alone."""
+        return monotonic() >= self._unsupported_until
+
+    def note_unsupported(self, error: Unsupported) -> None:
         self._unsupported_until = monotonic() + _UNSUPPORTED_SECONDS
         self._log.once(
             "no broadcast",
             logging.WARNING,
-            "the store will not keep a log of events (%s), so invalidate reaches only its own "
-            "process; that needs scripts, and the key PREFIX:{broadcast}:events:v1",
+            "the store will not keep what processes share (%s), so ban and unban fail, and each "
+            "invalidation or limit's ban reaches only its own process; they need scripts, and "
+            "the keys PREFIX:{broadcast}:* and PREFIX:{notes}:*",
             error,
         )

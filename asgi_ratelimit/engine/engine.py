@@ -88,7 +88,8 @@ class Engine:
     def start(self) -> Session:
         with self._starting:
             if self._opened is None:
-                self._opened = Session(self._opener.open(), self.hooks, self.clock, self.log)
+                stores = self._opener.open()
+                self._opened = Session(stores, self.policy, self.hooks, self.clock, self.log)
                 warn_if_forgetful(self.policy, self.log)
             if self.session is None and self._watcher is not None:
                 self._reload(at_once=True)  # the file may have changed since it was loaded
@@ -126,6 +127,8 @@ class Engine:
         if policy is not self.policy:
             self.policy, self.identities = policy, Identities(policy, self.log)
             self._switch()
+            if self._opened is not None:
+                self._opened.use(policy)
             warn_if_forgetful(policy, self.log)
 
     def _objections(self, policy: Policy) -> list[str]:

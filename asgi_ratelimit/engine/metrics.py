@@ -27,6 +27,8 @@ LABELS = ("plan", "limit", "outcome")
 def labels(decision: Decision) -> tuple[str, str, str]:
     """The values of LABELS."""
     plan = decision.plan or ""
+    if decision.banned:
+        return plan, decision.name or "", "banned"
     if not decision.allowed:
         return plan, decision.name or "", "unavailable" if is_outage(decision) else "refused"
     if decision.would_refuse:

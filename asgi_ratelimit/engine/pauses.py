@@ -2,10 +2,11 @@
 
 A pause is a budget of its own that stays in debt until the pause ends, so it works on every store
 and leaves the paused budget as it was. Each pause is also recorded for its name as a whole, and for
-the store as a whole. While a process is busy, a background thread reads the last of these, so that
-an admission reads its own pauses only while something under their name is paused.
+the store as a whole, and its name is broadcast. So an admission reads its own pauses only while
+something under their name is paused. Each poll of the broadcast then looks whether that has ended.
 """
 
+import threading
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Final, NamedTuple, Protocol, runtime_checkable
@@ -17,9 +18,12 @@ from ..core.step import Charge, Op
 from ..core.units import MILLISECOND, REQUESTS, SECOND, ceil_div
 from ..policy.model import Policy
 from ..runtime.clock import Clock, Stopwatch
-from ..runtime.io import BLOCKING, IO, run_blocking
+from ..runtime.io import IO
 from ..stores.contract import Backend, Store
+from .broadcast import Broadcast, Subscriber
 
+# The kind of the event. Its payload is the name under which somebody has been paused.
+_PAUSED: Final = "pause"
 # For how long the store's word on which names are paused is trusted.
 _TRUSTED_FOR: Final = SECOND
 
@@ -44,24 +48,32 @@ class _WithOwnCommands(Protocol):
     def native(self, limit: Limit) -> object | None: ...
 
 
-class Pauses:
-    def __init__(self, store: Store, backend: Backend, clock: Clock) -> None:
+class Pauses(Subscriber):
+    def __init__(
+        self, store: Store, backend: Backend, broadcast: Broadcast, policy: Policy, clock: Clock
+    ) -> None:
+        self._broadcast = broadcast
         self._store = store
         self._own_commands = backend if isinstance(backend, _WithOwnCommands) else None
         self._clock = clock
-        # Whether an admission must call `paused_names`. It is all that most of them read.
-        self.need_a_look = True
         self._names: frozenset[str] = frozenset()
-        self._since_read: Stopwatch | None = None
-        # Set if the process has been busy since the last `keep_current`.
-        self._in_use: Policy | None = None
+        self._since_read = Stopwatch(clock)
+        self._lock = threading.Lock()
+        # The names that were added after the last read of them began.
+        self._added: set[str] = set()
+        self._policy, self._is_outdated = policy, False
+        broadcast.subscribe(_PAUSED, self)
+
+    def use(self, policy: Policy) -> None:
+        """After a reload, which may have added a name that is paused."""
+        self._policy, self._is_outdated = policy, True
 
     async def begin(self, io: IO, name: str, owners: Iterable[str], duration: int) -> None:
         """A pause that would end later stays as it is."""
         budgets = [*(Budget(name, who) for who in owners), Budget(name, _ANYONE), _ANY_NAME]
         debt = ceil_div(duration, MILLISECOND)
         await self._store.step(io, Op.RAISE, [Charge(_timer(x.name), x.who, debt) for x in budgets])
-        self._add([name])
+        await self._broadcast.publish(io, _PAUSED, name)
 
     async def time_left(self, io: IO, budgets: Collection[Budget]) -> dict[Budget, int]:
         """Of those that are paused, as the store has it now."""
@@ -69,31 +81,42 @@ class Pauses:
         self._add(budget.name for budget in left)
         return left
 
-    async def paused_names(self, io: IO, policy: Policy) -> frozenset[str]:
-        """The names under which somebody is paused, as of a second ago at most."""
-        if self._since_read is None or self._since_read.elapsed() > _TRUSTED_FOR:
-            await self._read_names(io, policy)
-        else:  # a lone admission does not make a process busy, but one soon after a read does
-            self._in_use = policy
-        self.need_a_look = bool(self._names)
+    async def paused_names(self, io: IO) -> frozenset[str]:
+        """The names under which somebody may be paused."""
+        await self._broadcast.look(io)
+        if self._names and self._since_read.elapsed() > _TRUSTED_FOR:  # memory is never polled
+            await self._read_names(io)
         return self._names
 
-    def keep_current(self) -> None:
-        """Called twice a second. It sends nothing unless the process is busy."""
-        policy, self._in_use = self._in_use, None
-        self.need_a_look = True
-        if policy is not None:
-            run_blocking(self._read_names(BLOCKING, policy))
+    def on_event(self, payload: str) -> None:
+        self._add([payload])
 
-    async def _read_names(self, io: IO, policy: Policy) -> None:
-        stopwatch, known, paused = Stopwatch(self._clock), self._names, {}
+    def on_missed(self) -> None:
+        self._is_outdated = True
+
+    async def after_poll(self, io: IO, *, has_failed: bool) -> None:
+        """In an outage no event arrives, but the standby has the pauses of this host's workers."""
+        if self._names or self._is_outdated or has_failed:
+            self._is_outdated = has_failed
+            await self._read_names(io)
+
+    def restricts(self) -> bool:
+        return bool(self._names)
+
+    async def _read_names(self, io: IO) -> None:
+        stopwatch, policy, paused = Stopwatch(self._clock), self._policy, {}
+        with self._lock:
+            known, self._added = self._names, set()
+            added = self._added
         names = (*policy.plans, *policy.limits)
         if (known or self._uses_scripts(policy, names)) and await self._read(io, [_ANY_NAME]):
             paused = await self._read(io, [Budget(name, _ANYONE) for name in names])
-        added_meanwhile = self._names - known
-        self._names = added_meanwhile.union(budget.name for budget in paused)
-        self.need_a_look = True
-        self._since_read = stopwatch
+        with self._lock:
+            if self._added is added:  # else a later read is under way
+                self._names = frozenset(added.union(budget.name for budget in paused))
+                self._since_read = stopwatch
+        if paused:
+            self._add(budget.name for budget in paused)
 
     async def _read(self, io: IO, budgets: Collection[Budget]) -> dict[Budget, int]:
         if not budgets or (self._own_commands and not self._own_commands.has_lua):
@@ -110,9 +133,11 @@ class Pauses:
         return store is None or any(store.native(limit) is None for limit in limits)
 
     def _add(self, names: Iterable[str]) -> None:
-        self._names = self._names.union(names)
-        if self._names:
-            self.need_a_look = True
+        if new := set(names):
+            with self._lock:
+                self._added |= new
+                self._names |= new
+            self._broadcast.ask_for_a_look()
 
 
 @lru_cache(maxsize=1024)

@@ -18,6 +18,7 @@ from ..identity.invalidations import INVALIDATE
 from ..identity.lookups import Lookups
 from ..identity.request import RequestView
 from ..identity.unknown import UnknownLimit
+from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
@@ -26,7 +27,9 @@ from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
 from ..stores.server import is_pool_worker
 from .activity import ActivityBuffer
-from .broadcast import Broadcast, Subscriber
+from .bans.ban_list import BanList
+from .bans.refusals import Refusals
+from .broadcast import Broadcast, CacheSubscriber
 from .leases import Leases
 from .pauses import Pauses
 from .quotas import Quotas, with_alerts
@@ -41,7 +44,9 @@ _with_totals_to_send: WeakSet["Session"] = WeakSet()
 
 @mypyc_attr(weakrefs=True)
 class Session:
-    def __init__(self, stores: Stores, hooks: Hooks, clock: Clock, log: Log) -> None:
+    def __init__(
+        self, stores: Stores, policy: Policy, hooks: Hooks, clock: Clock, log: Log
+    ) -> None:
         self._stores = stores
         self.store, self.backend, local = stores.main, stores.backend, stores.local
         # Whether the store is this process's own memory.
@@ -58,14 +63,21 @@ class Session:
         self.lookups = None
         if (lookup := hooks.lookup) is not None:
             self.lookups = lookups = Lookups(lookup, self.unknown_limit, self.broadcast, clock, log)
-            self.broadcast.subscribe(INVALIDATE, Subscriber(lookups.invalidate, lookups.invalidate))
+            self.broadcast.subscribe(INVALIDATE, CacheSubscriber(lookups.invalidate))
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
-        self.pauses = Pauses(self.store, self.backend, clock)
+        self.pauses = Pauses(self.store, self.backend, self.broadcast, policy, clock)
+        self.bans = BanList(self.backend, self.broadcast, policy, clock)
+        self.refusals = Refusals(self.backend, self.broadcast, self.bans, clock)
         self._housekeeping = PeriodicTask(
             "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
         )
         log.once("reach", logging.INFO, "the store is %s", self.backend.reach())
+
+    def use(self, policy: Policy) -> None:
+        """After a reload."""
+        self.pauses.use(policy)
+        self.bans.use(policy)
 
     def resume(self) -> None:
         """Memory needs no thread: nobody else reads its totals, and its leases never end."""
@@ -96,8 +108,13 @@ class Session:
             await self.quotas.alert(io, due, caller, request)
 
     async def send_counts(self, io: IO) -> None:
+        await self._send_bans(io)
         await self.stats.flush(io)
         await self.activity.flush(io)
+
+    async def _send_bans(self, io: IO) -> None:
+        await self.refusals.flush(io)
+        await self.bans.send(io)
 
     async def clear(self, io: IO) -> None:
         await self.send_counts(io)
@@ -108,6 +125,8 @@ class Session:
         if self.lookups is not None:
             self.lookups.clear()
         await self._stores.clear(io)
+        self.refusals.clear()
+        await self.bans.clear(io)
         self.broadcast.expire()
 
     async def close(self, io: IO) -> None:
@@ -125,7 +144,7 @@ class Session:
         _inherited.append(self)
 
     def _keep_house(self) -> None:
-        self.pauses.keep_current()
+        run_blocking(self._send_bans(BLOCKING))
         run_blocking(self.stats.flush(BLOCKING))
         run_blocking(self.activity.flush_if_due(BLOCKING))
         self.refusal_log.flush(only_if_due=True)

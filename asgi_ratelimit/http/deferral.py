@@ -5,7 +5,12 @@ A request that never gets that far, as with a bad token, spends its address's `u
 
 from typing import TYPE_CHECKING
 
+from ..admission.admit import admit
+from ..admission.restrictions import is_address_banned
+from ..admission.scope import Scope
+from ..admission.subject import Subject
 from ..core.decision import Decision, make_decision
+from ..core.units import COST
 from ..identity.identities import Identity
 from ..routing.route_policy import RoutePolicy
 from ..runtime.io import IO
@@ -21,9 +26,16 @@ class Deferral:
         self._is_waiting = True
 
     async def begin(self, io: IO, exchange: "Exchange") -> Decision | None:
-        """The refusal, if this address has failed to reach `limit_by` too often."""
+        """The refusal, if this address is banned or has failed to reach `limit_by` too often."""
         request, session = exchange.request, exchange.gate.session()
-        outcome = await session.unknown_limit.peek(io, request, exchange.identities.policy)
+        policy = exchange.identities.policy
+        if session.broadcast.needs_a_look and await is_address_banned(io, session, request, policy):
+            identity = exchange.identities.of_address(request)
+            subject = Subject(identity, Scope(policy, charges_plan=False), {COST: 0}, request)
+            receipt = await admit(io, exchange.gate.engine, subject)
+            if not receipt.outcome.allowed:  # else the ban has just ended
+                return receipt.decision()
+        outcome = await session.unknown_limit.peek(io, request, policy)
         if outcome.allowed or session.passed_credentials.are_in(request):
             return None
         name = exchange.identities.of_address(request).name

@@ -13,6 +13,7 @@ from typing import Final
 
 from ..admission.admit import admit
 from ..admission.receipt import Receipt
+from ..admission.restrictions import is_denied
 from ..admission.scope import Scope
 from ..admission.settlement import ReportedCosts
 from ..admission.subject import Subject
@@ -95,7 +96,7 @@ class Exchange:
         elif route.deferred:
             await self.defer(io, route)
         else:
-            if gate.asks_hooks:
+            if gate.asks_hooks and not is_denied(request, identities.policy):
                 identity = await gate.ask_hooks(io, request, identities)
             else:
                 identity = identities.of_request(request)

@@ -7,7 +7,14 @@ from functools import lru_cache
 from http import HTTPStatus
 from typing import Final
 
-from ..core.decision import Decision, explain_limit, explain_refusal, is_outage, longest_wait
+from ..core.decision import (
+    Decision,
+    explain_ban,
+    explain_limit,
+    explain_refusal,
+    is_outage,
+    longest_wait,
+)
 from ..core.limit import Limit
 from ..core.step import Verdict
 from ..core.units import MILLISECOND, NEVER, SECOND, ceil_div
@@ -42,7 +49,7 @@ def refusal(
     """The response to a refusal with these verdicts."""
     refusing = [each for each in verdicts if each.refuses and not each.charge.limit.shadow]
     deciding = longest_wait(refusing)
-    if deciding is None:  # an outage, or a decision that the app has made itself
+    if deciding is None:  # a ban, an outage, or a decision that the app has made itself
         return _without_verdicts(decision())
     wait = deciding.retry_after
     headers = describe(refusing, True, policy, clock) + _retry_headers(wait)
@@ -56,8 +63,11 @@ def refusal(
 
 def _without_verdicts(decision: Decision) -> Reply:
     wait = NEVER if decision.retry_after is None else max(1, round(decision.retry_after * SECOND))
-    status = 503 if is_outage(decision) else 429
-    body = _body(status, explain_refusal(decision), decision.violated)
+    if decision.banned:
+        status, body = _ban(None if wait == NEVER else ceil_div(wait, SECOND), decision.violated)
+    else:
+        status = 503 if is_outage(decision) else 429
+        body = _body(status, explain_refusal(decision), decision.violated)
     return Reply(status, _retry_headers(wait), body, lambda: decision)
 
 
@@ -74,6 +84,14 @@ def _retry_headers(wait: int) -> Headers:
 @lru_cache(maxsize=1024)
 def _refusal_body(limit: Limit, amount: int, seconds: int | None, violated: Sequence[str]) -> bytes:
     return _body(429, explain_limit(limit, amount, seconds), violated)
+
+
+@lru_cache(maxsize=1024)
+def _ban(seconds: int | None, violated: Sequence[str]) -> tuple[int, bytes]:
+    """The status and the body."""
+    if seconds is None:
+        return 403, json.dumps(_problem(403, "about:blank", explain_ban(None))).encode()
+    return 429, _body(429, explain_ban(seconds), violated)
 
 
 def _body(status: int, detail: str, violated: Sequence[str]) -> bytes:

@@ -131,7 +131,8 @@ def _modelled_on(model: Any, item: Any) -> Any:
     if kind in item:
         inherited = model.keys() - _NUMBERS
     else:  # a rate's algorithm, for one, would be a mistake on a quota
-        inherited = {"per", "shadow", *(() if "concurrent" in item else ("unit", "refund_on"))}
+        inherited = {"per", "shadow", "ban"}
+        inherited |= set() if "concurrent" in item else {"unit", "refund_on"}
     return {key: model[key] for key in model if key in inherited} | dict(item)
 
 

@@ -9,6 +9,7 @@ from ..core.algorithms import ALGORITHMS, CONCURRENT, QUOTA
 from ..core.errors import suggest
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS, SECOND
+from .bans import with_ban_option
 from .model import Limits, NamedLimit
 from .numbers import with_numbers
 from .problems import Problems, inside
@@ -80,6 +81,7 @@ class LimitCompiler:
         base = self._options(place, name, table, in_plan)
         self.units.add(base.unit)
         base = with_quota_options(base, table, place, self.problems)
+        base = with_ban_option(base, table.ban, place, self.problems)
         if table.concurrent is not None:
             clashing = table.model_fields_set & {
                 "rate",

@@ -67,6 +67,7 @@ class IdentityRules:
     forwarded_header: bytes
     ipv6_prefix: int
     allow: Networks | None
+    deny: Networks | None
     lookup_ttl: int
     lookup_timeout: int
     unknown_limit: Limits

@@ -16,6 +16,7 @@ MOST_RULES = 20_000
 MOST_NAMES = 10_000
 MOST_LIMITS_IN_A_LIST = 32
 MOST_ALERTS = 20
+MOST_BAN_DURATIONS = 20
 
 
 def _not_boolean(value: Any) -> Any:
@@ -65,6 +66,15 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
 
+class BanTable(Table):
+    """When a caller who keeps being refused is banned from every route, and for how long."""
+
+    after: Text = _about("Refusals within a period, such as '10/10 minutes'.", "")
+    duration: Texts = _about("Such as '1 hour', or a list: each further ban takes the next.", [])
+
+    model_config = ConfigDict(json_schema_extra={"required": ["after", "duration"]})
+
+
 class LimitTable(Table):
     """One limit."""
 
@@ -86,6 +96,7 @@ class LimitTable(Table):
     concurrent: Whole | None = _about("Requests in flight, in place of a rate.")
     max_wait: Text = _about("Hold a request this long for its turn before refusing.", "0")
     shadow: Flag = _about("Decide, count and log, but never refuse.", False)
+    ban: SkipValidation[BanTable | None] = _about("Ban a caller who keeps being refused.")
     plans: dict[str, Text] = _about("Another rate for callers on these plans.", {})
 
 
@@ -123,6 +134,7 @@ class IdentityTable(Table):
     forwarded_header: Text = "X-Forwarded-For"
     ipv6_prefix: Whole = _about("IPv6 addresses in one such network are one caller.", 64)
     allow: Texts = _about("Networks that are never limited.", [])
+    deny: Texts = _about("Networks that get 403 on every route that is not exempt.", [])
     lookup_ttl: Text = _about("How long an answer from lookup is kept.", "60s")
     lookup_timeout: Text = "1s"
     unknown_limit: Text = _about("Look-ups that find nobody, for each address.", "60/minute")

@@ -87,9 +87,7 @@ def test_the_command_shown_is_the_one_that_the_middleware_sends(cli, write_polic
     client = TestClient(seen_from("203.0.113.1", RateLimitMiddleware(Response(), limiter)))
     with cli_redis.client() as watcher, watcher.monitor() as monitor:
         client.post("/export", headers={"Authorization": "Bearer acme-secret"})
-        # The process also peeks for pauses, with the same script.
-        seen = (x["command"] for x in monitor.listen())
-        sent = next(x for x in seen if x.startswith("EVALSHA") and " charge " in x)
+        sent = next(x["command"] for x in monitor.listen() if "EVALSHA" in x["command"])
     limiter.close()
     assert sent == " ".join(map(str, command))
 

@@ -25,6 +25,7 @@ RELEASED = {
         Caller.attrs; Caller.id; Caller.limits; Caller.plan
         Caller.from_ip(address); Caller.from_user(id)
         ConfigError(*problems)
+        Ban(caller, remaining, reason); Ban.caller; Ban.reason; Ban.remaining; Decision.banned
         Decision; Decision.allowed; Decision.caller; Decision.degraded; Decision.limit
         Decision.name; Decision.plan; Decision.remaining; Decision.reset_after
         Decision.retry_after; Decision.unit; Decision.violated; Decision.would_refuse
@@ -33,6 +34,8 @@ RELEASED = {
         Limiter.acquire(name, key, cost=1, *, timeout=None, **units)
         Limiter.aacquire(name, key, cost=1, *, timeout=None, **units)
         Limiter.attempt(name, key)
+        Limiter.ban(key, seconds=None, *, reason=None); Limiter.unban(key); Limiter.bans()
+        Limiter.aban(key, seconds=None, *, reason=None); Limiter.aunban(key); Limiter.abans()
         Limiter.check(name, key, cost=1, **units); Limiter.acheck(name, key, cost=1, **units)
         Limiter.close(); Limiter.aclose()
         Limiter.hold(name, key, cost=1, *, timeout=None, **units)
@@ -147,16 +150,16 @@ def test_an_attempt_has_only_its_two_members():
         (
             "A limit",
             schema.LimitTable,
-            "alert_at algorithm anchor burst concurrent max_wait per plans quota rate refund_on "
-            "refundable shadow timezone unit",
+            "alert_at algorithm anchor ban burst concurrent max_wait per plans quota rate "
+            "refund_on refundable shadow timezone unit",
         ),
         ("A customer", schema.CustomerTable, "api_keys attrs override plan"),
         ("A route rule", schema.RouteTable, "cost exempt limits match plan"),
         (
             "Identity",
             schema.IdentityTable,
-            "allow api_key api_key_plan forwarded_header ipv6_prefix lookup_timeout lookup_ttl "
-            "trusted_proxies unknown_limit user_plan",
+            "allow api_key api_key_plan deny forwarded_header ipv6_prefix lookup_timeout "
+            "lookup_ttl trusted_proxies unknown_limit user_plan",
         ),
     ],
 )

@@ -1,0 +1,136 @@
+"""The stored list of bans, format 1.
+
+Each of the notes `bans:v1:0` to `bans:v1:63` is a JSON array: the page's origin, its version, and
+an array of records. A record is an array of the fields of `Record`. Its page is the CRC-32 of its
+key, modulo 64. The note `bans:v1` exists if any page does, and holds a time that outlasts them all.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from secrets import token_hex
+from typing import Final, NamedTuple
+from zlib import crc32
+
+from ...core.ban import Ban
+from ...core.readable import caller_named
+from ...core.units import DAY, NEVER, SECOND
+from ...stores.contract import Note
+
+MARKER: Final = "bans:v1"
+PAGES: Final = 64
+# In one page: of bans by hand that are in force, and of all other records.
+MOST_OF_A_KIND: Final = 256
+# Begins the key of a ban that a shadow limit would have made.
+SHADOW: Final = "shadow "
+
+_KEPT_AFTER_END: Final = 30 * DAY
+
+
+class Record(NamedTuple):
+    """A caller's last ban. `unban` leaves one that has ended."""
+
+    # The caller's stored name, after SHADOW if that applies.
+    key: str
+    # The caller's readable name.
+    name: str
+    changed_at: int
+    ends_at: int
+    # The name of the limit that made it. Empty for a ban by hand.
+    limit_name: str = ""
+    reason: str = ""
+    # How many bans in a row this makes, and when that number is forgotten.
+    level: int = 0
+    level_ends_at: int = 0
+
+    @property
+    def expires_at(self) -> int:
+        return max(max(self.changed_at, self.ends_at) + _KEPT_AFTER_END, self.level_ends_at)
+
+    @property
+    def enforced_until(self) -> int:
+        return 0 if self.key.startswith(SHADOW) else self.ends_at
+
+    @property
+    def duration(self) -> int:
+        """To the millisecond, since `changed_at` may have been moved past an earlier record's."""
+        return NEVER if self.ends_at == NEVER else round(self.ends_at - self.changed_at, -3)
+
+    def left(self, now: int) -> int:
+        """How long it has to run: 0 if it has ended, and NEVER if it has no end."""
+        return NEVER if self.ends_at == NEVER else max(0, self.ends_at - now)
+
+    def as_ban(self, now: int) -> Ban:
+        left = self.left(now)
+        return Ban(
+            caller_named(self.name), None if left == NEVER else left / SECOND, self.reason or None
+        )
+
+    def is_by_hand(self, now: int) -> bool:
+        """And in force."""
+        return not self.limit_name and self.ends_at > now
+
+    def supersedes(self, other: "Record | None") -> bool:
+        if other is None:
+            return True
+        would_lengthen = bool(self.limit_name) and other.ends_at > self.changed_at
+        return self.changed_at > other.changed_at and not would_lengthen
+
+
+class Page(NamedTuple):
+    origin: str
+    version: int
+    records: Mapping[str, Record]
+
+    def follows(self, earlier: "Page") -> bool:
+        return self.origin == earlier.origin and self.version >= earlier.version
+
+    def with_records(self, changes: Iterable[Record], now: int) -> "Page":
+        records = merged(self.records, changes, now)
+        return Page(self.origin or token_hex(6), self.version + 1, records)
+
+    def as_note(self, now: int) -> Note:
+        text = json.dumps([self.origin, self.version, [*self.records.values()]], separators=_TIGHT)
+        return Note(text, outlasting(self.records.values(), now) - now)
+
+
+NO_PAGE: Final = Page("", 0, {})
+_TIGHT: Final = (",", ":")
+_TYPES: Final = [str, str, int, int, str, str, int, int]
+
+
+def page_of(key: str) -> int:
+    return crc32(key.encode()) % PAGES
+
+
+def page_name(number: int) -> str:
+    return f"{MARKER}:{number}"
+
+
+def read_page(text: str) -> Page:
+    """What the limiter could not have written is read as no page."""
+    with suppress(ValueError, TypeError, RecursionError):
+        origin, version, rows = json.loads(text)
+        if type(version) is int and all([*map(type, row)] == _TYPES for row in rows):
+            return Page(str(origin), version, {each.key: each for each in map(Record._make, rows)})
+    return NO_PAGE
+
+
+def outlasting(records: Iterable[Record], now: int) -> int:
+    """A time after all of them have expired. It is a whole day, so that it seldom changes."""
+    return (max([now, *(each.expires_at for each in records)]) // DAY + 2) * DAY
+
+
+def merged(records: Mapping[str, Record], changes: Iterable[Record], now: int) -> dict[str, Record]:
+    """With the changes that win, and without the records that have expired or do not fit."""
+    result = dict(records)
+    for change in changes:
+        if change.supersedes(result.get(change.key)):
+            result.pop(change.key, None)  # of two that end together, the older is dropped first
+            result[change.key] = change
+    others = [each for each in result.values() if not each.is_by_hand(now)]
+    others.sort(key=lambda x: (x.enforced_until > now, x.ends_at or x.changed_at))
+    for position, each in enumerate(others):
+        if position < len(others) - MOST_OF_A_KIND or each.expires_at <= now:
+            del result[each.key]
+    return result

@@ -13,6 +13,7 @@ from .faults import (
     hosts,
     outages,
     resharding,
+    slots,
     workers,
 )
 from .trial import Trial
@@ -20,6 +21,8 @@ from .trial import Trial
 ASGI = "uvicorn"
 # Preloading also has the workers inherit the limiter through a fork.
 WSGI = "gunicorn-preload"
+# For a scenario that makes direct calls from the soak's own process.
+NO_SERVER = "none"
 
 
 class Scenario(NamedTuple):
@@ -39,6 +42,7 @@ SCENARIOS = {
     "redis-restarted-unnoticed": Scenario(outages.restarted_unnoticed, (WSGI,), None),
     "redis-failed-over": Scenario(outages.failed_over, (ASGI,), None),
     "redis-distant": Scenario(outages.distant, (ASGI,), None),
+    "redis-distant-slots": Scenario(slots.held_from_afar, (NO_SERVER,), None),
     "redis-several-hosts": Scenario(hosts.repeated_outages),
     "cluster-resharded": Scenario(resharding.resharded, (ASGI,), None),
     "worker-clock-stepped": Scenario(clocks.workers_stepped, (ASGI,), None),

@@ -168,7 +168,7 @@ class Trial:
 
     def judge(self, problems: list[str]) -> Result:
         if not self.serving:
-            return Result(problems=problems)
+            return Result(evidence=self.evidence, problems=problems)
         self.stream.stop()
         ledger = self.client.ledger
         everything = ledger + self.client.floods

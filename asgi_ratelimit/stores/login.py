@@ -6,18 +6,14 @@ from typing import Any
 from .contract import StoreError
 
 
-class LoginError(StoreError):
-    """The server was reached, but the credentials could not be had or were refused."""
-
-
 def log_in_with(credentials: Callable[[], Any]) -> tuple[str | bytes | None, str | bytes]:
     """The user name and password for a new connection."""
     try:
         login = credentials()
     except BaseException as error:
         # Only the type, since the message may quote a secret.
-        raise LoginError(f"store_credentials raised {type(error).__name__}") from None
+        raise StoreError(f"store_credentials raised {type(error).__name__}") from None
     match login:
         case (str() | bytes() | None as username, str() | bytes() as password):
             return username, password
-    raise LoginError("store_credentials must return a user name (or None) and a password")
+    raise StoreError("store_credentials must return a user name (or None) and a password")

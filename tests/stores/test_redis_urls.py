@@ -1,11 +1,15 @@
 """URLs as they are pasted from other programs' settings."""
 
+from contextlib import closing
+from functools import partial
+
 import pytest
 
 from asgi_ratelimit import ConfigError, Limiter
 from tests.packaging.test_redis_py import reached
 from tests.support.hotkv_standin import HotKVStandIn
-from tests.support.redis_servers import RedisServer
+from tests.support.redis_servers import RedisServer, SentinelProcess
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize(
@@ -75,3 +79,22 @@ def test_the_tls_options_of_hotkvs_own_client():
 def test_a_wrong_option_is_an_error(query, advice):
     with pytest.raises(ConfigError, match=advice):
         Limiter("1/s", store=f"redis://h.invalid?{query}")
+
+
+@pytest.mark.parametrize(
+    ("server", "url", "advice"),
+    [
+        (partial(RedisServer, tls=True), "rediss://{}", "set ssl_ca_certs"),
+        (partial(RedisServer, tls=True), "redis://{}", "needs TLS"),
+        (RedisServer, "rediss://{}?socket_connect_timeout=1", "the port speaks TLS"),
+        (SentinelProcess, "redis://{}", "it is a sentinel"),
+    ],
+    ids=["private authority", "TLS left out", "TLS not offered", "sentinel"],
+)
+def test_a_url_that_does_not_suit_the_server_is_explained(logged, server, url, advice):
+    policy = {"plans": {"p": "9/day"}, "store_timeout": "250ms"}
+    with server() as running:
+        store = url.format(running.address)
+        with closing(Limiter(policy, store=store)) as limiter:
+            assert limiter.check("p", "a").degraded
+            eventually(lambda: logged(advice))

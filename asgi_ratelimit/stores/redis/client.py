@@ -135,6 +135,8 @@ class Client:
         if isinstance(cause, ResponseError):
             maybe_applied = not is_refusal(cause)
             cause = f"it answered {described(cause)}"
+            if node.server.is_sentinel:
+                cause = "it is a sentinel; use 'redis+sentinel://host:port/service' as the URL"
         error = node.fail(str(cause), maybe_applied=maybe_applied)
         node.outage.begin(error)
         return error

@@ -12,7 +12,7 @@ from redis.exceptions import ResponseError
 
 from ...policy.store_options import ConnectionOptions
 from ..contract import StoreError
-from ..login import LoginError, log_in_with
+from ..login import log_in_with
 from .connection import Connection
 from .endpoint import WRONG_PASSWORD, Command, Endpoint, pack, store_error
 
@@ -38,8 +38,6 @@ def connect(endpoint: Endpoint) -> tuple[Connection, Any]:
             connection.close()
             raise StoreError(f"it answered {info!s:.200}")
         return connection, info
-    except LoginError:
-        raise
     except TimeoutError:
         raise StoreError(f"no connection within {endpoint.connect_timeout:g} s") from None
     except Exception as error:
@@ -82,7 +80,7 @@ def _connect_and_ask(endpoint: Endpoint, question: Command) -> tuple[Connection,
         for name, reply in zip(set_up, replies, strict=True):
             if isinstance(reply, ResponseError):
                 refusal = f"it refused {name}: {reply!s:.200}"
-                raise LoginError(WRONG_PASSWORD if name == "AUTH" else refusal)
+                raise StoreError(WRONG_PASSWORD if name == "AUTH" else refusal)
         on_failure.pop_all()
     return connection, answer
 
@@ -112,10 +110,20 @@ def _open_socket(endpoint: Endpoint) -> socket.socket:
     context = _tls_context(endpoint.options)
     *names, last_name = endpoint.tls_names
     for name in names:
-        with suppress(ssl.SSLCertVerificationError), _open_plain_socket(endpoint) as plain:
-            return context.wrap_socket(plain, server_hostname=name)
+        with suppress(ssl.SSLCertVerificationError):
+            return _open_tls_socket(endpoint, context, name)
+    return _open_tls_socket(endpoint, context, last_name)
+
+
+def _open_tls_socket(endpoint: Endpoint, context: ssl.SSLContext, name: str) -> socket.socket:
     with _open_plain_socket(endpoint) as plain:
-        return context.wrap_socket(plain, server_hostname=last_name)
+        try:
+            return context.wrap_socket(plain, server_hostname=name)
+        except TimeoutError:  # Redis without TLS takes the handshake for an unfinished command
+            raise StoreError(
+                f"no TLS handshake within {endpoint.connect_timeout:g} s; "
+                "check that the port speaks TLS"
+            ) from None
 
 
 def _open_plain_socket(endpoint: Endpoint) -> socket.socket:

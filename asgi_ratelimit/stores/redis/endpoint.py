@@ -1,5 +1,6 @@
 """Where one server is, how to log in to it, and how long to wait for it."""
 
+import ssl
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ import redis
 
 from ...policy.store_options import ConnectionOptions
 from ..contract import StoreError
-from ..login import LoginError
 
 Command = tuple[str | int, ...]
 
@@ -55,7 +55,7 @@ def store_error(error: BaseException, *, sent: bool) -> StoreError:
         cause = str(error)
     elif isinstance(error, redis.AuthenticationError):
         # No command ran. The server's own text is left out, in case it quotes the password.
-        return LoginError(WRONG_PASSWORD)
+        return StoreError(WRONG_PASSWORD)
     elif isinstance(error, TimeoutError):
         cause = "no answer within store_timeout" if sent else NO_CONNECTION
     elif isinstance(error, hiredis.ProtocolError):
@@ -63,5 +63,15 @@ def store_error(error: BaseException, *, sent: bool) -> StoreError:
     elif sent:
         cause = str(error).rstrip(".")
     else:
-        cause = f"cannot connect ({str(error).rstrip('.')}); check the URL and that it is running"
+        cause = f"cannot connect ({str(error).rstrip('.')}); {_advice(error)}"
     return StoreError(cause, maybe_applied=sent)
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "check the URL's host name, and for a private authority set ssl_ca_certs in it"
+    if isinstance(error, ssl.SSLError):
+        return "check that the port speaks TLS, and set ssl_certfile if it wants a certificate"
+    if isinstance(error, ConnectionResetError):  # as a TLS port does to a client without TLS
+        return "check the URL, and whether the server needs TLS"
+    return "check the URL and that it is running"

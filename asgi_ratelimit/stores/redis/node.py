@@ -97,7 +97,7 @@ class Node:
 
     def probe(self, commands: list[Command], succeeded: Callable[[Any], bool]) -> None:
         """Close the breaker if all the commands are answered in time, and one has succeeded."""
-        if self.failure == NO_CONNECTION and (cause := self._pool.login_failure):
+        if self.failure == NO_CONNECTION and (cause := self._pool.failure):
             self.outage.explain(self.fail(cause))  # it came after the caller had stopped waiting
         # Enough that no loop, nor the first thread, has to wait for a slow connection afterwards.
         wanted = 1 + sum(not loop.is_closed() for loop in list(self._pipelines))

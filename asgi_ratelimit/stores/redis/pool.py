@@ -11,7 +11,6 @@ from math import inf
 from time import monotonic
 
 from ..contract import StoreError
-from ..login import LoginError
 from .connecting import connect
 from .connection import Connection
 from .endpoint import Endpoint
@@ -35,8 +34,8 @@ class Pool:
         self._opening: list[float] = []
         # Attempts that began before this are no longer wanted.
         self._closed_at = 0.0
-        # Why the latest attempt failed, if it was at logging in.
-        self.login_failure: str | None = None
+        # Why the latest attempt failed, if it did.
+        self.failure: str | None = None
 
     def take(self) -> Connection | None:
         """An idle connection, to be given back or closed."""
@@ -107,10 +106,10 @@ class Pool:
         try:
             connection, info = connect(self._endpoint)
         except StoreError as error:
-            self.login_failure = str(error) if isinstance(error, LoginError) else None
+            self.failure = str(error)
             self._fail_waiters(error)
         else:
-            self.login_failure = None
+            self.failure = None
             self._server.update(info)
             if began < self._closed_at and not self._waiters:
                 connection.close()

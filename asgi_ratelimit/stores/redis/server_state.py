@@ -22,6 +22,10 @@ class ServerState:
     def run_id(self) -> str:
         return self.info.get("run_id", "")
 
+    @property
+    def is_sentinel(self) -> bool:
+        return "sentinel" in (self.info.get("redis_mode"), self.info.get("server_mode"))
+
     def note_recovery(self) -> None:
         """A server that does not name its runs may have restarted in any outage."""
         if not self.run_id:

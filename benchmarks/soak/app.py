@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterable
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -18,16 +19,24 @@ from asgi_ratelimit import (
     Request,
     WSGIRateLimitMiddleware,
 )
+from tests.support.asgi_calls import scope_for
 
 from .plans import PLANS
 from .wall_clock import follow_offset
 
-logging.basicConfig(level=logging.WARNING, format="%(process)d %(levelname)s %(message)s")
+_REQUESTS_AT_ONCE = 50
+
+logging.basicConfig(
+    level=os.environ.get("SOAK_LOG_LEVEL", "WARNING"),
+    format="%(process)d %(levelname)s %(message)s",
+)
 if offset_file := os.environ.get("SOAK_CLOCK_OFFSET"):
     follow_offset(Path(offset_file))
 
 
-def identify(request: Request) -> Caller:
+def identify(request: Request) -> Caller | None:
+    if "x-caller" not in request.headers:
+        return None
     return Caller(request.headers["x-caller"], plan=request.headers["x-plan"])
 
 
@@ -42,7 +51,11 @@ limiter = Limiter(
         "default_plan": "gcra",
         "max_keys": int(os.environ["SOAK_MAX_KEYS"]),
         "fallback_share": float(os.environ.get("SOAK_FALLBACK_SHARE", "1")),
-        "routes": [{"match": "/flood/{first}/{count}", "exempt": True}],
+        "limits": {"closed": {"rate": "0/day", "per": "ip"}},
+        "routes": [
+            {"match": "/flood/{of}/{first}/{count}", "exempt": True},
+            {"match": "/closed", "limits": ["closed"]},
+        ],
     },
     store=os.environ["SOAK_STORE"] or None,
     identify=identify,
@@ -50,11 +63,35 @@ limiter = Limiter(
 )
 
 
+def flood_numbers(path: str, of: str) -> range:
+    if not path.startswith(f"/flood/{of}/"):
+        return range(0)
+    first, count = map(int, path.split("/")[3:])
+    return range(first, first + count)
+
+
 def flood_keys(path: str) -> Iterable[str]:
-    if not path.startswith("/flood/"):
-        return ()
-    first, count = map(int, path.split("/")[2:])
-    return (f"flood-{number}" for number in range(first, first + count))
+    return (f"flood-{number}" for number in flood_numbers(path, "keys"))
+
+
+async def refuse_addresses(numbers: range) -> int:
+    """Call the middleware from each of these addresses. Returns how many got a 429."""
+    statuses: list[int | None] = []
+    remaining = iter(numbers)
+
+    async def receive() -> Message:
+        return {"type": "http.request"}
+
+    async def send(message: Message) -> None:
+        statuses.append(message.get("status"))
+
+    async def connection() -> None:
+        for number in remaining:
+            scope = scope_for("/closed", peer=str(IPv4Address("10.0.0.0") + number))
+            await limited_asgi(scope, receive, send)
+
+    await asyncio.gather(*(connection() for _ in range(_REQUESTS_AT_ONCE)))
+    return statuses.count(429)
 
 
 def evidence(raw: Any) -> list[tuple[str, str]]:
@@ -67,18 +104,22 @@ async def asgi_endpoint(scope: Scope, receive: Receive, send: Send) -> None:
         for _ in ("startup", "shutdown"):
             await send({"type": (await receive())["type"] + ".complete"})
         return
-    admitted = 0
+    count = 0
+    if numbers := flood_numbers(scope["path"], "addresses"):
+        count = await refuse_addresses(numbers)
     for key in flood_keys(scope["path"]):
-        admitted += (await limiter.acheck("flood", key)).allowed
+        count += (await limiter.acheck("flood", key)).allowed
         await asyncio.sleep(0)  # an embedded check awaits nothing, and others want the loop
     await send({"type": "http.response.start", "status": 200, "headers": []})
-    await send({"type": "http.response.body", "body": b"%d" % admitted})
+    await send({"type": "http.response.body", "body": b"%d" % count})
 
 
 def wsgi_endpoint(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
-    admitted = sum(limiter.check("flood", key).allowed for key in flood_keys(environ["PATH_INFO"]))
+    count = sum(limiter.check("flood", key).allowed for key in flood_keys(environ["PATH_INFO"]))
+    if numbers := flood_numbers(environ["PATH_INFO"], "addresses"):
+        count = asyncio.run(refuse_addresses(numbers))
     start_response("200 OK", [])
-    return [b"%d" % admitted]
+    return [b"%d" % count]
 
 
 limited_asgi = RateLimitMiddleware(asgi_endpoint, limiter=limiter)

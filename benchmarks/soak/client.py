@@ -59,9 +59,12 @@ class Client:
         self.ledger.append(answer)
         return answer
 
-    def flood(self, first: int, count: int) -> Answer:
-        """Have one worker check `count` keys. The body says how many it admitted."""
-        answer = self._get(f"/flood/{first}/{count}", Caller("flood", "flood"))
+    def flood(self, first: int, count: int, of: str = "keys") -> Answer:
+        """Have one worker check `count` keys, or take a request from as many "addresses".
+
+        The body says how many keys it admitted, or how many addresses it refused.
+        """
+        answer = self._get(f"/flood/{of}/{first}/{count}", Caller("flood", "flood"))
         self.floods.append(answer)
         return answer
 

@@ -24,6 +24,7 @@ from .sections import (
     redis_cpu,
     served,
     start_up,
+    top,
     window_edge,
 )
 from .setups import ADMITTING_QUOTA, InvalidRun
@@ -43,6 +44,7 @@ SECTIONS: dict[str, Callable[[Effort], list[Table]]] = {
     "realistic": realistic.realistic,
     "quotas": quotas.quotas,
     "own-limits": own_limits.own_limits,
+    "top": top.top,
     "keys": footprint.keys,
     "long-window": long_window.long_window,
     "redis-cpu": redis_cpu.redis_cpu,

@@ -4,13 +4,15 @@ import time
 
 import lmdb
 
+from asgi_ratelimit.stores.activity import MINUTES
+
 from ..proof import require
 from ..trial import Trial
 
 _KEYS_AT_ONCE = 2500
 _MOST_SECONDS = 450
-# Besides budgets, the database has a few records of counters.
-_MOST_COUNTERS = 16
+# Besides budgets, the database has a few records of counters, and one for each minute of `top`.
+_MOST_COUNTERS = 16 + MINUTES
 
 
 def flooded(trial: Trial) -> None:

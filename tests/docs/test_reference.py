@@ -13,6 +13,7 @@ import pytest
 from asgi_ratelimit import Limiter
 from asgi_ratelimit.policy import schema
 from tests.support.pages import ROOT, Page
+from tests.support.sites import AsgiSite
 
 OPTIONS = (
     "store=None, prefix=None, identify=None, lookup=None, on_refused=None, on_decision=None, "
@@ -176,3 +177,9 @@ def test_the_spellings_of_rates_and_durations():
     periods = [f"1/{duration}" for duration in re.findall("`(.*?)`", durations)]
     seconds = [Limiter(rate).check("default", "ann").reset_after for rate in periods]
     assert seconds == [0.25, 1.5, 900, 7200, 30 * 86400, 7 * 86400]
+
+
+def test_the_policy_in_yaml(read):
+    read("docs/policy.md")
+    site = AsgiSite(Limiter.from_file("ratelimit.yaml"))
+    assert site.request("POST", "/export").remaining == 80

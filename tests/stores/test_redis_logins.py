@@ -10,7 +10,7 @@ import pytest
 
 from asgi_ratelimit import ConfigError, Limiter
 from asgi_ratelimit.testing import clear
-from tests.support.pages import ROOT
+from tests.support.pages import ROOT, Page
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer, SentinelProcess
 from tests.support.waiting import eventually
 
@@ -61,6 +61,17 @@ def test_the_documented_commands_are_enough_for_one_server(server, on):
     server.call("CONFIG", "SET", "maxmemory", 0)
     eventually(lambda: not limiter.check("p", "a").degraded)
     clear(limiter)
+    assert server.call("ACL", "LOG") == []
+
+
+def test_the_documented_user_is_enough_and_matches_the_table(server, on):
+    command = Page("docs/redis.md").only("text").split()
+    rights = documented("Every set-up", "[`top`](operating.md#the-busiest-callers)")
+    assert [word for word in command if word.startswith("+")] == rights
+    server.call(*command)
+    limiter = on(f"redis://limiter:PASSWORD@{server.address}")
+    uses_everything(limiter)
+    limiter.top()
     assert server.call("ACL", "LOG") == []
 
 

@@ -40,17 +40,15 @@ def flood(app, path="/", **options):
     assert app.statuses(FLOOD, path, **{"user": "ann", **options})[-1] == 429
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def own_redis():
-    """Its count of commands is this module's alone."""
+    """Its count of commands is one test's alone."""
     with RedisServer() as server:
         yield server
 
 
 @pytest.fixture
 def on_real_clock(own_redis):
-    own_redis.call("FLUSHALL")
-    own_redis.call("CONFIG", "RESETSTAT")
     policy = {"plans": {"default": "1/hour"}, "store_timeout": "5s"}
     with closing(Limiter(policy, store=own_redis.url)) as limiter:
         yield limiter
@@ -76,6 +74,22 @@ def test_so_do_a_thousand_that_come_on_many_connections(on_real_clock, own_redis
     asyncio.run(all_connections())
     assert statuses == [429] * 1000
     assert script_calls(own_redis) < 100
+
+
+def test_so_do_a_thousand_that_each_count_towards_a_ban(own_redis):
+    policy = {
+        "plans": {"default": "unlimited"},
+        "limits": {"login": {"rate": "1/hour", "ban": {"after": "1000/hour", "duration": "1h"}}},
+        "routes": [{"match": "/login", "limits": ["login"]}],
+        "store_timeout": "5s",
+    }
+    with closing(Limiter(policy, store=own_redis.url)) as limiter:
+        app = QuickSite(limiter)
+        assert app.statuses(1000, "/login") == [200] + [429] * 999
+        assert app.get().status == 200
+        app.get("/login")
+        assert script_calls(own_redis) < 100
+        eventually(lambda: app.get().status == 429)
 
 
 def test_so_do_a_thousand_direct_calls(on_real_clock, own_redis):

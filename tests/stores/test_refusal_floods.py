@@ -133,17 +133,20 @@ def test_a_window_that_refuses_a_larger_cost_has_the_true_wait_and_never_too_muc
 
 
 @on_redis
-def test_the_figures_of_a_limit_that_does_not_refuse_are_true_too(store, make):
+def test_a_decision_has_the_true_figures_of_a_limit_that_does_not_refuse(store, make):
     policy = {
         "plans": {"default": "20/4 seconds"},
         "limits": {"search": "1/hour"},
         "routes": [{"match": "/search", "limits": ["search"]}],
-        "headers": ALL_HEADERS,
     }
-    app, asked_each_time = QuickSite(store.limiter(policy)), QuickSite(make(policy))
+    seen, true = [], []
+    app = QuickSite(store.limiter(policy, on_decision=lambda _, x: seen.append(x.limits)))
+    asked_each_time = QuickSite(make(policy, on_decision=lambda _, x: true.append(x.limits)))
     for path in (["/search"] * FLOOD + ["/"] * 9) * 3:
         assert app.get(path) == asked_each_time.get(path)
         store.advance(0.03)
+    assert [usage.name for usage in seen[FLOOD - 1]] == ["default", "search"]
+    assert seen == true
 
 
 @on_network_stores

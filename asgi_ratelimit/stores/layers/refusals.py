@@ -177,7 +177,7 @@ def _budget(charge: Charge) -> _Budget:
 
 
 def _true_for(verdict: Verdict) -> int:
-    """For how long a refusal's headers can be worked out from this verdict."""
+    """For how long a refusal's figures can be worked out from this verdict."""
     limit = verdict.charge.limit
     if limit.algorithm.holds_slots:  # a slot may be released at any moment
         return 0 if verdict.wait else NEVER

@@ -25,7 +25,7 @@ _LONGEST_REASON: Final = 500
 
 
 async def ban(io: IO, engine: Engine, key: Key, seconds: float | None, reason: str | None) -> None:
-    duration = _duration_of(seconds)
+    duration = duration_of(seconds)
     if reason is not None and (not isinstance(reason, str) or len(reason) > _LONGEST_REASON):
         raise ValueError(
             f"reason must be text of at most {_LONGEST_REASON} characters, not {reason!r:.40}"
@@ -94,7 +94,7 @@ def caller_of(key: Key, policy: Policy) -> Caller:
     raise ValueError(f"{network} is a network, and a ban is for one caller; use identity.deny")
 
 
-def _duration_of(seconds: float | None) -> int:
+def duration_of(seconds: float | None) -> int:
     if seconds is None:
         return NEVER
     if (

@@ -15,7 +15,7 @@ from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, Strict
 from .connection import try_store
 from .failures import Failure
 from .output import Cell, Remarks, conclude, print_facts, print_table, say
-from .wording import counted, limit_facts, spell_limit
+from .wording import BAN_HEADINGS, ban_rules, counted, limit_facts, spell_denied, spell_limit
 
 _LARGEST_CLOCK_CHANGE = 2 * HOUR
 _REACH = {
@@ -51,6 +51,7 @@ def check(
         "default_plan": policy.default_plan,
         "customers": len(policy.customers),
         "attrs": _attributes(policy),
+        "deny": list(policy.identity.deny_texts),
         "rules": len({rule for _, rule in policy.rules.patterns}),
         "plans": [{"name": n, "limits": _bounded(limits)} for n, limits in policy.plans.items()],
         "overrides": [
@@ -139,6 +140,8 @@ def _show(answer: Mapping[str, Any]) -> None:
     ):
         rows = [row for each in answer[section] for row in _rows(each, answer["default_plan"])]
         print_table((heading, "Limit", "At most", "In any"), rows)
+    owners = (*answer["plans"], *answer["overrides"], *answer["limits"])
+    print_table(BAN_HEADINGS, ban_rules(limit for each in owners for limit in each["limits"]))
     print_table(
         ("Attribute", "Customers", "Read by"),
         ((x["name"], x["customers"], some_of(x["read_by"]) or "no limit") for x in answer["attrs"]),
@@ -146,7 +149,8 @@ def _show(answer: Mapping[str, Any]) -> None:
     store = answer["store"]
     say("")
     found = ((name[:1].upper() + name[1:], value) for name, value in (store["found"] or {}).items())
-    print_facts([("Store", store["url"]), ("Shared by", store["reach"]), *found])
+    denied = ("Denied", spell_denied(answer["deny"]) or None)
+    print_facts([denied, ("Store", store["url"]), ("Shared by", store["reach"]), *found])
 
 
 def _rows(owner: Mapping[str, Any], default_plan: str | None) -> Iterator[tuple[Cell, ...]]:

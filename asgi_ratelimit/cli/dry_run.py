@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from hashlib import sha256
@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from ..core.caller import Caller, KeyCaller, short_digest
 from ..core.decision import Usage
 from ..core.errors import ConfigError
+from ..engine.bans.records import Record
 from ..engine.engine import Engine
 from ..http.exchange import Exchange
 from ..http.gate import Gate
@@ -92,7 +93,13 @@ class _ToldGate(Gate):
 
 
 class DryRun:
-    def __init__(self, policy: Policy, app: Any = None, account: Account | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        app: Any = None,
+        account: Account | None = None,
+        on_ban: Callable[[Record], None] = lambda ban: None,
+    ) -> None:
         settings = replace(policy.store, url=parse_store_url("memory://"))
         self.policy = replace(policy, store=settings)
         self.clock = StillClock()
@@ -101,6 +108,7 @@ class DryRun:
         hooks = Hooks(None, None, None, (), self._count_alert)
         self._engine = Engine(self.policy, None, hooks, self.clock)
         self.store = cast(MemoryStore, self._engine.start().store)
+        self._engine.start().refusals.report = on_ban
         self._gate = _ToldGate(self._engine)
         self._gate.account = account
         self._django: DjangoTable | None = None

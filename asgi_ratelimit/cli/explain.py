@@ -7,16 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
+from ..admission.restrictions import is_denied, refusal_if_banned
 from ..core.caller import AddressCaller, Caller, KeyCaller, UserCaller
 from ..core.decision import explain_refusal
+from ..core.restriction import Banned
 from ..core.step import Charge, Verdict
-from ..core.units import NEVER
+from ..core.units import NEVER, SECOND
 from ..http.exchange import Exchange
 from ..identity.identities import Identity
 from ..policy.limits import HEADER_NAME
 from ..policy.model import Policy
 from ..routing.route_policy import route_policy_for
 from ..runtime.clock import Clock
+from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log
 from ..stores.opening import StoreOpener
 from .access_log.times import spell_time
@@ -34,12 +37,13 @@ from .arguments import (
     checked_address,
     load_policy,
 )
+from .connection import live_engine
 from .dry_run import NO_MARKS, DryRun, origin_form
 from .failures import Misuse
 from .output import Remarks, conclude, print_facts, print_table, say
 from .provenance import route_facts
 from .user_app import import_app
-from .wording import limit_facts, spell_costs, spell_limit
+from .wording import BAN_HEADINGS, ban_rules, limit_facts, spell_costs, spell_limit, spell_seconds
 
 _UNKNOWN_KEY = (
     "the policy does not list this API key, so the key buys nothing; if the app's lookup or "
@@ -69,6 +73,9 @@ def explain(
     ] = None,
     attrs: Attrs = None,
     limits: OwnLimitTexts = None,
+    connect: Annotated[
+        bool, typer.Option("--connect", help="Ask the store whether the request is banned.")
+    ] = False,
     app: AppName = None,
     folder: AppFolder = ".",
     is_factory: IsFactory = False,
@@ -76,7 +83,7 @@ def explain(
     prefix: PrefixOverride = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show who a request is, its rule and its charges. The store is never contacted."""
+    """Show who a request is, its rule and its charges. It charges nobody."""
     target = origin_form(target).partition("#")[0]
     if not re.fullmatch(r"[A-Za-z-]+", method) or not target.startswith("/"):
         raise Misuse("expected a method and then a path that starts with '/', as in GET /items")
@@ -114,10 +121,13 @@ def explain(
         **_route_facts(dry_run, exchange, identity),
         "allowed": exchange.reply is None,
         "result": _result(exchange),
+        "banned": exchange.reply is not None and exchange.reply.decision().banned,
         "charges": [_charge_facts(each, now) for each in verdicts],
         "store": policy.store.url.shown,
         "commands": _commands(policy, [each.charge for each in verdicts]),
     }
+    if connect and (ban := _live_ban(policy, exchange)):
+        answer |= _refused_by(ban)
     if answer["limit_by"] and caller is None:
         remarks.notes.append("limit_by names this route's caller; give it with --caller and --plan")
     conclude(answer, _show, remarks, as_json=as_json)
@@ -168,6 +178,8 @@ def _route_facts(dry_run: DryRun, exchange: Exchange, identity: Identity) -> dic
 
 
 def _result(exchange: Exchange) -> str:
+    if exchange.reply is not None and exchange.reply.decision().banned:
+        return "refused with 403: the address is in identity.deny"
     if exchange.reply is not None:
         return f"refused with {exchange.reply.status}. {explain_refusal(exchange.reply.decision())}"
     if exchange.receipt is not None and exchange.receipt.charges:
@@ -180,6 +192,24 @@ def _result(exchange: Exchange) -> str:
         return "not limited: the address is in identity.allow"
     is_preflight = exchange.request.method == "OPTIONS" and "origin" in exchange.request.headers
     return f"not limited: {'a CORS preflight' if is_preflight else 'the route is exempt'}"
+
+
+def _live_ban(policy: Policy, exchange: Exchange) -> Banned | None:
+    with live_engine(policy) as engine:
+        session = engine.start()
+        run_blocking(session.bans.load(BLOCKING))
+    if exchange.receipt is None or is_denied(exchange.request, policy):
+        return None
+    return refusal_if_banned(session, exchange.receipt.subject)
+
+
+def _refused_by(ban: Banned) -> dict[str, Any]:
+    maker = f"by {ban.limit_name!r}" if ban.limit_name else "by hand"
+    if ban.wait == NEVER:
+        result = f"refused with 403: banned {maker}, with no end"
+    else:
+        result = f"refused with 429: banned {maker}, for another {spell_seconds(ban.wait / SECOND)}"
+    return {"allowed": False, "result": result, "banned": True, "charges": [], "commands": []}
 
 
 def _commands(policy: Policy, charges: Sequence[Charge]) -> list[list[str | int]]:
@@ -222,6 +252,7 @@ def _show(answer: Mapping[str, Any]) -> None:
             for x in answer["charges"]
         ),
     )
+    print_table(BAN_HEADINGS, ban_rules(answer["charges"]))
     if answer["charges"]:
         say("")
         say(f"Commands to {answer['store']}:{'' if answer['commands'] else ' none'}")

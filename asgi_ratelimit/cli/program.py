@@ -12,6 +12,7 @@ import typer
 from ..core.errors import ConfigError
 from ..runtime.log import logger
 from . import (
+    bans,
     check,
     explain,
     grant,
@@ -41,6 +42,9 @@ for _command in (
     reset.reset,
     live.stats,
     top.top,
+    bans.bans,
+    bans.ban,
+    bans.unban,
     usage.usage,
     grant.grant,
     invalidate.invalidate,

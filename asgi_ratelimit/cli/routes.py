@@ -29,7 +29,7 @@ from .user_app import (
     marks_before_importing,
     read_routes,
 )
-from .wording import counted, spell_costs, spell_limit
+from .wording import BAN_HEADINGS, ban_rules, counted, spell_costs, spell_denied, spell_limit
 
 
 def routes(
@@ -76,6 +76,7 @@ def routes(
         if is_login(each.template):
             remarks.warnings += bursting_logins(guards_of(each.route_policy, policy))
     answer = {"app": name, "policy": policy.source, "routes": list(listed.values())}
+    answer |= {"deny": list(policy.identity.deny_texts)}
     conclude(answer, _show, remarks, as_json=as_json, strict=strict)
 
 
@@ -102,6 +103,10 @@ def _show(answer: Mapping[str, Any]) -> None:
     say(f"{answer['app']} has {counted(len(answer['routes']), 'route')}")
     rows = [row for route in answer["routes"] for row in _rows(route)]
     print_table(("Method", "Path", "Cost", "From", "Limits besides the caller's plan"), rows)
+    print_table(BAN_HEADINGS, ban_rules(x for each in answer["routes"] for x in each["limits"]))
+    if answer["deny"]:
+        say("")
+        say(f"Denied on every route that is not exempt: {spell_denied(answer['deny'])}")
 
 
 def _rows(route: Mapping[str, Any]) -> Iterator[tuple[Cell, ...]]:

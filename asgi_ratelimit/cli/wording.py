@@ -1,13 +1,17 @@
 """How the commands put limits, costs and lengths of time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core.algorithms import GCRA
+from ..core.ban import BanRule
 from ..core.limit import PER_CALLER, Limit
 from ..core.periods import PERIOD_NAMES
 from ..core.tally import WHOLE_SHARE
-from ..core.units import BUILT_IN_UNITS, COST, SECOND
+from ..core.units import BUILT_IN_UNITS, COST, SECOND, spell_period
+
+BAN_HEADINGS = ("Ban by", "After refusals", "For")
+_MOST_NETWORKS = 5
 
 
 def limit_facts(limit: Limit) -> dict[str, Any]:
@@ -22,6 +26,14 @@ def limit_facts(limit: Limit) -> dict[str, Any]:
         "max_wait": limit.max_wait / SECOND,
         "shadow": limit.shadow,
         "quota": _quota_facts(limit) if limit.algorithm.follows_calendar else None,
+        "ban": _ban_facts(limit.ban) if limit.ban else None,
+    }
+
+
+def _ban_facts(rule: BanRule) -> dict[str, Any]:
+    return {
+        "after": f"{rule.refusals}/{spell_period(rule.period)}",
+        "durations": [duration / SECOND for duration in rule.durations],
     }
 
 
@@ -42,6 +54,7 @@ def spell_limit(facts: Mapping[str, Any], *, in_full: bool = True) -> str:
         *(_quota_details(facts["quota"]) if facts["quota"] and in_full else ()),
         facts["per"] != PER_CALLER and f"per {facts['per']}",
         facts["max_wait"] and f"waits {spell_seconds(facts['max_wait'])}",
+        in_full and facts["ban"] and "bans",
         facts["shadow"] and "shadow",
     ]
     return ", ".join([facts["rate"], *(detail for detail in details if detail)])
@@ -54,6 +67,21 @@ def _quota_details(quota: Mapping[str, Any]) -> Iterator[str]:
         yield f"from {quota['anchor']}"
     if quota["alert_at"]:
         yield "alerts at " + " ".join(map(spell_share, quota["alert_at"]))
+
+
+def ban_rules(limits: Iterable[Mapping[str, Any]]) -> list[tuple[str, str, str]]:
+    """The rows under BAN_HEADINGS, one for each distinct rule among these limits."""
+    rows = (
+        (x["name"], ban["after"], ", then ".join(map(spell_seconds, ban["durations"])))
+        for x in limits
+        if (ban := x["ban"])
+    )
+    return list(dict.fromkeys(rows))
+
+
+def spell_denied(networks: Sequence[str]) -> str:
+    more = f" and {len(networks) - _MOST_NETWORKS:,} more" if networks[_MOST_NETWORKS:] else ""
+    return ", ".join(networks[:_MOST_NETWORKS]) + more
 
 
 def spell_share(share: float) -> str:

@@ -61,6 +61,7 @@ def compile_identity(
         ipv6_prefix=table.ipv6_prefix,
         allow=_networks(problems, "identity.allow", _split_lists(table.allow)) or None,
         deny=_networks(problems, "identity.deny", _split_lists(table.deny)) or None,
+        deny_texts=tuple(_split_lists(table.deny)),
         lookup_ttl=problems.parse("identity.lookup_ttl", parse_duration, table.lookup_ttl, 0),
         lookup_timeout=problems.parse(
             "identity.lookup_timeout", parse_timeout, table.lookup_timeout, SECOND

@@ -68,6 +68,8 @@ class IdentityRules:
     ipv6_prefix: int
     allow: Networks | None
     deny: Networks | None
+    # The same networks, as the policy spells them.
+    deny_texts: tuple[str, ...]
     lookup_ttl: int
     lookup_timeout: int
     unknown_limit: Limits

@@ -15,7 +15,7 @@ BLOCKS = re.findall(r"```console\n(.*?)```", (ROOT / "docs/cli.md").read_text(),
 # the day on which a period ends.
 VARYING = re.compile(
     r"(Redis|Valkey) [\d.]+|EVALSHA \w+|(in [\d.]+ (d|h|min|s)( \d+ (h|min|s))?\b *)+|request +Full"
-    r"|[\d-]+T00:00:00Z"
+    r"|[\d-]+T00:00:00Z|Ends +Reason"
 )
 A_BUSY_MONTH = """
 from asgi_ratelimit import Limiter
@@ -34,7 +34,12 @@ with TestClient(seen_from("203.0.113.66", main.app)) as client:
     for n in range(23):
         client.post("/login", json={"email": f"{n}@example.com", "password": "guess"})
 """
-TRAFFIC = {" peek ": WRONG_LOGINS, " top ": WRONG_LOGINS, " usage ": A_BUSY_MONTH}
+TRAFFIC = {
+    " peek ": WRONG_LOGINS,
+    " top ": WRONG_LOGINS,
+    "ratelimit bans ": WRONG_LOGINS,
+    " usage ": A_BUSY_MONTH,
+}
 
 
 def commands_in(block):

@@ -39,6 +39,10 @@ async def test_logins(read):
     page.limiter.reset("login_account", "ann@example.com")
     assert await log_in("ann@example.com", "correct horse") == 200
     assert [await log_in(f"{n}@example.com", "?") for n in range(9)] == [401] * 8 + [429]
+    assert [await log_in("bob@example.com", "?") for _ in range(8)] == [429] * 8
+    assert (await client.get("/docs")).status_code == 200
+    assert await log_in("bob@example.com", "?") == 429
+    assert (await client.get("/docs")).status_code == 429
 
 
 @pytest.mark.parametrize("path", ["/summarise", "/chat"])

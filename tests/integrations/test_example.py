@@ -43,6 +43,14 @@ def test_login_counts_every_spelling_of_an_account(client):
     assert log_in("free@example.com", "correct horse") == 200
 
 
+def test_an_address_that_keeps_guessing_is_banned(main, client, monkeypatch):
+    monkeypatch.setattr(main.accounts, "password_is_right", lambda email, password: False)
+    for n in range(30):
+        assert main.limiter.bans() == []
+        client.post("/login", json={"email": f"{n}@example.com", "password": "guess"})
+    assert [client.get(x, headers=FREE).status_code for x in ("/notes/1", "/health")] == [429, 200]
+
+
 def test_a_stream_is_settled_at_one_token_a_word(main, client):
     assert len(client.post("/notes/1/read-aloud", headers=FREE).text.split()) == 6
     assert main.limiter.check("free", Caller("hobbyist"), tokens=1994)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
+from ...core.decision import Decision
 from ...core.limit import Limit
 from ...core.units import SECOND
 from ...http.exchange import Exchange
@@ -14,6 +15,7 @@ from ...policy.model import Policy
 from ...runtime.io import ASYNCIO
 from ..access_log.record import LoggedRequest
 from ..dry_run import DryRun, Headers, origin_form
+from .bans import Bans
 from .callers import Callers
 from .slots import without_slots
 from .timeline import ADMITTED, REFUSED, SHADOWED, Timeline
@@ -26,11 +28,14 @@ class Replay:
     def __init__(self, policy: Policy, app: Any) -> None:
         policy, self.skipped_slots = without_slots(policy)
         policy = replace(policy, enabled=True, sends_x_ratelimit=False, ietf_draft=0)
-        self.dry_run = DryRun(policy, app)
+        self.bans = Bans()
+        self.dry_run = DryRun(policy, app, on_ban=self.bans.add)
         self.timeline = Timeline()
         self.callers = Callers()
         self.first = self.last = 0
         self.requests = self.refused = self.would_refuse = self.not_limited = 0
+        # Of the refused requests: those that met a ban, and those that met `identity.deny`.
+        self.banned = self.denied = 0
         self.held = self.longest_hold = 0
         self.checked_by: defaultdict[Limit, int] = defaultdict(int)
         self.refused_by: defaultdict[Limit, int] = defaultdict(int)
@@ -97,9 +102,27 @@ class Replay:
             headers = [(name, b"Bearer " + value if kind == "bearer" else value), *headers]
         return target, headers
 
+    def _count_banned(self, decision: Decision, time: int) -> None:
+        assert decision.caller is not None
+        who = self.dry_run.policy.who(decision.caller)
+        self.refused += 1
+        if decision.retry_after is None:  # a replay has no bans by hand
+            self.denied += 1
+            name = "identity.deny"
+        else:
+            self.banned += 1
+            name = "a ban"
+        self.timeline.count(time, REFUSED)
+        self.callers.count_request(who)
+        self.callers.count_refusal(who, decision.plan, time, [name], shadow=False)
+
     def _count(self, exchange: Exchange, time: int) -> None:
         receipt = exchange.receipt
         self.requests += 1
+        is_unjudged = receipt is None or not receipt.outcome.verdicts
+        if is_unjudged and exchange.reply and (decision := exchange.reply.decision()).banned:
+            self._count_banned(decision, time)
+            return
         if receipt is None or not receipt.charges:
             self.not_limited += 1
             self.timeline.count(time, ADMITTED)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.units import BUILT_IN_UNITS, SECOND
+from ...policy.model import Policy
 from ..access_log.reader import LogReader
 from ..access_log.times import spell_time
 from ..output import print_facts, print_table, say
 from ..redaction import HIDDEN, excerpt, is_listed_key
-from ..wording import limit_facts, spell_limit, spell_seconds, spell_share
+from ..wording import counted, limit_facts, spell_limit, spell_seconds, spell_share
 from .replay import Replay
 from .timeline import ADMITTED, REFUSED, SHADOWED
 
@@ -26,6 +27,10 @@ def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
         "admitted": replay.requests - replay.refused,
         "refused": replay.refused,
         "would_refuse": replay.would_refuse,
+        "banned": replay.banned,
+        "denied": replay.denied,
+        "bans": replay.bans.count,
+        "bans_in_shadow": replay.bans.in_shadow,
         "not_limited": replay.not_limited,
         "held": replay.held,
         "longest_hold": replay.longest_hold / SECOND,
@@ -39,8 +44,7 @@ def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
         ],
         "most_refused": [
             {
-                # With Basic authentication, a key is often sent as the user's name.
-                "caller": HIDDEN if is_listed_key(who.partition("user:")[2], policy) else who,
+                "caller": _shown(who, policy),
                 "plan": record.plan,
                 "requests": callers.requests[who],
                 "refused": record.refused,
@@ -49,6 +53,18 @@ def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
                 "by": dict(Counter(dict(sorted(record.by_name.items()))).most_common()),
             }
             for who, record in callers.most_refused(top)
+        ],
+        "most_banned": [
+            {
+                "caller": _shown(each.who, policy),
+                "by": each.limit_name,
+                "shadow": each.is_shadow,
+                "bans": each.count,
+                "first": spell_time(each.first),
+                "longest": each.longest / SECOND,
+                "total": each.total / SECOND,
+            }
+            for each in replay.bans.most_banned(top)
         ],
         "unreadable_lines": [
             {"line": number, "reason": reason, "text": excerpt(text, policy)}
@@ -65,6 +81,11 @@ def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
             for time, counts in replay.timeline.steps()
         ],
     }
+
+
+def _shown(who: str, policy: Policy) -> str:
+    """With Basic authentication, a key is often sent as the user's name."""
+    return HIDDEN if is_listed_key(who.partition("user:")[2], policy) else who
 
 
 def _by_limit(replay: Replay) -> list[dict[str, Any]]:
@@ -106,6 +127,20 @@ def show(answer: Mapping[str, Any]) -> None:
             for each in answer["most_refused"]
         ),
     )
+    print_table(
+        ("Most banned", "By", "Bans", "First at", "Longest", "In all"),
+        (
+            (
+                each["caller"],
+                each["by"] + (", in shadow" if each["shadow"] else ""),
+                each["bans"],
+                each["first"],
+                spell_seconds(each["longest"]),
+                spell_seconds(each["total"]),
+            )
+            for each in answer["most_banned"]
+        ),
+    )
     if answer["unreadable_lines"]:
         say("")
     for each in answer["unreadable_lines"]:
@@ -125,12 +160,16 @@ def _show_totals(answer: Mapping[str, Any]) -> None:
     unlucky = f"{at_least}{answer['callers_refused']:,}" if answer["refused"] else "none"
     unlimited = f", {answer['not_limited']:,} of them under no limit"
     held = f"{answer['held']:,}, for up to {spell_seconds(answer['longest_hold'])}"
+    banned = f"{answer['bans']:,}, which refused {counted(answer['banned'], 'request')}"
     print_facts(
         [
             ("Requests", f"{answer['requests']:,} from {answer['first']} to {answer['last']}"),
             ("Admitted", share("admitted") + (unlimited if answer["not_limited"] else "")),
             ("Held", held if answer["held"] else None),
             ("Refused", share("refused")),
+            ("Bans", banned if answer["bans"] else None),
+            ("By identity.deny", answer["denied"] or None),
+            ("Shadow would ban", answer["bans_in_shadow"] or None),
             ("Shadow would refuse", share("would_refuse") if answer["would_refuse"] else None),
             ("Callers", f"{at_least}{answer['callers']:,}, of whom {unlucky} met a refusal"),
             ("Plot", answer["plot"]),

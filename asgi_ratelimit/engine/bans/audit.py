@@ -3,12 +3,12 @@
 from ...core.readable import escaped
 from ...core.units import NEVER, SECOND, spell_period
 from ...runtime.log import logger
-from .records import SHADOW, Record
+from .records import Record
 
 
 def log_ban(ban: Record) -> None:
     duration = ban.duration
-    is_shadow, is_endless = ban.key.startswith(SHADOW), duration == NEVER
+    is_shadow, is_endless = ban.is_shadow, duration == NEVER
     logger.warning(
         "%s %s %s%s",
         "shadow: would have banned" if is_shadow else "banned",

@@ -48,8 +48,16 @@ class Record(NamedTuple):
         return max(max(self.changed_at, self.ends_at) + _KEPT_AFTER_END, self.level_ends_at)
 
     @property
+    def is_shadow(self) -> bool:
+        return self.key.startswith(SHADOW)
+
+    @property
+    def who(self) -> str:
+        return self.key.removeprefix(SHADOW)
+
+    @property
     def enforced_until(self) -> int:
-        return 0 if self.key.startswith(SHADOW) else self.ends_at
+        return 0 if self.is_shadow else self.ends_at
 
     @property
     def duration(self) -> int:

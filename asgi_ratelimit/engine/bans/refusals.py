@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -47,6 +47,8 @@ class _Count:
 
 class Refusals:
     def __init__(self, backend: Backend, broadcast: Broadcast, bans: BanList, clock: Clock) -> None:
+        # Is told of each ban that this process makes. A dry run puts its own in place of the log.
+        self.report: Callable[[Record], None] = log_ban
         self._backend = backend
         self._broadcast = broadcast
         self._bans = bans
@@ -163,8 +165,8 @@ class Refusals:
         )
 
     async def _confirm(self, io: IO, ban: Record, *, at_once: bool) -> None:
-        """Send a new ban, and log it unless another process turns out to have been first."""
+        """Send a new ban, and report it unless another process turns out to have been first."""
         if at_once:
             await self._bans.send(io, [ban.key])
         if self._bans.record_of(ban.key) in (ban, None):
-            log_ban(ban)
+            self.report(ban)

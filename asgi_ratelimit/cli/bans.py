@@ -1,0 +1,201 @@
+"""`bans`, `ban` and `unban`: who is banned, in the live store."""
+
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from typing import Annotated, Any
+
+import typer
+
+from ..admission import manual_bans
+from ..core.address import parse_address
+from ..core.ban import Ban
+from ..core.caller import AddressCaller, Caller, KeyCaller, short_digest
+from ..core.errors import StoreUnavailable
+from ..core.readable import caller_named, readable_name
+from ..core.units import SECOND
+from ..policy.model import Policy
+from ..policy.rates import parse_duration
+from ..runtime.io import BLOCKING, run_blocking
+from .advice import switch_warnings
+from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_policy
+from .connection import live_engine
+from .failures import Failure, Misuse
+from .hash_key import read_api_key
+from .output import Remarks, conclude, print_table, say
+from .owner import Address, ByApiKey, User, choose_owner
+from .wording import counted, spell_seconds
+
+Key = Annotated[
+    str | None,
+    typer.Argument(metavar="[KEY]", help="A caller's id, an address, or a name from top or bans."),
+]
+
+_UNNAMED = "that key"
+
+
+def bans(
+    path: PolicyPath,
+    store: StoreOverride = None,
+    prefix: PrefixOverride = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the bans in force, newest first."""
+    policy = load_policy(path, store, prefix)
+    with live_engine(policy) as engine:
+        found = run_blocking(manual_bans.bans(BLOCKING, engine, insist=True))
+    remarks = Remarks(warnings=_switch_warnings(policy))
+    if denied := policy.identity.deny_texts:
+        remarks.notes.append(f"identity.deny also blocks {counted(len(denied), 'network')}")
+    answer = {
+        "store": policy.store.url.shown,
+        "prefix": policy.store.prefix,
+        "bans": [_facts(each, policy) for each in found],
+    }
+    conclude(answer, _show_bans, remarks, as_json=as_json)
+
+
+def ban(
+    path: PolicyPath,
+    key: Key = None,
+    ip: Address = None,
+    user: User = None,
+    by_api_key: ByApiKey = False,
+    duration: Annotated[
+        str | None,
+        typer.Option("--for", metavar="DURATION", help="Such as 15m or '2 days'. Else no end."),
+    ] = None,
+    reason: Annotated[
+        str | None, typer.Option("--reason", metavar="TEXT", help="For the list and the log.")
+    ] = None,
+    store: StoreOverride = None,
+    prefix: PrefixOverride = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse a caller on every route that is not exempt."""
+    policy = load_policy(path, store, prefix)
+    caller, label = _choose_caller(policy, key, ip, user, by_api_key)
+    try:
+        seconds = None if duration is None else parse_duration(duration) / SECOND
+        manual_bans.duration_of(seconds)
+    except ValueError as error:
+        raise Misuse(f"--for: {error}") from None
+    with live_engine(policy) as engine:
+        try:
+            run_blocking(manual_bans.ban(BLOCKING, engine, caller, seconds, reason))
+        except ValueError as error:
+            raise Misuse(str(error)) from None
+        except StoreUnavailable as error:
+            raise Failure(str(error)) from None
+    remarks = Remarks(warnings=[*_switch_warnings(policy), *_doubts(caller, policy)])
+    if label == _UNNAMED:
+        remarks.notes.append(
+            "KEY was read as a caller's id; for an authenticated user, give --user"
+        )
+    answer = {"caller": label, "seconds": seconds, "reason": reason}
+    conclude(answer, _show_ban, remarks, as_json=as_json)
+
+
+def unban(
+    path: PolicyPath,
+    key: Key = None,
+    ip: Address = None,
+    user: User = None,
+    by_api_key: ByApiKey = False,
+    store: StoreOverride = None,
+    prefix: PrefixOverride = None,
+    as_json: AsJson = False,
+) -> None:
+    """End a caller's ban, and forget their refusals and earlier bans."""
+    policy = load_policy(path, store, prefix)
+    caller, label = _choose_caller(policy, key, ip, user, by_api_key)
+    with live_engine(policy) as engine:
+        try:
+            was_banned = run_blocking(manual_bans.unban(BLOCKING, engine, caller))
+        except StoreUnavailable as error:
+            raise Failure(str(error)) from None
+    remarks = Remarks()
+    if not was_banned:
+        remarks.warnings.append(f"{label} had no ban; `bans` lists who has one")
+    number, deny = _number_of(caller), policy.identity.deny
+    if number is not None and deny is not None and deny.holds(number):
+        remarks.warnings.append("the address is in identity.deny, so it is still refused")
+    conclude({"caller": label, "was_banned": was_banned}, _show_unban, remarks, as_json=as_json)
+
+
+def _choose_caller(
+    policy: Policy, key: str | None, ip: str | None, user: str | None, by_api_key: bool
+) -> tuple[Caller, str]:
+    """With their name to show. An API key stands for itself, and not for its customer."""
+    if by_api_key and key is ip is user is None:
+        digest = sha256(read_api_key().encode("utf-8", "replace")).digest()
+        caller: Caller = KeyCaller(short_digest(digest))
+        return caller, policy.who(caller)
+    owner = choose_owner(policy, None, key, ip, user, by_api_key)
+    kind, _, rest = (key or "").partition(":")
+    if kind in ("id", "user", "key") and rest:
+        caller = caller_named(f"{kind}:{rest}")
+        return caller, _name_of(caller, policy)
+    try:
+        caller = manual_bans.caller_of(rest if kind == "ip" else key or owner.key, policy)
+    except ValueError as error:
+        raise Misuse(str(error)) from None
+    if kind == "ip" and type(caller) is not AddressCaller:
+        raise Misuse("KEY: expected an address after 'ip:', as in ip:203.0.113.7")
+    is_unknown = type(caller) is Caller and policy.who(caller) not in policy.customers
+    return caller, _UNNAMED if is_unknown else _name_of(caller, policy)
+
+
+def _doubts(caller: Caller, policy: Policy) -> Iterator[str]:
+    rules = policy.identity
+    if (number := _number_of(caller)) is not None:
+        if rules.allow is not None and rules.allow.holds(number):
+            yield "the address is in identity.allow, so the ban has no effect"
+        elif rules.trusted_proxies.holds(number):
+            yield "the address is a trusted proxy's, and the ban stops no client behind it"
+
+
+def _switch_warnings(policy: Policy) -> list[str]:
+    """A policy in shadow still enforces bans."""
+    return [] if policy.enabled else switch_warnings(policy)
+
+
+def _number_of(caller: Caller) -> int | None:
+    address = parse_address(caller.id) if type(caller) is AddressCaller else None
+    return None if address is None else address.number
+
+
+def _name_of(caller: Caller, policy: Policy) -> str:
+    return readable_name(caller, policy.who(caller))
+
+
+def _facts(ban: Ban, policy: Policy) -> dict[str, Any]:
+    return {
+        "caller": _name_of(ban.caller, policy),
+        "remaining": ban.remaining,
+        "reason": ban.reason,
+    }
+
+
+def _show_bans(answer: Mapping[str, Any]) -> None:
+    say(f"{counted(len(answer['bans']), 'ban')} under the prefix {answer['prefix']}")
+    print_table(
+        ("Caller", "Ends", "Reason"),
+        (
+            (
+                each["caller"],
+                "never" if each["remaining"] is None else f"in {spell_seconds(each['remaining'])}",
+                each["reason"] or "",
+            )
+            for each in answer["bans"]
+        ),
+    )
+
+
+def _show_ban(answer: Mapping[str, Any]) -> None:
+    seconds = answer["seconds"]
+    length = "with no end" if seconds is None else f"for {spell_seconds(seconds)}"
+    say(f"Banned {answer['caller']} {length}; all workers follow within 2 s")
+
+
+def _show_unban(answer: Mapping[str, Any]) -> None:
+    say(f"Unbanned {answer['caller']}; all workers follow within 2 s")

@@ -265,6 +265,16 @@ def test_an_entry_whose_acknowledgement_is_lost_counts_once(fleet, monkeypatch):
     assert (fleet.left("ann"), host.check("p", "ann").remaining) == (88, 87)
 
 
+def test_a_server_too_slow_for_two_round_trips_a_step_still_gets_its_callers_back(fleet):
+    """Were the journal to share the request's store_timeout, each request would add to it."""
+    host = fleet.host("1000/day", store_timeout="1s")
+    fleet.cut()
+    fleet.links[0].delay = 0.6
+    assert host.check("p", "ann").degraded
+    fleet.restore()
+    eventually(lambda: not host.check("p", "ann").degraded)
+
+
 def test_thousands_of_callers_reach_a_distant_server(fleet):
     host = fleet.host()
     fleet.cut()
@@ -400,7 +410,8 @@ def test_a_server_that_is_met_again_is_not_taken_for_restarted(fleet, algorithm)
 
 
 def test_one_cluster_node_is_told_what_it_missed():
-    with RedisCluster() as cluster, contextlib.closing(Limiter("9/day", store=cluster.url)) as host:
+    policy = {"plans": {"default": "9/day"}, "store_timeout": "2s"}
+    with RedisCluster() as cluster, contextlib.closing(Limiter(policy, store=cluster.url)) as host:
         dead = cluster.nodes[0]
         theirs = [n for n in range(30) if cluster.node_for(f"id:{n}") is dead]
         assert all(host.check("default", n) for n in range(30))
@@ -409,7 +420,7 @@ def test_one_cluster_node_is_told_what_it_missed():
         dead.start()
         cluster.wait_until_ready()
         eventually(lambda: len(dead.call("KEYS", "*{id:*gcra:caller")) == len(theirs))
-        with contextlib.closing(Limiter("9/day", store=cluster.url)) as other:
+        with contextlib.closing(Limiter(policy, store=cluster.url)) as other:
             assert {other.peek("default", n).remaining for n in theirs} == {5}
 
 
@@ -417,7 +428,8 @@ def test_one_cluster_node_is_told_what_it_missed():
 def test_hotkvs_native_limits_are_told_too(algorithm):
     with HotKVStandIn() as server, Proxy(server) as link:
         plan, url = {"rate": "9/day", "algorithm": algorithm}, f"hotkv://{link.address}"
-        with contextlib.closing(Limiter({"plans": {"p": plan}}, store=url)) as host:
+        policy = {"plans": {"p": plan}, "store_timeout": "2s"}
+        with contextlib.closing(Limiter(policy, store=url)) as host:
             link.cut()
             assert admitted(host, "ann", 4) == 4
             link.restore()

@@ -97,6 +97,20 @@ def test_so_do_a_thousand_direct_calls(on_real_clock, own_redis):
     assert script_calls(own_redis) < 100
 
 
+def test_one_request_renews_the_answer_for_all_the_connections(own_redis, clock):
+    async def three_seconds(app):
+        for _ in range(30):
+            await asyncio.gather(*(Call(app) for _ in range(40)))
+            clock.advance(0.1)
+
+    policy = {"plans": {"default": "1/hour"}, "store_timeout": "5s"}
+    with closing(Limiter(policy, store=own_redis.url, clock=clock)) as limiter:
+        QuickSite(limiter).statuses(FLOOD)
+        before = script_calls(own_redis)
+        asyncio.run(three_seconds(RateLimitMiddleware(ok, limiter)))
+        assert 3 <= script_calls(own_redis) - before < 40
+
+
 @on_redis
 @pytest.mark.parametrize(
     ("plan", "cost"),

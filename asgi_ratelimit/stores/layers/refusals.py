@@ -28,6 +28,9 @@ from ...runtime.io import IO
 from ..contract import Store
 
 _FLOOD: Final = 10
+# At this age one request asks the store while the others still have the answer. If they waited for
+# it to end, every connection of the flood would ask at once.
+_RENEWAL_AGE: Final = SECOND * 3 // 4
 _MOST_STEPS: Final = 4096
 _MOST_CHANGES: Final = 4096
 # A step with none of these may be the same for many callers, of whom only one floods.
@@ -60,6 +63,7 @@ class _History:
 
     refused_at: deque[int] = field(default_factory=lambda: deque(maxlen=_FLOOD))
     answer: _Answer | None = None
+    is_being_renewed: bool = False
 
     def is_flood(self, now: int) -> bool:
         return len(self.refused_at) == _FLOOD and 0 <= now - self.refused_at[0] < SECOND
@@ -131,6 +135,9 @@ class RefusalCache:
             has_changed = self._changes.any_since(answer.really_sent_at, answer.budgets)
             if has_changed or not answer.is_recent(now):
                 return None
+            if now - answer.sent_at >= _RENEWAL_AGE and not history.is_being_renewed:
+                history.is_being_renewed = True
+                return None
             history.refused_at.append(now)
             self._histories.move_to_end(key)
         age, pairs = now - answer.received_at, zip(answer.verdicts, charges, strict=True)
@@ -155,7 +162,7 @@ class RefusalCache:
             if len(self._histories) > _MOST_STEPS:
                 self._histories.popitem(last=False)
             history.refused_at.append(now)
-            history.answer = None
+            history.answer, history.is_being_renewed = None, False
             if history.is_flood(now) and (verdicts := outcome.verdicts) and not outcome.degraded:
                 lifetime = min(SECOND, *map(_true_for, verdicts))
                 budgets = [

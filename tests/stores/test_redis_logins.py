@@ -38,7 +38,9 @@ def on(stack):
 def documented(*rows):
     page = (ROOT / "docs" / "redis.md").read_text("utf-8")
     cells = [re.search(rf"^\| {re.escape(row)} \| (.*) \|$", page, re.M)[1] for row in rows]
-    return ["+" + name.replace("\\", "") for name in re.findall(r"`(.*?)`", " ".join(cells))]
+    # A command with a bar is in HTML, since GitHub and MkDocs escape a bar in a table differently.
+    names = re.findall(r"(?:`|<code>)(.*?)(?:`|</code>)", " ".join(cells))
+    return ["+" + name.replace("&#124;", "|") for name in names]
 
 
 def add_user(server, *rows):

@@ -45,13 +45,15 @@ def note_degraded(request: Request | None, decision: Decision) -> None:
         request.raw["soak.degraded"] = decision.degraded
 
 
+ban_after = os.environ.get("SOAK_BAN_AFTER")
+ban = {"after": ban_after, "duration": "1 day"} if ban_after else None
 limiter = Limiter(
     {
         "plans": PLANS,
         "default_plan": "gcra",
         "max_keys": int(os.environ["SOAK_MAX_KEYS"]),
         "fallback_share": float(os.environ.get("SOAK_FALLBACK_SHARE", "1")),
-        "limits": {"closed": {"rate": "0/day", "per": "ip"}},
+        "limits": {"closed": {"rate": "0/day", "per": "ip", "ban": ban}},
         "routes": [
             {"match": "/flood/{of}/{first}/{count}", "exempt": True},
             {"match": "/closed", "limits": ["closed"]},

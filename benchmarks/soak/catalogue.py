@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .faults import (
+    bans,
     clocks,
     control,
     databases,
@@ -54,6 +55,7 @@ SCENARIOS = {
     "folder-removed-new-worker": Scenario(folder.removed_and_new_worker_first, (WSGI,), None),
     "key-flood": Scenario(flood.flooded, (WSGI,)),
     "redis-refusal-flood": Scenario(refusals.one_caller, short_server=None),
+    "redis-banned-addresses": Scenario(bans.many_addresses, (ASGI,), None),
     "redis-refused-addresses": Scenario(refusals.many_addresses, (ASGI,), None),
     "sqlite-workers-killed": Scenario(databases.sqlite_workers_killed, (WSGI,)),
     "sqlite-locked": Scenario(databases.sqlite_locked, (ASGI,), None),

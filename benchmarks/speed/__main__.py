@@ -14,6 +14,7 @@ import pytest
 from . import machine
 from .effort import FULL, QUICK, Effort
 from .sections import (
+    bans,
     comparison,
     databases,
     footprint,
@@ -45,6 +46,7 @@ SECTIONS: dict[str, Callable[[Effort], list[Table]]] = {
     "quotas": quotas.quotas,
     "own-limits": own_limits.own_limits,
     "top": top.top,
+    "bans": bans.bans,
     "keys": footprint.keys,
     "long-window": long_window.long_window,
     "redis-cpu": redis_cpu.redis_cpu,

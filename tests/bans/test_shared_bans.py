@@ -77,6 +77,17 @@ def test_a_limit_never_shortens_a_ban_that_it_has_not_heard_of(store, clock, pol
     assert app.get().status == 403
 
 
+@only_on(["file"])
+@pytest.mark.parametrize("where", ["limit", "policy"])
+def test_shadow_suspends_a_limits_bans_and_no_others(store, policy, serve, where):
+    app = serve(store.limiter(policy()))
+    app.statuses(3, "/login")
+    app.limiter.ban(OTHER)
+    changed = policy({"shadow": True}) if where == "limit" else policy(shadow=True)
+    trial = serve(store.limiter(changed))
+    assert [trial.get().status, trial.get(peer=OTHER).status, app.get().status] == [200, 403, 429]
+
+
 def test_a_flood_is_counted_in_full_with_few_calls(server, worker):
     login = {"rate": "1/hour", "ban": {"after": "600/hour", "duration": "2h"}}
     first, second = worker(login), worker(login)

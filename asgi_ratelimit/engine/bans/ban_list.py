@@ -1,7 +1,7 @@
 """This process's copy of the list of bans, and the changes that it makes to the list."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final
 
 from ...core.ban import BanRule
@@ -52,6 +52,8 @@ class BanList(Subscriber):
 
     def use(self, policy: Policy) -> None:
         self._has_deny_list = policy.identity.deny is not None
+        # Putting a limit in shadow must stop it refusing anyone, by its earlier bans too.
+        self._names_in_shadow = frozenset(_names_in_shadow(policy))
         self._broadcast.ask_for_a_look()
 
     def _forget(self) -> None:
@@ -73,7 +75,9 @@ class BanList(Subscriber):
         last = None
         for who in names:
             record = self._records[page_of(who)].get(who)
-            if record is not None and (last is None or record.ends_at > last.ends_at):
+            if record is None or record.limit_name in self._names_in_shadow:
+                continue
+            if last is None or record.ends_at > last.ends_at:
                 last = record
         if last is None or not (wait := last.left(self._now())):
             return None
@@ -270,6 +274,14 @@ class BanList(Subscriber):
 
     async def _announce(self, io: IO, numbers: Iterable[int]) -> bool:
         return await self._broadcast.publish(io, _CHANGED, ",".join(map(str, numbers)))
+
+
+def _names_in_shadow(policy: Policy) -> Iterator[str]:
+    for name in (*policy.plans, *policy.limits):
+        limits = policy.limits_named(name, with_overrides=False)
+        banning = [each for each in limits if each.ban]
+        if policy.shadow or (banning and all(each.shadow for each in banning)):
+            yield name
 
 
 def _always(note: Note) -> Callable[[str], Note]:

@@ -35,7 +35,7 @@ async def is_address_banned(io: IO, session: Session, request: RequestView, poli
     if is_denied(request, policy):
         return True
     bans = session.bans
-    return bans.has_bans() and bool(bans.longest([policy.who(request.client_address().caller)]))
+    return "ip" in bans.kinds and bool(bans.longest([policy.who(request.client_address().caller)]))
 
 
 def refusal_if_banned(session: Session, subject: Subject) -> Banned | None:
@@ -44,16 +44,14 @@ def refusal_if_banned(session: Session, subject: Subject) -> Banned | None:
     assert request is not None
     if is_denied(request, policy):
         return _DENIED
-    if not session.bans.has_bans():
-        return None
-    names = [identity.who]
-    if identity.name != identity.who:  # `top` may know the caller by this name alone
-        names.append(identity.name)
-    if identity.caller != request.client_address().caller:
-        names.append(subject.who("ip"))
-    if identity.key_digest is not None:
+    bans = session.bans
+    # `top` may know a caller by the readable name alone.
+    names = [identity.who, identity.name]
+    if "ip" in bans.kinds:
+        names.append(policy.who(request.client_address().caller))
+    if "key" in bans.kinds and identity.key_digest is not None:
         names.append(subject.who("api_key"))
-    return session.bans.longest(names)
+    return bans.longest(names)
 
 
 def is_denied(request: RequestView, policy: Policy) -> bool:

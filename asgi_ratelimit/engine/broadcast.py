@@ -39,6 +39,8 @@ _POLL_SECONDS: Final = 0.5
 _CURRENT_SECONDS: Final = 1.0
 # How long a store that lacks what this needs is left alone. It may be given a right meanwhile.
 _UNSUPPORTED_SECONDS: Final = 30.0
+# How often to ask whether a subscriber that restricts has stopped.
+_REVIEW_EVERY: Final = SECOND // 2
 _MOST_UNSENT: Final = 256
 # Two kinds of our own: the first event of a log, and one in place of events that were dropped.
 _START: Final = "start"
@@ -110,6 +112,7 @@ class Broadcast:
         # Empty until the log has had an event.
         self._last_read = ""
         self.needs_a_look = True
+        self._review_at = 0
         # The ticks cannot keep up with a clock that was given to the limiter, which may jump.
         self._always_looks = is_shared and isinstance(clock, GivenClock)
         self._in_flight: _Poll | None = None
@@ -162,22 +165,23 @@ class Broadcast:
 
     async def look(self, io: IO) -> None:
         """Become current, and clear `needs_a_look` unless a subscriber restricts anyone."""
-        if not self.is_current(self._clock.now()):
+        now = self._clock.now()
+        if not self.is_current(now):
             await self.catch_up(io)
-        elif not self._always_looks and not self._restricts():
-            self.needs_a_look = False
-            if self._restricts():  # another thread has just begun to
-                self.needs_a_look = True
+        elif now >= self._review_at and not self._always_looks:
+            if self._restricts():
+                self._review_at = now + _REVIEW_EVERY
+            else:
+                self.needs_a_look = False
+                if self._restricts():  # another thread has just begun to
+                    self.needs_a_look = True
 
     def ask_for_a_look(self) -> None:
         """For a subscriber that may have begun to restrict."""
         self.needs_a_look = True
 
     def _restricts(self) -> bool:
-        for subscriber in self._subscribers.values():  # noqa: SIM110 - a generator is slower
-            if subscriber.restricts():
-                return True
-        return False
+        return any(each.restricts() for each in self._subscribers.values())
 
     async def catch_up(self, io: IO) -> None:
         """Poll, or wait for a recent poll that is in flight."""

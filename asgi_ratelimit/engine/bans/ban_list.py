@@ -1,7 +1,7 @@
 """This process's copy of the list of bans, and the changes that it makes to the list."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Final
 
 from ...core.ban import BanRule
@@ -61,6 +61,10 @@ class BanList(Subscriber):
         self._stored = [NO_PAGE] * PAGES
         self._unsent: dict[int, dict[str, Record]] = {}
         self._records: list[dict[str, Record]] = [{} for _ in _ALL_PAGES]
+        # The same records in one table, since finding a name's page would slow every request.
+        self._by_key: dict[str, Record] = {}
+        # The kinds of name that have had a record, such as "ip". A request works out only those.
+        self.kinds: set[str] = set()
         self._last_ends = [0] * PAGES
         # When the last ban in force will have ended.
         self._last_end = 0
@@ -68,13 +72,13 @@ class BanList(Subscriber):
         self._outdated = set(_ALL_PAGES)
 
     def record_of(self, key: str) -> Record | None:
-        return self._records[page_of(key)].get(key)
+        return self._by_key.get(key)
 
     def longest(self, names: Iterable[str]) -> Banned | None:
         """The refusal for the ban that ends last, of those on these stored names."""
         last = None
         for who in names:
-            record = self._records[page_of(who)].get(who)
+            record = self._by_key.get(who)
             if record is None or record.limit_name in self._names_in_shadow:
                 continue
             if last is None or record.ends_at > last.ends_at:
@@ -86,7 +90,7 @@ class BanList(Subscriber):
     def in_force(self) -> list[Record]:
         now = self._now()
         with self._lock:
-            records = [each for page in self._records for each in page.values()]
+            records = [*self._by_key.values()]
         return [x for x in records if x.enforced_until > now]
 
     async def ban(self, io: IO, who: str, name: str, duration: int, reason: str) -> Record:
@@ -126,6 +130,7 @@ class BanList(Subscriber):
             )
             unsent = self._unsent.setdefault(number, {})
             self._records[number][key] = unsent[key] = record
+            self._index({key: record})
             self._note_end(number, max(self._last_ends[number], record.enforced_until))
             if len(unsent) > _MOST_UNSENT_IN_A_PAGE:
                 self._combine(number)
@@ -191,13 +196,10 @@ class BanList(Subscriber):
                     self._broadcast.note_unsupported(error)
 
     def restricts(self) -> bool:
-        return self._has_deny_list or self.has_bans()
-
-    def has_bans(self) -> bool:
-        return bool(self._last_end) and self._now() < self._last_end
+        return self._has_deny_list or self.holds_state()
 
     def holds_state(self) -> bool:
-        return self.has_bans()
+        return self._now() < self._last_end
 
     async def _replace(self, io: IO, record: Record) -> None:
         def latest(page: Page) -> list[Record]:
@@ -262,10 +264,18 @@ class BanList(Subscriber):
 
     def _combine(self, number: int) -> None:
         stored, unsent = self._stored[number].records, self._unsent.pop(number, {})
-        records = self._records[number] = merged(stored, unsent.values(), self._now())
+        records = merged(stored, unsent.values(), self._now())
+        for key in self._records[number].keys() - records.keys():
+            del self._by_key[key]
+        self._records[number] = records
+        self._index(records)
         if needed := {key: x for key, x in records.items() if x is not stored.get(key)}:
             self._unsent[number] = needed
         self._note_end(number, max((x.enforced_until for x in records.values()), default=0))
+
+    def _index(self, records: Mapping[str, Record]) -> None:
+        self._by_key.update(records)
+        self.kinds.update([key.partition(":")[0] for key in records])
 
     def _note_end(self, number: int, last_end: int) -> None:
         self._last_ends[number] = last_end

@@ -107,6 +107,7 @@ async def test_a_distant_server_does_not_cost_a_round_trip_a_slot(
         assert await statuses(from_each(app, 400)) == {429}
         await close(streams)
         await rounds()
+        store.close()  # or its background work would meet the closed proxy, and log an outage
 
 
 @only_on(["file", "redis"])

@@ -218,3 +218,4 @@ def test_a_cluster_behind_one_address_is_charged_slot_by_slot():
             (False, False)
         ]
         assert limiter.peek("p", Caller("a", attrs={"team": "blue"})).allowed
+        limiter.close()  # or sending its totals would log an outage during a later test

@@ -12,7 +12,6 @@ from uuid import UUID
 from ..core.address import parse_address
 from ..core.caller import EVERYONE, Caller, hashed, key_safe, short_digest
 from ..core.limit import PER_ALL, PER_CALLER
-from ..core.readable import secret_name
 from ..identity.identities import Identity
 from ..identity.request import RequestView
 from .scope import Scope
@@ -60,15 +59,15 @@ class Subject:
         self.max_wait = max_wait
         self.is_further_charge = is_further_charge
 
-    def name_to_log(self) -> str:
-        """A direct call's bare key may be an API key or a client's own text, so it is a digest."""
+    def name_to_log(self) -> str | None:
+        """None for a direct call's bare key, which may be an API key or a client's own text."""
         identity, policy = self.identity, self.scope.policy
         if self.request is not None or identity.who in policy.customers:
             return identity.name
         if self.given and self._address(self.given.get("ip")):
             return self.who("ip")
         if self.given is not None or self._key_digest(identity.caller.id) in policy.api_keys:
-            return secret_name(identity.caller, identity.who)
+            return None
         return identity.name
 
     def who(self, per: str) -> str:

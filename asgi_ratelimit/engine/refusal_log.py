@@ -25,8 +25,8 @@ class RefusalLog:
             clock, logging.WARNING, "shadow: %r would have refused %s", "shadow: ", "would_refuse"
         )
 
-    def note(self, name: str, verdicts: Sequence[Verdict]) -> None:
-        """Log one admission's refusals, by the readable name of its caller."""
+    def note(self, name: str | None, verdicts: Sequence[Verdict]) -> None:
+        """Log one admission's refusals. Callers without a name share a line for each limit."""
         is_noted = False
         for verdict in verdicts:
             if verdict.wait and verdict.refuses:
@@ -34,7 +34,7 @@ class RefusalLog:
                 if limit.shadow:  # each may be on trial for a different reason
                     self._shadow.note((limit.name, name), name, limit)
                 elif not is_noted:
-                    self._real.note(name, name, limit)
+                    self._real.note(name or (limit.name, None), name, limit)
                     is_noted = True
 
     def flush(self, *, only_if_due: bool = False) -> None:
@@ -61,7 +61,7 @@ class _Lines:
         self._repeated = self._unnamed = 0
         self._counting_since = 0
 
-    def note(self, topic: Hashable, name: str, limit: Limit) -> None:
+    def note(self, topic: Hashable, name: str | None, limit: Limit) -> None:
         if not logger.isEnabledFor(self._level):
             return
         self.flush(only_if_due=True)
@@ -72,7 +72,9 @@ class _Lines:
                 "ratelimit_limit": limit.name,
                 "ratelimit_rate": limit.rate,
             }
-            logger.log(self._level, self._message, limit.name, name, extra=fields)
+            logger.log(
+                self._level, self._message, limit.name, name or "a direct call", extra=fields
+            )
 
     def _take_line(self, topic: Hashable) -> bool:
         """True if the topic may have a line now. If not, the refusal is counted."""

@@ -187,6 +187,7 @@ def test_a_direct_calls_key_is_shown_only_if_it_is_known_to_be_no_secret(make, c
     for name, key in (shown + hidden) * 2:
         limiter.check(name, key)
     assert names(records())[:3] == ["id:auth0|5f7c", "id:acme", "ip:192.0.2.1"]
-    assert [name[:4] for name in names(records())[3:]] == ["id:#"] * 3
+    unnamed = [(each.ratelimit_caller, each.getMessage()) for each in records()[3:]]
+    assert unnamed == [(None, f"{name!r} refused a direct call") for name in ("default", "by_ip")]
     assert KEY not in all_text(caplog)
     assert "hunter" not in all_text(caplog)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Final
 
 from ...core.ban import BanRule
@@ -26,10 +27,10 @@ from .records import (
     read_page,
 )
 
-# The kind of the event. Its payload is the numbers of the pages that have changed.
+# The kind of the event. Its payload is the changed pages' numbers, as two hex digits each.
 _CHANGED: Final = "bans"
 # More full pages than this might not arrive within `store_timeout`.
-_PAGES_IN_A_READ: Final = 8
+_PAGES_IN_A_READ: Final = 32
 _MOST_UNSENT_IN_A_PAGE: Final = MOST_OF_A_KIND * 5 // 4
 _ALL_PAGES: Final = range(PAGES)
 
@@ -165,7 +166,7 @@ class BanList(Subscriber):
             before = {n: self._stored[n] for n in numbers[start : start + _PAGES_IN_A_READ]}
             texts = await self._backend.read_notes(io, [*map(page_name, before)])
             for number, text in zip(before, texts, strict=True):
-                self._adopt(number, read_page(text), before[number])
+                self._adopt(number, read_page(text, self._by_key), before[number])
 
     async def clear(self, io: IO) -> None:
         """After the store was cleared. A page that stayed missing would be restored by others."""
@@ -179,7 +180,8 @@ class BanList(Subscriber):
             await self._announce(io, pages)
 
     def on_event(self, payload: str) -> None:
-        self._outdated.update(int(x) % PAGES for x in payload.split(",") if x.isdecimal())
+        with suppress(ValueError):
+            self._outdated.update(bytes.fromhex(payload))
 
     def on_missed(self) -> None:
         self._outdated.update(_ALL_PAGES)
@@ -242,10 +244,11 @@ class BanList(Subscriber):
         now, before = self._now(), self._stored[number]
 
         def change(text: str) -> Note:
-            page = read_page(text)
+            page = read_page(text, self._by_key)
             return page.with_records(amended(page) if amended else records, now).as_note(now)
 
-        page = read_page(await self._backend.update_note(io, page_name(number), change))
+        text = await self._backend.update_note(io, page_name(number), change)
+        page = read_page(text, self._by_key)
         self._adopt(number, page, before, records)
         return page
 
@@ -264,26 +267,27 @@ class BanList(Subscriber):
 
     def _combine(self, number: int) -> None:
         stored, unsent = self._stored[number].records, self._unsent.pop(number, {})
-        records = merged(stored, unsent.values(), self._now())
+        records = merged(stored, unsent.values(), self._now()) if unsent else dict(stored)
         for key in self._records[number].keys() - records.keys():
             del self._by_key[key]
         self._records[number] = records
         self._index(records)
-        if needed := {key: x for key, x in records.items() if x is not stored.get(key)}:
+        if needed := {key: x for key, x in records.items() if x != stored.get(key)}:
             self._unsent[number] = needed
         self._note_end(number, max((x.enforced_until for x in records.values()), default=0))
 
     def _index(self, records: Mapping[str, Record]) -> None:
+        self.kinds.update([key.partition(":")[0] for key in records if key not in self._by_key])
         self._by_key.update(records)
-        self.kinds.update([key.partition(":")[0] for key in records])
 
     def _note_end(self, number: int, last_end: int) -> None:
-        self._last_ends[number] = last_end
-        self._last_end = max(self._last_ends)
-        self._broadcast.ask_for_a_look()
+        if last_end != self._last_ends[number]:
+            self._last_ends[number] = last_end
+            self._last_end = max(self._last_ends)
+            self._broadcast.ask_for_a_look()
 
     async def _announce(self, io: IO, numbers: Iterable[int]) -> bool:
-        return await self._broadcast.publish(io, _CHANGED, ",".join(map(str, numbers)))
+        return await self._broadcast.publish(io, _CHANGED, bytes(numbers).hex())
 
 
 def _names_in_shadow(policy: Policy) -> Iterator[str]:

@@ -1,15 +1,18 @@
 """The stored list of bans, format 1.
 
-Each of the notes `bans:v1:0` to `bans:v1:63` is a JSON array: the page's origin, its version, and
+Each of the notes `bans:v1:0` to `bans:v1:255` is a JSON array: the page's origin, its version, and
 an array of records. A record is an array of the fields of `Record`. Its page is the CRC-32 of its
-key, modulo 64. The note `bans:v1` exists if any page does, and holds a time that outlasts them all.
+key, modulo 256. The note `bans:v1` exists if any page does, and holds a time that outlasts them
+all.
 """
 
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from operator import index
 from secrets import token_hex
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 from zlib import crc32
 
 from ...core.ban import Ban
@@ -18,9 +21,9 @@ from ...core.units import DAY, NEVER, SECOND
 from ...stores.contract import Note
 
 MARKER: Final = "bans:v1"
-PAGES: Final = 64
+PAGES: Final = 256
 # In one page: of bans by hand that are in force, and of all other records.
-MOST_OF_A_KIND: Final = 256
+MOST_OF_A_KIND: Final = 64
 # Begins the key of a ban that a shadow limit would have made.
 SHADOW: Final = "shadow "
 
@@ -115,13 +118,38 @@ def page_name(number: int) -> str:
     return f"{MARKER}:{number}"
 
 
-def read_page(text: str) -> Page:
-    """What the limiter could not have written is read as no page."""
+def read_page(text: str, known: Mapping[str, Record]) -> Page:
+    """What the limiter could not have written is read as no page.
+
+    Unchanged records are taken from `known`, since in a flood each page is read again and again.
+    """
     with suppress(ValueError, TypeError, RecursionError):
         origin, version, rows = json.loads(text)
-        if type(version) is int and all([*map(type, row)] == _TYPES for row in rows):
-            return Page(str(origin), version, {each.key: each for each in map(Record._make, rows)})
+        records = {}
+        for key, *fields in rows:
+            record = known.get(key)
+            if record is None or record != (key, *fields):
+                record = _read_record(key, *fields)
+            records[record.key] = record
+        return Page(str(origin), index(version), records)
     return NO_PAGE
+
+
+def _read_record(*fields: Any) -> Record:
+    if [*map(type, fields)] != _TYPES:
+        raise TypeError
+    record = Record(*fields)
+    # Thousands of records may have the same text in these fields.
+    return record._replace(
+        name=record.key if record.name == record.key else record.name,
+        limit_name=_shared(record.limit_name),
+        reason=_shared(record.reason),
+    )
+
+
+@lru_cache(maxsize=256)
+def _shared(text: str) -> str:
+    return text
 
 
 def outlasting(records: Iterable[Record], now: int) -> int:

@@ -19,12 +19,12 @@ from .counts import Batch, Batches, combined, count_key, page_name, read_page, t
 from .records import SHADOW, Record
 
 # Of callers who have been refused once, and as many again of those refused more often.
-_MOST_COUNTS: Final = 10_000
+_MOST_COUNTS: Final = 5000
 # A caller is flooding after this many refusals with no longer gap between them.
 _FLOOD_REFUSALS: Final = 20
 _FLOOD_GAP: Final = SECOND // 2
 # How many times a second this process's requests may wait for the store on account of bans.
-_MOST_SENDS_A_SECOND: Final = 100
+_MOST_SENDS_A_SECOND: Final = 50
 _MOST_PAGES_AT_A_TIME: Final = 16
 
 
@@ -96,9 +96,10 @@ class Refusals:
             return
         with self._lock:
             self._has_unsent = False
-            counts = [*reversed(self._repeated.values()), *reversed(self._once.values())]
-        waiting = [count for count in counts if count.unsent]
+            waiting = [count for count in reversed(self._repeated.values()) if count.unsent]
+            newcomers = [count for count in reversed(self._once.values()) if count.unsent]
         waiting.sort(key=lambda count: total(count.known) / count.rule.refusals, reverse=True)
+        waiting += newcomers
         pages: dict[str, list[_Count]] = {}
         for count in waiting:
             pages.setdefault(page_name(count.key), []).append(count)

@@ -7,7 +7,9 @@ from ..core.limit import PER_CALLER
 from ..core.step import CHARGE, NOTHING_COUNTED, Charge, Outcome, one_slot_each
 from ..core.units import COST, REQUESTS
 from ..engine.engine import Engine
+from ..engine.observers import observe
 from ..engine.quotas import with_alerts
+from ..engine.session import Session
 from ..engine.waiter import Client
 from ..runtime.io import IO
 from .banning import count_refusal
@@ -55,7 +57,8 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         outcome = await session.store.step(io, CHARGE, charges)
     if session.stats.count(outcome.verdicts):
         session.refusal_log.note(subject.name_to_log(), outcome.verdicts)
-        outcome = await count_refusal(io, session, subject, outcome)
+        if applicable.can_ban:
+            outcome = await count_refusal(io, session, subject, outcome)
     if subject.request is not None and not subject.is_further_charge:
         session.activity.count(identity.name, outcome.allowed)
     if max_wait and charges and not outcome.allowed:
@@ -64,15 +67,19 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     receipt = Receipt(session, subject, applicable, charges, outcome)
     if is_watched:
         store_seconds = perf_counter() - started if charges and not outcome.delay else None
-        try:
-            if applicable.needs_terms and (due := with_alerts(outcome.verdicts)):
-                await session.quotas.alert(io, due, identity.caller, subject.request)
-            if engine.hooks.on_decision:
-                await engine.observe(io, subject.request, receipt.decision(store_seconds))
-        except BaseException:  # cancelled inside an async hook, perhaps holding a slot
-            await receipt.settle(io)
-            raise
+        telling = _tell_hooks(io, engine, session, receipt, store_seconds)
+        await receipt.withdrawn_on_error(io, telling)
     return receipt
+
+
+async def _tell_hooks(
+    io: IO, engine: Engine, session: Session, receipt: Receipt, store_seconds: float | None
+) -> None:
+    subject = receipt.subject
+    if receipt.applicable.needs_terms and (due := with_alerts(receipt.outcome.verdicts)):
+        await session.quotas.alert(io, due, subject.identity.caller, subject.request)
+    if observers := engine.hooks.on_decision:
+        await observe(io, observers, subject.request, receipt.decision(store_seconds), engine.log)
 
 
 def _with_whole_waits(outcome: Outcome, charges: list[Charge]) -> Outcome:

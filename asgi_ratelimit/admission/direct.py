@@ -9,10 +9,11 @@ from typing import Any, Final, TypeAlias
 from uuid import UUID
 
 from ..core.caller import EVERYONE, Caller
-from ..core.decision import Decision, make_decision
+from ..core.decision import Decision
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL
 from ..core.step import NOTHING_COUNTED, Charge, Op
+from ..core.summary import make_decision
 from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, checked_amount
 from ..engine.engine import Engine
 from ..identity.invalidations import EVERYTHING, INVALIDATE

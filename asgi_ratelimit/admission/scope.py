@@ -23,6 +23,8 @@ class Applicable:
     needs_settling: bool
     # Whether a quota among them has an anchor or alerts.
     needs_terms: bool
+    # Whether refusals by one of them can lead to a ban.
+    can_ban: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -101,4 +103,5 @@ class Scope:
             charged = when_free = tuple(x for x in limits if not x.algorithm.holds_slots)
         needs_settling = any(limit.needs_settling for limit in charged)
         needs_terms = any(limit.anchor or limit.alert_at for limit in charged)
-        return Applicable(plan, limits, charged, when_free, needs_settling, needs_terms)
+        can_ban = any(limit.ban is not None for limit in charged)
+        return Applicable(plan, limits, charged, when_free, needs_settling, needs_terms, can_ban)

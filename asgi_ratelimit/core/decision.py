@@ -1,4 +1,4 @@
-"""What the limiter decided, and which of several limits its figures describe."""
+"""What the limiter decided, as users see it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +7,9 @@ from math import ceil
 
 from .caller import Caller
 from .limit import Limit
-from .restriction import Banned
-from .step import Outcome, Placeholder, Verdict
+from .ranking import longest_wait
+from .step import Placeholder, Verdict
 from .units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
-
-_OUTAGE_RETRY_AFTER = 1.0
 
 
 @dataclass(slots=True)
@@ -98,94 +96,6 @@ def usage_of(verdict: Verdict) -> Usage:
 
 def usages_of(verdicts: Iterable[Verdict]) -> list[Usage]:
     return [usage_of(each) for each in verdicts if not isinstance(each, Placeholder)]
-
-
-def tightest(verdicts: Iterable[Verdict]) -> Verdict | None:
-    """The verdict of the limit that would admit the fewest more of the same charge."""
-    best = None
-    for verdict in verdicts:
-        if best is None or _looseness(verdict) < _looseness(best):
-            best = verdict
-    return best
-
-
-def longest_wait(verdicts: Iterable[Verdict]) -> Verdict | None:
-    worst = None
-    for verdict in verdicts:
-        if worst is None or verdict.retry_after > worst.retry_after:
-            worst = verdict
-    return worst
-
-
-def _looseness(verdict: Verdict) -> tuple[bool, bool, int, int]:
-    limit = verdict.charge.limit
-    charges_left = verdict.remaining // (verdict.charge.amount or 1)
-    return limit.shadow, limit.is_secondary, charges_left, -verdict.reset_after
-
-
-def make_decision(
-    outcome: Outcome,
-    name: str | None,
-    caller: Caller | None,
-    plan: str | None,
-    store_seconds: float | None = None,
-) -> Decision:
-    """`name` is reported only where no limit gave a verdict."""
-    if isinstance(outcome, Banned):
-        return _banned(outcome, caller, plan)
-    allowed = outcome.allowed
-    refusing: list[Verdict] = []
-    violated: tuple[str, ...] = ()
-    would_refuse = False
-    for verdict in outcome.verdicts:
-        if verdict.wait and verdict.refuses:
-            limit = verdict.charge.limit
-            would_refuse = would_refuse or limit.shadow
-            if allowed or not limit.shadow:
-                refusing.append(verdict)
-                if limit.name not in violated:
-                    violated += (limit.name,)
-    verdicts = outcome.verdicts if allowed else refusing
-    deciding = tightest(verdicts) if allowed else longest_wait(verdicts)
-
-    # Filled in directly, because a frozen dataclass's __init__ takes longer than the store does.
-    # Fields that are left out read as the class's defaults.
-    decision = Decision.__new__(Decision)
-    fields = vars(decision)
-    fields["allowed"] = allowed
-    fields["caller"] = caller
-    fields["plan"] = plan
-    fields["violated"] = violated
-    fields["would_refuse"] = would_refuse
-    fields["degraded"] = outcome.degraded
-    fields["_details"] = Details(verdicts, store_seconds, outcome.verdicts)
-    if deciding is None:
-        fields["name"] = name
-        fields["retry_after"] = 0.0 if allowed else _OUTAGE_RETRY_AFTER
-        return decision
-    limit = deciding.charge.limit
-    fields["name"] = limit.name
-    fields["limit"] = deciding.size
-    fields["unit"] = limit.unit
-    fields["remaining"] = deciding.remaining
-    fields["reset_after"] = deciding.reset_after / SECOND
-    if not allowed:
-        fields["retry_after"] = None if deciding.wait == NEVER else deciding.retry_after / SECOND
-    return decision
-
-
-def _banned(outcome: Banned, caller: Caller | None, plan: str | None) -> Decision:
-    decision, name = Decision.__new__(Decision), outcome.limit_name
-    vars(decision).update(
-        banned=True,
-        caller=caller,
-        plan=plan,
-        name=name,
-        violated=(name,) if name else (),
-        retry_after=None if outcome.wait == NEVER else outcome.wait / SECOND,
-        _details=Details(),
-    )
-    return decision
 
 
 def is_outage(decision: Decision) -> bool:

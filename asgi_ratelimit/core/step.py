@@ -5,9 +5,9 @@ but treat them as if they were. They spell out `__init__`, since mypyc compiles 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
-from typing import Final
+from typing import Any, Final
 
 from .limit import Limit
 from .tally import NO_TERMS, Tally, Terms
@@ -81,6 +81,9 @@ class Charge:
         self.other_tickets = other_tickets
         self.terms = terms
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_its_fields(self)
+
     def of_one(self) -> "Charge":
         """A plain charge of 1 against the same budget."""
         return Charge(self.limit, self.who)
@@ -116,6 +119,9 @@ class Verdict:
         self.reset_after = reset_after
         self.ticket = ticket
         self.tier = tier
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_its_fields(self)
 
     @property
     def size(self) -> int:
@@ -228,6 +234,11 @@ class Outcome:
 
 
 NOTHING_COUNTED: Final = Outcome(True)
+
+
+def _by_its_fields(value: Charge | Verdict) -> tuple[Any, ...]:
+    """A `Decision` may be pickled with its verdicts, and a compiled class must be told how."""
+    return type(value), tuple([getattr(value, each.name) for each in fields(value)])
 
 
 def level_of(charge: Charge) -> Verdict:

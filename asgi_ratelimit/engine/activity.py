@@ -9,7 +9,7 @@ import logging
 import threading
 from collections import Counter
 from time import monotonic
-from typing import Final
+from typing import Any, Final
 
 from ..core.activity import Activity
 from ..core.readable import caller_named
@@ -72,7 +72,7 @@ class ActivityBuffer:
         else:
             counts[name] = -1
 
-    async def top(self, io: IO, n: int, by: str, *, insist: bool = False) -> list[Activity]:
+    async def top(self, io: IO, n: Any, by: Any, *, insist: bool = False) -> list[Activity]:
         """In an outage: what this process has yet to send, or with `insist` a StoreError."""
         if isinstance(n, bool) or not isinstance(n, int) or n < 0:
             raise ValueError(f"n must be a whole number from 0, not {n!r:.40}")

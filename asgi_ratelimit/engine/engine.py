@@ -7,12 +7,8 @@ from dataclasses import replace
 from typing import Protocol
 from weakref import WeakSet
 
-from mypy_extensions import mypyc_attr
-
-from ..core.decision import Decision
 from ..identity.hooks import Hooks
 from ..identity.identities import Identities
-from ..identity.request import RequestView
 from ..policy.durability import warn_if_forgetful
 from ..policy.model import Policy
 from ..runtime.clock import Clock
@@ -21,7 +17,6 @@ from ..runtime.io import IO
 from ..runtime.log import Log
 from ..runtime.periodic import PeriodicTask
 from ..stores.opening import StoreOpener
-from .observers import notify
 from .reloading import POLL_SECONDS, PolicyWatcher
 from .session import Session
 
@@ -31,7 +26,6 @@ class Dependant(Protocol):
         """What would stop working under a reloaded policy."""
 
 
-@mypyc_attr(weakrefs=True)
 class Engine:
     def __init__(
         self, policy: Policy, watcher: PolicyWatcher | None, hooks: Hooks, clock: Clock
@@ -133,7 +127,3 @@ class Engine:
 
     def _objections(self, policy: Policy) -> list[str]:
         return [problem for each in list(self.dependants) for problem in each.objections_to(policy)]
-
-    async def observe(self, io: IO, request: RequestView | None, decision: Decision) -> None:
-        for observer in self.hooks.on_decision:
-            await notify(io, "on_decision", observer, (request, decision), request, self.log)

@@ -1,11 +1,20 @@
 """Calling the hooks that only watch. Their errors are logged, and never reach the caller."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
+from ..core.decision import Decision
 from ..identity.request import RequestView
 from ..runtime.io import IO, run_on_a_loop
 from ..runtime.log import Log
+
+
+async def observe(
+    io: IO, observers: Sequence[Any], request: RequestView | None, decision: Decision, log: Log
+) -> None:
+    """Give the decision to each `on_decision` hook."""
+    for observer in observers:
+        await notify(io, "on_decision", observer, (request, decision), request, log)
 
 
 async def notify(

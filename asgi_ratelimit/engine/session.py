@@ -8,8 +8,6 @@ from functools import cache
 from multiprocessing.util import Finalize
 from weakref import WeakSet
 
-from mypy_extensions import mypyc_attr
-
 from ..core.caller import Caller
 from ..core.step import Charge, Op
 from ..identity.credentials import PassedCredentials
@@ -42,7 +40,6 @@ _HOUSEKEEPING_SECONDS = 0.5
 _with_totals_to_send: WeakSet["Session"] = WeakSet()
 
 
-@mypyc_attr(weakrefs=True)
 class Session:
     def __init__(
         self, stores: Stores, policy: Policy, hooks: Hooks, clock: Clock, log: Log

@@ -5,13 +5,15 @@ from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..core.errors import ConfigError
+from ..core.errors import CURRENT_REQUEST, ConfigError
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
 from ..routing.placement import IS_LIMITER, forced_root_path, has_cors, layers
 from ..routing.router import report_bad_marks
 from ..routing.validation import warn_of_setup
+from ..runtime.io import ASYNCIO
 from .asgi_exchange import ASGIExchange
+from .exchange import EXCHANGE_KEY
 from .gate import Gate
 from .raised import watch_apps
 from .rewrites import check_for_rewrite, watch_for_rewrites
@@ -44,7 +46,29 @@ class RateLimitMiddleware:
             report_bad_marks(self._attach(scope), self._engine.log)
         exchange = ASGIExchange(self._gate, scope, receive, send, self._root_path)
         method, path = scope.get("method"), scope["path"]
-        await exchange.run(self.app)
+        try:
+            await exchange.admit(ASYNCIO)
+            if exchange.reply is not None:
+                await exchange.send_reply(exchange.reply)
+                return
+
+            scope[EXCHANGE_KEY] = exchange
+            token = CURRENT_REQUEST.set(exchange)
+            try:
+                await self.app(scope, exchange.receive, exchange.send)
+                if exchange.held:
+                    await exchange.send_held()
+            except Exception as error:
+                if not await exchange.recover(error):
+                    raise
+            finally:
+                CURRENT_REQUEST.reset(token)
+                scope[EXCHANGE_KEY] = exchange.outer
+                if exchange.mark_closed():
+                    await exchange.settle(ASYNCIO)
+        finally:
+            if exchange.read_ahead is not None:
+                exchange.read_ahead.stop()
         if (scope.get("method") != method or scope["path"] != path) and self._checks_rewrites:
             check_for_rewrite(exchange, scope, is_mounted=True)
 

@@ -1,10 +1,10 @@
 """One ASGI request's response: the app's with our headers added, or ours in its place."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Final, NamedTuple
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
 from ..identity.request import ASGIRequest
@@ -13,17 +13,21 @@ from ..runtime.io import ASYNCIO, IO
 from .disconnects import ReadAhead
 from .exchange import EXCHANGE_KEY, Exchange
 from .gate import Gate
-from .headers import cors_headers, lacking
+from .headers import AppHeaders, cors_headers, lacking
 from .raised import refusal_in
 from .redirects import REDIRECTS, refund_if_respelt
 from .replies import Reply
 
-_STARTS = frozenset({"http.response.start", "websocket.accept", "websocket.http.response.start"})
-_BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
+_STARTS: Final = frozenset(
+    {"http.response.start", "websocket.accept", "websocket.http.response.start"}
+)
+_BODIES: Final = frozenset(
+    {"http.response.body", "http.response.pathsend", "http.response.zerocopysend"}
+)
 # A response in more messages than this is a stream, and no framework's error page.
-_MOST_HELD = 4
-_SWITCHING_PROTOCOLS = 101
-_TRY_AGAIN_LATER = 1013
+_MOST_HELD: Final = 4
+_SWITCHING_PROTOCOLS: Final = 101
+_TRY_AGAIN_LATER: Final = 1013
 
 
 class _Held(NamedTuple):
@@ -41,38 +45,12 @@ class ASGIExchange(Exchange):
         identities = gate.engine.started_identities()
         request = ASGIRequest(scope, identities.policy.identity, gate.engine.log, root_path)
         Exchange.__init__(self, gate, request, identities, scope.get(EXCHANGE_KEY))
-        self._receive = receive
+        # What the app is given to receive with.
+        self.receive = receive
         self._scope = scope
         self._send = send
-        self._read_ahead: ReadAhead | None = None
-        self._held: _Held | None = None
-
-    async def run(self, app: ASGIApp) -> None:
-        """Admit the request, call the app or send the refusal, and settle."""
-        try:
-            await self.admit(ASYNCIO)
-            if self.reply is not None:
-                await self._send_reply(self.reply)
-                return
-
-            scope = self._scope
-            scope[EXCHANGE_KEY] = self
-            token = CURRENT_REQUEST.set(self)
-            try:
-                await app(scope, self._receive, self.send)
-                if self._held:
-                    await self._send_held()
-            except Exception as error:
-                if not await self._recover(error):
-                    raise
-            finally:
-                CURRENT_REQUEST.reset(token)
-                scope[EXCHANGE_KEY] = self.outer
-                if self.mark_closed():
-                    await self.settle(ASYNCIO)
-        finally:
-            if self._read_ahead is not None:
-                self._read_ahead.stop()
+        self.read_ahead: ReadAhead | None = None
+        self.held: _Held | None = None
 
     def has_left(self) -> bool:
         return self._reading_ahead().has_left
@@ -83,9 +61,9 @@ class ASGIExchange(Exchange):
 
     def _reading_ahead(self) -> ReadAhead:
         """From now on, the request's messages come through this. It must be stopped in the end."""
-        if self._read_ahead is None:
-            self._receive = self._read_ahead = ReadAhead(self._receive, self.request)
-        return self._read_ahead
+        if self.read_ahead is None:
+            self.receive = self.read_ahead = ReadAhead(self.receive, self.request)
+        return self.read_ahead
 
     async def defer(self, io: IO, route: RoutePolicy) -> None:
         self._reading_ahead()  # `limit_by` may have to wait, and by then the app has its `receive`
@@ -104,10 +82,10 @@ class ASGIExchange(Exchange):
             if status in REDIRECTS:
                 await refund_if_respelt(ASYNCIO, self, theirs := list(theirs))
             message = {**message, "headers": self.response_headers(status, theirs)}
-        elif self._held:
-            self._held.messages.append(message)
-            if len(self._held.messages) > _MOST_HELD:
-                await self._send_held()
+        elif self.held:
+            self.held.messages.append(message)
+            if len(self.held.messages) > _MOST_HELD:
+                await self.send_held()
             return
         elif kind in _BODIES and not message.get("more_body"):
             if self.needs_settling:  # a client that sees the end may at once ask for a slot
@@ -126,15 +104,15 @@ class ASGIExchange(Exchange):
             return
         await self._send(message)
 
-    async def _recover(self, error: Exception) -> bool:
+    async def recover(self, error: Exception) -> bool:
         """Turn a refusal that the app raised into a response. False for any other error, or if it
         is too late."""
         refusal = refusal_in(error)
-        if held := self._held:
+        if held := self.held:
             if cause := held.cause or (refusal if refusal is self.raised else None):
                 await self._replace(held.messages[0], cause)
             else:
-                await self._send_held()
+                await self.send_held()
         if refusal is None:
             self.status = self.status or 500
         elif self.reply is not None:
@@ -143,14 +121,14 @@ class ASGIExchange(Exchange):
             await self._close_socket()
             return True
         elif not self.status:
-            await self._send_reply(self.refuse(refusal.decision))
+            await self.send_reply(self.refuse(refusal.decision))
             return True
         return False
 
-    async def _send_held(self) -> None:
+    async def send_held(self) -> None:
         """Send the 500 that was kept back, which has turned out to be the app's own."""
-        assert self._held is not None
-        (start, *rest), self._held = self._held.messages, None
+        assert self.held is not None
+        (start, *rest), self.held = self.held.messages, None
         await self._send({**start, "headers": self.response_headers(500, start["headers"])})
         for message in rest:
             await self.send(message)
@@ -162,14 +140,14 @@ class ASGIExchange(Exchange):
             return True
         cause, headers = refusal_in(sys.exception()), start.get("headers") or ()
         if cause or (self.raised and self.gate.changes_task):
-            self._held = _Held([{**start, "headers": list(headers)}], cause)
-        return self._held is not None
+            self.held = _Held([{**start, "headers": list(headers)}], cause)
+        return self.held is not None
 
     async def _replace(self, start: Message, refusal: RateLimitExceeded) -> None:
         kept = cors_headers(start.get("headers") or ())
-        await self._send_reply(self.refuse(refusal.decision), kept)
+        await self.send_reply(self.refuse(refusal.decision), kept)
 
-    async def _send_reply(self, reply: Reply, kept: Sequence[tuple[bytes, bytes]] = ()) -> None:
+    async def send_reply(self, reply: Reply, kept: AppHeaders = ()) -> None:
         """`kept` are headers that carry over from a response that this one replaces."""
         scope = self._scope
         prefix = "websocket." if scope["type"] == "websocket" else ""
@@ -184,9 +162,7 @@ class ASGIExchange(Exchange):
             )
             await self._send({"type": prefix + "http.response.body", "body": reply.body})
 
-    async def _send_own(
-        self, reply: Reply, prefix: str, kept: Sequence[tuple[bytes, bytes]]
-    ) -> bool:
+    async def _send_own(self, reply: Reply, prefix: str, kept: AppHeaders) -> bool:
         """Send the response from `on_refused`, if it gives one that works."""
 
         async def send(message: Message) -> None:
@@ -200,7 +176,7 @@ class ASGIExchange(Exchange):
         response = await self.gate.own_response(ASYNCIO, self.request, reply)
         try:
             if response is not None:
-                await response(self.request.raw, self._receive, send)
+                await response(self.request.raw, self.receive, send)
         except Exception as error:
             if self.status:
                 raise

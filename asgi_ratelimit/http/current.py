@@ -1,8 +1,10 @@
 """`current_decision`: what was decided about the request that is being served."""
 
-from ..core.decision import Decision, make_decision, tightest
+from ..core.decision import Decision
 from ..core.errors import CURRENT_REQUEST
+from ..core.ranking import tightest
 from ..core.step import Outcome
+from ..core.summary import make_decision
 from .exchange import Exchange
 from .nesting import outside_in
 

@@ -9,8 +9,10 @@ from ..admission.admit import admit
 from ..admission.restrictions import is_address_banned
 from ..admission.scope import Scope
 from ..admission.subject import Subject
-from ..core.decision import Decision, make_decision
+from ..core.decision import Decision
+from ..core.summary import make_decision
 from ..core.units import COST
+from ..engine.observers import observe
 from ..identity.identities import Identity
 from ..routing.route_policy import RoutePolicy
 from ..runtime.io import IO
@@ -42,7 +44,7 @@ class Deferral:
         session.refusal_log.note(name, outcome.verdicts)
         session.activity.count(name, allowed=False)
         decision = make_decision(outcome, None, request.client_address().caller, None)
-        await exchange.gate.engine.observe(io, request, decision)
+        await observe(io, exchange.gate.engine.hooks.on_decision, request, decision, request.log)
         return decision
 
     def claim(self) -> bool:

@@ -8,8 +8,8 @@ Three rarer ways in have modules of their own: `nesting`, `deferral` and `inner_
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Final
+from collections.abc import Callable, Mapping
+from typing import Any, Final
 
 from ..admission.admit import admit
 from ..admission.receipt import Receipt
@@ -28,7 +28,7 @@ from . import inner_requests, nesting
 from .deferral import Deferral
 from .disconnects import disconnect_check
 from .gate import Gate
-from .headers import Headers, describe, merged, overridden
+from .headers import AppHeaders, Headers, describe, merged, overridden
 from .raised import left_endpoint, watch_running_framework
 from .replies import MISCONFIGURED, Reply, refusal
 
@@ -162,7 +162,7 @@ class Exchange:
         reply, self.reply = self.reply, None
         return reply.decision() if reply else None
 
-    def response_headers(self, status: int, theirs: Iterable[tuple[bytes, bytes]]) -> Headers:
+    def response_headers(self, status: int, theirs: AppHeaders) -> list[Any]:
         """Note the status, and add our headers to the response's."""
         self.status = status
         ours = self._headers

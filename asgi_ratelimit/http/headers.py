@@ -2,24 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, Final, TypeAlias
 from urllib.parse import quote
 
-from ..core.decision import longest_wait, tightest
+from ..core.ranking import longest_wait, tightest
 from ..core.step import Verdict
 from ..core.units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
+# As an app gave them. A pair may be a list, and the compiled build would enforce a stricter type.
+AppHeaders: TypeAlias = Iterable[Any]
 
-_EXPOSE = b"access-control-expose-headers"
-_IETF = frozenset({b"ratelimit", b"ratelimit-policy"})
-OUR_NAMES = _IETF | {
+_EXPOSE: Final = b"access-control-expose-headers"
+_IETF: Final = frozenset({b"ratelimit", b"ratelimit-policy"})
+OUR_NAMES: Final = _IETF | {
     *(b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset", _EXPOSE),
     *(b"retry-after", b"retry-after-ms", b"x-should-retry", b"cache-control"),
 }
-_LARGEST_IETF_INTEGER = 10**15 - 1
+_LARGEST_IETF_INTEGER: Final = 10**15 - 1
 
 
 def describe(verdicts: Sequence[Verdict], refused: bool, policy: Policy, clock: Clock) -> Headers:
@@ -73,9 +75,7 @@ def _ietf(verdicts: Sequence[Verdict], draft_12: bool, refused: bool) -> Headers
     ]
 
 
-def merged(
-    theirs: Iterable[tuple[bytes, bytes]], ours: Headers, status: int, cross_origin: bool
-) -> Headers:
+def merged(theirs: AppHeaders, ours: Headers, status: int, cross_origin: bool) -> list[Any]:
     """A new list, since an app may send the same one with every response."""
     headers = [*theirs]
     if 300 <= status < 400:  # the IETF headers could stop a client from following a redirect
@@ -89,7 +89,7 @@ def merged(
     if not ours:
         return headers
 
-    names = tuple([name for name, _ in ours])
+    names: tuple[bytes, ...] = tuple([name for name, _ in ours])
     if cross_origin:
         exposed = b",".join([value for name, value in headers if name.lower() == _EXPOSE])
         ours = [*ours, (_EXPOSE, _readable(names, exposed))]
@@ -97,7 +97,7 @@ def merged(
     return [(name, value) for name, value in headers if name.lower() not in names] + ours
 
 
-def overridden(ours: Headers, theirs: Headers) -> Headers:
+def overridden(ours: Headers, theirs: AppHeaders) -> Headers:
     """Our headers for a refusal, with the values that `on_refused` has set in place of ours."""
     own = [(name.lower(), value) for name, value in theirs]
     replaced = {name for name, _ in own}
@@ -120,12 +120,12 @@ def spelled(name: bytes) -> bytes:
     return name.title().replace(b"Ratelimit", b"RateLimit")
 
 
-def lacking(kept: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> Headers:
+def lacking(kept: AppHeaders, names: Iterable[Any]) -> list[Any]:
     """Those of the kept headers that a response has not set itself. Browsers reject a double."""
     present = {name.lower() for name in names}
     return [(name, value) for name, value in kept if name.lower() not in present]
 
 
-def cors_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+def cors_headers(headers: AppHeaders) -> list[Any]:
     """What must carry over when a response is replaced, for a browser to read the new one."""
     return [(n, v) for n, v in headers if n.lower().startswith((b"access-control-", b"vary"))]

@@ -5,6 +5,7 @@ middleware it cannot, since that may correct the path itself and have the route 
 request pays for the route, and is refunded once the response proves to be the redirect.
 """
 
+from typing import Final
 from urllib.parse import unquote
 
 from ..admission.admit import admit
@@ -17,7 +18,7 @@ from .exchange import Exchange
 from .headers import Headers
 
 # The statuses with which frameworks add or remove a slash.
-REDIRECTS = frozenset({301, 307, 308})
+REDIRECTS: Final = frozenset({301, 307, 308})
 
 
 def _is_refund_due(exchange: Exchange, headers: Headers) -> bool:

@@ -7,15 +7,9 @@ from functools import lru_cache
 from http import HTTPStatus
 from typing import Final
 
-from ..core.decision import (
-    Decision,
-    explain_ban,
-    explain_limit,
-    explain_refusal,
-    is_outage,
-    longest_wait,
-)
+from ..core.decision import Decision, explain_ban, explain_limit, explain_refusal, is_outage
 from ..core.limit import Limit
+from ..core.ranking import longest_wait
 from ..core.step import Verdict
 from ..core.units import MILLISECOND, NEVER, SECOND, ceil_div
 from ..policy.model import Policy

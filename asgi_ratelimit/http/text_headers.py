@@ -1,21 +1,19 @@
 """Headers as text, which is how WSGI and Django have them."""
 
-from collections.abc import Iterable
+from typing import Any, Final, TypeAlias
 
 from .exchange import Exchange
-from .headers import OUR_NAMES, Headers, spelled
+from .headers import OUR_NAMES, AppHeaders, Headers, spelled
 
-TextHeaders = list[tuple[str, str]]
+TextHeaders: TypeAlias = list[tuple[str, str]]
 
-_SPELLINGS = {name: spelled(name).decode() for name in OUR_NAMES}
-_OUR_NAMES = frozenset(name.decode() for name in OUR_NAMES)
+_SPELLINGS: Final = {name: spelled(name).decode() for name in OUR_NAMES}
+_OUR_NAMES: Final = frozenset(name.decode() for name in OUR_NAMES)
 
 
-def with_our_headers(
-    exchange: Exchange, status: int, theirs: Iterable[tuple[str, str]]
-) -> TextHeaders:
+def with_our_headers(exchange: Exchange, status: int, theirs: AppHeaders) -> list[Any]:
     """Only those of the app's headers that could clash with ours are looked into."""
-    headers: TextHeaders = []
+    headers: list[Any] = []
     clashing: Headers = []
     for name, value in theirs:
         if name.lower() in _OUR_NAMES:
@@ -25,7 +23,7 @@ def with_our_headers(
     return headers + as_text(exchange.response_headers(status, clashing))
 
 
-def as_bytes(headers: Iterable[tuple[str, str]]) -> Headers:
+def as_bytes(headers: AppHeaders) -> Headers:
     """UTF-8, so that whatever the app gave comes back from `as_text` unchanged."""
     return [(name.encode(), str(value).encode()) for name, value in headers]
 

@@ -14,10 +14,10 @@ from ..runtime.io import BLOCKING, run_blocking
 from .bridges import outer_exchange
 from .exchange import EXCHANGE_KEY, Exchange
 from .gate import Gate
-from .headers import Headers, cors_headers, lacking
+from .headers import AppHeaders, Headers, cors_headers, lacking
 from .raised import refusal_in
 from .redirects import REDIRECTS, refund_if_respelt
-from .text_headers import TextHeaders, as_bytes, as_text, with_our_headers
+from .text_headers import as_bytes, as_text, with_our_headers
 
 
 class WSGIExchange(Exchange):
@@ -30,7 +30,7 @@ class WSGIExchange(Exchange):
         self._start_response = start_response
         self._body: Iterable[bytes] = ()
         self._chunks: Iterator[Any] | None = None
-        self._app_headers: Iterable[tuple[str, str]] = ()
+        self._app_headers: AppHeaders = ()
         # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
         self._kept: Headers | None = None
 
@@ -61,7 +61,7 @@ class WSGIExchange(Exchange):
         assert reply is not None
         started = False
 
-        def start(status: str, headers: TextHeaders, error: Any = exc_info, /) -> Any:
+        def start(status: str, headers: AppHeaders, error: Any = exc_info, /) -> Any:
             nonlocal started
             started = True
             kept = lacking(self._kept or (), (name.encode() for name, _ in headers))
@@ -128,7 +128,7 @@ class WSGIExchange(Exchange):
             CURRENT_REQUEST.reset(token)
             self._finish()
 
-    def _start(self, status: str, headers: TextHeaders, exc_info: Any = None, /) -> Any:
+    def _start(self, status: str, headers: AppHeaders, exc_info: Any = None, /) -> Any:
         if self.raised and not self.status and (cause := self.swallowed_refusal(int(status[:3]))):
             self.refuse(cause.decision)
             self._kept = cors_headers(as_bytes(headers))
@@ -136,7 +136,7 @@ class WSGIExchange(Exchange):
         self._app_headers = headers
         return self._send_start(status, headers, exc_info)
 
-    def _send_start(self, status: str, headers: TextHeaders, exc_info: Any) -> Any:
+    def _send_start(self, status: str, headers: AppHeaders, exc_info: Any) -> Any:
         headers = with_our_headers(self, int(status[:3]), headers)
         if self.status in REDIRECTS:
             run_blocking(refund_if_respelt(BLOCKING, self, as_bytes(headers)))

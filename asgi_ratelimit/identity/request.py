@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 from urllib.parse import parse_qsl
 
 from mypy_extensions import mypyc_attr
@@ -24,8 +24,8 @@ from .body import keeping_wsgi_body
 from .client_address import ClientAddress, find_client
 
 # A longer query string or Cookie header reads as empty.
-_LONGEST_PARSED = 64 * 1024
-_USER_ID_ATTRIBUTES = ("pk", "identity", "id", "username", "display_name")
+_LONGEST_PARSED: Final = 64 * 1024
+_USER_ID_ATTRIBUTES: Final = ("pk", "identity", "id", "username", "display_name")
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

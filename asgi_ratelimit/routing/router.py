@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from mypy_extensions import mypyc_attr
 
@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 _NO_PARAMETERS: Mapping[str, str] = {}
 # A route added late is seen at once if its path matched nothing or its marks are new, else within
 # this many requests.
-_RECHECK_EVERY = 64
+_RECHECK_EVERY: Final = 64
 # After this many changed paths, only one in `_RECHECK_EVERY` is checked.
-_REWRITES_CHECKED_IN_FULL = 1000
+_REWRITES_CHECKED_IN_FULL: Final = 1000
 
 
 class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic_ns
+from typing import Final
 
 from mypy_extensions import mypyc_attr
 
@@ -11,7 +12,7 @@ from ..core.units import MILLISECOND, SECOND
 from .io import IO
 
 # A given clock does not say when it moves, so a sleeper looks at it this often.
-_LOOK_AGAIN = 2 * MILLISECOND
+_LOOK_AGAIN: Final = 2 * MILLISECOND
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

@@ -2,23 +2,23 @@
 
 import logging
 from collections.abc import Callable, Collection
-from typing import Generic
+from typing import Final, Generic
 
 from ..core.algorithms.record import HEAD, KEPT_AFTER_PERIOD, ON_CALENDAR, PROTECTED
 from ..core.units import MILLISECOND, NEVER, SECOND
 from ..runtime.log import Log
 from .table import EmbeddedTable, Key
 
-_SWEEP_BATCH = 64
-_SWEEP_EVERY = 20 * MILLISECOND
+_SWEEP_BATCH: Final = 64
+_SWEEP_EVERY: Final = 20 * MILLISECOND
 # A busy caller's record expires between requests, and deleting it each time would be waste.
-_GRACE = SECOND
-_EVICTION_BATCH = 16
-_EVICTION_ROUNDS = 8
-_BYTES_A_KEY = 256
-_FEWEST_BYTES = 16 * 2**20
-_MOST_BYTES = 2**30
-_WITHOUT_ROOM = {
+_GRACE: Final = SECOND
+_EVICTION_BATCH: Final = 16
+_EVICTION_ROUNDS: Final = 8
+_BYTES_A_KEY: Final = 256
+_FEWEST_BYTES: Final = 16 * 2**20
+_MOST_BYTES: Final = 2**30
+_WITHOUT_ROOM: Final = {
     "fallback": "share one overflow budget",
     "allow": "pass unlimited",
     "deny": "get 503",

@@ -26,6 +26,7 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 import lmdb
+from mypy_extensions import mypyc_attr
 
 from . import lock_table
 from .places import Place
@@ -43,6 +44,7 @@ _ACQUISITIONS = 0
 _SUPERSEDED = 1
 
 
+@mypyc_attr(weakrefs=True)
 class Folder:
     def __init__(self, place: Place) -> None:
         self.place = place

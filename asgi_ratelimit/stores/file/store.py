@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
+from typing import Final
 
 import lmdb
 
@@ -28,13 +29,13 @@ from .places import FORMAT, Place
 from .table import FileTable
 
 # The lock is held for microseconds, so yielding the processor usually beats sleeping.
-_QUICK_TRIES = 8
-_POLL_SECONDS = 0.001
+_QUICK_TRIES: Final = 8
+_POLL_SECONDS: Final = 0.001
 # How many time-outs to wait through while the lock keeps changing hands.
-_TIME_OUTS_WHILE_BUSY = 20
-_RETRY_SECONDS = 0.25
-_MOST_REPLAYED = 1024
-_FAULTS = (OSError, lmdb.Error)
+_TIME_OUTS_WHILE_BUSY: Final = 20
+_RETRY_SECONDS: Final = 0.25
+_MOST_REPLAYED: Final = 1024
+_FAULTS: Final = (OSError, lmdb.Error)
 
 
 class FileStore:

@@ -9,18 +9,18 @@ records, admissions and refusals. Longer keys are notes, which sort after everyt
 from binascii import unhexlify
 from hashlib import blake2b
 from struct import Struct
-from typing import Any
+from typing import Any, Final
 
 import lmdb
 
 from ...core.limit import TAG_LENGTH, Limit
 from ..contract import Totals
 
-_WHO_LENGTH = 12
-_KEY_LENGTH = _WHO_LENGTH + TAG_LENGTH // 2
-_USAGE = b"#"
-_NOTES = b"\xff" * (_KEY_LENGTH + 1)
-_COUNTERS = Struct("<qqq")
+_WHO_LENGTH: Final = 12
+_KEY_LENGTH: Final = _WHO_LENGTH + TAG_LENGTH // 2
+_USAGE: Final = b"#"
+_NOTES: Final = b"\xff" * (_KEY_LENGTH + 1)
+_COUNTERS: Final = Struct("<qqq")
 
 
 class FileTable:

@@ -77,6 +77,7 @@ nav:
       - bans.md
       - cli.md
       - performance.md
+      - compiled.md
   - Reference:
       - policy.md
       - api.md

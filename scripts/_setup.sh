@@ -142,3 +142,8 @@ setup_postgres() {
     say "    conda install -c conda-forge postgresql"
     return 1
 }
+
+# jobs_at_once: many tests wait for a server, so more of them run at once than there are cores.
+jobs_at_once() {
+    printf '%s\n' "${JOBS:-$(python -c 'import os; print(min(8, os.cpu_count() + 1))')}"
+}

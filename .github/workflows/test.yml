@@ -22,7 +22,8 @@ jobs:
       matrix:
         include:
           - { script: test, python: "3.11" }
-          - { script: test, python: "3.13" }
+          - { script: test, python: "3.14" }
+          - { script: test-compiled, python: "3.11" }
           - { script: test-lowest, python: "3.11" }
           - { script: check-install, python: "3.13" }
     steps:

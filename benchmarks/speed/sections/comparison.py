@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tests.support.redis_servers import RedisServer
 
@@ -17,24 +18,46 @@ from ..tables import Table, against
 _FINALISTS_A_PEER = 2
 
 
+class Targets(NamedTuple):
+    """For each of our builds: the most time added, as a multiple of the fastest peer's."""
+
+    plain: float
+    compiled: float
+
+
+def _both_builds(*setups: Setup) -> list[Setup]:
+    """The plain build's set-ups, and then the same for the compiled build."""
+    compiled = (
+        replace(each, is_compiled=True, variant=", ".join(filter(None, ["compiled", each.variant])))
+        for each in setups
+    )
+    return [*setups, *compiled]
+
+
 def memory(effort: Effort) -> list[Table]:
-    ours = [Setup(OURS, "ours"), Setup(OURS, "ours", "keys from a gateway", style="gateway")]
+    ours = _both_builds(
+        Setup(OURS, "ours"), Setup(OURS, "ours", "keys from a gateway", style="gateway")
+    )
     with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
         timings = _race(hosts, effort)
-    _expect_store(timings[0], "memory", "this process")
-    return [_compare("In memory", "", timings, target=1.3)]
+    _expect_store(timings, "memory", "this process")
+    return [_compare("In memory", "", timings, Targets(1.3, 0.8))]
 
 
 def file(effort: Effort) -> list[Table]:
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        ours = [
+        ours = _both_builds(
             Setup(OURS, "ours", "file://", store=f"file://{folder}"),
             Setup(OURS, "ours", "multi-worker default", store=None, workers=2),
-        ]
+        )
+        # Each has a folder of its own, since each must find its spare key unspent.
+        ours = [replace(x, store=x.store and f"{x.store}/{n}") for n, x in enumerate(ours)]
         with hosted([*ours, *lineup.IN_MEMORY, *lineup.IN_SHARED_MEMORY]) as hosts:
             timings = _race(hosts, effort)
-    _expect_store(timings[0], "the files in", "this host")
-    _expect_store(timings[1], "the files in", "this server")
+    for timing in _ours(timings):
+        _expect_store(
+            [timing], "the files in", "this host" if timing.setup.store else "this server"
+        )
     note = (
         "Of the peers, only traffik's multi-process backend shares its counts. The others count "
         "in each process's memory, and the ratio is to the fastest of all. Our default is timed "
@@ -42,40 +65,40 @@ def file(effort: Effort) -> list[Table]:
         "traffik's backend needs forked workers, which uvicorn's are not, so it is timed in a "
         "single process, where it takes the same locks."
     )
-    return [_compare("Shared between workers", note, timings, target=3.0)]
+    return [_compare("Shared between workers", note, timings, Targets(3.0, 2.3))]
 
 
 def refusal(effort: Effort) -> list[Table]:
-    setups = [Setup(OURS, "ours"), *lineup.IN_MEMORY]
+    setups = [*_both_builds(Setup(OURS, "ours")), *lineup.IN_MEMORY]
     with hosted([replace(setup, daily_quota=REFUSING_QUOTA) for setup in setups]) as hosts:
         timings = _race(hosts, effort)
-    _expect_store(timings[0], "memory", "this process")
+    _expect_store(timings, "memory", "this process")
     note = (
         f"Every key has spent its {REFUSING_QUOTA}/day, and every answer is checked to be a 429. "
         "A refusal does not run the endpoint, so the bare app here is the same Starlette app "
         "with a middleware that always sends an empty 429. Each limiter sends its usual refusal: "
         "ours has a JSON body, and the thin middleware's has none."
     )
-    return [_compare("A refusal, in memory", note, timings, target=1.5)]
+    return [_compare("A refusal, in memory", note, timings, Targets(1.5, 1.0))]
 
 
 def metrics(effort: Effort) -> list[Table]:
-    with hosted([Setup(OURS, "ours", "Prometheus", style="metrics"), *lineup.IN_MEMORY]) as hosts:
+    ours = _both_builds(Setup(OURS, "ours", "Prometheus", style="metrics"))
+    with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
         timings = _race(hosts, effort)
-    _expect_store(timings[0], "memory", "this process")
+    _expect_store(timings, "memory", "this process")
     note = (
         "Ours reports to `asgi_ratelimit.prometheus.Metrics`, whose counters are checked against "
         "the answers sent. The peers keep no metrics."
     )
-    return [_compare("In memory, with metrics", note, timings, target=2.3)]
+    return [_compare("In memory, with metrics", note, timings, Targets(2.3, 1.6))]
 
 
 def redis(effort: Effort) -> list[Table]:
-    setups = [
-        Setup(OURS, "ours", "one worker"),
-        Setup(OURS, "ours", "multi-worker", workers=2),
-        *lineup.ON_REDIS,
-    ]
+    ours = _both_builds(
+        Setup(OURS, "ours", "one worker"), Setup(OURS, "ours", "multi-worker", workers=2)
+    )
+    setups = [*ours, *lineup.ON_REDIS]
     note = (
         "Redis is on loopback. Ours also keeps its fallback up to date: in memory with one "
         "worker, and in the shared files with several."
@@ -89,14 +112,16 @@ def redis(effort: Effort) -> list[Table]:
                 if client.dbsize() < setup.keys:
                     raise InvalidRun(f"{setup.label} left only {client.dbsize()} keys in Redis")
     return [
-        _compare("Redis, one at a time", note, alone, target=0.9),
-        _compare("Redis, 64 at once", "Elapsed time divided by requests.", together, target=0.35),
+        _compare("Redis, one at a time", note, alone, Targets(0.9, 0.7)),
+        _compare(
+            "Redis, 64 at once", "Elapsed time divided by requests.", together, Targets(0.35, 0.25)
+        ),
     ]
 
 
 def flask(effort: Effort) -> list[Table]:
-    with hosted([Setup(OURS, "ours", style="flask"), *lineup.ON_FLASK]) as hosts:
-        return [_compare("Flask, in memory", "", _race(hosts, effort), target=0.2)]
+    with hosted([*_both_builds(Setup(OURS, "ours", style="flask")), *lineup.ON_FLASK]) as hosts:
+        return [_compare("Flask, in memory", "", _race(hosts, effort), Targets(0.2, 0.12))]
 
 
 def _race(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timing]:
@@ -112,13 +137,18 @@ def _race(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timin
     return time_added([host for host in hosts if is_finalist(host.setup)], effort, at_once)
 
 
-def _expect_store(timing: Timing, *phrases: str) -> None:
-    if not all(phrase in timing.store for phrase in phrases):
-        raise InvalidRun(f"{timing.setup.label} is on the wrong store: {timing.store!r}")
+def _ours(timings: Sequence[Timing]) -> list[Timing]:
+    return [timing for timing in timings if timing.setup.name == OURS]
 
 
-def _compare(title: str, note: str, timings: Sequence[Timing], target: float) -> Table:
-    ours = [timing for timing in timings if timing.setup.name == OURS]
+def _expect_store(timings: Sequence[Timing], *phrases: str) -> None:
+    for timing in _ours(timings):
+        if not all(phrase in timing.store for phrase in phrases):
+            raise InvalidRun(f"{timing.setup.label} is on the wrong store: {timing.store!r}")
+
+
+def _compare(title: str, note: str, timings: Sequence[Timing], targets: Targets) -> Table:
+    ours = _ours(timings)
     best: dict[str, Timing] = {}
     for timing in sorted(timings, key=lambda timing: timing.added.median):
         if timing.setup.name != OURS:
@@ -130,6 +160,7 @@ def _compare(title: str, note: str, timings: Sequence[Timing], target: float) ->
     table = Table(title, note, columns)
     for timing in [*ours, *others]:
         ratio = timing.added.median / fastest_peer.added.median
+        target = targets.compiled if timing.setup.is_compiled else targets.plain
         judged = against(ratio, target) if timing in ours else [f"{ratio:.2f}x", "", ""]
         table.rows.append(
             [timing.setup.label, timing.added.text(), f"{timing.bare.median:.1f}", *judged]

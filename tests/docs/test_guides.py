@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 import pytest
+from starlette.responses import Response
 from starlette.testclient import TestClient
 
-from asgi_ratelimit import Limiter
+from asgi_ratelimit import Limiter, RateLimitMiddleware
 from tests.support.asgi_calls import seen_from
 from tests.support.pages import ROOT, Page
 from tests.support.sites import AsgiSite
@@ -30,6 +31,17 @@ def left_after(response):
 def test_the_one_liner(read, page):
     response = TestClient(read(page).app).get("/")
     assert (response.headers["x-ratelimit-limit"], left_after(response)) == ("100", 99)
+
+
+def test_the_readmes_paid_api(read):
+    read("README.md")
+    limiter = Limiter.from_file("ratelimit.toml")
+    client = TestClient(seen_from("203.0.113.1", RateLimitMiddleware(Response(), limiter)))
+    assert client.post("/export", headers={"X-API-Key": "demo-pro"}).status_code == 200
+    assert limiter.usage("acme")[1].used == 20
+    assert [client.post("/login").status_code for _ in range(30)] == [200] * 20 + [429] * 10
+    assert [ban.caller.id for ban in limiter.bans()] == ["203.0.113.1"]
+    limiter.close()
 
 
 def test_getting_started_with_fastapi(read):

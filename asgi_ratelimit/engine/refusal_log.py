@@ -57,6 +57,7 @@ class _Lines:
         self._lock = threading.Lock()
         # When each topic of the last minute had its line, oldest first.
         self._named_at: OrderedDict[Hashable, int] = OrderedDict()
+        self._oldest_named_at = 0
         # Refusals without a line: of callers who have had one, and of those beyond MOST_NAMED.
         self._repeated = self._unnamed = 0
         self._counting_since = 0
@@ -64,8 +65,10 @@ class _Lines:
     def note(self, topic: Hashable, name: str | None, limit: Limit) -> None:
         if not logger.isEnabledFor(self._level):
             return
-        self.flush(only_if_due=True)
-        if self._take_line(topic):
+        now = self._now()
+        if not _within_a_minute(self._counting_since, now):
+            self._summarise()
+        if self._take_line(topic, now):
             fields = {
                 "ratelimit_event": self._event,
                 "ratelimit_caller": name,
@@ -76,12 +79,12 @@ class _Lines:
                 self._level, self._message, limit.name, name or "a direct call", extra=fields
             )
 
-    def _take_line(self, topic: Hashable) -> bool:
+    def _take_line(self, topic: Hashable, now: int) -> bool:
         """True if the topic may have a line now. If not, the refusal is counted."""
         with self._lock:
-            now, named_at = self._now(), self._named_at
-            while named_at and not _within_a_minute(next(iter(named_at.values())), now):
-                named_at.popitem(last=False)
+            named_at = self._named_at
+            if not _within_a_minute(self._oldest_named_at, now):
+                self._forget_old_topics()
             if topic not in named_at and len(named_at) < MOST_NAMED:
                 named_at[topic] = now
                 return True
@@ -93,9 +96,18 @@ class _Lines:
                 self._unnamed += 1
             return False
 
+    def _forget_old_topics(self) -> None:
+        # The time is read under the lock, so that no topic is dated later than it.
+        now, named_at = self._now(), self._named_at
+        while named_at and not _within_a_minute(next(iter(named_at.values())), now):
+            named_at.popitem(last=False)
+        self._oldest_named_at = next(iter(named_at.values()), now)
+
     def flush(self, only_if_due: bool) -> None:
-        if only_if_due and _within_a_minute(self._counting_since, self._now()):
-            return
+        if not (only_if_due and _within_a_minute(self._counting_since, self._now())):
+            self._summarise()
+
+    def _summarise(self) -> None:
         with self._lock:
             repeated, unnamed = self._repeated, self._unnamed
             self._repeated = self._unnamed = 0

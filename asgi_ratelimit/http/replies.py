@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Final
@@ -23,14 +22,18 @@ _NO_STORE: Final = (b"cache-control", b"no-store")
 _NO_RETRY: Final = (b"x-should-retry", b"false")
 
 
-@dataclass(slots=True)
 class Reply:
-    status: int
-    # These go on `on_refused`'s response too.
-    headers: Headers
-    body: bytes
-    # Builds the public decision, for a hook or an exception that needs it.
-    decision: Callable[[], Decision]
+    __slots__ = ("body", "decision", "headers", "status")
+
+    def __init__(
+        self, status: int, headers: Headers, body: bytes, decision: Callable[[], Decision]
+    ) -> None:
+        self.status = status
+        # These go on `on_refused`'s response too.
+        self.headers = headers
+        self.body = body
+        # Builds the public decision, for a hook or an exception that needs it.
+        self.decision = decision
 
     @property
     def content_headers(self) -> Headers:

@@ -140,8 +140,10 @@ class Standby:
 
     async def _run(self, io: IO, work: _Work[T], in_memory: _Work[T] | None = None) -> T:
         for copy in self.copies[:-1]:
-            with suppress(StoreError):
+            try:
                 return await self._run_on(copy, io, work, is_in_use=True)
+            except StoreError:
+                continue
         return await self._run_on(self.copies[-1], io, in_memory or work, is_in_use=True)
 
     def _run_on(self, copy: Embedded, io: IO, work: _Work[T], is_in_use: bool) -> Work[T]:
@@ -149,9 +151,12 @@ class Standby:
             offline = Offline(ledger, now, self._share)
             if not is_in_use:
                 return work(offline)
-            with suppress(IndexError):  # a thread on the other copy may empty the queue
-                while self._answers:
-                    offline.follow(*self._answers.popleft())
+            while self._answers:
+                try:
+                    op, charges, verdicts = self._answers.popleft()
+                except IndexError:  # a thread on the other copy has emptied the queue
+                    break
+                offline.follow(op, charges, verdicts)
             result = work(offline)
             self._has_entries, self._restarts = offline.journal.size > 0, restarts_in(ledger.table)
             self.is_level = not (self._has_entries or self._restarts or self.has_share)

@@ -56,7 +56,9 @@ class Database:
 
     def open(self) -> sqlite3.Cursor:
         self._prepare_folder()
-        connection = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.path, timeout=0, isolation_level=None, check_same_thread=False
+        )
         try:
             connection.executescript(_SET_UP)
             self._inode = self.path.stat().st_ino

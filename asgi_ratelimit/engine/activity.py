@@ -5,7 +5,6 @@ added to the store's once a second. Wherever there are too many callers, those w
 counts are dropped.
 """
 
-import logging
 import threading
 from collections import Counter
 from time import monotonic
@@ -18,14 +17,13 @@ from ..runtime.io import IO
 from ..runtime.log import Log
 from ..runtime.polled_lock import PolledLock
 from ..stores.activity import MINUTES, MOST_CALLERS, NO_COUNTS, added, highest
-from ..stores.contract import Backend, Counts, StoreError, Unsupported
+from ..stores.contract import Counts, Rankings, StoreError
+from .optional_feature import OptionalFeature
 
 _SECONDS_A_MINUTE: Final = 60
 # Well above what is kept, since each fold has a cost for every caller who survives it.
 _MOST_UNFOLDED: Final = 8 * MOST_CALLERS
 _SEND_SECONDS: Final = 0.9
-# How long a store that lacks what this needs is left alone. It may be given a right meanwhile.
-_UNSUPPORTED_SECONDS: Final = 30.0
 _UNSUPPORTED: Final = (
     "the store will not count callers' requests (%s), so top shows only its own process; that "
     "needs scripts, the commands zincrby, zrange and zremrangebyrank, and the keys "
@@ -34,10 +32,10 @@ _UNSUPPORTED: Final = (
 
 
 class ActivityBuffer:
-    def __init__(self, store: Backend, clock: Clock, log: Log) -> None:
-        self._store = store
+    def __init__(self, rankings: Rankings, clock: Clock, log: Log) -> None:
+        self._rankings = rankings
         self._unix_seconds = clock.unix_seconds
-        self._log = log
+        self._feature = OptionalFeature(_UNSUPPORTED, log)
         # The open minute's requests that have yet to be folded, by the caller's readable name.
         self._allowed: dict[str, int] = {}
         self._denied: dict[str, int] = {}
@@ -47,8 +45,6 @@ class ActivityBuffer:
         self._lock = threading.Lock()
         self._sending = PolledLock()
         self._send_at = 0.0
-        # None while the store takes counts.
-        self._unsupported_until: float | None = None
 
     def count(self, name: str, allowed: bool) -> None:
         """Count one request, by its caller's readable name."""
@@ -80,11 +76,11 @@ class ActivityBuffer:
             raise ValueError(f"by must be 'denied' or 'allowed', not {by!r:.40}")
         await self.flush(io)
         try:
-            stored = await self._store.activity(io, self._last_minutes())
+            stored = await self._rankings.read(io, self._last_minutes())
         except StoreError as error:
             if insist:
                 raise
-            self._note_failure(error)
+            self._feature.note_failure(error)
             stored = []
         with self._lock:
             unsent = list(self._unsent.values())
@@ -108,7 +104,8 @@ class ActivityBuffer:
         with self._lock:
             minutes = list(self._unsent)
         for minute in minutes:
-            if self._unsupported_until and (is_idle or monotonic() < self._unsupported_until):
+            # An idle process does not go on asking a store that has refused.
+            if not self._feature.may_try() or (is_idle and self._feature.was_refused):
                 return
             await self._send_minute(io, minute)
 
@@ -119,10 +116,10 @@ class ActivityBuffer:
             return
         self._send_at = monotonic() + _SEND_SECONDS
         try:
-            await self._store.add_activity(io, minute, counts)
-            self._unsupported_until = None
+            await self._rankings.add(io, minute, counts)
+            self._feature.note_success()
         except StoreError as error:
-            self._note_failure(error)
+            self._feature.note_failure(error)
             if not error.maybe_applied:
                 with self._lock:
                     self._keep(minute, counts)
@@ -147,12 +144,6 @@ class ActivityBuffer:
     def _last_minutes(self) -> range:
         present = int(self._unix_seconds() // _SECONDS_A_MINUTE)
         return range(present - MINUTES + 1, present + 1)
-
-    def _note_failure(self, error: StoreError) -> None:
-        """The store logs its own outage."""
-        if isinstance(error, Unsupported):
-            self._unsupported_until = monotonic() + _UNSUPPORTED_SECONDS
-            self._log.once("no activity", logging.WARNING, _UNSUPPORTED, error)
 
 
 def _ranked(minutes: list[Counts], n: int, by: str) -> list[Activity]:

@@ -33,18 +33,22 @@ from ..runtime.clock import Clock, GivenClock
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
 from ..runtime.periodic import PeriodicTask
-from ..stores.contract import Backend, Event, StoreError, Unsupported
+from ..stores.contract import Event, EventLog, StoreError, Unsupported
+from .optional_feature import OptionalFeature
 
 _POLL_SECONDS: Final = 0.5
 _CURRENT_SECONDS: Final = 1.0
-# How long a store that lacks what this needs is left alone. It may be given a right meanwhile.
-_UNSUPPORTED_SECONDS: Final = 30.0
 # How often to ask whether a subscriber that restricts has stopped.
 _REVIEW_EVERY: Final = SECOND // 2
 _MOST_UNSENT: Final = 256
 # Two kinds of our own: the first event of a log, and one in place of events that were dropped.
 _START: Final = "start"
 _LOST: Final = "lost"
+_UNSUPPORTED: Final = (
+    "the store will not keep what processes share (%s), so ban and unban fail, and each "
+    "invalidation or limit's ban reaches only its own process; they need scripts, and "
+    "the keys PREFIX:{broadcast}:* and PREFIX:{notes}:*"
+)
 
 
 class Subscriber:
@@ -99,11 +103,13 @@ class _Poll:
 
 
 class Broadcast:
-    def __init__(self, backend: Backend, clock: Clock, log: Log, *, is_shared: bool) -> None:
-        self._backend = backend
+    def __init__(self, events: EventLog, clock: Clock, log: Log, *, is_shared: bool) -> None:
+        self._events = events
         self._clock = clock
         self._log = log
         self.is_shared = is_shared
+        # Bans use it for their notes too, which are of no use without events.
+        self.feature = OptionalFeature(_UNSUPPORTED, log)
         self._subscribers: dict[str, Subscriber] = {}
         self._lock = threading.Lock()
         # Begins the id of each of this process's events, which it has applied already.
@@ -119,7 +125,6 @@ class Broadcast:
         self._current_poll: _Poll | None = None
         self._current_until = -inf if is_shared else inf
         self._was_asked = False
-        self._unsupported_until = 0.0
         self._background = PeriodicTask("broadcast", _POLL_SECONDS, self._tick, log)
 
     def subscribe(self, kind: str, subscriber: Subscriber) -> None:
@@ -143,9 +148,9 @@ class Broadcast:
             events, self._unsent = [*self._unsent, *new], []
         try:
             if events:
-                await self._backend.publish(io, events)
+                await self._events.publish(io, events)
         except Unsupported as error:
-            self.note_unsupported(error)
+            self.feature.note_failure(error)
         except StoreError:
             with self._lock:
                 events += self._unsent
@@ -225,13 +230,11 @@ class Broadcast:
         try:
             has_failed = True
             try:
-                if self.is_supported():
+                if self.feature.may_try():
                     await self._read(io)
                     has_failed = False
-            except Unsupported as error:
-                self.note_unsupported(error)
-            except StoreError:
-                pass  # the store logs its own outage
+            except StoreError as error:
+                self.feature.note_failure(error)
             for subscriber in self._subscribers.values():
                 await subscriber.after_poll(io, has_failed=has_failed)
             if self._in_flight is poll:
@@ -242,10 +245,10 @@ class Broadcast:
             poll.finished.set_result(None)
 
     async def _read(self, io: IO) -> None:
-        events = await self._backend.events_from(io, self._last_read)
+        events = await self._events.events_from(io, self._last_read)
         if not events and any(each.holds_state() for each in self._subscribers.values()):
             # With a place in the log, this process will notice if the log is lost.
-            await self._backend.publish(io, events := [self._new_event(_START)])
+            await self._events.publish(io, events := [self._new_event(_START)])
         with self._lock:
             ids = [event.id for event in events] or [""]
             if self._last_read in ids:
@@ -266,18 +269,3 @@ class Broadcast:
 
     def _new_event(self, kind: str, payload: str = "") -> Event:
         return Event(self._sender + token_hex(6), kind, payload)
-
-    def is_supported(self) -> bool:
-        """False while a store that lacks what events and notes need is being left alone."""
-        return monotonic() >= self._unsupported_until
-
-    def note_unsupported(self, error: Unsupported) -> None:
-        self._unsupported_until = monotonic() + _UNSUPPORTED_SECONDS
-        self._log.once(
-            "no broadcast",
-            logging.WARNING,
-            "the store will not keep what processes share (%s), so ban and unban fail, and each "
-            "invalidation or limit's ban reaches only its own process; they need scripts, and "
-            "the keys PREFIX:{broadcast}:* and PREFIX:{notes}:*",
-            error,
-        )

@@ -48,15 +48,16 @@ class Session:
         self.store, self.backend, local = stores.main, stores.backend, stores.local
         # Whether the store is this process's own memory.
         self.is_private = isinstance(self.store, MemoryStore)
+        shared = self.backend.shared()
         self.stats = StatsBuffer(self.backend)
-        self.activity = ActivityBuffer(self.backend, clock, log)
+        self.activity = ActivityBuffer(shared.rankings, clock, log)
         self.refusal_log = RefusalLog(clock)
         # Whether totals must be sent with each direct call, since there may be no later chance.
         self.sends_totals_at_once = not self.is_private and is_pool_worker()
         self.unknown_limit = UnknownLimit(local)
         self.passed_credentials = PassedCredentials(clock)
         self.quotas = Quotas(hooks.on_threshold, log)
-        self.broadcast = Broadcast(self.backend, clock, log, is_shared=not self.is_private)
+        self.broadcast = Broadcast(shared.events, clock, log, is_shared=not self.is_private)
         self.lookups = None
         if (lookup := hooks.lookup) is not None:
             self.lookups = lookups = Lookups(lookup, self.unknown_limit, self.broadcast, clock, log)
@@ -64,8 +65,8 @@ class Session:
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
         self.pauses = Pauses(self.store, self.backend, self.broadcast, policy, clock)
-        self.bans = BanList(self.backend, self.broadcast, policy, clock)
-        self.refusals = Refusals(self.backend, self.broadcast, self.bans, clock)
+        self.bans = BanList(shared.notes, self.broadcast, policy, clock)
+        self.refusals = Refusals(shared.notes, self.broadcast, self.bans, clock)
         self._housekeeping = PeriodicTask(
             "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
         )

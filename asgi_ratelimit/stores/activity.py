@@ -13,8 +13,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Final
 
+from ..runtime.io import IO
 from .contract import Counts
-from .table import Table
+from .table import Table, WithNotes
 
 NAME: Final = "activity:v1"
 MINUTES: Final = 10
@@ -39,24 +40,35 @@ def added(counts: Counts, more: Counts) -> Counts:
     return Counts(highest(allowed), highest(denied))
 
 
-def note_name(minute: int) -> bytes:
+class TableRankings:
+    def __init__(self, with_notes: WithNotes) -> None:
+        self._with_notes = with_notes
+
+    async def add(self, io: IO, minute: int, counts: Counts) -> None:
+        name = _note_name(minute)
+
+        def add(table: Table[Any]) -> None:
+            allowed, denied = added(_read(table, minute), counts)
+            note = {"minute": minute, "allowed": allowed, "denied": denied}
+            table.put_note(name, json.dumps(note, separators=(",", ":")).encode())
+
+        await self._with_notes(io, add, [name], writes=True)
+
+    async def read(self, io: IO, minutes: range) -> list[Counts]:
+        def read(table: Table[Any]) -> list[Counts]:
+            return [_read(table, minute) for minute in minutes]
+
+        return await self._with_notes(io, read, [*map(_note_name, minutes)], writes=False)
+
+
+def _note_name(minute: int) -> bytes:
     return f"{NAME}:{minute % MINUTES}".encode()
-
-
-def add_activity(table: Table[Any], minute: int, counts: Counts) -> None:
-    allowed, denied = added(_read(table, minute), counts)
-    note = {"minute": minute, "allowed": allowed, "denied": denied}
-    table.put_note(note_name(minute), json.dumps(note, separators=(",", ":")).encode())
-
-
-def activity(table: Table[Any], minutes: range) -> list[Counts]:
-    return [_read(table, minute) for minute in minutes]
 
 
 def _read(table: Table[Any], minute: int) -> Counts:
     """A note of another minute reads as empty, and so does a damaged one."""
     with suppress(ValueError, TypeError, KeyError, AttributeError):
-        note = json.loads(table.note(note_name(minute)) or b"")
+        note = json.loads(table.note(_note_name(minute)) or b"")
         counts = Counts(note["allowed"], note["denied"])
         if note["minute"] == minute and all(type(sum(x.values())) is int for x in counts):
             return counts

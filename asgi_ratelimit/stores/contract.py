@@ -98,6 +98,40 @@ class Note(NamedTuple):
 NoteChange: TypeAlias = Callable[[str], Note]
 
 
+class EventLog(Protocol):
+    async def publish(self, io: IO, events: Sequence[Event]) -> None:
+        """Add one or more to the end of the log, atomically."""
+
+    async def events_from(self, io: IO, id: str) -> list[Event]:
+        """That event and all after it or, if the log does not have it, only the newest."""
+
+
+class Notes(Protocol):
+    async def read(self, io: IO, names: Sequence[str]) -> list[str]:
+        """The text of each note, which is empty if there is none."""
+
+    async def update(self, io: IO, name: str, change: NoteChange) -> str:
+        """Change a note atomically, and return its new text."""
+
+
+class Rankings(Protocol):
+    async def add(self, io: IO, minute: int, counts: Counts) -> None:
+        """Add to that minute's counts atomically, and keep only the highest."""
+
+    async def read(self, io: IO, minutes: range) -> list[Counts]: ...
+
+
+class Shared(NamedTuple):
+    """What processes share besides budgets. A store with a table gets it from `stores.shared`.
+
+    Each call may raise StoreError, which is Unsupported if the store lacks what that part needs.
+    """
+
+    events: EventLog
+    notes: Notes
+    rankings: Rankings
+
+
 class Backend(Store, Protocol):
     """A store at the bottom of the layers. Whatever waits may raise StoreError."""
 
@@ -110,22 +144,8 @@ class Backend(Store, Protocol):
 
     async def totals(self, io: IO, limit: Limit) -> Totals: ...
 
-    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
-        """Add to that minute's counts atomically, and keep only the highest."""
-
-    async def activity(self, io: IO, minutes: range) -> list[Counts]: ...
-
-    async def publish(self, io: IO, events: Sequence[Event]) -> None:
-        """Add one or more to the end of the store's log of recent events, atomically."""
-
-    async def events_from(self, io: IO, id: str) -> list[Event]:
-        """That event and all after it or, if the log does not have it, only the newest."""
-
-    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
-        """The text of each shared note, which is empty if there is none."""
-
-    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
-        """Change a shared note atomically, and return its new text."""
+    def shared(self) -> Shared:
+        """Asked for once in each process."""
 
     async def clear(self, io: IO) -> None:
         """Forget every budget and total under this store's prefix."""

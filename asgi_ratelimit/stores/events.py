@@ -2,23 +2,24 @@
 
 The log is one value, oldest event first. Each event is a line feed and then its id, its kind and
 its percent-encoded payload, with spaces between. Whole events are dropped from the front to keep it
-within `MOST_BYTES`. The functions on a table serve every store that has one, and
-redis/lua/events.lua is their twin.
+within `MOST_BYTES`. `TableEventLog` serves every store that has a table, and
+redis/lua/events.lua is its twin.
 """
 
 from collections.abc import Sequence
 from typing import Any, Final
 from urllib.parse import quote, unquote
 
+from ..runtime.io import IO
 from .contract import Event
-from .table import Table
+from .table import Table, WithNotes
 
 NAME: Final = "events:v1"
 MOST_BYTES: Final = 32_768
 
-LOG: Final = NAME.encode()
+_LOG: Final = NAME.encode()
 # A copy of the log's last event, which is all that a reader needs while nothing happens.
-NEWEST: Final = LOG + b":newest"
+_NEWEST: Final = _LOG + b":newest"
 
 
 def encode(events: Sequence[Event]) -> bytes:
@@ -37,14 +38,32 @@ def start_of(id: str) -> bytes:
     return f"\n{id} ".encode()
 
 
-def publish(table: Table[Any], events: Sequence[Event]) -> None:
-    log = (table.note(LOG) or b"") + encode(events)
-    table.put_note(LOG, log[log.find(b"\n", max(0, len(log) - MOST_BYTES)) :])
-    table.put_note(NEWEST, encode(events[-1:]))
+class TableEventLog:
+    def __init__(self, with_notes: WithNotes) -> None:
+        self._with_notes = with_notes
+
+    async def publish(self, io: IO, events: Sequence[Event]) -> None:
+        def append(table: Table[Any]) -> None:
+            log = (table.note(_LOG) or b"") + encode(events)
+            table.put_note(_LOG, log[log.find(b"\n", max(0, len(log) - MOST_BYTES)) :])
+            table.put_note(_NEWEST, encode(events[-1:]))
+
+        await self._with_notes(io, append, [_LOG, _NEWEST], writes=True)
+
+    async def events_from(self, io: IO, id: str) -> list[Event]:
+        """The whole log is fetched only if there is news in it."""
+
+        def read_log(table: Table[Any]) -> list[Event]:
+            log = table.note(_LOG) or b""
+            start = log.find(start_of(id))
+            return _newest(table) if start < 0 else decode(log[start:])
+
+        newest = await self._with_notes(io, _newest, [_NEWEST], writes=False)
+        if all(event.id == id for event in newest):
+            return newest
+        return await self._with_notes(io, read_log, [_LOG, _NEWEST], writes=False)
 
 
-def events_from(table: Table[Any], id: str) -> list[Event]:
-    newest = table.note(NEWEST) or b""
-    log = newest if newest.startswith(start_of(id)) else table.note(LOG) or b""
-    start = log.find(start_of(id))
-    return decode(newest if start < 0 else log[start:])
+def _newest(table: Table[Any]) -> list[Event]:
+    """One event, or none if the log is empty."""
+    return decode(table.note(_NEWEST) or b"")

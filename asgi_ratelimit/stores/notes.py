@@ -7,17 +7,35 @@ format, and keeps the number and the size of its notes within a bound.
 from collections.abc import Sequence
 from typing import Any
 
+from ..runtime.io import IO
 from .contract import NoteChange
-from .table import Table
+from .table import Table, WithNotes
 
 
-def read_notes(table: Table[Any], names: Sequence[str]) -> list[str]:
-    return [(table.note(name.encode()) or b"").decode("ascii", "replace") for name in names]
+class TableNotes:
+    def __init__(self, with_notes: WithNotes) -> None:
+        self._with_notes = with_notes
+
+    async def read(self, io: IO, names: Sequence[str]) -> list[str]:
+        encoded = [name.encode() for name in names]
+
+        def read(table: Table[Any]) -> list[str]:
+            return [_text(table, name) for name in encoded]
+
+        return await self._with_notes(io, read, encoded, writes=False)
+
+    async def update(self, io: IO, name: str, change: NoteChange) -> str:
+        encoded = name.encode()
+
+        def update(table: Table[Any]) -> str:
+            old = _text(table, encoded)
+            new = change(old).text
+            if new != old:
+                table.put_note(encoded, new.encode("ascii"))
+            return new
+
+        return await self._with_notes(io, update, [encoded], writes=True)
 
 
-def update_note(table: Table[Any], name: str, change: NoteChange) -> str:
-    [old] = read_notes(table, [name])
-    new = change(old).text
-    if new != old:
-        table.put_note(name.encode(), new.encode("ascii"))
-    return new
+def _text(table: Table[Any], name: bytes) -> str:
+    return (table.note(name) or b"").decode("ascii", "replace")

@@ -1,10 +1,13 @@
 """What a store's table of records provides. The store holds its lock meanwhile."""
 
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from ..core.limit import Limit
+from ..runtime.io import IO, Work
 
 Key = TypeVar("Key")
+T = TypeVar("T")
 
 
 class Table(Protocol[Key]):
@@ -25,6 +28,15 @@ class Table(Protocol[Key]):
 
     def put_note(self, name: bytes, value: bytes | None) -> None:
         """None deletes it."""
+
+
+class WithNotes(Protocol):
+    """A store's way to run one transaction on its table's notes."""
+
+    def __call__(
+        self, io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
+    ) -> Work[T]:
+        """`work` touches only the notes with these names, and changes them only if `writes`."""
 
 
 class EmbeddedTable(Table[Key], Protocol):

@@ -11,13 +11,13 @@ from tests.support.stores import only_on
 
 class EventLog:
     def __init__(self, store):
-        self._backend = engine_of(store.limiter("1/minute")).start().backend
+        self._log = engine_of(store.limiter("1/minute")).start().backend.shared().events
 
     def publish(self, *events):
-        run_blocking(self._backend.publish(BLOCKING, events))
+        run_blocking(self._log.publish(BLOCKING, events))
 
     def read(self, id):
-        return run_blocking(self._backend.events_from(BLOCKING, id))
+        return run_blocking(self._log.events_from(BLOCKING, id))
 
 
 def test_events_are_read_in_order_from_a_known_one(store):

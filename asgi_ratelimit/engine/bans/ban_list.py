@@ -11,7 +11,7 @@ from ...core.units import NEVER
 from ...policy.model import Policy
 from ...runtime.clock import Clock
 from ...runtime.io import IO
-from ...stores.contract import Backend, Note, StoreError, Unsupported
+from ...stores.contract import Note, Notes, StoreError
 from ..broadcast import Broadcast, Subscriber
 from .records import (
     MARKER,
@@ -40,10 +40,8 @@ class ListFull(Exception):
 
 
 class BanList(Subscriber):
-    def __init__(
-        self, backend: Backend, broadcast: Broadcast, policy: Policy, clock: Clock
-    ) -> None:
-        self._backend = backend
+    def __init__(self, notes: Notes, broadcast: Broadcast, policy: Policy, clock: Clock) -> None:
+        self._notes = notes
         self._broadcast = broadcast
         self._now = clock.epoch
         self._lock = threading.Lock()
@@ -139,7 +137,7 @@ class BanList(Subscriber):
 
     async def send(self, io: IO, keys: Iterable[str] | None = None) -> None:
         """Send what is unsent, or only the pages of these keys. A failure is left for later."""
-        if not (self._unsent and self._broadcast.is_shared and self._broadcast.is_supported()):
+        if not (self._unsent and self._broadcast.is_shared and self._broadcast.feature.may_try()):
             return
         with self._lock:
             numbers = self._unsent if keys is None else map(page_of, keys)
@@ -150,21 +148,19 @@ class BanList(Subscriber):
             for number, records in due.items():
                 await self._write(io, number, records)
                 sent.append(number)
-        except Unsupported as error:
-            self._broadcast.note_unsupported(error)
-        except StoreError:
-            pass  # the store logs its own outage
+        except StoreError as error:
+            self._broadcast.feature.note_failure(error)
         if sent:
             await self._announce(io, sent)
 
     async def load(self, io: IO, numbers: Sequence[int] = _ALL_PAGES) -> None:
         """Raises StoreError."""
         is_first = len(numbers) == PAGES and not any(page.origin for page in self._stored)
-        if is_first and await self._backend.read_notes(io, [MARKER]) == [""]:
+        if is_first and await self._notes.read(io, [MARKER]) == [""]:
             return
         for start in range(0, len(numbers), _PAGES_IN_A_READ):
             before = {n: self._stored[n] for n in numbers[start : start + _PAGES_IN_A_READ]}
-            texts = await self._backend.read_notes(io, [*map(page_name, before)])
+            texts = await self._notes.read(io, [*map(page_name, before)])
             for number, text in zip(before, texts, strict=True):
                 self._adopt(number, read_page(text, self._by_key), before[number])
 
@@ -175,7 +171,7 @@ class BanList(Subscriber):
             self._forget()
         for number, page in pages.items():
             empty = Page(page.origin, page.version + 1, {}).as_note(self._now())
-            await self._backend.update_note(io, page_name(number), _always(empty))
+            await self._notes.update(io, page_name(number), _always(empty))
         if pages:
             await self._announce(io, pages)
 
@@ -194,8 +190,7 @@ class BanList(Subscriber):
                 await self.load(io, numbers)
             except StoreError as error:
                 self._outdated.update(numbers)
-                if isinstance(error, Unsupported):
-                    self._broadcast.note_unsupported(error)
+                self._broadcast.feature.note_failure(error)
 
     def restricts(self) -> bool:
         return self._has_deny_list or self.holds_state()
@@ -215,8 +210,8 @@ class BanList(Subscriber):
         try:
             await self._mark(io, [record])
             page = await self._write(io, page_of(record.key), [record], latest)
-        except Unsupported as error:
-            self._broadcast.note_unsupported(error)
+        except StoreError as error:
+            self._broadcast.feature.note_failure(error)
             raise
         if record.ends_at and not latest(page):
             raise ListFull
@@ -232,7 +227,7 @@ class BanList(Subscriber):
             latest = max(until, int(text) if text.isdecimal() and len(text) < 18 else 0)
             return Note(str(latest), latest - now)
 
-        await self._backend.update_note(io, MARKER, extend)
+        await self._notes.update(io, MARKER, extend)
 
     async def _write(
         self,
@@ -247,7 +242,7 @@ class BanList(Subscriber):
             page = read_page(text, self._by_key)
             return page.with_records(amended(page) if amended else records, now).as_note(now)
 
-        text = await self._backend.update_note(io, page_name(number), change)
+        text = await self._notes.update(io, page_name(number), change)
         page = read_page(text, self._by_key)
         self._adopt(number, page, before, records)
         return page

@@ -11,7 +11,7 @@ from ...core.limit import Limit
 from ...core.units import SECOND
 from ...runtime.clock import Clock, Stopwatch
 from ...runtime.io import IO
-from ...stores.contract import Backend, StoreError, Unsupported
+from ...stores.contract import Notes, StoreError
 from ..broadcast import Broadcast
 from .audit import log_ban
 from .ban_list import BanList
@@ -46,10 +46,10 @@ class _Count:
 
 
 class Refusals:
-    def __init__(self, backend: Backend, broadcast: Broadcast, bans: BanList, clock: Clock) -> None:
+    def __init__(self, notes: Notes, broadcast: Broadcast, bans: BanList, clock: Clock) -> None:
         # Is told of each ban that this process makes. A dry run puts its own in place of the log.
         self.report: Callable[[Record], None] = log_ban
-        self._backend = backend
+        self._notes = notes
         self._broadcast = broadcast
         self._bans = bans
         self._clock = clock
@@ -92,7 +92,7 @@ class Refusals:
 
     async def flush(self, io: IO) -> None:
         """Send some pages' worth. Those who are closest to a ban go first."""
-        if not self._has_unsent or not self._broadcast.is_supported():
+        if not self._has_unsent or not self._broadcast.feature.may_try():
             return
         with self._lock:
             self._has_unsent = False
@@ -123,7 +123,7 @@ class Refusals:
         if self._this_second.elapsed() >= SECOND:
             self._this_second, self._sends = Stopwatch(self._clock), 0
         self._sends += 1
-        return self._sends <= _MOST_SENDS_A_SECOND and self._broadcast.is_supported()
+        return self._sends <= _MOST_SENDS_A_SECOND and self._broadcast.feature.may_try()
 
     async def _send(self, io: IO, counts: Sequence[_Count]) -> bool:
         """For counts of one page. False if the store failed."""
@@ -133,10 +133,9 @@ class Refusals:
                 added[count.key], count.unsent = count.unsent, []
         try:
             name = page_name(counts[0].key)
-            text = await self._backend.update_note(io, name, lambda x: with_added(x, added, now))
+            text = await self._notes.update(io, name, lambda x: with_added(x, added, now))
         except StoreError as error:
-            if isinstance(error, Unsupported):
-                self._broadcast.note_unsupported(error)
+            self._broadcast.feature.note_failure(error)
             if not error.maybe_applied:  # a refusal that counted twice would bring a ban early
                 with self._lock:
                     for count in counts:

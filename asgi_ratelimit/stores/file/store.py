@@ -16,14 +16,12 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..activity import activity, add_activity
-from ..contract import Counts, Event, Missed, NoteChange, Status, StoreError, Totals
+from ..contract import Missed, Shared, Status, StoreError, Totals
 from ..embedded import T, Transaction
-from ..events import events_from, publish
 from ..eviction import Eviction
 from ..ledger import Ledger
-from ..notes import read_notes, update_note
 from ..outage import Outage
+from ..shared import shared_in_embedded
 from .folder import shared_folder
 from .places import FORMAT, Place
 from .table import FileTable
@@ -105,23 +103,8 @@ class FileStore:
     async def totals(self, io: IO, limit: Limit) -> Totals:
         return await self.transact(io, lambda *_: self._table.totals(limit))
 
-    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
-        await self.transact(io, lambda ledger, _: add_activity(ledger.table, minute, counts))
-
-    async def activity(self, io: IO, minutes: range) -> list[Counts]:
-        return await self.transact(io, lambda ledger, _: activity(ledger.table, minutes))
-
-    async def publish(self, io: IO, events: Sequence[Event]) -> None:
-        await self.transact(io, lambda ledger, _: publish(ledger.table, events))
-
-    async def events_from(self, io: IO, id: str) -> list[Event]:
-        return await self.transact(io, lambda ledger, _: events_from(ledger.table, id))
-
-    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
-        return await self.transact(io, lambda ledger, _: read_notes(ledger.table, names))
-
-    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
-        return await self.transact(io, lambda ledger, _: update_note(ledger.table, name, change))
+    def shared(self) -> Shared:
+        return shared_in_embedded(self)
 
     async def clear(self, io: IO) -> None:
         await self.transact(io, lambda *_: self._table.clear())

@@ -3,7 +3,6 @@
 Each minute has the sorted sets `PREFIX:{activity}:activity:v1:MINUTE:allowed` and `...:denied`.
 """
 
-from importlib.resources import files
 from typing import Any, Final
 
 from ...core.units import MILLISECOND, MINUTE
@@ -11,13 +10,13 @@ from ...runtime.io import IO
 from ..activity import MINUTES, MOST_CALLERS, NAME
 from ..contract import Counts, Unsupported
 from .client import Client
-from .side_calls import run_script
+from .side_calls import lua_source, run_script
 
-_SOURCE: Final = (files(__package__) / "lua" / "activity.lua").read_text("utf-8")
+_SOURCE: Final = lua_source("activity")
 _LIFETIME_MS: Final = (MINUTES + 1) * MINUTE // MILLISECOND
 
 
-class Rankings:
+class RedisRankings:
     def __init__(self, client: Client, prefix: str) -> None:
         self._client = client
         self._stem = f"{prefix}:{{activity}}:{NAME}"

@@ -1,7 +1,6 @@
 """The log of recent events on a server: one key, and one small script."""
 
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Final
 
 from ...core.units import DAY, MILLISECOND
@@ -9,14 +8,14 @@ from ...runtime.io import IO
 from ..contract import Event
 from ..events import MOST_BYTES, NAME, decode, encode, start_of
 from .client import Client
-from .side_calls import get, run_script
+from .side_calls import get, lua_source, run_script
 
-_SOURCE: Final = (files(__package__) / "lua" / "events.lua").read_text("utf-8")
+_SOURCE: Final = lua_source("events")
 # It outlasts the longest pause, so an empty log shows that nothing is paused.
 _LIFETIME_MS: Final = 367 * DAY // MILLISECOND
 
 
-class EventLog:
+class RedisEventLog:
     def __init__(self, client: Client, prefix: str) -> None:
         self._client = client
         self._key = f"{prefix}:{{broadcast}}:{NAME}"

@@ -6,7 +6,6 @@ A change is worked out here, and a script writes it only if the version is still
 
 import re
 from collections.abc import Sequence
-from importlib.resources import files
 from random import random
 from secrets import token_hex
 from typing import Final, NamedTuple
@@ -15,9 +14,9 @@ from ...core.units import MILLISECOND, ceil_div
 from ...runtime.io import IO
 from ..contract import NoteChange, StoreError
 from .client import Client, feature_error
-from .side_calls import get, run_script
+from .side_calls import get, lua_source, run_script
 
-_SOURCE: Final = (files(__package__) / "lua" / "notes.lua").read_text("utf-8")
+_SOURCE: Final = lua_source("notes")
 _VALUE: Final = re.compile(r"([0-9a-f]+) (.*)", re.DOTALL)
 _MOST_TRIES: Final = 16
 _BACK_OFF_SECONDS: Final = 0.001
@@ -28,7 +27,7 @@ class _Stored(NamedTuple):
     text: str = ""
 
 
-class SharedNotes:
+class RedisNotes:
     def __init__(self, client: Client, prefix: str) -> None:
         self._client = client
         self._stem = f"{prefix}:{{notes}}:"

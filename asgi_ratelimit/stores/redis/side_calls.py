@@ -1,6 +1,7 @@
 """Calls that are not steps. A bad reply opens no circuit breaker, as limits may still work."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import TypeVar
 
 from redis.exceptions import ResponseError
@@ -9,6 +10,10 @@ from ...runtime.io import IO
 from .client import Client, described, feature_error
 
 Reply = TypeVar("Reply")
+
+
+def lua_source(name: str) -> str:
+    return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
 
 
 async def get(io: IO, client: Client, key: str) -> bytes:

@@ -16,23 +16,13 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import (
-    Counts,
-    Event,
-    Missed,
-    NewRun,
-    NoteChange,
-    Regroup,
-    Status,
-    StoreError,
-    Totals,
-)
-from .activity import Rankings
+from ..contract import Missed, NewRun, Regroup, Shared, Status, StoreError, Totals
+from .activity import RedisRankings
 from .client import Client
 from .endpoint import Command, TimeLeft
-from .events import EventLog
+from .events import RedisEventLog
 from .node import Node
-from .notes import SharedNotes
+from .notes import RedisNotes
 from .script import REPLAY_SOURCE, Script, read_outcome, replay_argument, step_arguments
 
 T = TypeVar("T")
@@ -49,9 +39,6 @@ class RedisStore:
         self._log = log
         self._script = Script()
         self._client = Client(settings, log, partial(self._trial, self._script))
-        self._events = EventLog(self._client, settings.prefix)
-        self._rankings = Rankings(self._client, settings.prefix)
-        self._notes = SharedNotes(self._client, settings.prefix)
         self._is_behind_proxy = False
         # A hosted cluster behind one address shows itself only by answering CROSSSLOT.
         self._has_slots = settings.url.layout == "cluster"
@@ -207,23 +194,11 @@ class RedisStore:
     def _totals_key(self, limit: Limit) -> str:
         return f"{self._prefix}:{{{limit.tag}}}:totals:{limit.budget}"
 
-    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
-        await self._rankings.add(io, minute, counts)
-
-    async def activity(self, io: IO, minutes: range) -> list[Counts]:
-        return await self._rankings.read(io, minutes)
-
-    async def publish(self, io: IO, events: Sequence[Event]) -> None:
-        await self._events.publish(io, events)
-
-    async def events_from(self, io: IO, id: str) -> list[Event]:
-        return await self._events.events_from(io, id)
-
-    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
-        return await self._notes.read(io, names)
-
-    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
-        return await self._notes.update(io, name, change)
+    def shared(self) -> Shared:
+        client, prefix = self._client, self._prefix
+        return Shared(
+            RedisEventLog(client, prefix), RedisNotes(client, prefix), RedisRankings(client, prefix)
+        )
 
     async def clear(self, io: IO) -> None:
         for node in await self._client.topology.masters(io):

@@ -3,18 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from struct import Struct
-from typing import Final, TypeAlias, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 
 from ...core.limit import Limit
 from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import DAY
 from ...runtime.io import IO, Work
-from .. import events as event_log
-from ..activity import activity, add_activity, note_name
-from ..contract import Counts, Event, Missed, NoteChange, Totals
+from ..contract import Missed, Shared, Totals
 from ..eviction import NoEviction
 from ..ledger import Ledger
-from ..notes import read_notes, update_note
+from ..shared import shared_in_table
+from ..table import Table
 from .rows import Row, Rows, budget_key, hashed_key, note_key
 
 T = TypeVar("T")
@@ -26,7 +25,6 @@ _ID_LIFETIME: Final = DAY
 # allowed, denied
 _TOTALS: Final = Struct("<qq")
 _PEEK: Final = Op.PEEK
-_EVENT_KEYS: Final = (note_key(event_log.LOG), note_key(event_log.NEWEST))
 
 
 def ledger_over(rows: Rows) -> Ledger[Rows]:
@@ -74,45 +72,25 @@ class SQLStore(ABC):
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         name = _totals_name(limit)
 
-        def add(ledger: Ledger[Rows], now: int) -> None:
-            old = _read_totals(ledger.table.note(name))
-            ledger.table.put_note(name, _TOTALS.pack(old.allowed + allowed, old.denied + denied))
+        def add(table: Table[Any]) -> None:
+            old = _read_totals(table.note(name))
+            table.put_note(name, _TOTALS.pack(old.allowed + allowed, old.denied + denied))
 
-        await self.transact(io, add, [note_key(name)])
+        await self._with_notes(io, add, [name], writes=True)
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
-        return _read_totals(await self._note(io, _totals_name(limit)))
+        name = _totals_name(limit)
+        note = await self._with_notes(io, lambda table: table.note(name), [name], writes=False)
+        return _read_totals(note)
 
-    async def add_activity(self, io: IO, minute: int, counts: Counts) -> None:
-        keys = [note_key(note_name(minute))]
-        await self.transact(io, lambda x, _: add_activity(x.table, minute, counts), keys)
+    def shared(self) -> Shared:
+        return shared_in_table(self._with_notes)
 
-    async def activity(self, io: IO, minutes: range) -> list[Counts]:
-        keys = [note_key(note_name(minute)) for minute in minutes]
-        return await self.transact(io, lambda x, _: activity(x.table, minutes), keys, writes=False)
-
-    async def publish(self, io: IO, events: Sequence[Event]) -> None:
-        await self.transact(io, lambda x, _: event_log.publish(x.table, events), _EVENT_KEYS)
-
-    async def events_from(self, io: IO, id: str) -> list[Event]:
-        """The whole log is fetched only if there is news in it."""
-        newest = event_log.decode(await self._note(io, event_log.NEWEST) or b"")
-        if all(event.id == id for event in newest):
-            return newest
-        return await self.transact(
-            io, lambda x, _: event_log.events_from(x.table, id), _EVENT_KEYS, writes=False
-        )
-
-    async def read_notes(self, io: IO, names: Sequence[str]) -> list[str]:
-        keys = [note_key(name.encode()) for name in names]
-        return await self.transact(io, lambda x, _: read_notes(x.table, names), keys, writes=False)
-
-    async def update_note(self, io: IO, name: str, change: NoteChange) -> str:
-        keys = [note_key(name.encode())]
-        return await self.transact(io, lambda x, _: update_note(x.table, name, change), keys)
-
-    def _note(self, io: IO, name: bytes) -> Work[bytes | None]:
-        return self.transact(io, lambda x, _: x.table.note(name), [note_key(name)], writes=False)
+    def _with_notes(
+        self, io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
+    ) -> Work[T]:
+        keys = [note_key(name) for name in names]
+        return self.transact(io, lambda ledger, _: work(ledger.table), keys, writes=writes)
 
 
 def _totals_name(limit: Limit) -> bytes:

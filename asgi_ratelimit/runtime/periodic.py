@@ -27,9 +27,7 @@ class PeriodicTask:
                 try:
                     threading.Thread(None, self._repeat, name, (stopping,), daemon=True).start()
                     self._stopping = stopping
-                except (
-                    RuntimeError
-                ) as error:  # out of threads or memory, which must fail no request
+                except RuntimeError as error:  # at a limit on threads, which must fail no request
                     self._log.failure(f"starting background {self._name}", error)
 
     def stop(self) -> None:

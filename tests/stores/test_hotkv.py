@@ -14,6 +14,7 @@ from tests.support.hotkv_standin.resp import CommandError
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisServer
 from tests.support.sites import PEER, AsgiSite
+from tests.support.threads import no_new_threads
 from tests.support.waiting import eventually
 
 NAMED = ["sliding_window", "token_bucket", "leaky_bucket"]
@@ -283,3 +284,10 @@ def test_on_a_distant_server_a_limiter_is_created_in_the_background():
         eventually(lambda: not limiter.check("p", "a").degraded)
         assert len(sent(server, "RATELIMIT.CREATE")) == 1
         limiter.close()
+
+
+def test_a_limiter_that_had_no_thread_to_create_it_is_created_later(hotkv):
+    limiter = on(hotkv.url, {"rate": "3/day", "algorithm": "sliding_window"}, store_timeout="2s")
+    with no_new_threads():
+        assert limiter.check("p", "a").degraded
+    assert admitted(limiter, 5) == 3

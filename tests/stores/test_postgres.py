@@ -17,6 +17,7 @@ from tests.support.postgres_server import (
     PostgresServer,
     round_trips_of_a_check,
 )
+from tests.support.threads import no_new_threads
 from tests.support.waiting import eventually
 
 
@@ -235,3 +236,14 @@ def test_a_quota_outlives_a_crash_of_the_server():
         server.start()
         observer = database.limiter("100/month")
         eventually(lambda: observer.peek("p", "ann").remaining == 65)
+
+
+def test_a_process_that_can_start_no_thread_falls_back(database, caplog):
+    limiter = database.limiter("3/day")
+    with no_new_threads():
+        assert limiter.check("p", "ann").degraded
+        assert admitted(limiter, "ann", 5) == 2
+        assert "is unavailable: can't start new thread" in caplog.text
+        limiter.close()
+    decision = limiter.check("p", "ann")
+    assert (decision.allowed, decision.degraded) == (False, False)

@@ -74,8 +74,7 @@ class Limiters:
         mine: Future[None] = Future()
         creating = self._creating.setdefault(limiter.name, mine)
         if creating is mine:
-            name = "ratelimit-create"
-            threading.Thread(None, self._ensure_and_report, name, (limiter,), daemon=True).start()
+            self._start_creating(limiter)
         started = monotonic()
         await io.wait_for(creating, time_left.seconds)
         if not creating.done():
@@ -83,6 +82,15 @@ class Limiters:
         creating.result()
         # Never all of it, since the wait may have been long only because the loop was blocked.
         time_left.seconds -= min(monotonic() - started, time_left.seconds * 3 / 4)
+
+    def _start_creating(self, limiter: Named) -> None:
+        name = "ratelimit-create"
+        try:
+            threading.Thread(None, self._ensure_and_report, name, (limiter,), daemon=True).start()
+        except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
+            cause = f"cannot create {limiter.name} ({error})"
+            self._log.sparingly(limiter.name, logging.ERROR, "%s; on_store_error applies", cause)
+            self._creating.pop(limiter.name).set_exception(StoreError(cause))
 
     def _ensure_and_report(self, limiter: Named) -> None:
         try:

@@ -67,9 +67,8 @@ class PostgresStore(SQLStore):
         return found
 
     async def close(self, io: IO) -> None:
-        closed = self._worker.call(Client.close)
-        self._worker.stop()
-        await _result_of(io, closed)
+        if closed := self._worker.close():
+            await _result_of(io, closed)
 
 
 _inherited: list[Worker] = []

@@ -63,6 +63,13 @@ class Worker:
             self._enqueue(job)
             return job.done
 
+    def close(self) -> Future[None] | None:
+        """As `stop`. The future is done once disconnected, and is None if there was no thread."""
+        with self._changed:
+            closed = self.call(Client.close) if self._is_running else None
+            self.stop()
+            return closed
+
     def stop(self) -> None:
         """End the thread once the queue is empty. The next job starts another."""
         with self._changed:
@@ -71,7 +78,11 @@ class Worker:
 
     def _enqueue(self, job: _Job) -> None:
         if not self._is_running:
-            threading.Thread(target=self._serve, name="ratelimit-postgres", daemon=True).start()
+            try:
+                threading.Thread(target=self._serve, name="ratelimit-postgres", daemon=True).start()
+            except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
+                self._outage.begin(error)
+                raise StoreError(str(error)) from None
             self._is_running, self._is_stopping = True, False
         self._queue.append(job)
         self._changed.notify()

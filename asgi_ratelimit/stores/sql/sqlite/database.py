@@ -67,8 +67,7 @@ class Database:
             raise
         self._wal = Path(f"{self.path.resolve()}-wal")
         self._upkeep = PeriodicTask("sqlite", _UPKEEP_SECONDS, self._keep_up, self._log)
-        with suppress(RuntimeError):  # the interpreter is exiting, and starts no more threads
-            self._upkeep.start()
+        self._upkeep.start()
         self.cursor = connection.cursor()
         return self.cursor
 

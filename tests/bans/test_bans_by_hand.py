@@ -158,8 +158,8 @@ def test_every_ban_and_unban_is_logged_with_its_fields(make, policy, serve, capl
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    for module in (ban_list, records):
-        monkeypatch.setattr(module, "MOST_OF_A_KIND", 1)
+    monkeypatch.setattr(records, "MOST_OTHERS", 1)
+    monkeypatch.setattr(ban_list, "MOST_BY_HAND", 1)
     monkeypatch.setattr(ban_list, "_MOST_UNSENT_IN_A_PAGE", 1)
 
 

@@ -15,7 +15,8 @@ from ...stores.contract import Note, Notes, StoreError
 from ..broadcast import Broadcast, Subscriber
 from .records import (
     MARKER,
-    MOST_OF_A_KIND,
+    MOST_BY_HAND,
+    MOST_OTHERS,
     NO_PAGE,
     PAGES,
     Page,
@@ -25,13 +26,14 @@ from .records import (
     page_name,
     page_of,
     read_page,
+    shared,
 )
 
 # The kind of the event. Its payload is the changed pages' numbers, as two hex digits each.
 _CHANGED: Final = "bans"
 # More full pages than this might not arrive within `store_timeout`.
 _PAGES_IN_A_READ: Final = 32
-_MOST_UNSENT_IN_A_PAGE: Final = MOST_OF_A_KIND * 5 // 4
+_MOST_UNSENT_IN_A_PAGE: Final = MOST_OTHERS * 5 // 4
 _ALL_PAGES: Final = range(PAGES)
 
 
@@ -123,7 +125,7 @@ class BanList(Subscriber):
                 changed_at=max(now, since + 1),
                 ends_at=ends_at,
                 limit_name=limit_name,
-                reason=f"refused {times} by {limit_name!r}",
+                reason=shared(f"refused {times} by {limit_name!r}"),
                 level=level + 1,
                 level_ends_at=ends_at + durations[-1],
             )
@@ -202,7 +204,7 @@ class BanList(Subscriber):
         def latest(page: Page) -> list[Record]:
             now = record.changed_at
             others = (each for each in page.records.values() if each.key != record.key)
-            if record.is_by_hand(now) and sum(x.is_by_hand(now) for x in others) >= MOST_OF_A_KIND:
+            if record.is_by_hand(now) and sum(x.is_by_hand(now) for x in others) >= MOST_BY_HAND:
                 return []  # not raised, since other callers' steps may share the transaction
             lasts = (page.records.get(record.key), self.record_of(record.key))
             return [record._replace(changed_at=max([now, *(x.changed_at + 1 for x in lasts if x)]))]

@@ -23,7 +23,8 @@ from ...stores.contract import Note
 MARKER: Final = "bans:v1"
 PAGES: Final = 256
 # In one page: of bans by hand that are in force, and of all other records.
-MOST_OF_A_KIND: Final = 64
+MOST_BY_HAND: Final = 64
+MOST_OTHERS: Final = 32
 # Begins the key of a ban that a shadow limit would have made.
 SHADOW: Final = "shadow "
 
@@ -139,16 +140,16 @@ def _read_record(*fields: Any) -> Record:
     if [*map(type, fields)] != _TYPES:
         raise TypeError
     record = Record(*fields)
-    # Thousands of records may have the same text in these fields.
     return record._replace(
         name=record.key if record.name == record.key else record.name,
-        limit_name=_shared(record.limit_name),
-        reason=_shared(record.reason),
+        limit_name=shared(record.limit_name),
+        reason=shared(record.reason),
     )
 
 
 @lru_cache(maxsize=256)
-def _shared(text: str) -> str:
+def shared(text: str) -> str:
+    """One object for equal texts, since thousands of records may have the same."""
     return text
 
 
@@ -167,6 +168,6 @@ def merged(records: Mapping[str, Record], changes: Iterable[Record], now: int) -
     others = [each for each in result.values() if not each.is_by_hand(now)]
     others.sort(key=lambda x: (x.enforced_until > now, x.ends_at or x.changed_at))
     for position, each in enumerate(others):
-        if position < len(others) - MOST_OF_A_KIND or each.expires_at <= now:
+        if position < len(others) - MOST_OTHERS or each.expires_at <= now:
             del result[each.key]
     return result

@@ -19,7 +19,7 @@ from .counts import Batch, Batches, combined, count_key, page_name, read_page, t
 from .records import SHADOW, Record
 
 # Of callers who have been refused once, and as many again of those refused more often.
-_MOST_COUNTS: Final = 5000
+_MOST_COUNTS: Final = 2500
 # A caller is flooding after this many refusals with no longer gap between them.
 _FLOOD_REFUSALS: Final = 20
 _FLOOD_GAP: Final = SECOND // 2

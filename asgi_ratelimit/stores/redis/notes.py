@@ -19,6 +19,7 @@ from .side_calls import get, lua_source, run_script
 _SOURCE: Final = lua_source("notes")
 _VALUE: Final = re.compile(r"([0-9a-f]+) (.*)", re.DOTALL)
 _MOST_TRIES: Final = 16
+_MOST_REMEMBERED: Final = 32
 _BACK_OFF_SECONDS: Final = 0.001
 
 
@@ -31,8 +32,8 @@ class RedisNotes:
     def __init__(self, client: Client, prefix: str) -> None:
         self._client = client
         self._stem = f"{prefix}:{{notes}}:"
-        # By name. A change starts from this, which saves a read unless another process has written.
-        self._last_seen: dict[str, _Stored] = {}
+        # By name. A change starts from this, which saves a call unless another process has written.
+        self._last_written: dict[str, _Stored] = {}
 
     async def read(self, io: IO, names: Sequence[str]) -> list[str]:
         keys = [self._stem + name for name in names]
@@ -43,22 +44,24 @@ class RedisNotes:
             values = await self._run(io, names, "read")
         if len(values) != len(names):
             raise feature_error(values)
-        return [self._seen(name, value).text for name, value in zip(names, values, strict=True)]
+        return [_parsed(value).text for value in values]
 
     async def update(self, io: IO, name: str, change: NoteChange) -> str:
+        old = self._last_written.get(name, _Stored())
         for tries in range(_MOST_TRIES):
             if tries > 1:  # several writers are in one another's way
                 await io.sleep(random() * tries * _BACK_OFF_SECONDS)
-                await self.read(io, [name])
-            old = self._last_seen.get(name, _Stored())
+                old = _parsed(await get(io, self._client, self._stem + name))
             note = change(old.text)
             new = _Stored(token_hex(8), note.text)
             lifetime_ms = ceil_div(note.lifetime, MILLISECOND)
             values = await self._run(io, [name], "write", old.version, " ".join(new), lifetime_ms)
             if not values:
-                self._last_seen[name] = new
+                if len(self._last_written) >= _MOST_REMEMBERED:
+                    self._last_written.clear()
+                self._last_written[name] = new
                 return new.text
-            self._seen(name, values[0])
+            old = _parsed(values[0])
         raise StoreError(f"others kept changing {self._stem}{name}")
 
     async def _run(self, io: IO, names: Sequence[str], *arguments: str | int) -> list[bytes]:
@@ -68,7 +71,7 @@ class RedisNotes:
             return reply
         raise feature_error(reply)
 
-    def _seen(self, name: str, value: bytes) -> _Stored:
-        match = _VALUE.fullmatch(value.decode("ascii", "replace"))
-        stored = self._last_seen[name] = _Stored(*match.groups()) if match else _Stored()
-        return stored
+
+def _parsed(value: bytes) -> _Stored:
+    match = _VALUE.fullmatch(value.decode("ascii", "replace"))
+    return _Stored(*match.groups()) if match else _Stored()

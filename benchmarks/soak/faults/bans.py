@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 
 from asgi_ratelimit import Ban, Caller, Limiter
-from asgi_ratelimit.engine.bans.records import MOST_OF_A_KIND, PAGES
+from asgi_ratelimit.engine.bans.records import MOST_OTHERS, PAGES
 from tests.support.redis_servers import RedisServer
 
 from ..plans import ALGORITHMS, LIMIT
@@ -14,7 +14,7 @@ from ..trial import WORKERS, Trial
 _ADDRESSES_AT_ONCE = 2500
 # Of those, how many go on until they are banned.
 _INSISTENT = 25
-_MOST_SECONDS = 1800
+_MOST_SECONDS = 3600
 _MOST_STORED_BYTES = 16 * 2**20
 _REACHES_ALL_SECONDS = 2
 
@@ -38,7 +38,7 @@ def many_addresses(trial: Trial) -> None:
             for count in (_ADDRESSES_AT_ONCE, *[_INSISTENT] * WORKERS):
                 refused = trial.client.flood(first, count, of="addresses").body
                 require(refused == b"%d" % count, f"some were let in after {first:,}")
-    earned, room = addresses // _ADDRESSES_AT_ONCE * _INSISTENT, PAGES * MOST_OF_A_KIND
+    earned, room = addresses // _ADDRESSES_AT_ONCE * _INSISTENT, PAGES * MOST_OTHERS
     wait_until(lambda: len(operator.bans()) > min(earned, room * 9 // 10), "the bans to be stored")
 
     with closing(_operator(redis)) as newcomer:

@@ -4,12 +4,13 @@ import logging
 
 import fastapi
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client import CollectorRegistry
 
-from asgi_ratelimit import Ban, Caller, ConfigError, StoreUnavailable
+from asgi_ratelimit import Ban, Caller, ConfigError, StoreUnavailable, opentelemetry, prometheus
 from asgi_ratelimit.engine.bans import ban_list, records
 from asgi_ratelimit.fastapi import limit_by
-from asgi_ratelimit.prometheus import Metrics
 from asgi_ratelimit.testing import clear, disabled
 from tests.support.sites import PEER, AsgiSite
 
@@ -107,14 +108,21 @@ def test_a_route_with_limit_by(make, policy):
 
 
 def test_a_banned_request_is_charged_nothing_and_is_counted(make, serve, policy):
-    registry = CollectorRegistry()
-    app = serve(make(policy({"rate": "5/hour"}), on_decision=Metrics(registry=registry)))
+    registry, reader = CollectorRegistry(), InMemoryMetricReader()
+    observers = [
+        prometheus.Metrics(registry=registry),
+        opentelemetry.Metrics(meter_provider=MeterProvider([reader])),
+    ]
+    app = serve(make(policy({"rate": "5/hour"}), on_decision=observers))
     app.limiter.ban(PEER, 1)
     app.statuses(2, "/login")
     assert app.limiter.peek("login", PEER).remaining == 5
     assert [each.denied for each in app.limiter.top()] == [2]
     labels = {"plan": "default", "limit": "", "outcome": "banned"}
     assert registry.get_sample_value("ratelimit_decisions_total", labels) == 2
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    [counter] = (each for each in scope.metrics if each.name == "ratelimit.decisions")
+    assert [(x.attributes, x.value) for x in counter.data.data_points] == [(labels, 2)]
 
 
 def test_an_api_key_is_banned_without_being_shown(make, policy, serve, logged):

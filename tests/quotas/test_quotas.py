@@ -352,3 +352,16 @@ def test_a_callers_own_quota_carries_on_from_the_plans_and_takes_grants(make):
     assert (admitted(limiter), admitted(limiter, own)) == (10, 5)
     limiter.grant("default", own, 2, pages=3)
     assert [each.remaining for each in limiter.usage(own)] == [2, 8]
+
+
+@in_python_and_lua
+@pytest.mark.parametrize("granted", [0, 5])
+def test_a_request_larger_than_the_quota_does_not_use_up_the_alert(store, alerts, granted):
+    limiter, size = store.limiter([ALERTING], on_threshold=alerts), 10 + granted
+    if granted:
+        limiter.grant("default", "ann", granted)
+    assert not limiter.check("default", "ann", size + 1)
+    assert limiter.check("default", "ann")
+    assert alerts == []
+    assert not limiter.check("default", "ann", size)
+    assert alerts == [("ann", 1, 1.0)]

@@ -190,10 +190,12 @@ def _take_alerts(tally: Tally, charge: Charge, *, is_refusal: bool = False) -> t
     if not charge.terms.takes_alerts:
         return ()
     size = charge.limit.capacity + tally.granted
+    # A request that is larger than the whole quota does not show that the caller has run out.
+    has_run_out = is_refusal and charge.amount <= size
     due: tuple[int, ...] = ()
     for share in charge.limit.alert_at:
         is_reached = tally.used > 0 and tally.used * WHOLE_SHARE >= share * size
-        if (is_reached or (is_refusal and share == WHOLE_SHARE)) and share not in tally.alerted:
+        if (is_reached or (has_run_out and share == WHOLE_SHARE)) and share not in tally.alerted:
             due += (share,)
     tally.alerted += due
     return due

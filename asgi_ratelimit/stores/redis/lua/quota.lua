@@ -82,11 +82,13 @@ local function quota(now)
 
   local function take_alerts(q, is_refusal)
     if q.words:byte(-1) == 32 then return end -- it ends with a space, and so has no shares
+    -- A request that is larger than the whole quota does not show that the caller has run out.
+    local has_run_out = is_refusal and q.amount <= q.capacity + q.granted
     for digits in q.words:match('| %S+ %S+ %S+ %S+ %S+ ([,%d]*)'):gmatch('%d+') do
       local share = tonumber(digits)
       local threshold = divide(q.capacity + q.granted, share, WHOLE_SHARE - 1, WHOLE_SHARE)
       local packed = struct.pack('<H', share)
-      local is_due = q.used >= max(threshold, 1) or (is_refusal and share == WHOLE_SHARE)
+      local is_due = q.used >= max(threshold, 1) or (has_run_out and share == WHOLE_SHARE)
       if is_due and not holds(q.alerted, packed) then
         q.alerted, q.new_alerts = q.alerted .. packed, (q.new_alerts or 0) + 1
       end

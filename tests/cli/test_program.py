@@ -97,3 +97,10 @@ def test_a_hashed_key_identifies_its_customer(cli, write_policy):
 def test_hash_key_refuses_what_could_never_match(cli, given):
     result = cli("hash-key", stdin=given)
     assert (result.code, result.out) == (2, "")
+
+
+@pytest.mark.parametrize("module", ["asgi_ratelimit", "asgi_ratelimit.cli"])
+def test_it_runs_as_a_module(module):
+    command = [sys.executable, "-m", module, "no-such-command"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "asgi-ratelimit --help" in result.stderr

@@ -1,7 +1,7 @@
 """`limiter.attempt`: charge first, and refund only on a stated success."""
 
 from functools import partial
-from typing import Self
+from typing import Final, Self
 
 from ..core.decision import Decision
 from ..core.errors import RateLimitExceeded
@@ -9,6 +9,8 @@ from ..engine.engine import Engine
 from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
 from .direct import Key, charge, subject_of
 from .receipt import Receipt
+
+_UNIT_ADVICE: Final = "an attempt cannot charge it; use limiter.hold(name, key, {unit}=N)"
 
 
 class Attempt:
@@ -18,7 +20,9 @@ class Attempt:
 
     def __init__(self, engine: Engine, name: str, key: Key) -> None:
         subject_of(engine, name, key)  # a wrong name is an error here, and not only on entry
-        self._charge = partial(charge, engine=engine, name=name, key=key, cost=1, units={})
+        self._charge = partial(
+            charge, engine=engine, name=name, key=key, cost=1, units={}, unit_advice=_UNIT_ADVICE
+        )
         self._receipt: Receipt | None = None
         self._succeeded = False
         self._open = False

@@ -9,6 +9,7 @@ from ..core.errors import RateLimitExceeded
 from ..engine.engine import Engine
 from ..runtime.clock import Stopwatch
 from ..runtime.io import IO
+from .amounts import PASS_THE_UNIT
 from .direct import Key, charge, subject_of, warn_if_unshared
 from .pausing import paused_for
 from .receipt import Receipt
@@ -23,6 +24,8 @@ class Call:
     cost: Any
     units: Mapping[str, Any]
     max_wait: int
+    # How the program can give an amount in a unit that it has left out.
+    unit_advice: str = PASS_THE_UNIT
 
     async def wait_for_turn(self, io: IO, *, takes_slots: bool = False) -> Receipt:
         """Return when the call may go ahead, or with a refusal. It waits out a pause too."""
@@ -36,7 +39,15 @@ class Call:
                 paused = await self._paused_for(io)
             else:
                 receipt = await charge(
-                    io, engine, name, key, self.cost, self.units, max_wait, takes_slots
+                    io,
+                    engine,
+                    name,
+                    key,
+                    self.cost,
+                    self.units,
+                    max_wait,
+                    takes_slots,
+                    self.unit_advice,
                 )
                 if paused or not (paused := await self._paused_since(io, receipt)):
                     return receipt

@@ -14,13 +14,14 @@ from ..core.errors import ConfigError
 from ..core.limit import PER_ALL
 from ..core.step import NOTHING_COUNTED, Charge, Op
 from ..core.summary import make_decision
-from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, checked_amount
+from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND
 from ..engine.engine import Engine
 from ..identity.invalidations import EVERYTHING, INVALIDATE
 from ..policy.model import Limits, Policy
-from ..policy.names import check_name, checked_units, warn_of_unknown_units
+from ..policy.names import check_name
 from ..runtime.io import IO
 from .admit import admit
+from .amounts import PASS_THE_UNIT, amounts_of
 from .pausing import refusal_if_paused
 from .receipt import Receipt
 from .scope import Scope
@@ -60,14 +61,13 @@ async def charge(
     units: Mapping[str, Any],
     max_wait: int = 0,
     takes_slots: bool = False,
+    unit_advice: str = PASS_THE_UNIT,
 ) -> Receipt:
     subject = subject_of(engine, name, key)
     if takes_slots and any(x.algorithm.holds_slots for x in limits_on_any_plan(subject)):
         subject = replace(subject, scope=replace(subject.scope, takes_slots=True))
-    subject = replace(subject, amounts=amounts_of(subject, cost, units), max_wait=max_wait)
-    if units and subject.identity.own is not None:
-        limits = subject.scope.limits_for(subject.identity).limits
-        warn_of_unknown_units(units, subject.scope.policy, limits, engine.log)
+    amounts = amounts_of(subject, cost, units, engine.log, unit_advice)
+    subject = replace(subject, amounts=amounts, max_wait=max_wait)
     if engine.is_enabled:
         receipt = await admit(io, engine, subject)
         if (session := engine.session) is not None and session.sends_totals_at_once:
@@ -161,17 +161,3 @@ def _scope(policy: Policy, name: str) -> Scope:
         return Scope(policy, name=name, plan=name)
     check_name(policy, name)
     return Scope(policy, (policy.limits[name],), name=name, charges_plan=False)
-
-
-def amounts_of(subject: Subject, cost: Any, units: Mapping[str, Any]) -> dict[str, int]:
-    """What a call under one name costs, by unit."""
-    scope = subject.scope
-    amounts = dict.fromkeys((COST, REQUESTS), checked_amount(cost, COST))
-    amounts |= checked_units(
-        units, scope.policy, may_be_own=subject.identity.caller.limits is not None
-    )
-    counted = {limit.unit: limit.name for limit in scope.limits_for(subject.identity).charged}
-    if counted and counted.keys().isdisjoint(amounts):
-        unit, name = min(counted.items())
-        raise ConfigError(f"{name!r} counts only {unit}, so pass {unit}=N with the call")
-    return amounts

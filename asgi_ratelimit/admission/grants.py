@@ -8,11 +8,11 @@ from uuid import UUID
 from ..core.errors import ConfigError, StoreUnavailable
 from ..core.limit import PER_ALL, Limit
 from ..core.step import Charge, Op
-from ..core.units import BUILT_IN_UNITS, NEVER, checked_amount
+from ..core.units import BUILT_IN_UNITS, COST, NEVER, checked_amount
 from ..engine.engine import Engine
-from ..policy.names import checked_units
 from ..runtime.io import IO
 from ..stores.contract import StoreError
+from .amounts import custom_amounts
 from .direct import Key, subject_of
 from .subject import Subject
 
@@ -38,11 +38,11 @@ def top_ups(subject: Subject, amount: Any, id: object, units: Mapping[str, Any])
         )
     if misplaced := BUILT_IN_UNITS & units.keys():
         raise ConfigError(f"give a top-up in {min(misplaced)} as amount=N")
-    amounts = checked_units(
-        units, subject.scope.policy, may_be_own=subject.identity.own is not None
-    )
+    amounts = custom_amounts(subject, units)
     if amount := checked_amount(amount, "amount"):
-        amounts |= dict.fromkeys(BUILT_IN_UNITS & longest.keys() or {"cost"}, amount)
+        # A policy may call a unit of its own "amount", which no other keyword can then name.
+        counted_in = BUILT_IN_UNITS & longest.keys() or {"amount"} & longest.keys() or {COST}
+        amounts |= dict.fromkeys(counted_in, amount)
     if unknown := amounts.keys() - longest.keys():
         ways = dict.fromkeys("amount=N" if x in BUILT_IN_UNITS else f"{x}=N" for x in longest)
         raise ConfigError(f"{name!r} has no quota in {min(unknown)}; pass {' or '.join(ways)}")

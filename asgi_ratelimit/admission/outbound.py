@@ -19,6 +19,7 @@ from .direct import Key, max_wait_of, subject_of
 from .pausing import pause
 
 _LONGEST_PAUSE = DAY
+_UNIT_ADVICE = "give the transport an estimate, as in cost=lambda request: {{{unit!r}: N}}"
 
 
 class Outbound:
@@ -53,7 +54,9 @@ class Outbound:
     async def acquire(self, io: IO, amounts: dict[str, Any]) -> Decision:
         """Wait until the call may leave, or return the refusal."""
         cost = amounts.pop(COST, 1)
-        call = Call(self._engine, self._name, self._key, cost, amounts, self._max_wait)
+        call = Call(
+            self._engine, self._name, self._key, cost, amounts, self._max_wait, _UNIT_ADVICE
+        )
         return (await call.wait_for_turn(io)).decision()
 
     async def note_response(self, io: IO, status: int, headers: Mapping[str, str]) -> None:

@@ -13,9 +13,9 @@ from weakref import WeakSet
 from ..core.errors import CURRENT_REQUEST
 from ..core.units import COST, REQUESTS, checked_amount
 from ..engine.engine import Engine
-from ..policy.names import checked_units
 from ..runtime.io import IO, run_soon
 from ..runtime.log import Log, logger
+from .amounts import custom_amounts
 from .direct import limits_on_any_plan
 from .receipt import Receipt
 from .settlement import ReportedCosts
@@ -74,9 +74,7 @@ class Reservation:
 
     def check_units(self, amounts: Mapping[str, int]) -> None:
         custom = {unit: amount for unit, amount in amounts.items() if unit != COST}
-        subject = self._receipt.subject
-        may_be_own = subject.identity.caller.limits is not None
-        checked_units(custom, subject.scope.policy, may_be_own=may_be_own)
+        custom_amounts(self._receipt.subject, custom)
 
     def warn_if_uncounted(self, units: Set[str]) -> None:
         """Such as `set_cost(7)` for `set_cost(tokens=7)`. An unlimited plan counts no unit."""

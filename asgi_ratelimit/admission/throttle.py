@@ -30,6 +30,7 @@ _RUNS_LATER: Final = (
     AbstractContextManager,
     AbstractAsyncContextManager,
 )
+_UNIT_ADVICE: Final = "give @limiter.throttle {unit}=N, or a function of the call's arguments"
 _ENDS_TOO_SOON: Final = (
     "@limiter.throttle: {} returns before its work is done, so the hold would end too soon; put "
     "the decorator directly above the async def or the generator, or put `with limiter.hold(...)` "
@@ -63,7 +64,7 @@ class Throttle:
             def call_for(*args: Any, **kwargs: Any) -> Call:
                 amounts = {unit: of(*args, **kwargs) for unit, of in amounts_of.items()}
                 key, cost = key_of(*args, **kwargs), cost_of(*args, **kwargs)
-                return Call(engine, name, key, cost, amounts, max_wait)
+                return Call(engine, name, key, cost, amounts, max_wait, _UNIT_ADVICE)
 
             return call_for
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, Final
 
 from ..admission.admit import admit
+from ..admission.amounts import amounts_of
 from ..admission.call import allowed
-from ..admission.direct import amounts_of
 from ..admission.receipt import Receipt
 from ..admission.scope import Scope
 from ..admission.subject import Subject
@@ -46,7 +46,7 @@ async def _charge(io: IO, name: str, cost: Any, units: Mapping[str, Any]) -> Non
     if not receipt.outcome.allowed:  # the app has gone on after `limit_by` refused it
         allowed(receipt)
     subject = _subject(exchange, receipt, name)
-    subject = replace(subject, amounts=amounts_of(subject, cost, units))
+    subject = replace(subject, amounts=amounts_of(subject, cost, units, engine.log))
     # No client is watched while it waits, since the app is the one that receives by now.
     later = await admit(io, engine, subject)
     if not later.outcome.allowed:

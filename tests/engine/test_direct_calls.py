@@ -55,6 +55,14 @@ def test_a_unit_that_would_charge_nothing_is_an_error(make):
         make(POLICY).check("model", "a", 5)
 
 
+def test_the_advice_on_a_missing_unit_suits_the_way_in(make):
+    limiter = make(POLICY)
+    with pytest.raises(ConfigError, match=r"give @limiter\.throttle tokens=N"):
+        limiter.throttle("model")(print)()
+    with pytest.raises(ConfigError, match=r"use limiter\.hold"), limiter.attempt("model", "a"):
+        pass
+
+
 def test_observers_see_direct_calls_and_their_errors_are_only_logged(make, logged):
     seen = []
 

@@ -167,6 +167,14 @@ def test_mistakes_are_named(site, limiter, call, message):
     assert site(limiter).route("/x", handler=handler).get("/x").status == 201
 
 
+def test_a_misspelled_unit_is_logged_for_a_caller_with_limits_of_their_own(site, make, logged):
+    limiter = make(POLICY, identify=lambda request: Caller("ann", limits={"search": "5/day"}))
+    app = site(limiter).route("/x", handler=doing(lambda: charge("search", tokns=1)))
+    assert app.get("/x").status == 200
+    [line] = logged("uncounted")
+    assert "did you mean 'tokens'" in line
+
+
 def test_it_charges_the_caller_and_plan_that_limit_by_names(limiter):
     app, ann = FastAPI(), Caller("ann", plan="pro")
     app.add_middleware(RateLimitMiddleware, limiter=limiter)

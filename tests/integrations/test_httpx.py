@@ -127,6 +127,14 @@ def test_an_unknown_name_fails_at_once(make):
         RateLimitTransport(make(policy("1/s")), "partnr")
 
 
+def test_a_limit_on_tokens_alone_asks_for_the_transports_cost(make):
+    partner, limiter = Partner(), make(policy({"rate": "100/hour", "unit": "tokens"}))
+    with pytest.raises(ConfigError, match=r"cost=lambda request: \{'tokens': N\}"):
+        partner.client(limiter).get("/")
+    partner.client(limiter, cost=lambda request: {"tokens": 60}).get("/")
+    assert (partner.calls, limiter.peek("partner", "all").remaining) == (1, 40)
+
+
 def test_a_shadow_limit_never_pauses(make):
     partner = Partner(httpx.Response(429, headers={"Retry-After": "30"}))
     client = partner.client(make(policy({"rate": "9/hour", "shadow": True})), timeout=0)

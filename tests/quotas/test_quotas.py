@@ -282,6 +282,12 @@ def test_a_bad_grant(make, name, arguments, error, message):
         limiter.grant(name, "ann", **arguments)
 
 
+def test_a_quota_in_a_unit_called_amount_can_be_topped_up(make):
+    limiter = make({"limits": {"payouts": {"quota": "500/month", "unit": "amount"}}})
+    limiter.grant("payouts", "ann", amount=100)
+    assert limiter.check("payouts", "ann", amount=550).remaining == 50
+
+
 @only_on(["file", *SQL, "redis", "cluster", "hotkv"])
 def test_an_alert_fires_once_a_period_in_the_fleet(store, alerts):
     one, other = (store.limiter([ALERTING], on_threshold=alerts) for _ in range(2))

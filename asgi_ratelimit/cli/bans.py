@@ -11,8 +11,8 @@ from ..core.address import parse_address
 from ..core.ban import Ban
 from ..core.caller import AddressCaller, Caller, KeyCaller, short_digest
 from ..core.errors import StoreUnavailable
-from ..core.readable import caller_named, readable_name
 from ..core.units import SECOND
+from ..engine.engine import Engine
 from ..policy.model import Policy
 from ..policy.rates import parse_duration
 from ..runtime.io import BLOCKING, run_blocking
@@ -21,16 +21,15 @@ from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_p
 from .connection import live_engine
 from .failures import Failure, Misuse
 from .hash_key import read_api_key
+from .names import name_of, named_caller
 from .output import Remarks, conclude, print_table, say
-from .owner import Address, ByApiKey, User, choose_owner
+from .owner import Address, ByApiKey, Owner, User, choose_literal_owner
 from .wording import counted, spell_seconds
 
 Key = Annotated[
     str | None,
-    typer.Argument(metavar="[KEY]", help="A caller's id, an address, or a name from top or bans."),
+    typer.Argument(metavar="[KEY]", help="A name from top or bans, an address or a customer."),
 ]
-
-_UNNAMED = "that key"
 
 
 def bans(
@@ -73,7 +72,8 @@ def ban(
 ) -> None:
     """Refuse a caller on every route that is not exempt."""
     policy = load_policy(path, store, prefix)
-    caller, label = _choose_caller(policy, key, ip, user, by_api_key)
+    caller = _choose_caller(policy, key, ip, user, by_api_key)
+    label = name_of(caller, policy)
     try:
         seconds = None if duration is None else parse_duration(duration) / SECOND
         manual_bans.duration_of(seconds)
@@ -87,10 +87,6 @@ def ban(
         except StoreUnavailable as error:
             raise Failure(str(error)) from None
     remarks = Remarks(warnings=[*_switch_warnings(policy), *_doubts(caller, policy)])
-    if label == _UNNAMED:
-        remarks.notes.append(
-            "KEY was read as a caller's id; for an authenticated user, give --user"
-        )
     answer = {"caller": label, "seconds": seconds, "reason": reason}
     conclude(answer, _show_ban, remarks, as_json=as_json)
 
@@ -107,7 +103,8 @@ def unban(
 ) -> None:
     """End a caller's ban, and forget their refusals and earlier bans."""
     policy = load_policy(path, store, prefix)
-    caller, label = _choose_caller(policy, key, ip, user, by_api_key)
+    caller = _choose_caller(policy, key, ip, user, by_api_key)
+    label = name_of(caller, policy)
     with live_engine(policy) as engine:
         try:
             was_banned = run_blocking(manual_bans.unban(BLOCKING, engine, caller))
@@ -122,27 +119,36 @@ def unban(
     conclude({"caller": label, "was_banned": was_banned}, _show_unban, remarks, as_json=as_json)
 
 
+def ban_warnings(engine: Engine, owner: Owner) -> list[str]:
+    """For a command on a caller's budgets, which would otherwise show no cause for a refusal."""
+    policy, who = engine.policy, owner.identity(engine).who
+    in_force = run_blocking(manual_bans.bans(BLOCKING, engine))
+    if any(policy.who(each.caller) == who for each in in_force):
+        return ["this caller is banned, whatever they have left; `unban` ends that"]
+    return []
+
+
 def _choose_caller(
     policy: Policy, key: str | None, ip: str | None, user: str | None, by_api_key: bool
-) -> tuple[Caller, str]:
-    """With their name to show. An API key stands for itself, and not for its customer."""
+) -> Caller:
+    """An API key stands for itself, and not for its customer."""
     if by_api_key and key is ip is user is None:
         digest = sha256(read_api_key().encode("utf-8", "replace")).digest()
-        caller: Caller = KeyCaller(short_digest(digest))
-        return caller, policy.who(caller)
-    owner = choose_owner(policy, None, key, ip, user, by_api_key)
-    kind, _, rest = (key or "").partition(":")
-    if kind in ("id", "user", "key") and rest:
-        caller = caller_named(f"{kind}:{rest}")
-        return caller, _name_of(caller, policy)
+        return KeyCaller(short_digest(digest))
+    owner = choose_literal_owner(policy, None, key, ip, user, by_api_key)
+    if key is not None and not owner.key_digest and (named := named_caller(key, policy)):
+        return named
     try:
-        caller = manual_bans.caller_of(rest if kind == "ip" else key or owner.key, policy)
+        caller = manual_bans.caller_of(key or owner.key, policy)
     except ValueError as error:
         raise Misuse(str(error)) from None
-    if kind == "ip" and type(caller) is not AddressCaller:
-        raise Misuse("KEY: expected an address after 'ip:', as in ip:203.0.113.7")
-    is_unknown = type(caller) is Caller and policy.who(caller) not in policy.customers
-    return caller, _UNNAMED if is_unknown else _name_of(caller, policy)
+    # A wrong guess would leave an abuser free, or write an API key to the list of bans.
+    if type(caller) is Caller and policy.who(caller) not in policy.customers:
+        raise Misuse(
+            "the policy does not list KEY, so say what it is: id:KEY for a caller from the app's "
+            "hooks, user:KEY for an authenticated user, or --api-key with a key on standard input"
+        )
+    return caller
 
 
 def _doubts(caller: Caller, policy: Policy) -> Iterator[str]:
@@ -164,13 +170,9 @@ def _number_of(caller: Caller) -> int | None:
     return None if address is None else address.number
 
 
-def _name_of(caller: Caller, policy: Policy) -> str:
-    return readable_name(caller, policy.who(caller))
-
-
 def _facts(ban: Ban, policy: Policy) -> dict[str, Any]:
     return {
-        "caller": _name_of(ban.caller, policy),
+        "caller": name_of(ban.caller, policy),
         "remaining": ban.remaining,
         "reason": ban.reason,
     }
@@ -198,4 +200,5 @@ def _show_ban(answer: Mapping[str, Any]) -> None:
 
 
 def _show_unban(answer: Mapping[str, Any]) -> None:
-    say(f"Unbanned {answer['caller']}; all workers follow within 2 s")
+    done = "Unbanned" if answer["was_banned"] else "Forgot the refusals of"
+    say(f"{done} {answer['caller']}; all workers follow within 2 s")

@@ -115,14 +115,14 @@ def explain(
         "method": request.method,
         "path": request.path,  # the query string may hold a key
         "address": request.ip,
-        "caller": identity.who,
+        "caller": identity.name,
         "known_by": _known_by(identity.caller, by_option=caller is not None),
         "attrs": {name: str(value) for name, value in (identity.caller.attrs or {}).items()},
         **_route_facts(dry_run, exchange, identity),
         "allowed": exchange.reply is None,
         "result": _result(exchange),
         "banned": exchange.reply is not None and exchange.reply.decision().banned,
-        "charges": [_charge_facts(each, now) for each in verdicts],
+        "charges": [_charge_facts(each, identity, now) for each in verdicts],
         "store": policy.store.url.shown,
         "commands": _commands(policy, [each.charge for each in verdicts]),
     }
@@ -140,11 +140,11 @@ def _header(text: str) -> tuple[bytes, bytes]:
     return name.strip().lower().encode(), value.strip().encode("utf-8", "surrogateescape")
 
 
-def _charge_facts(verdict: Verdict, now: int) -> dict[str, Any]:
+def _charge_facts(verdict: Verdict, identity: Identity, now: int) -> dict[str, Any]:
     charge = verdict.charge
     is_quota = charge.limit.algorithm.follows_calendar
     return limit_facts(charge.limit) | {
-        "who": charge.who,
+        "who": identity.name if charge.who == identity.who else charge.who,
         "amount": charge.amount,
         "fits": verdict.wait != NEVER,
         "period_ends": spell_time(now + verdict.reset_after) if is_quota else None,

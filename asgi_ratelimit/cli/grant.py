@@ -38,7 +38,7 @@ def grant(
     words: Annotated[
         list[str],
         typer.Argument(
-            metavar="[KEY] AMOUNT...", help="A caller's id; then 500, or tokens=500, or both."
+            metavar="[KEY] AMOUNT...", help="A name or an id; then 500, tokens=500, or both."
         ),
     ],
     id: Annotated[
@@ -79,6 +79,7 @@ def grant(
 
     quotas = tuple(charge.limit for charge in charges)
     remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts(quotas)])
+    remarks.notes += owner.notes()
     added = {
         charge.limit.unit: charge.amount
         for charge, old, new in zip(charges, before, after, strict=True)

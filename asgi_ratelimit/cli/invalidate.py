@@ -34,6 +34,7 @@ def invalidate(
     if key is not None or user is not None:
         owner = choose_owner(policy, None, key, None, user, False)
         remarks.warnings += owner.doubts(())
+        remarks.notes += owner.notes()
     with live_engine(policy) as engine:
         if not run_blocking(direct.invalidate(BLOCKING, engine, owner.key if owner else None)):
             raise StoreError(

@@ -20,7 +20,7 @@ from .advice import switch_warnings
 from .arguments import AsJson, Name, PolicyPath, PrefixOverride, StoreOverride, load_for_name
 from .connection import NO_ANSWER, live_engine
 from .output import Cell, Remarks, conclude, print_table, say
-from .owner import Address, ByApiKey, Key, User, VariantPlan, choose_owner
+from .owner import Address, ByApiKey, Key, User, VariantPlan, choose_literal_owner
 from .wording import limit_facts, spell_limit, spell_seconds
 
 
@@ -41,7 +41,7 @@ def peek(
     """Show what a caller has left. Charges nothing."""
     policy = load_for_name(path, store, prefix, name)
     account = read_account(policy, attrs, own_limits)
-    owner = choose_owner(policy, name, key, ip, user, by_api_key, account)
+    owner = choose_literal_owner(policy, name, key, ip, user, by_api_key, account)
     with live_engine(policy) as engine:
         subject = owner.subject(engine, name, plan)
         applicable = subject.scope.limits_for(subject.identity)

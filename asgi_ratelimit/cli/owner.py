@@ -10,7 +10,7 @@ import typer
 from ..admission.direct import subject_of, with_any_per
 from ..admission.subject import Subject
 from ..core.address import parse_address
-from ..core.caller import AddressCaller, Caller, KeyCaller, short_digest
+from ..core.caller import AddressCaller, Caller, DigestCaller, KeyCaller, short_digest
 from ..core.limit import PER_ALL, PER_CALLER
 from ..engine.engine import Engine
 from ..identity.identities import Identity
@@ -19,11 +19,16 @@ from .account import Account
 from .arguments import check_plan, checked_address
 from .failures import Misuse
 from .hash_key import read_api_key
+from .names import name_of, named_caller
 from .redaction import is_listed_key
 
 Key = Annotated[
     str | None,
     typer.Argument(metavar="[KEY]", help="A caller's id, or the value of the limit's 'per'."),
+]
+KeyOrName = Annotated[
+    str | None,
+    typer.Argument(metavar="[KEY]", help="A name from top, such as user:ann, or a caller's id."),
 ]
 Address = Annotated[
     str | None, typer.Option("--ip", metavar="ADDRESS", help="An address, in place of KEY.")
@@ -51,6 +56,13 @@ class Owner:
     label: str
     key_digest: bytes | None = None
     account: Account = _NO_ACCOUNT
+    # KEY, if it was read as a name such as `user:ann`.
+    typed_name: str | None = None
+
+    def notes(self) -> Iterator[str]:
+        """An app's own ids and keys may look like names."""
+        if self.typed_name is not None and not isinstance(self.key, str):
+            yield f"KEY was read as a name; if your app uses it as an id, give id:{self.typed_name}"
 
     def identity(self, engine: Engine, plan: str | None = None) -> Identity:
         caller = Caller(self.key) if isinstance(self.key, str) else self.key
@@ -90,12 +102,14 @@ class Owner:
         """Where the owner is not the kind of thing that a limit is kept for."""
         key = self.key
         is_address = type(key) is AddressCaller or (isinstance(key, str) and parse_address(key))
-        if isinstance(key, str) and (kind := key.partition(":")[0]) in _AS_LOGGED and ":" in key:
+        is_literal = isinstance(key, str) and self.typed_name is None
+        kind, colon, _ = str(key).partition(":")
+        if is_literal and colon and kind in _AS_LOGGED:
             yield f"KEY was read as it stands; for the log's {kind}:X, give {_AS_LOGGED[kind]}"
         for limit in limits:
             if limit.per == "ip" and not is_address:
                 yield f"{limit.rate} is kept for each address; give --ip to reach it"
-            elif limit.per == PER_CALLER and is_address and isinstance(key, str):
+            elif limit.per == PER_CALLER and is_address and is_literal:
                 yield "KEY was read as a caller's id; for an anonymous caller, give --ip"
             elif limit.per == "api_key" and not self.key_digest and not is_address:
                 yield f"{limit.rate} is kept for each API key; give --api-key to reach it"
@@ -116,7 +130,31 @@ def choose_owner(
     by_api_key: bool,
     account: Account = _NO_ACCOUNT,
 ) -> Owner:
-    """`name` is None for a command that covers all of a caller's limits."""
+    """KEY may be a name from `top`. `name` is None for a command on all of a caller's limits."""
+    owner = choose_literal_owner(policy, name, key, ip, user, by_api_key, account)
+    if key is None or owner.key_digest or (caller := named_caller(key, policy)) is None:
+        return owner
+    if type(caller) is DigestCaller:
+        raise Misuse("this name is only a digest of an id; give the id itself, or --user ID")
+    if type(caller) is KeyCaller:
+        if not policy.identity.api_key_plan:
+            raise Misuse("this name is an API key's; give the id of the caller who owns the key")
+        caller = KeyCaller(caller.id, policy.identity.api_key_plan)
+    # A plain id stays text, so that it can also stand for the value of a `per`.
+    as_key = caller.id if type(caller) is Caller else caller
+    return Owner(as_key, name_of(caller, policy), account=account, typed_name=key)
+
+
+def choose_literal_owner(
+    policy: Policy,
+    name: str | None,
+    key: str | None,
+    ip: str | None,
+    user: str | None,
+    by_api_key: bool,
+    account: Account = _NO_ACCOUNT,
+) -> Owner:
+    """KEY is read as `limiter.peek` and `limiter.reset` read it, even if it is `user:42`."""
     return replace(_chosen(policy, name, key, ip, user, by_api_key), account=account)
 
 
@@ -140,7 +178,7 @@ def _chosen(
     if by_api_key:
         return _owner_of(read_api_key(), policy, name)
     caller = Caller.from_user(user) if user else Caller.from_ip(checked_address(ip or ""))
-    return Owner(caller, policy.who(caller))
+    return Owner(caller, name_of(caller, policy))
 
 
 def _owner_of(api_key: str, policy: Policy, name: str | None) -> Owner:

@@ -68,7 +68,10 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """See, prove and change rate limits. Exit codes: 0 fine, 1 a bad answer, 2 wrong usage."""
+    """Check a rate-limit policy, and see or change callers' budgets and bans.
+
+    Exit codes: 0 success, 1 mistakes were found or the store failed, 2 wrong usage.
+    """
 
 
 def run(arguments: list[str]) -> int:

@@ -19,10 +19,11 @@ from ..stores.contract import StoreError
 from .account import OwnLimitTexts, read_account
 from .advice import some_of
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_for_name
+from .bans import ban_warnings
 from .connection import live_engine
 from .failures import Misuse
 from .output import Remarks, conclude, say
-from .owner import Address, ByApiKey, Key, Owner, User, choose_owner
+from .owner import Address, ByApiKey, Key, Owner, User, choose_literal_owner, choose_owner
 
 
 def reset(
@@ -52,13 +53,15 @@ def reset(
         raise Misuse("give a plan or a named limit as NAME, or --all for all of one caller's")
     policy = load_for_name(path, store, prefix, name)
     account = read_account(policy, None, limits)
-    owner = choose_owner(policy, name, key, ip, user, by_api_key, account)
-    remarks = Remarks()
+    choose = choose_owner if everything else choose_literal_owner
+    owner = choose(policy, name, key, ip, user, by_api_key, account)
+    remarks = Remarks(notes=[*owner.notes()])
     with live_engine(policy) as engine:
         if name is None:
             _reset_all(engine, owner, remarks)
         else:
             _reset_one(engine, owner, name, remarks)
+        remarks.warnings += ban_warnings(engine, owner)
     conclude({"name": name, "caller": owner.label}, _show, remarks, as_json=as_json)
 
 

@@ -13,9 +13,10 @@ from ..stores.contract import StoreError
 from .account import Attrs, OwnLimitTexts, check_anchors, missing_anchors, read_account
 from .advice import some_of, switch_warnings
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, check_plan, load_policy
+from .bans import ban_warnings
 from .connection import NO_ANSWER, live_engine
 from .output import Remarks, conclude, print_table, say
-from .owner import Address, ByApiKey, Key, User, choose_owner
+from .owner import Address, ByApiKey, KeyOrName, User, choose_owner
 from .wording import limit_facts, spell_limit, spell_seconds
 
 _BAR_WIDTH = 20
@@ -23,7 +24,7 @@ _BAR_WIDTH = 20
 
 def usage(
     path: PolicyPath,
-    key: Key = None,
+    key: KeyOrName = None,
     ip: Address = None,
     user: User = None,
     by_api_key: ByApiKey = False,
@@ -46,6 +47,7 @@ def usage(
         outcome = run_blocking(peek_at_all(BLOCKING, engine, engine.policy, identity))
         if outcome.degraded:
             raise StoreError(NO_ANSWER)
+        banned = ban_warnings(engine, owner)
         unseen = [
             f"{name} ({limit.rate})"
             for name in filter(None, (identity.plan, *policy.limits))
@@ -58,6 +60,8 @@ def usage(
     check_anchors(identity.caller, found)
 
     remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts_of_caller(identity, found)])
+    remarks.warnings += banned
+    remarks.notes += owner.notes()
     is_guess = isinstance(owner.key, str) and identity.who not in policy.customers
     if plan is None and is_guess and len(policy.plans) > 1:
         remarks.notes.append(

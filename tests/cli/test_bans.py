@@ -49,6 +49,7 @@ def status_of(policy, headers=None, **options):
         ([PEER], f"ip:{PEER}", {}),
         (["--ip", PEER], f"ip:{PEER}", {}),
         (["ip:2001:db8::/64"], "ip:2001:db8::/64", {"peer": "2001:db8::7"}),
+        (["user:auth0|5f7c"], "user:auth0|5f7c", {"user": "auth0|5f7c"}),
         (["--user", "auth0|5f7c"], "user:auth0|5f7c", {"user": "auth0|5f7c"}),
     ],
 )
@@ -83,7 +84,6 @@ def test_a_reason_cannot_act_on_the_terminal(cli, policy):
     [
         (["ban", "10.1.0.5"], "in identity.allow"),
         (["ban", "10.2.0.1"], "a trusted proxy's"),
-        (["ban", "ann"], "for an authenticated user, give --user"),
         (["unban", "acme"], "had no ban"),
         (["unban", "192.0.2.1"], "in identity.deny"),
     ],
@@ -104,6 +104,10 @@ def test_warnings(cli, policy, arguments, warning):
         (["acme", "--reason", "x" * 501], "at most 500"),
         (["203.0.113.0/24"], "use identity.deny"),
         (["ip:nowhere"], "expected an address"),
+        (["ip:203.0.113.0/24"], "use identity.deny"),
+        (["ip:2001:db8::/32"], "use identity.deny"),
+        (["user:"], "nothing after 'user:'"),
+        (["auth0|5f7c"], "user:KEY for an authenticated user"),
     ],
 )
 def test_misuse(cli, policy, arguments, message):

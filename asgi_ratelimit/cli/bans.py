@@ -64,7 +64,7 @@ def ban(
         typer.Option("--for", metavar="DURATION", help="Such as 15m or '2 days'. Else no end."),
     ] = None,
     reason: Annotated[
-        str | None, typer.Option("--reason", metavar="TEXT", help="For the list and the log.")
+        str | None, typer.Option("--reason", metavar="TEXT", help="For the list of bans.")
     ] = None,
     store: StoreOverride = None,
     prefix: PrefixOverride = None,

@@ -133,6 +133,23 @@ def test_no_module_that_says_it_is_public_is_left_out():
     assert {f"asgi_ratelimit.{p.stem}".removesuffix(".__init__") for p in public} == set(RELEASED)
 
 
+def test_a_hold_and_a_throttle_have_only_their_documented_members():
+    limiter = Limiter("1/minute", store="memory://")
+    hold, throttle = limiter.hold("default", "ann"), limiter.throttle("default")
+    with hold as held:
+        members = [spelled(name, getattr(held, name)) for name in dir(held) if name[0] != "_"]
+    assert members == ["add_cost(n=0, **units)", "decision", "set_cost(n=None, **units)"]
+    assert [name for name in dir(hold) + dir(throttle) if name[0] != "_"] == []
+
+
+def test_the_twin_of_each_method_is_async():
+    twins = [name for name in vars(Limiter) if f"a{name}" in vars(Limiter)]
+    waiting = [
+        name for name in vars(Limiter) if inspect.iscoroutinefunction(getattr(Limiter, name))
+    ]
+    assert {name for name in waiting if name[0] != "_"} == {f"a{name}" for name in twins}
+
+
 def test_an_attempt_has_only_its_two_members():
     with Limiter("1/minute").attempt("default", "ann") as attempt:
         assert [name for name in dir(attempt) if name[0] != "_"] == ["decision", "succeeded"]
@@ -168,6 +185,10 @@ def test_policy_keys(section, table, keys):
     accepted = sorted(field.alias or name for name, field in table.model_fields.items())
     listed = sorted(row[0].strip("`") for row in Page("docs/policy.md").table_under(section))
     assert accepted == listed == keys.split()
+
+
+def test_the_keys_of_a_ban():
+    assert sorted(schema.BanTable.model_fields) == ["after", "duration"]
 
 
 def test_the_spellings_of_rates_and_durations():

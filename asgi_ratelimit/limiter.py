@@ -9,7 +9,7 @@ from uuid import UUID
 
 from .admission import direct, manual_bans, pausing
 from .admission.attempt import Attempt
-from .admission.call import Call, allowed
+from .admission.call import Call
 from .admission.direct import Key
 from .admission.grants import grant
 from .admission.hold import Hold
@@ -58,21 +58,8 @@ class Limiter:
         # Not at the top: modules that import only the marks should not pay for pydantic.
         from .policy.loading import PolicySource, load_value
 
-        if clock is not None and (not callable(clock) or isinstance(clock, type)):
-            raise ConfigError("clock: expected FakeClock(), or a function that returns seconds")
-        if store is not None and not isinstance(store, str):
-            raise ConfigError("store: expected a URL, such as 'redis://host' or 'file:///var/app'")
-        if store_credentials is not None and (
-            not callable(store_credentials) or is_async(store_credentials)
-        ):
-            raise ConfigError(
-                "store_credentials: expected a plain def that returns a user name and a password"
-            )
-        is_list = isinstance(on_decision, Iterable) and not callable(on_decision)
-        observers: Any = on_decision if is_list else [on_decision]
-        hooks = Hooks(
-            identify, lookup, on_refused, tuple(x for x in observers if x is not None), on_threshold
-        )
+        _check_arguments(store, clock, store_credentials)
+        hooks = Hooks(identify, lookup, on_refused, _observers(on_decision), on_threshold)
         overrides = {k: v for k, v in (("store", store), ("prefix", prefix)) if v is not None}
         watcher = None
         if isinstance(policy, _File):
@@ -276,7 +263,7 @@ class Limiter:
         self, io: IO, name: str, key: Key, cost: int, timeout: float | None, units: dict[str, int]
     ) -> Decision:
         call = Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
-        return allowed(await call.wait_for_turn(io))
+        return (await call.wait_and_charge(io)).decision_or_raise()
 
     async def _pause(self, io: IO, name: str, key: Key, seconds: float) -> None:
         subject = direct.subject_of(self._engine, name, key)
@@ -291,6 +278,24 @@ class Limiter:
     async def _stats(self, io: IO, name: str) -> list[Stats]:
         engine = self._engine
         return await (engine.session or engine.start()).stats.read(io, engine.policy, name)
+
+
+def _check_arguments(store: object, clock: object, store_credentials: object) -> None:
+    if clock is not None and (not callable(clock) or isinstance(clock, type)):
+        raise ConfigError("clock: expected FakeClock(), or a function that returns seconds")
+    if store is not None and not isinstance(store, str):
+        raise ConfigError("store: expected a URL, such as 'redis://host' or 'file:///var/app'")
+    if store_credentials is not None and (
+        not callable(store_credentials) or is_async(store_credentials)
+    ):
+        raise ConfigError(
+            "store_credentials: expected a plain def that returns a user name and a password"
+        )
+
+
+def _observers(on_decision: Any) -> tuple[OnDecision, ...]:
+    is_list = isinstance(on_decision, Iterable) and not callable(on_decision)
+    return tuple(x for x in (on_decision if is_list else [on_decision]) if x is not None)
 
 
 def engine_of(limiter: Limiter) -> Engine:

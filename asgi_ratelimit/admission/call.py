@@ -1,11 +1,9 @@
-"""A direct call that waits for its turn: what `acquire`, `hold` and the transports share."""
+"""A direct call that waits until its cost fits: what `acquire`, `hold` and the transports share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.decision import Decision
-from ..core.errors import RateLimitExceeded
 from ..engine.engine import Engine
 from ..runtime.clock import Stopwatch
 from ..runtime.io import IO
@@ -27,7 +25,7 @@ class Call:
     # How the program can give an amount in a unit that it has left out.
     unit_advice: str = PASS_THE_UNIT
 
-    async def wait_for_turn(self, io: IO, *, takes_slots: bool = False) -> Receipt:
+    async def wait_and_charge(self, io: IO, *, takes_slots: bool = False) -> Receipt:
         """Return when the call may go ahead, or with a refusal. It waits out a pause too."""
         engine, name, key = self.engine, self.name, self.key
         warn_if_unshared(engine, name)
@@ -57,7 +55,7 @@ class Call:
         return await paused_for(io, self.engine, subject_of(self.engine, self.name, self.key))
 
     async def _paused_since(self, io: IO, receipt: Receipt) -> int:
-        """What is left of a pause that began while the call waited, which costs it its turn.
+        """What is left of a pause that began while the call waited. Its charge is then withdrawn.
 
         Otherwise all who came due during the pause would leave together at its end.
         """
@@ -68,11 +66,3 @@ class Call:
         if paused:
             await receipt.withdraw(io)
         return paused
-
-
-def allowed(receipt: Receipt) -> Decision:
-    """The receipt's decision, which is raised if it is a refusal."""
-    decision = receipt.decision()
-    if not decision:
-        raise RateLimitExceeded(decision)
-    return decision

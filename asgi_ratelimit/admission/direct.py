@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, Final, TypeAlias
 from uuid import UUID
 
-from ..core.caller import EVERYONE, Caller
+from ..core.caller import EVERYONE, Caller, as_caller
 from ..core.decision import Decision
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL
@@ -36,7 +36,7 @@ def subject_of(engine: Engine, name: str, key: Key) -> Subject:
     """One call that costs 1 and does not wait, under the plan or named limit `name`."""
     identities = engine.started_identities()
     scope = _scope(identities.policy, name)
-    identity = identities.of(key if isinstance(key, Caller) else Caller(key))
+    identity = identities.of(as_caller(key))
     given = None
     if not isinstance(key, Caller):
         pers = {limit.per for limit in scope.limits_for(identity).limits}
@@ -123,14 +123,14 @@ async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
     """Drop a caller's cached look-ups, or all. False if other processes have yet to be told."""
     who = EVERYTHING
     if key is not None:
-        who = engine.policy.who(key if isinstance(key, Caller) else Caller(key))
+        who = engine.policy.who(as_caller(key))
     return await (engine.session or engine.start()).broadcast.publish(io, INVALIDATE, who)
 
 
 def limits_on_any_plan(subject: Subject) -> Limits:
     """Also those that the caller would have on another plan, or without limits of their own."""
     scope = subject.scope
-    own = scope.limits_for(subject.identity).limits
+    own = subject.limits()
     variants = (limit for named in scope.named for limit in named.variants())
     return tuple(dict.fromkeys((*own, *variants, *scope.policy.plans.get(scope.name or "", ()))))
 

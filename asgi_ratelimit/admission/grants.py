@@ -28,8 +28,7 @@ async def grant(
 def top_ups(subject: Subject, amount: Any, id: object, units: Mapping[str, Any]) -> list[Charge]:
     """What to add to the longest quota in each unit."""
     name = subject.scope.name
-    limits = subject.scope.limits_for(subject.identity).limits
-    quotas = sorted((x for x in limits if x.algorithm.follows_calendar), key=_precedence)
+    quotas = sorted((x for x in subject.limits() if x.algorithm.follows_calendar), key=_precedence)
     longest = {limit.unit: limit for limit in quotas}
     if not longest:
         raise ConfigError(

@@ -8,7 +8,7 @@ from typing import Final
 from ..core.decision import Decision
 from ..policy.names import check_name
 from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
-from .call import Call, allowed
+from .call import Call
 from .reporting import Reservation, checked_costs
 
 _LONGEST_WAIT_IN_A_FINALIZER: Final = 0.5
@@ -73,8 +73,8 @@ class Hold:
 
 async def reserve(io: IO, call: Call) -> tuple[Decision, Reservation]:
     """Raises RateLimitExceeded, or else gives a reservation that must be closed."""
-    receipt = await call.wait_for_turn(io, takes_slots=True)
-    return allowed(receipt), Reservation(receipt, call.engine.log)
+    receipt = await call.wait_and_charge(io, takes_slots=True)
+    return receipt.decision_or_raise(), Reservation(receipt, call.engine.log)
 
 
 def close_blocking(reservation: Reservation, *, may_be_collected: bool) -> None:

@@ -1,14 +1,13 @@
 """`limiter.ban`, `unban` and `bans`."""
 
 from contextlib import suppress
-from hashlib import sha256
 from ipaddress import ip_network
 from numbers import Real
 from typing import Final
 
 from ..core.address import parse_address
 from ..core.ban import Ban
-from ..core.caller import Caller, KeyCaller, short_digest
+from ..core.caller import Caller, KeyCaller, api_key_digest, short_digest
 from ..core.errors import StoreUnavailable
 from ..core.readable import readable_name
 from ..core.units import DAY, NEVER, SECOND
@@ -79,7 +78,7 @@ def caller_of(key: Key, policy: Policy) -> Caller:
     caller = Caller(key)
     if not caller.id.strip():
         raise ValueError("key is empty; give a caller's id, an address or a Caller")
-    digest = sha256(caller.id.strip().encode("utf-8", "replace")).digest()
+    digest = api_key_digest(caller.id.strip())
     if digest in policy.api_keys and policy.who(caller) not in policy.customers:
         return KeyCaller(short_digest(digest))
     if parse_address(caller.id):

@@ -57,7 +57,7 @@ class Outbound:
         call = Call(
             self._engine, self._name, self._key, cost, amounts, self._max_wait, _UNIT_ADVICE
         )
-        return (await call.wait_for_turn(io)).decision()
+        return (await call.wait_and_charge(io)).decision()
 
     async def note_response(self, io: IO, status: int, headers: Mapping[str, str]) -> None:
         engine = self._engine

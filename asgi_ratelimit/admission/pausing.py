@@ -36,8 +36,7 @@ async def pause(io: IO, engine: Engine, subject: Subject, duration: int) -> None
     """Pause a direct call's budgets, but not one that its key only shares with everyone."""
     if duration and engine.is_enabled:
         own = subject.identity.who
-        limits = subject.scope.limits_for(subject.identity).limits
-        owners = {subject.who(limit.per) for limit in limits} - {EVERYONE} | {own}
+        owners = {subject.who(limit.per) for limit in subject.limits()} - {EVERYONE} | {own}
         pauses = (engine.session or engine.start()).pauses
         await pauses.begin(io, subject.scope.name or "", owners, duration)
 
@@ -46,8 +45,7 @@ async def paused_for(io: IO, engine: Engine, subject: Subject) -> int:
     """How long a direct call is paused for, as the store has it now."""
     if not engine.is_enabled:
         return 0
-    limits = subject.scope.limits_for(subject.identity).limits
-    charges = [Charge(limit, subject.who(limit.per)) for limit in limits] or _stand_in(subject)
+    charges = [Charge(x, subject.who(x.per)) for x in subject.limits()] or _stand_in(subject)
     budgets = {budget for charge in charges for budget in _pausable(subject, charge)}
     left = await (engine.session or engine.start()).pauses.time_left(io, budgets)
     return max(left.values(), default=0)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Final, TypeVar
 
 from ..core.decision import Decision
+from ..core.errors import RateLimitExceeded
 from ..core.step import Charge, Outcome
 from ..core.summary import make_decision
 from ..engine.session import Session
@@ -44,6 +45,13 @@ class Receipt:
         name = subject.scope.name or plan
         return make_decision(self.outcome, name, subject.identity.caller, plan, store_seconds)
 
+    def decision_or_raise(self) -> Decision:
+        """Raises RateLimitExceeded for a refusal."""
+        decision = self.decision()
+        if not decision:
+            raise RateLimitExceeded(decision)
+        return decision
+
     async def settle(self, io: IO, costs: ReportedCosts | None = None, status: int = 0) -> None:
         """Release slots, refund by the response's `status`, and charge the real `costs`.
 
@@ -65,7 +73,7 @@ class Receipt:
         await self.settle(io, free)
 
     async def withdraw(self, io: IO) -> None:
-        """For work that will not begin after all. A turn that was reserved ahead stays spent,
+        """For work that will not begin after all. A reservation for a later time stays spent,
         since later reservations count on it."""
         await (self.settle(io) if self.outcome.delay else self.refund(io))
 

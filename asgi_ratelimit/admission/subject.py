@@ -5,15 +5,24 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import Final
 from uuid import UUID
 
 from ..core.address import parse_address
-from ..core.caller import EVERYONE, Caller, hashed, key_safe, short_digest
+from ..core.caller import (
+    EVERYONE,
+    AddressCaller,
+    Caller,
+    KeyCaller,
+    api_key_digest,
+    hashed,
+    key_safe,
+    short_digest,
+)
 from ..core.limit import PER_ALL, PER_CALLER
 from ..identity.identities import Identity
 from ..identity.request import RequestView
+from ..policy.model import Limits
 from .scope import Scope
 
 _NUMBER: Final = re.compile(r"\s*[-+]?\d[\d_]{0,40}(?:\.0*)?\s*")
@@ -70,6 +79,10 @@ class Subject:
             return None
         return identity.name
 
+    def limits(self) -> Limits:
+        """All that apply, also those that are not charged on admission."""
+        return self.scope.limits_for(self.identity).limits
+
     def who(self, per: str) -> str:
         """The name of the budget's owner. Where `per` has no value, that is the caller."""
         given = self.given.get(per) if self.given else None
@@ -93,6 +106,18 @@ class Subject:
             owner = None if value is None else "value:" + hashed(_canonical(value))
         return owner or self.identity.who
 
+    def caller_decides(self, per: str) -> bool:
+        """Whether the caller alone says whose budget `per` means. A shared one is nobody's."""
+        identity, caller = self.identity, self.identity.caller
+        if per.startswith("caller."):
+            return self._attribute(per) is not None
+        return (
+            per == PER_CALLER
+            or (per == PER_ALL and identity.who == EVERYONE)
+            or (per == "ip" and isinstance(caller, AddressCaller))
+            or (per == "api_key" and (isinstance(caller, KeyCaller) or bool(identity.key_digest)))
+        )
+
     def _address(self, given: str | None) -> Caller | None:
         if self.request is not None:
             return self.request.client_address().caller
@@ -101,7 +126,7 @@ class Subject:
     def _key_digest(self, given: str | None) -> bytes | None:
         if given is None:
             return self.identity.key_digest
-        return sha256(given.encode("utf-8", "replace")).digest()
+        return api_key_digest(given)
 
     def _attribute(self, per: str) -> str | None:
         attrs, name = self.identity.caller.attrs or {}, per.removeprefix("caller.")

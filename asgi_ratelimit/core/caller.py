@@ -19,6 +19,11 @@ EVERYONE: Final = "id:all"
 _is_plain = re.compile(r"[A-Za-z0-9_.@+-]{1,48}").fullmatch
 
 
+def api_key_digest(key: str) -> bytes:
+    """What a policy and an identity keep of an API key that is given as text."""
+    return sha256(key.encode("utf-8", "replace")).digest()
+
+
 def short_digest(digest: bytes) -> str:
     return urlsafe_b64encode(digest[:18]).decode()
 
@@ -106,6 +111,10 @@ class DigestCaller(Caller):
     """One whose id is known only as a digest. Its own id is its whole name in a store."""
 
     __slots__ = ()
+
+
+def as_caller(key: str | int | UUID | Caller) -> Caller:
+    return key if isinstance(key, Caller) else Caller(key)
 
 
 def stored_name(caller: Caller, ipv6_prefix: int = 64) -> str:

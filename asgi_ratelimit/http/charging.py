@@ -6,11 +6,10 @@ from typing import Any, Final
 
 from ..admission.admit import admit
 from ..admission.amounts import amounts_of
-from ..admission.call import allowed
 from ..admission.receipt import Receipt
 from ..admission.scope import Scope
 from ..admission.subject import Subject
-from ..core.errors import CURRENT_REQUEST, ConfigError, suggest
+from ..core.errors import CURRENT_REQUEST, ConfigError, RateLimitExceeded, suggest
 from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 from .exchange import Exchange
 from .nesting import outside_in
@@ -44,14 +43,14 @@ async def _charge(io: IO, name: str, cost: Any, units: Mapping[str, Any]) -> Non
             raise ConfigError(_TOO_EARLY.format(name))
         return  # the request is exempt, or limits are off
     if not receipt.outcome.allowed:  # the app has gone on after `limit_by` refused it
-        allowed(receipt)
+        raise RateLimitExceeded(receipt.decision())
     subject = _subject(exchange, receipt, name)
     subject = replace(subject, amounts=amounts_of(subject, cost, units, engine.log))
     # No client is watched while it waits, since the app is the one that receives by now.
     later = await admit(io, engine, subject)
     if not later.outcome.allowed:
         exchange.count_as_denied()
-    allowed(later)
+        raise RateLimitExceeded(later.decision())
     await exchange.join(io, later)
 
 

@@ -48,7 +48,7 @@ class _Limited(Generic[Request, Inner]):
     def _default_transport(self) -> Any:
         raise NotImplementedError
 
-    async def _wait_for_turn(self, io: IO, request: Request) -> None:
+    async def _acquire(self, io: IO, request: Request) -> None:
         self._check_library(request, "client")
         amount = self._cost(request) if callable(self._cost) else self._cost
         amounts = dict(amount) if isinstance(amount, Mapping) else {COST: amount}
@@ -70,7 +70,7 @@ class _Limited(Generic[Request, Inner]):
 
 class SyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]):
     def handle_request(self, request: Request) -> Response:
-        run_blocking(self._wait_for_turn(BLOCKING, request))
+        run_blocking(self._acquire(BLOCKING, request))
         response = self._transport.handle_request(request)
         run_blocking(self._outbound.note_response(BLOCKING, response.status_code, response.headers))
         typed: Response = response
@@ -93,7 +93,7 @@ class SyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner])
 
 class AsyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]):
     async def handle_async_request(self, request: Request) -> Response:
-        await self._wait_for_turn(ASYNCIO, request)
+        await self._acquire(ASYNCIO, request)
         response = await self._transport.handle_async_request(request)
         await self._outbound.note_response(ASYNCIO, response.status_code, response.headers)
         typed: Response = response

@@ -159,23 +159,23 @@ def _fingerprint(value: object) -> Hashable:
         if type(name) is type(text) is str and len(name) + len(text) < _LARGEST_VALUE:
             return name, text
     parts: list[Hashable] = []
-    unread, room = [value], _LARGEST_VALUE
+    unread, size_left = [value], _LARGEST_VALUE
     while unread:
         item = unread.pop()
         if isinstance(item, str):
             parts.append(item)
-            room -= len(item) + 1
+            size_left -= len(item) + 1
         elif isinstance(item, list | tuple | Mapping):
             is_table = isinstance(item, Mapping)
             parts.append((is_table, len(item)))
-            if (room := room - len(item) - 1) >= 0:
+            if (size_left := size_left - len(item) - 1) >= 0:
                 unread += [*item, *item.values()] if isinstance(item, Mapping) else item
         elif item is None or isinstance(item, int | float | Decimal):
-            if (room := room - getsizeof(item)) >= 0:
+            if (size_left := size_left - getsizeof(item)) >= 0:
                 parts.append((repr(item),))  # the number itself would do, but True == 1
         else:
             raise TypeError(f"expected text, a table or a list, not {type(item).__name__}")
-        if room < 0:
+        if size_left < 0:
             raise ValueError("far too large to be a limit")
     return tuple(parts)
 

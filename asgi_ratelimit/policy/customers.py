@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from hashlib import sha256
 from typing import Any
 
-from ..core.caller import LONGEST_API_KEY, Caller, stored_name
+from ..core.caller import LONGEST_API_KEY, Caller, api_key_digest, stored_name
 from ..core.errors import suggest
 from .limits import LimitCompiler
 from .model import Override
@@ -18,7 +17,7 @@ def key_digest(text: str) -> bytes:
     if text[:7].lower() != "sha256:":
         if len(text) > LONGEST_API_KEY:
             raise ValueError(f"longer than {LONGEST_API_KEY} characters, so it would never match")
-        return sha256(text.encode("utf-8", "replace")).digest()
+        return api_key_digest(text)
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text[7:].strip()):
         raise ValueError("'sha256:' needs 64 hex digits; `asgi-ratelimit hash-key` prints them")
     return bytes.fromhex(text[7:].strip())

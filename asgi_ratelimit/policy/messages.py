@@ -6,7 +6,7 @@ from ..core.errors import suggest
 from .model import NamedLimit
 
 
-def unknown_limit(name: str, limits: Collection[str], plans: Collection[str]) -> str:
+def unknown_named_limit(name: str, limits: Collection[str], plans: Collection[str]) -> str:
     if name in plans:
         return f"{name!r} is a plan, not a named limit; define one under [limits]"
     return f"unknown named limit {name!r:.60}; {suggest(name, limits)}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.errors import suggest
 from ..core.units import COST, checked_amount
-from .messages import missing_parameter, unknown_limit, unknown_unit
+from .messages import missing_parameter, unknown_named_limit, unknown_unit
 from .model import NamedLimit
 from .problems import Problems, inside
 from .routes import Pattern, Rule, RuleTable
@@ -41,7 +41,7 @@ class RuleCompiler:
             self.problems.add(f"{place}.plan", f"unknown plan {table.plan!r:.60}; {fix}")
         for index, name in enumerate(table.limits):
             if name not in self.limits:
-                message = unknown_limit(name, self.limits, self.plans)
+                message = unknown_named_limit(name, self.limits, self.plans)
                 self.problems.add(f"{place}.limits[{index}]", message)
         if table.exempt and (table.cost is not None or table.limits or table.plan):
             self.problems.add(
@@ -65,9 +65,8 @@ class RuleCompiler:
         return amounts
 
     def _check_pattern(self, place: str, pattern: Pattern, rule: Rule, rules: RuleTable) -> None:
-        hiding = rules.hiding(pattern)
-        if hiding is not None and hiding[1] is not rule:
-            earlier, earlier_rule = hiding
+        earlier, earlier_rule = rules.hiding(pattern) or (pattern, rule)
+        if earlier_rule is not rule:
             self.problems.add(
                 place,
                 f"{pattern.text!r} is hidden by {earlier_rule.place} ({earlier.text!r}), as the "

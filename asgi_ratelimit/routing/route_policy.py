@@ -8,7 +8,7 @@ from ..admission.scope import Scope
 from ..core.algorithms import GCRA
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
-from ..policy.messages import unknown_limit, unknown_unit
+from ..policy.messages import unknown_named_limit, unknown_unit
 from ..policy.model import Limits, NamedLimit, Policy
 from ..policy.numbers import with_numbers
 from .endpoints import Endpoint
@@ -100,6 +100,6 @@ def _read_marks(policy: Policy, endpoint: Endpoint) -> tuple[dict[str, NamedLimi
 
 def _inline(policy: Policy, text: str, owner: str) -> NamedLimit:
     if not text.strip()[:1].isdigit():
-        raise ValueError(unknown_limit(text, policy.limits, policy.plans))
+        raise ValueError(unknown_named_limit(text, policy.limits, policy.plans))
     base = Limit(owner, 0, 0, 0, GCRA, unit=REQUESTS, shadow=policy.shadow, in_plan=False)
     return NamedLimit(with_numbers(base, text))

@@ -18,7 +18,9 @@ class Database(contextlib.ExitStack):
 
     @classmethod
     def sqlite(cls, path):
-        return cls(f"sqlite:///{path}", lambda: sqlite3.connect(path, 20, isolation_level=None))
+        return cls(
+            f"sqlite:///{path}", lambda: sqlite3.connect(path, timeout=20, isolation_level=None)
+        )
 
     @classmethod
     def postgres(cls, server):

@@ -49,7 +49,7 @@ def sqlite_locked(trial: Trial) -> None:
     path = trial.folder / "limits.db"
     with outage_rounds(trial, f"sqlite:///{path}") as rounds:
         for _ in rounds:
-            with contextlib.closing(sqlite3.connect(path, 20)) as other:
+            with contextlib.closing(sqlite3.connect(path, timeout=20)) as other:
                 other.execute("BEGIN EXCLUSIVE")
                 spend_degraded(trial)
     trial.require_logged("has kept the database locked")
@@ -176,7 +176,7 @@ def _flood_until_degraded(trial: Trial) -> None:
 
 
 def _run_on(path: Path, statement: str) -> list[tuple[object, ...]]:
-    with contextlib.closing(sqlite3.connect(path, 0)) as connection:
+    with contextlib.closing(sqlite3.connect(path, timeout=0)) as connection:
         return connection.execute(statement).fetchall()
 
 

@@ -126,7 +126,7 @@ class Database:
 
     def _checkpoint(self) -> None:
         """Copy most of the log while others write, and lock them out only for the rest."""
-        with closing(sqlite3.connect(self.path, _CHECKPOINT_WAIT_SECONDS)) as connection:
+        with closing(sqlite3.connect(self.path, timeout=_CHECKPOINT_WAIT_SECONDS)) as connection:
             connection.executescript(
                 "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(RESTART);"
             )

@@ -9,7 +9,7 @@ import typer
 from ..admission import manual_bans
 from ..core.address import parse_address
 from ..core.ban import Ban
-from ..core.caller import AddressCaller, Caller, KeyCaller, short_digest
+from ..core.caller import AddressCaller, Caller, KeyCaller, key_safe, short_digest
 from ..core.errors import StoreUnavailable
 from ..core.units import SECOND
 from ..engine.engine import Engine
@@ -25,6 +25,8 @@ from .names import name_of, named_caller
 from .output import Remarks, conclude, print_table, say
 from .owner import Address, ByApiKey, Owner, User, choose_literal_owner
 from .wording import counted, spell_seconds
+
+_SHORTEST_API_KEY = 12
 
 Key = Annotated[
     str | None,
@@ -87,6 +89,11 @@ def ban(
         except StoreUnavailable as error:
             raise Failure(str(error)) from None
     remarks = Remarks(warnings=[*_switch_warnings(policy), *_doubts(caller, policy)])
+    if key == caller.id and _is_unlisted_id(caller, policy):
+        remarks.warnings.append(
+            f"the policy does not list {key}, so it is taken for an id from the app's hooks; "
+            f"for an authenticated user, ban user:{key}"
+        )
     answer = {"caller": label, "seconds": seconds, "reason": reason}
     conclude(answer, _show_ban, remarks, as_json=as_json)
 
@@ -143,12 +150,17 @@ def _choose_caller(
     except ValueError as error:
         raise Misuse(str(error)) from None
     # A wrong guess would leave an abuser free, or write an API key to the list of bans.
-    if type(caller) is Caller and policy.who(caller) not in policy.customers:
+    is_short_name = len(caller.id) < _SHORTEST_API_KEY and key_safe(caller.id) == caller.id
+    if _is_unlisted_id(caller, policy) and not is_short_name:
         raise Misuse(
             "the policy does not list KEY, so say what it is: id:KEY for a caller from the app's "
             "hooks, user:KEY for an authenticated user, or --api-key with a key on standard input"
         )
     return caller
+
+
+def _is_unlisted_id(caller: Caller, policy: Policy) -> bool:
+    return type(caller) is Caller and policy.who(caller) not in policy.customers
 
 
 def _doubts(caller: Caller, policy: Policy) -> Iterator[str]:

@@ -84,6 +84,7 @@ def test_a_reason_cannot_act_on_the_terminal(cli, policy):
     [
         (["ban", "10.1.0.5"], "in identity.allow"),
         (["ban", "10.2.0.1"], "a trusted proxy's"),
+        (["ban", "mallory"], "for an authenticated user, ban user:mallory"),
         (["unban", "acme"], "had no ban"),
         (["unban", "192.0.2.1"], "in identity.deny"),
     ],

@@ -8,52 +8,19 @@ banned with no end, acme was banned for an hour, and ann was banned and unbanned
 import json
 from pathlib import Path
 
-import lmdb
-
 from asgi_ratelimit import Ban, Caller, Limiter
-from asgi_ratelimit.stores.file.places import _boot
-from tests.support.databases import open_database
 from tests.support.sites import WsgiSite
+from tests.support.stored_notes import put_notes
 from tests.support.stores import only_on
 
 SAMPLES = Path(__file__).with_name("bans_v1")
 NOTES = json.loads((SAMPLES / "notes.json").read_text("utf-8"))
 
 
-def put_sample(store, request):
-    if store.kind == "file":
-        folder = request.getfixturevalue("tmp_path") / "store" / f"v1-{_boot()}/prefix-sample.app"
-        folder.mkdir(parents=True)
-        with lmdb.open(str(folder)) as database, database.begin(write=True) as transaction:
-            for name, text in NOTES.items():
-                transaction.put(b"\xff" * 19 + name.encode(), text.encode())
-    elif store.kind == "sqlite":
-        database = open_database(store.kind, request)
-        store.url = database.url
-        with database.connect() as connection:
-            connection.execute(
-                "CREATE TABLE asgi_ratelimit_v1 (prefix text, key BLOB, value BLOB, "
-                "expires_at bigint, PRIMARY KEY (prefix, key))"
-            )
-            connection.executemany(
-                "INSERT INTO asgi_ratelimit_v1 VALUES ('sample.app', ?, ?, 9007199254740991)",
-                [(f"n{name}".encode(), text.encode()) for name, text in NOTES.items()],
-            )
-    else:
-        values = {f"sample.app:{{notes}}:{name}": f"5eed {text}" for name, text in NOTES.items()}
-        server = request.getfixturevalue("shared_redis")
-        with server.client() as client:
-            client.mset(values)
-
-        def remove():  # other samples have the same prefix
-            server.call("DEL", *server.call("KEYS", "sample.app:*"))
-
-        request.addfinalizer(remove)
-
-
 @only_on(["file", "sqlite", "redis"])
 def test_bans_refusals_and_earlier_bans_are_kept(store, clock, request):
-    put_sample(store, request)
+    on_redis = {f"{{notes}}:{name}": f"5eed {text}" for name, text in NOTES.items()}
+    put_notes(store, request, NOTES, on_redis=on_redis)
     limiter = Limiter.from_file(SAMPLES / "policy.toml", store=store.url, clock=clock)
     request.addfinalizer(limiter.close)
     app = WsgiSite(limiter)

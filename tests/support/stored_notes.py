@@ -1,0 +1,38 @@
+"""Writing a sample straight into a store, under the prefix "sample.app"."""
+
+import lmdb
+
+from asgi_ratelimit.stores.file.places import _boot
+from tests.support.databases import open_database
+
+
+def put_notes(store, request, notes, *, on_redis):
+    """`notes` is the text of each note in a table. `on_redis` is each key's, less the prefix."""
+    if store.kind == "file":
+        folder = request.getfixturevalue("tmp_path") / "store" / f"v1-{_boot()}/prefix-sample.app"
+        folder.mkdir(parents=True)
+        with lmdb.open(str(folder)) as database, database.begin(write=True) as transaction:
+            for name, text in notes.items():
+                transaction.put(b"\xff" * 19 + name.encode(), text.encode())
+    elif store.kind == "sqlite":
+        database = open_database(store.kind, request)
+        store.url = database.url
+        with database.connect() as connection:
+            connection.execute(
+                "CREATE TABLE asgi_ratelimit_v1 (prefix text, key BLOB, value BLOB, "
+                "expires_at bigint, PRIMARY KEY (prefix, key))"
+            )
+            connection.executemany(
+                "INSERT INTO asgi_ratelimit_v1 VALUES ('sample.app', ?, ?, 9007199254740991)",
+                [(f"n{name}".encode(), text.encode()) for name, text in notes.items()],
+            )
+    else:
+        values = {f"sample.app:{key}": text for key, text in on_redis.items()}
+        server = request.getfixturevalue("shared_redis")
+        with server.client() as client:
+            client.mset(values)
+
+        def remove():  # other samples have the same prefix
+            server.call("DEL", *server.call("KEYS", "sample.app:*"))
+
+        request.addfinalizer(remove)

@@ -28,6 +28,7 @@ from weakref import WeakValueDictionary
 import lmdb
 from mypy_extensions import mypyc_attr
 
+from ...runtime.forks import pause_during_forks
 from . import lock_table
 from .places import Place
 
@@ -111,12 +112,12 @@ class Folder:
         with self._thread_lock:
             self._opened.close()
 
-    def close_and_hold(self) -> None:
-        """Close the files, and keep every thread from opening them until `stop_holding`."""
+    def pause(self) -> None:
+        """Close the files, and keep every thread from opening them until `resume`."""
         self._thread_lock.acquire()
         self._opened.close()
 
-    def stop_holding(self) -> None:
+    def resume(self) -> None:
         self._thread_lock.release()
 
     def __del__(self) -> None:
@@ -219,28 +220,10 @@ def _open_allocated(path: Path, size: int) -> int:
 # LMDB may be opened only once in a process, so limiters that name one folder share its Folder.
 _folders: WeakValueDictionary[Path, Folder] = WeakValueDictionary()
 _folders_lock = threading.Lock()
-_held_for_fork: list[Folder] = []
+# A child can neither use nor safely close an LMDB that it inherits.
+pause_during_forks(_folders.values, _folders_lock)
 
 
 def shared_folder(place: Place) -> Folder:
     with _folders_lock:
         return _folders.setdefault(place.path, Folder(place))
-
-
-def _close_before_fork() -> None:
-    """A child can neither use nor safely close an LMDB that it inherits."""
-    _folders_lock.acquire()
-    _held_for_fork.extend(_folders.values())
-    for folder in _held_for_fork:
-        folder.close_and_hold()
-
-
-def _resume_after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().stop_holding()
-    _folders_lock.release()
-
-
-os.register_at_fork(
-    before=_close_before_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork
-)

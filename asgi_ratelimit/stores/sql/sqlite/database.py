@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Final
 from weakref import WeakSet
 
+from ....runtime.forks import pause_during_forks
 from ....runtime.log import Log
 from ....runtime.periodic import PeriodicTask
 from ..rows import TABLE
@@ -136,23 +137,4 @@ class Database:
 # connection of its own, and may corrupt the file. So none is open during a fork.
 _databases: WeakSet[Database] = WeakSet()
 _registry_lock = threading.Lock()
-_paused: list[Database] = []
-
-
-def _before_fork() -> None:
-    _registry_lock.acquire()
-    for database in list(_databases):
-        database.pause()
-        _paused.append(database)
-
-
-def _after_fork() -> None:
-    while _paused:
-        _paused.pop().resume()
-    _registry_lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+pause_during_forks(lambda: _databases, _registry_lock)

@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -134,12 +133,14 @@ class Waiting:
             if each.limit is like.limit and each.who == like.who
         ]:
             latest = max(same, key=lambda charge: charge.ticket)
-            with suppress(ValueError):  # another thread took it from the queue
+            try:
                 self._unreturned.remove(latest)
-                outcome = await self._store.step(io, Op.CANCEL, [latest])
-                if any(not verdict.ticket for verdict in outcome.verdicts):
-                    self._unreturned.append(latest)
-                    return
+            except ValueError:  # another thread took it from the queue
+                continue
+            outcome = await self._store.step(io, Op.CANCEL, [latest])
+            if any(not verdict.ticket for verdict in outcome.verdicts):
+                self._unreturned.append(latest)
+                return
 
 
 def _worth_waiting_for(verdicts: Sequence[Verdict]) -> Verdict | None:

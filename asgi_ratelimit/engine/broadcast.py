@@ -143,7 +143,7 @@ class Broadcast:
             await self._send(io, [])
 
     async def _send(self, io: IO, new: list[Event]) -> bool:
-        """After those that are unsent. If the store's answer is lost, they may arrive twice."""
+        """Send unsent events, then `new`. If the store's answer is lost, they may arrive twice."""
         with self._lock:
             events, self._unsent = [*self._unsent, *new], []
         try:

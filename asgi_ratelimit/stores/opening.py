@@ -131,7 +131,7 @@ class StoreOpener:
         return SQLiteStore(self.settings, self.clock, self.log)
 
     def _open_sqlite(self) -> Stores:
-        backend, standby = self._sqlite(), self._standby(1.0)
+        backend, standby = self._sqlite(), self._standby(share=1.0)
         main, recovery = self._failover(backend, backend, standby)
         if recovery is not None:
             main = Fallback(Recall(recovery, backend.recall, standby), standby)

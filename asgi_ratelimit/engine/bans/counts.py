@@ -41,7 +41,10 @@ def total(batches: Batches) -> int:
 
 
 def combined(batches: Iterable[Batch], now: int) -> Batches:
-    """Those that still count, in order. Of too many, the closest two expire with the earlier."""
+    """The batches that still count, in order of expiry.
+
+    While there are too many, the two that are closest in time become one, with the earlier expiry.
+    """
     live = sorted([batch for batch in batches if batch.expires_at > now])
     while len(live) > _MOST_BATCHES:
         at = min(range(len(live) - 1), key=lambda n: live[n + 1].expires_at - live[n].expires_at)

@@ -22,7 +22,7 @@ from ...stores.contract import Note
 
 MARKER: Final = "bans:v1"
 PAGES: Final = 256
-# In one page: of bans by hand that are in force, and of all other records.
+# The most that a page holds of bans by hand that are in force, and of all other records.
 MOST_BY_HAND: Final = 64
 MOST_OTHERS: Final = 32
 # Begins the key of a ban that a shadow limit would have made.
@@ -79,7 +79,7 @@ class Record(NamedTuple):
         )
 
     def is_by_hand(self, now: int) -> bool:
-        """And in force."""
+        """Whether it is a ban by hand that is in force."""
         return not self.limit_name and self.ends_at > now
 
     def supersedes(self, other: "Record | None") -> bool:

@@ -18,7 +18,7 @@ from .ban_list import BanList
 from .counts import Batch, Batches, combined, count_key, page_name, read_page, total, with_added
 from .records import SHADOW, Record
 
-# Of callers who have been refused once, and as many again of those refused more often.
+# Counts are kept for so many callers who were refused once, and so many who were refused again.
 _MOST_COUNTS: Final = 2500
 # A caller is flooding after this many refusals with no longer gap between them.
 _FLOOD_REFUSALS: Final = 20

@@ -16,7 +16,7 @@ from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.log import Log
-from ..contract import Missed, Shared, Status, StoreError, Totals
+from ..contract import TIME_OUTS_WHILE_BUSY, Missed, Shared, Status, StoreError, Totals
 from ..embedded import T, Transaction
 from ..eviction import Eviction
 from ..ledger import Ledger
@@ -29,8 +29,6 @@ from .table import FileTable
 # The lock is held for microseconds, so yielding the processor usually beats sleeping.
 _QUICK_TRIES: Final = 8
 _POLL_SECONDS: Final = 0.001
-# How many time-outs to wait through while the lock keeps changing hands.
-_TIME_OUTS_WHILE_BUSY: Final = 20
 _RETRY_SECONDS: Final = 0.25
 _MOST_REPLAYED: Final = 1024
 _FAULTS: Final = (OSError, lmdb.Error)
@@ -145,7 +143,7 @@ class FileStore:
     async def _wait_for_lock(self, io: IO, polls: int) -> lmdb.Environment:
         """Counts polls, not time, so that a stall of our own is not blamed on the store."""
         seen, unchanged = self._folder.acquisitions(), 0
-        for _ in range(polls * _TIME_OUTS_WHILE_BUSY + 1):
+        for _ in range(polls * TIME_OUTS_WHILE_BUSY + 1):
             for _ in range(_QUICK_TRIES if unchanged < 2 else 1):
                 if (env := self._folder.try_lock(_POLL_SECONDS if io.blocking else 0)) is not None:
                     return env

@@ -120,7 +120,7 @@ class HotKVStore(RedisStore):
         first = missed[0]
         if self.native(first.charge.limit) is None:
             return await super().replay(io, missed)
-        # Native commands cannot check an id themselves. It is claimed first, so at most once.
+        # Native commands cannot check an id themselves. Claiming it first applies it at most once.
         key = f"{self.key(first.charge.limit, first.charge.who)}:replayed:{first.id}"
         claim = ("SET", key, 1, "NX", "PX", _ID_LIFETIME_MS)
         _, claimed = await self._client.call(io, key, claim, is_step=True)

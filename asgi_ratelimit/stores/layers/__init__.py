@@ -1,7 +1,7 @@
 """Layers that each wrap a `Store`, put together in `stores.opening`. Most are for failover.
 
     RefusalCache   repeats a network store's refusal to a caller who floods
-    Sharding       parts a step among the nodes of a cluster
+    Sharding       splits a step among the nodes of a cluster
     Fallback       decides on the standby when the store raises (or `OnError`: allow or deny)
     Recall         SQLite only, in place of Mirror: reads the failed store for the standby
     Recovery       sends the store what it missed, before that store decides again

@@ -11,7 +11,7 @@ from ...core.units import SECOND
 from .rows import HASHED, Rows
 
 _PAGE: Final = 256
-# So under a steady load, about one row in this many has expired.
+# Rows looked at for each row added. Under a steady load, about one in this many has expired.
 _LOOKS_FOR_EACH_ADDED: Final = 4
 _SWEEP_EVERY: Final = SECOND
 # A busy caller's row expires between requests, and deleting it each time would be waste.

@@ -11,7 +11,7 @@ trips:
 What follows from that:
 
 - No deadlocks. Every transaction takes all its locks in one statement, in the order of the keys.
-  A row that does not exist is locked by inserting it empty, and never outlives the transaction so.
+  A row that does not exist is locked by inserting it empty. No empty row is ever committed.
 - A row that everyone wants has one waiter for each process, however many requests wait.
 - An app that blocks its event loop holds no lock meanwhile, and a cancelled request interrupts no
   transaction.

@@ -11,7 +11,7 @@ from psycopg import errors
 
 from ....core.units import SECOND
 from ....policy.model import StoreSettings
-from ...contract import StoreError
+from ...contract import TIME_OUTS_WHILE_BUSY, StoreError
 from ..rows import FORMAT, TABLE, Rows
 from ..store import T, Transaction, ledger_over
 from ..sweep import Sweep
@@ -26,8 +26,6 @@ from .connection import (
     connect_in_background,
 )
 
-# How many time-outs to wait through while the locks keep changing hands.
-_TIME_OUTS_WHILE_BUSY: Final = 20
 # For how long a worker may stop while it holds locks, before the server ends its session.
 _SHORTEST_IDLE_SECONDS: Final = 1.0
 # For creating and clearing the table, which may wait for the disk.
@@ -150,7 +148,7 @@ class Client:
         """Whatever fails before COMMIT is sent, or with an error from the server, did nothing."""
         may_be_stale = self._connection is not None
         held_since: dict[str, float] = {}
-        for _ in range(2 * _TIME_OUTS_WHILE_BUSY):
+        for _ in range(2 * TIME_OUTS_WHILE_BUSY):
             try:
                 return attempt()
             except Closed:
@@ -163,7 +161,7 @@ class Client:
                 raise self._with_advice(error) from None
             except _GAVE_UP_WAITING:
                 self._check_holders(held_since)
-        raise StoreError(f"its rows were still busy after {_TIME_OUTS_WHILE_BUSY} time-outs")
+        raise StoreError(f"its rows were still busy after {TIME_OUTS_WHILE_BUSY} time-outs")
 
     def _check_holders(self, held_since: dict[str, float]) -> None:
         _, holders = self._exchange([("ROLLBACK",), (sql.HOLDERS,)])

@@ -13,7 +13,7 @@ from ....policy.model import StoreSettings
 from ....runtime.clock import Clock
 from ....runtime.io import IO
 from ....runtime.log import Log
-from ...contract import Status, StoreError
+from ...contract import TIME_OUTS_WHILE_BUSY, Status, StoreError
 from ...ledger import Ledger
 from ...outage import Outage
 from ..rows import FORMAT, TABLE, Rows, budget_key
@@ -25,8 +25,6 @@ from .database import Database
 _QUICK_TRIES: Final = 4
 _POLL_SECONDS: Final = 0.001
 _LONGEST_POLL_SECONDS: Final = 0.025
-# How many time-outs to wait through while the lock keeps changing hands.
-_TIME_OUTS_WHILE_BUSY: Final = 20
 _RETRY_SECONDS: Final = 0.25
 _FAULTS: Final = (OSError, sqlite3.Error)
 
@@ -112,7 +110,7 @@ class SQLiteStore(SQLStore):
 
     async def _attempt_until_free(self, io: IO, transaction: Transaction[T], writes: bool) -> T:
         seen, waited, unchanged_for = None, 0.0, 0.0
-        while waited < self._timeout * _TIME_OUTS_WHILE_BUSY:
+        while waited < self._timeout * TIME_OUTS_WHILE_BUSY:
             started = monotonic()
             for _ in range(1 if self._sleepers else _QUICK_TRIES):
                 with suppress(_Busy):

@@ -66,6 +66,7 @@ def make_decision(
 def _banned(outcome: Banned, caller: Caller | None, plan: str | None) -> Decision:
     decision, name = Decision.__new__(Decision), outcome.limit_name
     vars(decision).update(
+        allowed=False,
         banned=True,
         caller=caller,
         plan=plan,

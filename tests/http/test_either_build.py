@@ -86,7 +86,9 @@ def test_a_limiter_can_be_subclassed_patched_and_weakly_referred_to():
 
     limiter = Own({"plans": {"p": "1/minute"}}, store="memory://")
     for target in (limiter, Limiter):
-        with mock.patch.object(target, "check", autospec=True, return_value=Decision()):
+        with mock.patch.object(
+            target, "check", autospec=True, return_value=Decision(allowed=False)
+        ):
             assert not limiter.check("p", "ann")
     assert weakref.ref(limiter)().check("p", "ann")
 

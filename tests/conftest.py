@@ -1,8 +1,12 @@
 import logging
+import weakref
+from unittest import mock
 
 import pytest
 
 from asgi_ratelimit import Limiter
+from asgi_ratelimit.engine.engine import Engine
+from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
 from asgi_ratelimit.testing import FakeClock
 from tests.support.databases import open_database
 from tests.support.lua54 import Lua54Server
@@ -25,6 +29,21 @@ def pytest_collection_modifyitems(items):
         return hasattr(item, "callspec") and item.callspec.params.get("store") in SQL
 
     items[:] = [x for x in items if not (x.nodeid.startswith(_NOT_ON_SQL) and is_on_sql(x))]
+
+
+@pytest.fixture(autouse=True)
+def _close_limiters():
+    """A limiter that is left open polls its stopped server, and logs that during later tests."""
+    made, plain = weakref.WeakSet(), Engine.__init__
+
+    def noting(engine, *arguments):
+        plain(engine, *arguments)
+        made.add(engine)
+
+    with mock.patch.object(Engine, "__init__", noting):
+        yield
+    for engine in list(made):
+        run_blocking(engine.close(BLOCKING))
 
 
 @pytest.fixture

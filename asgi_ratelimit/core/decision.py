@@ -41,7 +41,7 @@ class Usage:
 class Decision:
     """The answer to one request or direct call. Truthy when allowed."""
 
-    allowed: bool
+    allowed: bool = False  # with no default, a mock made from the class would lack it
     name: str | None = None
     limit: int | None = None
     remaining: int | None = None

@@ -70,7 +70,7 @@ def limit_by(
                 identity = each.identities.of_address(each.request)
             else:
                 identity = each.identities.of_hooks_answer(caller, each.request)
-                each.gate.session().passed_credentials.remember(each.request, sources())
+                each.gate.engine.started().passed_credentials.remember(each.request, sources())
             await deferral.finish(ASYNCIO, each, identity)
             if (refusal := each.take_refusal()) is not None:
                 raised = RateLimitExceeded(refusal)

@@ -273,11 +273,11 @@ class Limiter:
         return await direct.peek(io, self._engine, direct.subject_of(self._engine, name, key))
 
     async def _top(self, io: IO, n: int, by: str) -> list[Activity]:
-        return await (self._engine.session or self._engine.start()).activity.top(io, n, by)
+        return await self._engine.started().activity.top(io, n, by)
 
     async def _stats(self, io: IO, name: str) -> list[Stats]:
         engine = self._engine
-        return await (engine.session or engine.start()).stats.read(io, engine.policy, name)
+        return await engine.started().stats.read(io, engine.policy, name)
 
 
 def _check_arguments(store: object, clock: object, store_credentials: object) -> None:

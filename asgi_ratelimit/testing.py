@@ -40,7 +40,7 @@ class FakeClock:
 def clear(limiter: Limiter) -> None:
     """Forget all budgets, bans, totals and cached look-ups that are under the limiter's prefix."""
     engine = engine_of(limiter)
-    run_blocking((engine.session or engine.start()).clear(BLOCKING))
+    run_blocking(engine.started().clear(BLOCKING))
 
 
 @contextmanager

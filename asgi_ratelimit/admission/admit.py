@@ -25,7 +25,7 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     Whoever gets an allowed receipt must settle it in the end, if it `needs_settling` or costs
     were reported.
     """
-    session = engine.session or engine.start()
+    session = engine.session or engine.start()  # `engine.started()`, without the call
     identity, amounts, max_wait = subject.identity, subject.amounts, subject.max_wait
     applicable = subject.scope.limits_for(identity)
     charges = []
@@ -38,11 +38,11 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
             )
 
     started = 0.0
-    if is_watched := engine.hooks.on_decision or applicable.needs_terms:
+    if has_hooks := engine.hooks.on_decision or applicable.needs_terms:
         if applicable.needs_terms:
             session.quotas.set_terms(charges, identity.caller)
         started = perf_counter()
-    if session.broadcast.needs_a_look and (
+    if session.broadcast.needs_check and (
         refusal := await refusal_if_restricted(io, session, subject, charges)
     ):
         outcome = refusal
@@ -65,7 +65,7 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         outcome = _with_whole_waits(outcome, charges)
 
     receipt = Receipt(session, subject, applicable, charges, outcome)
-    if is_watched:
+    if has_hooks:
         store_seconds = perf_counter() - started if charges and not outcome.delay else None
         telling = _tell_hooks(io, engine, session, receipt, store_seconds)
         await receipt.withdrawn_on_error(io, telling)

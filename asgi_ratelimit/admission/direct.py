@@ -74,12 +74,12 @@ async def charge(
             await receipt.withdrawn_on_error(io, io.shielded(session.stats.flush(io)))
         return receipt
     nothing = replace(subject.scope.limits_for(subject.identity), limits=())
-    return Receipt(engine.session or engine.start(), subject, nothing, (), NOTHING_COUNTED)
+    return Receipt(engine.started(), subject, nothing, (), NOTHING_COUNTED)
 
 
 async def peek(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) -> Decision:
     """Whether a cost of 1 would pass. Slots count only where there is nothing else."""
-    session = engine.session or engine.start()
+    session = engine.started()
     applicable = subject.scope.limits_for(subject.identity)
     limits = limits or applicable.charged or applicable.limits
     outcome = NOTHING_COUNTED
@@ -109,7 +109,7 @@ async def forget(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) 
 
     Slots stay, as their requests do, and so does a budget that everyone shares.
     """
-    store = (engine.session or engine.start()).store
+    store = engine.started().store
     reached = True
     for limit in limits or limits_on_any_plan(subject):
         who = subject.who(limit.per)
@@ -124,7 +124,7 @@ async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
     who = EVERYTHING
     if key is not None:
         who = engine.policy.who(as_caller(key))
-    return await (engine.session or engine.start()).broadcast.publish(io, INVALIDATE, who)
+    return await engine.started().broadcast.publish(io, INVALIDATE, who)
 
 
 def limits_on_any_plan(subject: Subject) -> Limits:
@@ -137,7 +137,7 @@ def limits_on_any_plan(subject: Subject) -> Limits:
 
 def warn_if_unshared(engine: Engine, name: str) -> None:
     """Waiting is how a partner's quota is kept, often from scripts that must share a store."""
-    session = engine.session or engine.start()
+    session = engine.started()
     if engine.policy.store.url.kind == "default" and session.is_private:
         engine.log.once(
             "unshared quota",

@@ -55,7 +55,7 @@ def top_ups(subject: Subject, amount: Any, id: object, units: Mapping[str, Any])
 
 
 async def send_top_ups(io: IO, engine: Engine, subject: Subject, charges: list[Charge]) -> None:
-    session = engine.session or engine.start()
+    session = engine.started()
     session.quotas.set_terms(charges, subject.identity.caller)
     try:
         await session.store.step(io, Op.GRANT, charges)

@@ -30,7 +30,7 @@ async def ban(io: IO, engine: Engine, key: Key, seconds: float | None, reason: s
             f"reason must be text of at most {_LONGEST_REASON} characters, not {reason!r:.40}"
         )
     policy = engine.started_identities().policy
-    caller, bans = caller_of(key, policy), (engine.session or engine.start()).bans
+    caller, bans = caller_of(key, policy), engine.started().bans
     who = policy.who(caller)
     try:
         log_ban(await bans.ban(io, who, readable_name(caller, who), duration, reason or ""))
@@ -45,7 +45,7 @@ async def ban(io: IO, engine: Engine, key: Key, seconds: float | None, reason: s
 async def unban(io: IO, engine: Engine, key: Key) -> bool:
     """False if the caller was not banned. Their count is forgotten all the same."""
     policy = engine.started_identities().policy
-    caller, bans = caller_of(key, policy), (engine.session or engine.start()).bans
+    caller, bans = caller_of(key, policy), engine.started().bans
     who = policy.who(caller)
     try:
         await bans.load(io)
@@ -60,7 +60,7 @@ async def unban(io: IO, engine: Engine, key: Key) -> bool:
 
 async def bans(io: IO, engine: Engine, *, insist: bool = False) -> list[Ban]:
     """Newest first. In an outage: those that this process knows, or with `insist` a StoreError."""
-    ban_list = (engine.session or engine.start()).bans
+    ban_list = engine.started().bans
     try:
         await ban_list.load(io)
     except StoreError:

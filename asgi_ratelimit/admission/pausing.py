@@ -37,7 +37,7 @@ async def pause(io: IO, engine: Engine, subject: Subject, duration: int) -> None
     if duration and engine.is_enabled:
         own = subject.identity.who
         owners = {subject.who(limit.per) for limit in subject.limits()} - {EVERYONE} | {own}
-        pauses = (engine.session or engine.start()).pauses
+        pauses = engine.started().pauses
         await pauses.begin(io, subject.scope.name or "", owners, duration)
 
 
@@ -47,7 +47,7 @@ async def paused_for(io: IO, engine: Engine, subject: Subject) -> int:
         return 0
     charges = [Charge(x, subject.who(x.per)) for x in subject.limits()] or _stand_in(subject)
     budgets = {budget for charge in charges for budget in _pausable(subject, charge)}
-    left = await (engine.session or engine.start()).pauses.time_left(io, budgets)
+    left = await engine.started().pauses.time_left(io, budgets)
     return max(left.values(), default=0)
 
 

@@ -20,8 +20,8 @@ _DENIED: Final = Banned(NEVER)
 async def refusal_if_restricted(
     io: IO, session: Session, subject: Subject, charges: Sequence[Charge]
 ) -> Outcome | None:
-    """An admission needs this only while `session.broadcast.needs_a_look`."""
-    await session.broadcast.look(io)
+    """An admission needs this only while `session.broadcast.needs_check`."""
+    await session.broadcast.check(io)
     if subject.request is not None and (banned := refusal_if_banned(session, subject)):
         return banned
     if not session.pauses.restricts():
@@ -31,7 +31,7 @@ async def refusal_if_restricted(
 
 async def is_address_banned(io: IO, session: Session, request: RequestView, policy: Policy) -> bool:
     """For a request whose caller would take work to find."""
-    await session.broadcast.look(io)
+    await session.broadcast.check(io)
     if is_denied(request, policy):
         return True
     bans = session.bans

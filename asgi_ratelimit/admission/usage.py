@@ -39,6 +39,6 @@ async def peek_at_all(
     ]
     if not charges or not engine.is_enabled:
         return NOTHING_COUNTED
-    session = engine.session or engine.start()
+    session = engine.started()
     session.quotas.set_terms(charges, identity.caller)
     return await session.store.step(io, Op.PEEK, charges)

@@ -10,7 +10,7 @@ process current for a second from when it was sent. A background thread polls tw
 only if somebody has asked since the last poll. So a busy process is always current, an idle one
 sends nothing, and one that wakes pays for one poll.
 
-Most admissions do not even ask. They read one flag, `needs_a_look`, and call `look` only if it is
+Most admissions do not even ask. They read one flag, `needs_check`, and call `check` only if it is
 set. The background thread sets it at each tick, and it stays set while a subscriber restricts
 anyone, as a ban or a pause does.
 
@@ -117,10 +117,10 @@ class Broadcast:
         self._unsent: list[Event] = []
         # Empty until the log has had an event.
         self._last_read = ""
-        self.needs_a_look = True
+        self.needs_check = True
         self._review_at = 0
         # The ticks cannot keep up with a clock that was given to the limiter, which may jump.
-        self._always_looks = is_shared and isinstance(clock, GivenClock)
+        self._always_checks = is_shared and isinstance(clock, GivenClock)
         self._in_flight: _Poll | None = None
         self._current_poll: _Poll | None = None
         self._current_until = -inf if is_shared else inf
@@ -135,7 +135,7 @@ class Broadcast:
         event = self._new_event(kind, payload)
         with self._lock:
             self._deliver(event)
-        self.ask_for_a_look()
+        self.require_check()
         return not self.is_shared or await io.shielded(self._send(io, [event]))
 
     async def flush(self, io: IO) -> None:
@@ -168,22 +168,22 @@ class Broadcast:
         self._was_asked = True
         return True
 
-    async def look(self, io: IO) -> None:
-        """Become current, and clear `needs_a_look` unless a subscriber restricts anyone."""
+    async def check(self, io: IO) -> None:
+        """Become current, and clear `needs_check` unless a subscriber restricts anyone."""
         now = self._clock.now()
         if not self.is_current(now):
             await self.catch_up(io)
-        elif now >= self._review_at and not self._always_looks:
+        elif now >= self._review_at and not self._always_checks:
             if self._restricts():
                 self._review_at = now + _REVIEW_EVERY
             else:
-                self.needs_a_look = False
+                self.needs_check = False
                 if self._restricts():  # another thread has just begun to
-                    self.needs_a_look = True
+                    self.needs_check = True
 
-    def ask_for_a_look(self) -> None:
+    def require_check(self) -> None:
         """For a subscriber that may have begun to restrict."""
-        self.needs_a_look = True
+        self.needs_check = True
 
     def _restricts(self) -> bool:
         return any(each.restricts() for each in self._subscribers.values())
@@ -206,7 +206,7 @@ class Broadcast:
         """Have the next request catch up."""
         if self.is_shared:
             self._current_until = -inf
-        self.needs_a_look = True
+        self.needs_check = True
 
     async def close(self, io: IO) -> None:
         await self.flush(io)
@@ -217,7 +217,7 @@ class Broadcast:
         self.expire()
 
     def _tick(self) -> None:
-        self.needs_a_look = True
+        self.needs_check = True
         # A clock that was given to the limiter may stand still, or step back.
         if self._current_poll is not None and not self._current_poll.is_recent(self._clock.now()):
             self.expire()

@@ -40,8 +40,7 @@ class Engine:
         # How many `testing.disabled` blocks are open.
         self._suspensions = 0
         self._switch()
-        # None until the first use in each process, and after `close`. Read it as
-        # `engine.session or engine.start()`.
+        # None until the first use in each process, and after `close`. See `started`.
         self.session: Session | None = None
         self._opened: Session | None = None
         self._opener = StoreOpener(policy.store, clock, self.log)
@@ -72,6 +71,9 @@ class Engine:
 
     def _switch(self) -> None:
         self.is_enabled = self.policy.enabled and not self._suspensions
+
+    def started(self) -> Session:
+        return self.session or self.start()
 
     def started_identities(self) -> Identities:
         """For the current policy. Starting comes first, since that may reload the policy."""

@@ -83,7 +83,7 @@ class Pauses(Subscriber):
 
     async def paused_names(self, io: IO) -> frozenset[str]:
         """The names under which somebody may be paused."""
-        await self._broadcast.look(io)
+        await self._broadcast.check(io)
         if self._names and self._since_read.elapsed() > _TRUSTED_FOR:  # memory is never polled
             await self._read_names(io)
         return self._names
@@ -137,7 +137,7 @@ class Pauses(Subscriber):
             with self._lock:
                 self._added |= new
                 self._names |= new
-            self._broadcast.ask_for_a_look()
+            self._broadcast.require_check()
 
 
 @lru_cache(maxsize=1024)

@@ -29,9 +29,9 @@ class Deferral:
 
     async def begin(self, io: IO, exchange: "Exchange") -> Decision | None:
         """The refusal, if this address is banned or has failed to reach `limit_by` too often."""
-        request, session = exchange.request, exchange.gate.session()
+        request, session = exchange.request, exchange.gate.engine.started()
         policy = exchange.identities.policy
-        if session.broadcast.needs_a_look and await is_address_banned(io, session, request, policy):
+        if session.broadcast.needs_check and await is_address_banned(io, session, request, policy):
             identity = exchange.identities.of_address(request)
             subject = Subject(identity, Scope(policy, charges_plan=False), {COST: 0}, request)
             receipt = await admit(io, exchange.gate.engine, subject)
@@ -58,6 +58,6 @@ class Deferral:
         await exchange.charge(io, identity, self._route.scope, amounts)
 
     async def abandon(self, io: IO, exchange: "Exchange") -> None:
-        session = exchange.gate.session()
+        session = exchange.gate.engine.started()
         session.passed_credentials.forget(exchange.request)
         await session.unknown_limit.charge(io, exchange.request, exchange.identities.policy)

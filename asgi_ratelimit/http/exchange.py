@@ -133,7 +133,7 @@ class Exchange:
         """For `top`: a further charge has refused this request, which was counted as allowed."""
         if self.receipt is not None and not self._is_counted_as_denied:
             self._is_counted_as_denied = True
-            self.gate.session().activity.count_as_denied(self.receipt.subject.identity.name)
+            self.gate.engine.started().activity.count_as_denied(self.receipt.subject.identity.name)
 
     def _accept(self, receipt: Receipt) -> None:
         self.receipt = receipt

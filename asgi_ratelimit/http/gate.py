@@ -10,7 +10,6 @@ from mypy_extensions import mypyc_attr
 
 from ..core.units import COST, REQUESTS, checked_amount
 from ..engine.engine import Engine
-from ..engine.session import Session
 from ..identity.hooks import awaited
 from ..identity.identities import Identities, Identity
 from ..identity.request import RequestView
@@ -45,9 +44,6 @@ class Gate:
         """Whether CORS middleware between the limiter and the app will answer every preflight."""
         self._has_cors_inside = is_inside
 
-    def session(self) -> Session:
-        return self.engine.session or self.engine.start()
-
     def is_exempt(self, request: RequestView, route: RoutePolicy, policy: Policy) -> bool:
         if request.method == "OPTIONS" and self._is_free_preflight(request, policy):
             return True
@@ -56,7 +52,9 @@ class Gate:
         return route.exempt or (policy.identity.allow is not None and request.is_allow_listed())
 
     def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Work[Identity]:
-        return identities.ask_hooks(io, request, self.engine.hooks.identify, self.session().lookups)
+        return identities.ask_hooks(
+            io, request, self.engine.hooks.identify, self.engine.started().lookups
+        )
 
     async def amounts(self, io: IO, request: RequestView, route: RoutePolicy) -> dict[str, int]:
         """The route's cost in each unit, with any `@cost` function called."""

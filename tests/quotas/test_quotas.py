@@ -181,7 +181,9 @@ def test_hosts_with_skewed_clocks_follow_the_server(store, clock):
 def test_a_host_whose_clock_is_years_out_holds_the_limit(store, clock):
     lost, right = store.limiter("10/month", clock=lambda: 1e9), store.limiter("10/month")
     assert [admitted(host) for host in (lost, right, lost)] == [10, 0, 0]
-    assert lost.check("default", "ann").retry_after == 2 * DAY
+    # Another host, since this one may repeat its last refusal for a second.
+    also_lost = store.limiter("10/month", clock=lambda: 1e9)
+    assert also_lost.check("default", "ann").retry_after == 2 * DAY
 
 
 @only_on(EMBEDDED)

@@ -7,9 +7,11 @@ import pytest
 import trio
 
 from asgi_ratelimit import Caller, Limiter, RateLimitMiddleware, set_cost
+from asgi_ratelimit.runtime import io
 from tests.support.asgi_calls import ok, scope_for
 from tests.support.redis_servers import RedisServer
 from tests.support.stores import only_on
+from tests.support.threads import no_new_threads
 from tests.support.web_servers import serve
 
 SOME_STORES = only_on(["memory", "file", "sqlite", "postgres", "redis", "hotkv"])
@@ -143,3 +145,12 @@ def test_hypercorn_with_three_trio_workers(tmp_path, request, on_redis):
     ):
         statuses = sorted(pool.map(lambda _: server.get("/").status, range(900)))
     assert statuses == [200] * 100 + [429] * 800
+
+
+def test_a_process_that_can_start_no_thread_falls_back(shared_redis, monkeypatch):
+    """Under trio, Redis is reached through an asyncio loop on a thread of its own."""
+    monkeypatch.setattr(io, "_background_loop", io._background_loop.__wrapped__)  # not started yet
+    limiter = Limiter("2/day", store=shared_redis.url, prefix="no-threads")
+    app = RateLimitMiddleware(ok, limiter)
+    with no_new_threads():
+        assert trio.run(together, 3, lambda: get(app)) == [200, 200, 429]

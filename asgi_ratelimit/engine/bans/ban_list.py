@@ -55,7 +55,7 @@ class BanList(Subscriber):
         self._has_deny_list = policy.identity.deny is not None
         # Putting a limit in shadow must stop it refusing anyone, by its earlier bans too.
         self._names_in_shadow = frozenset(_names_in_shadow(policy))
-        self._broadcast.ask_for_a_look()
+        self._broadcast.require_check()
 
     def _forget(self) -> None:
         # By page: what the store last had, the records that it has yet to get, and both together.
@@ -281,7 +281,7 @@ class BanList(Subscriber):
         if last_end != self._last_ends[number]:
             self._last_ends[number] = last_end
             self._last_end = max(self._last_ends)
-            self._broadcast.ask_for_a_look()
+            self._broadcast.require_check()
 
     async def _announce(self, io: IO, numbers: Iterable[int]) -> bool:
         return await self._broadcast.publish(io, _CHANGED, bytes(numbers).hex())

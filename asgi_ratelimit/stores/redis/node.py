@@ -65,7 +65,11 @@ class Node:
         except (KeyError, RuntimeError):
             if not on_selector_loop():
                 work = self.call(io, *commands, is_step=is_step, time_left=time_left)
-                return await run_on_selector_loop(work)
+                try:
+                    return await run_on_selector_loop(work)
+                except RuntimeError as error:  # the process can start no thread for that loop
+                    work.close()
+                    raise StoreError(str(error)) from None
             pipeline = self._new_pipeline()
         if not pipeline.ready:
             pipeline = await self._ready_pipeline(time_left)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from hashlib import sha1
-from importlib.resources import files
 from itertools import islice
 from struct import iter_unpack
 from typing import Any
@@ -19,6 +18,7 @@ from ...core.tally import WHOLE_SHARE, Tally
 from ...core.units import MAX_AMOUNT, MILLISECOND, NEVER
 from ..contract import Missed, StoreError
 from .endpoint import Command
+from .side_calls import lua_source
 
 # The delay in the reply to a step that was refused.
 _REFUSED = -1
@@ -26,13 +26,11 @@ _ROOMY = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT, GCRA)
 
 
 def _source(main: str) -> str:
-    def lua(name: str) -> str:
-        return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
-
     names = {each.lua_code: each.lua_name for each in ALGORITHMS.values()}
     table = ", ".join(f"{code} = {name}" for code, name in names.items())
     registry = f"local ALGORITHMS = {{ {table} }}"
-    return "\n".join([lua("arithmetic"), *map(lua, names.values()), registry, lua(main)])
+    parts = [*map(lua_source, ["arithmetic", *names.values()]), registry, lua_source(main)]
+    return "\n".join(parts)
 
 
 SOURCE = _source("step")

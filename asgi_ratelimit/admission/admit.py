@@ -9,7 +9,6 @@ from ..core.units import COST, REQUESTS
 from ..engine.engine import Engine
 from ..engine.observers import observe
 from ..engine.quotas import with_alerts
-from ..engine.session import Session
 from ..engine.waiter import Client
 from ..runtime.io import IO
 from .banning import count_refusal
@@ -67,19 +66,14 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     receipt = Receipt(session, subject, applicable, charges, outcome)
     if has_hooks:
         store_seconds = perf_counter() - started if charges and not outcome.delay else None
-        telling = _tell_hooks(io, engine, session, receipt, store_seconds)
-        await receipt.withdrawn_on_error(io, telling)
+        request = subject.request
+        if applicable.needs_terms and (due := with_alerts(outcome.verdicts)):
+            alerting = session.quotas.alert(io, due, identity.caller, request)
+            await receipt.withdrawn_on_error(io, alerting)
+        if observers := engine.hooks.on_decision:
+            observing = observe(io, observers, request, receipt.decision(store_seconds), engine.log)
+            await receipt.withdrawn_on_error(io, observing)
     return receipt
-
-
-async def _tell_hooks(
-    io: IO, engine: Engine, session: Session, receipt: Receipt, store_seconds: float | None
-) -> None:
-    subject = receipt.subject
-    if receipt.applicable.needs_terms and (due := with_alerts(receipt.outcome.verdicts)):
-        await session.quotas.alert(io, due, subject.identity.caller, subject.request)
-    if observers := engine.hooks.on_decision:
-        await observe(io, observers, subject.request, receipt.decision(store_seconds), engine.log)
 
 
 def _with_whole_waits(outcome: Outcome, charges: list[Charge]) -> Outcome:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core.decision import Decision
 from ..identity.request import RequestView
-from ..runtime.io import IO, run_on_a_loop
+from ..runtime.io import IO, Work, run_on_a_loop
 from ..runtime.log import Log
 
 
@@ -14,28 +14,31 @@ async def observe(
 ) -> None:
     """Give the decision to each `on_decision` hook."""
     for observer in observers:
-        await notify(io, "on_decision", observer, (request, decision), request, log)
+        if rest := notify(io, "on_decision", observer, (request, decision), request, log):
+            await rest
 
 
-async def notify(
+def notify(
     io: IO,
     name: str,
     hook: Any,
     arguments: tuple[object, ...],
     request: RequestView | None,
     log: Log,
-) -> None:
+) -> Work[None] | None:
+    """Call the hook. If it is async, this may return the rest of its work, to be awaited."""
     try:
         result = hook(*arguments) if request is None else request.call_here(hook, *arguments)
     except Exception as error:
         log.failure(name, error, *(request.api_keys() if request else ()))
-        return
-    if hasattr(result, "__await__"):
-        finishing = _finish(name, result, request, log)
-        if io.blocking:
-            run_on_a_loop(finishing)
-        else:
-            await finishing
+        return None
+    if not hasattr(result, "__await__"):
+        return None
+    rest = _finish(name, result, request, log)
+    if not io.blocking:
+        return rest
+    run_on_a_loop(rest)
+    return None
 
 
 async def _finish(

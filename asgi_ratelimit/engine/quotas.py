@@ -63,10 +63,12 @@ class Quotas:
     async def _deliver(
         self, io: IO, due: list[QuotaVerdict], caller: Caller, request: RequestView | None
     ) -> None:
+        hook = self._on_threshold
         for verdict in due:
             for share in verdict.alerts:
                 arguments = (caller, usage_of(verdict), share / WHOLE_SHARE)
-                await notify(io, "on_threshold", self._on_threshold, arguments, request, self._log)
+                if rest := notify(io, "on_threshold", hook, arguments, request, self._log):
+                    await rest
 
 
 def with_alerts(verdicts: Iterable[Verdict]) -> list[QuotaVerdict]:

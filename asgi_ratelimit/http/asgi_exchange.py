@@ -39,6 +39,9 @@ class _Held(NamedTuple):
 
 
 class ASGIExchange(Exchange):
+    read_ahead: ReadAhead | None = None
+    held: _Held | None = None
+
     def __init__(
         self, gate: Gate, scope: Scope, receive: Receive, send: Send, root_path: str
     ) -> None:
@@ -49,8 +52,6 @@ class ASGIExchange(Exchange):
         self.receive = receive
         self._scope = scope
         self._send = send
-        self.read_ahead: ReadAhead | None = None
-        self.held: _Held | None = None
 
     def has_left(self) -> bool:
         return self._reading_ahead().has_left

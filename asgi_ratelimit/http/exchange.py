@@ -47,6 +47,27 @@ _creating_costs: Final = threading.Lock()
 
 
 class Exchange:
+    # The request whose endpoint made this one, in this process.
+    origin: "Exchange | None" = None
+    route: RoutePolicy | None = None
+    parameters: Mapping[str, str] | None = None
+    # None while the request has not been charged, and if it is exempt.
+    receipt: Receipt | None = None
+    # What to send in place of the app's response.
+    reply: Reply | None = None
+    # Set if the charge is left to `limit_by`.
+    deferral: Deferral | None = None
+    # Of the response, once that has started.
+    status: int = 0
+    # The last refusal that was raised inside the app, and the one that reached its framework.
+    raised: RateLimitExceeded | None = None
+    unhandled: RateLimitExceeded | None = None
+    needs_settling: bool = False
+    is_closed: bool = False
+    _is_counted_as_denied: bool = False
+    _headers: Headers | None = None
+    _costs: ReportedCosts | None = None
+
     def __init__(
         self, gate: Gate, request: RequestView, identities: Identities, outer: "Exchange | None"
     ) -> None:
@@ -56,26 +77,6 @@ class Exchange:
         self.identities = identities
         # The same request in another middleware of ours, further out.
         self.outer = outer
-        # The request whose endpoint made this one, in this process.
-        self.origin: Exchange | None = None
-        self.route: RoutePolicy | None = None
-        self.parameters: Mapping[str, str] | None = None
-        # None while the request has not been charged, and if it is exempt.
-        self.receipt: Receipt | None = None
-        # What to send in place of the app's response.
-        self.reply: Reply | None = None
-        # Set if the charge is left to `limit_by`.
-        self.deferral: Deferral | None = None
-        # Of the response, once that has started.
-        self.status = 0
-        # The last refusal that was raised inside the app, and the one that reached its framework.
-        self.raised: RateLimitExceeded | None = None
-        self.unhandled: RateLimitExceeded | None = None
-        self.needs_settling = False
-        self.is_closed = False
-        self._is_counted_as_denied = False
-        self._headers: Headers | None = None
-        self._costs: ReportedCosts | None = None
         running = CURRENT_REQUEST.get(None)
         if running is not None and isinstance(running, Exchange):
             self.origin = inner_requests.find_origin(self, running)
@@ -87,7 +88,8 @@ class Exchange:
             return
         route, parameters = gate.router.route(request, identities.policy, match)
         self.route, self.parameters = route, parameters
-        if gate.is_exempt(request, route, identities.policy):
+        may_be_exempt = route.may_be_exempt or request.method == "OPTIONS"
+        if may_be_exempt and gate.is_exempt(request, route, identities.policy):
             return
         if route.problems:
             self.reply = MISCONFIGURED

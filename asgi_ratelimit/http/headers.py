@@ -26,7 +26,10 @@ _LARGEST_IETF_INTEGER: Final = 10**15 - 1
 
 def describe(verdicts: Sequence[Verdict], refused: bool, policy: Policy, clock: Clock) -> Headers:
     """The X-RateLimit headers have room for only one of the verdicts; the IETF's list them all."""
-    deciding = longest_wait(verdicts) if refused else tightest(verdicts)
+    if len(verdicts) == 1:
+        deciding: Verdict | None = verdicts[0]
+    else:
+        deciding = longest_wait(verdicts) if refused else tightest(verdicts)
     if deciding is None or deciding.charge.limit.shadow:
         return []
     headers: Headers = []

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True, eq=False)
 class RoutePolicy:
     exempt: bool
+    # Also true if `identity.allow` exempts some clients.
+    may_be_exempt: bool
     plan: str | None
     costs: Mapping[str, Amount]
     # The whole cost, by unit. None if part of it is a function of the request.
@@ -64,6 +66,7 @@ def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | N
     plan = rule.plan if rule else None
     return RoutePolicy(
         exempt=exempt,
+        may_be_exempt=exempt or policy.identity.allow is not None,
         plan=plan,
         costs=costs,
         fixed_amounts={COST: 1, REQUESTS: 1, **fixed} if len(fixed) == len(costs) else None,

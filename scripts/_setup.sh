@@ -16,7 +16,7 @@ find_python() {
     if [ -n "${PYTHON:-}" ]; then
         set -- "$PYTHON"
     else
-        set -- python3 python python3.14 python3.13 python3.12 python3.11
+        set -- python3 python python3.15 python3.14 python3.13 python3.12 python3.11
     fi
     for candidate in "$@"; do
         if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then

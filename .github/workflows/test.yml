@@ -22,7 +22,7 @@ jobs:
       matrix:
         include:
           - { script: test, python: "3.11" }
-          - { script: test, python: "3.14" }
+          - { script: test, python: "3.15" }
           - { script: test-compiled, python: "3.11" }
           - { script: test-lowest, python: "3.11" }
           - { script: check-install, python: "3.13" }
@@ -30,6 +30,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # The tests run workers of the first release beside the new ones.
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}

@@ -115,15 +115,17 @@ def _watch_flask(app: Any) -> None:
     setattr(app, _REPORTS, True)
     log_exception = app.log_exception
 
-    def log_unless_refusal(exc_info: Any) -> None:
-        _, error, _ = exc_info
+    # Newer versions pass a context to these methods, before the argument that matters here.
+    def log_unless_refusal(*arguments: Any) -> None:
+        *_, (_, error, _) = arguments
         if not _is_answered(error):
-            log_exception(exc_info)
+            log_exception(*arguments)
 
-    def reporting(handle: Callable[[Exception], Any]) -> Callable[[Exception], Any]:
-        def report_and_handle(error: Exception) -> Any:
+    def reporting(handle: Callable[..., Any]) -> Callable[..., Any]:
+        def report_and_handle(*arguments: Any) -> Any:
+            *_, error = arguments
             report_unhandled(error)
-            return handle(error)
+            return handle(*arguments)
 
         return report_and_handle
 

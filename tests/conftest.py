@@ -87,7 +87,10 @@ def store(request, caplog):
     with open_store(request.param, request) as opened:
         yield opened
     # The fallback would otherwise let a broken store pass every test.
-    assert not [r.message for r in caplog.get_records("call") if "unavailable" in r.message]
+    outages = [r.message for r in caplog.get_records("call") if "unavailable" in r.message]
+    if not str(opened.url).startswith("hotkv"):  # an earlier test's thread may report its stand-in
+        outages = [each for each in outages if not each.startswith("hotkv://")]
+    assert not outages
 
 
 @pytest.fixture(params=SQL)

@@ -34,6 +34,8 @@ class Call:
         self.messages.append(message)
         if message.get("body"):
             self.streaming.set()
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self.drop()  # as a server does, and Quart waits for it
 
     def drop(self):
         self._incoming.put_nowait({"type": "http.disconnect"})

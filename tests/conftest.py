@@ -1,5 +1,4 @@
 import logging
-import weakref
 from unittest import mock
 
 import pytest
@@ -32,17 +31,18 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _close_limiters():
-    """A limiter that is left open polls its stopped server, and logs that during later tests."""
-    made, plain = weakref.WeakSet(), Engine.__init__
+def engines_to_close():
+    """Until a dropped limiter is collected, it polls its stopped server and logs that in later
+    tests. So all are kept and closed. A test of collection empties this list."""
+    made, plain = [], Engine.__init__
 
     def noting(engine, *arguments):
         plain(engine, *arguments)
-        made.add(engine)
+        made.append(engine)
 
     with mock.patch.object(Engine, "__init__", noting):
-        yield
-    for engine in list(made):
+        yield made
+    for engine in made:
         run_blocking(engine.close(BLOCKING))
 
 
@@ -87,10 +87,7 @@ def store(request, caplog):
     with open_store(request.param, request) as opened:
         yield opened
     # The fallback would otherwise let a broken store pass every test.
-    outages = [r.message for r in caplog.get_records("call") if "unavailable" in r.message]
-    if not str(opened.url).startswith("hotkv"):  # an earlier test's thread may report its stand-in
-        outages = [each for each in outages if not each.startswith("hotkv://")]
-    assert not outages
+    assert not [r.message for r in caplog.get_records("call") if "unavailable" in r.message]
 
 
 @pytest.fixture(params=SQL)

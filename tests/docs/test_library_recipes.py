@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
+import mcp
 import pytest
 import uvicorn
-from mcp import Client
 
 from asgi_ratelimit import RateLimitExceeded
+from tests.support.pages import NEEDS_MCP_2
 from tests.support.waiting import eventually
 
 
@@ -154,9 +155,10 @@ def test_strawberry(read):
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 async def test_an_mcp_tool(read, monkeypatch, mode):
+    pytest.importorskip("mcp.server.mcpserver", reason=NEEDS_MCP_2)
     monkeypatch.setenv("NO_PROXY", "*")
     with served(read("docs/recipes/graphql.md").mcp_app) as url:
-        async with Client(f"{url}/mcp", mode=mode) as client:
+        async with mcp.Client(f"{url}/mcp", mode=mode) as client:
             results = [await client.call_tool("search", {"words": "tea"}) for _ in range(3)]
     assert [result.is_error for result in results] == [False, False, True]
     assert "'searches' (2/minute) exceeded. Try again in" in results[2].content[0].text

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.pages import PAGES, ROOT, Page
+from tests.support.pages import NEEDS_MCP_2, PAGES, ROOT, Page
 
 # Other tests in this folder run the files that these pages have the reader save.
 SAVE_FILES = {"docs/recipes/celery.md", "docs/recipes/django.md", "docs/recipes/testing.md"}
@@ -12,6 +12,8 @@ SAVE_FILES = {"docs/recipes/celery.md", "docs/recipes/django.md", "docs/recipes/
 
 @pytest.mark.parametrize("name", PAGES)
 def test_samples_run(read, name):
+    if name == "docs/recipes/graphql.md":
+        pytest.importorskip("mcp.server.mcpserver", reason=NEEDS_MCP_2)
     read(name)
     assert any(sample.file for sample in Page(name).samples) == (name in SAVE_FILES)
 

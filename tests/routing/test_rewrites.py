@@ -158,7 +158,7 @@ def test_a_framework_whose_routes_are_not_read(make, logged):
 def test_in_the_advised_order_the_request_is_limited(make, logged):
     app = with_routes(FastAPI())
     app.add_middleware(RateLimitMiddleware, limiter=(limiter := make(POLICY)))
-    app.add_middleware(rewriting, lambda method, path: ("DELETE", path), copies=False)
+    app.add_middleware(rewriting, change=lambda method, path: ("DELETE", path), copies=False)
     # A second pass through the same limiter, further out, has nothing to warn of either.
     client = TestClient(RateLimitMiddleware(app, limiter))
     assert [client.post("/marked").status_code for _ in range(2)] == [200, 429]

@@ -205,10 +205,11 @@ async def test_an_event_loop_that_is_blocked_is_no_outage(database):
 
 
 @pytest.mark.parametrize("end", [Limiter.close, lambda _: None], ids=["closed", "dropped"])
-def test_no_thread_outlives_the_limiter(database, end):
+def test_no_thread_outlives_the_limiter(database, end, engines_to_close):
     before = set(threading.enumerate())
     limiter = Limiter({"plans": {"p": "9/day"}, "store_timeout": "5s"}, store=database.url)
     limiter.check("p", "ann")
     end(limiter)
+    engines_to_close.clear()
     del limiter
     eventually(lambda: gc.collect() >= 0 and set(threading.enumerate()) <= before)

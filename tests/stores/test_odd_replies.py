@@ -8,8 +8,10 @@ from redis.crc import key_slot
 from redis.exceptions import AskError, MovedError
 
 from asgi_ratelimit import Limiter
+from asgi_ratelimit.core.algorithms import GCRA
+from asgi_ratelimit.core.limit import Limit
 from asgi_ratelimit.core.step import Charge
-from asgi_ratelimit.core.units import LONGEST_WAIT
+from asgi_ratelimit.core.units import LONGEST_WAIT, MINUTE
 from asgi_ratelimit.stores.contract import StoreError
 from asgi_ratelimit.stores.hotkv.native import Gcra, read_totals
 from asgi_ratelimit.stores.redis.node import Node
@@ -78,7 +80,8 @@ def test_a_slot_map_with_an_unusable_port_is_not_followed(check, port):
 
 
 def test_a_gcra_reply_is_held_to_what_is_possible():
-    verdict = Gcra(10, 60_000).verdict([0, 10, 30, 0, 2**63 - 1], Charge(None, "a"))
+    charge = Charge(Limit("p", 10, MINUTE, 10, GCRA), "a")
+    verdict = Gcra(10, 60_000).verdict([0, 10, 30, 0, 2**63 - 1], charge)
     assert (verdict.remaining, verdict.reset_after) == (10, LONGEST_WAIT)
 
 

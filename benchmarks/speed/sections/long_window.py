@@ -37,7 +37,9 @@ def long_window(effort: Effort) -> list[Table]:
 
 
 def _time_refusals(url: str, clock: FakeClock, rounds: int) -> list[Figure]:
-    limits = {str(n): {"rate": f"{n}/day", "algorithm": "sliding_window"} for n in _QUOTAS}
+    # The budget is everyone's, since one caller's flood of refusals would not reach Redis.
+    shared = {"algorithm": "sliding_window", "per": "all"}
+    limits = {str(n): {"rate": f"{n}/day", **shared} for n in _QUOTAS}
     samples: dict[str, list[float]] = {name: [] for name in limits}
     with closing(Limiter({"limits": limits}, store=url, clock=clock)) as limiter:
         for step in range(_MOST_CHARGES):

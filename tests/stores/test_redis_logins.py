@@ -107,9 +107,12 @@ def test_a_missing_right_is_named(server, on, logged):
 @pytest.mark.parametrize("from_file", [False, True])
 def test_each_new_connection_gets_fresh_credentials(server, stack, tmp_path, from_file):
     def expire(password):
-        server.call("ACL", "SETUSER", "u", "reset", "on", f">{password}", "~*", "+@all")
-        server.call("CLIENT", "KILL", "USER", "u")
+        # The two passwords overlap, since a background thread may connect at any moment.
+        server.call("ACL", "SETUSER", "u", "on", f">{password}", "~*", "+@all")
         current[:] = "u", password
+        server.call("ACL", "SETUSER", "u", "resetpass", f">{password}")
+        server.call("CLIENT", "KILL", "USER", "u")
+        time.sleep(0.01)  # the pool trusts a connection that was used within the last millisecond
 
     current = []
     (path := tmp_path / "policy.toml").write_text('store_timeout = "5s"\nplans.p = "99/day"')

@@ -3,6 +3,8 @@
 VENV=${VENV:-.venv}
 case $VENV in /*) ;; *) VENV=$PWD/$VENV ;; esac
 TOOLS=$PWD/.tools
+# The versions to install. Empty for the newest.
+CONSTRAINTS=${CONSTRAINTS-constraints.txt}
 
 say() {
     printf '%s\n' "$*" >&2
@@ -46,7 +48,7 @@ setup_venv() {
     export PATH
 
     # The folder is part of the stamp because an editable install points at it.
-    stamp="$(cksum <pyproject.toml) ${2-all} $PWD"
+    stamp="$(cat pyproject.toml ${CONSTRAINTS:+"$CONSTRAINTS"} | cksum) ${2-all} $PWD"
     if [ "$(cat "$VENV/.installed-$1" 2>/dev/null)" = "$stamp" ]; then
         return
     fi
@@ -55,8 +57,10 @@ import pathlib, tomllib
 project = tomllib.loads(pathlib.Path("pyproject.toml").read_text("utf-8"))["project"]
 print(",".join(project["optional-dependencies"]))')}
     say "Installing the project and its $1 dependencies"
-    pip_install 'pip>=25.1' || return 1 # The first release with --group.
-    pip_install --editable ".${extras:+[$extras]}" --group "$1" || return 1
+    # The first release with both --group and --build-constraint.
+    pip_install ${CONSTRAINTS:+--constraint "$CONSTRAINTS"} 'pip>=25.3' || return 1
+    pip_install ${CONSTRAINTS:+--constraint "$CONSTRAINTS" --build-constraint "$CONSTRAINTS"} \
+        --editable ".${extras:+[$extras]}" --group "$1" || return 1
     printf '%s\n' "$stamp" >"$VENV/.installed-$1"
 }
 

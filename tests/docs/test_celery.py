@@ -6,13 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import celery
 import pytest
 
 from asgi_ratelimit import ConfigError
 from tests.support.redis_servers import RedisServer
 from tests.support.waiting import eventually
-
-celery = pytest.importorskip("celery", reason="scripts/test runs this with Celery installed apart")
 
 # Ann's exports go on until the file "go" appears.
 REPORTS = """

@@ -78,7 +78,6 @@ nav:
       - bans.md
       - cli.md
       - performance.md
-      - compiled.md
   - Reference:
       - policy.md
       - api.md

@@ -23,7 +23,7 @@ jobs:
         include:
           - { script: test, python: "3.11" }
           - { script: test, python: "3.15" }
-          - { script: test-compiled, python: "3.11" }
+          - { script: test-newest, python: "3.13" }
           - { script: test-lowest, python: "3.11" }
           - { script: check-install, python: "3.13" }
     steps:

@@ -9,11 +9,10 @@ from typing import Any, Final, TypeAlias
 from uuid import UUID
 
 from ..core.caller import EVERYONE, Caller, as_caller
-from ..core.decision import Decision
+from ..core.decision import Decision, make_decision
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL
 from ..core.step import NOTHING_COUNTED, Charge, Op
-from ..core.summary import make_decision
 from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND
 from ..engine.engine import Engine
 from ..identity.invalidations import EVERYTHING, INVALIDATE

@@ -5,10 +5,9 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import Final, TypeVar
 
-from ..core.decision import Decision
+from ..core.decision import Decision, make_decision
 from ..core.errors import RateLimitExceeded
 from ..core.step import Charge, Outcome
-from ..core.summary import make_decision
 from ..engine.session import Session
 from ..runtime.io import IO
 from .scope import Applicable
@@ -81,10 +80,9 @@ class Receipt:
         """Await `work` before handing the receipt on, which a cancellation would strand."""
         try:
             return await work
-        except BaseException as error:
-            failure = error
-        await self.withdraw(io)  # not in the handler, where compiled code must not wait
-        raise failure
+        except BaseException:
+            await self.withdraw(io)
+            raise
 
     def join(self, later: "Receipt") -> None:
         """Take over a later admission of the same request, to report and settle the two as one."""

@@ -32,7 +32,7 @@ _NO_SUCH_ATTRIBUTE: Final = (
 )
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True)
 class Subject:
     identity: Identity
     scope: Scope
@@ -47,26 +47,6 @@ class Subject:
     max_wait: int | None = None
     # Whether the same request has been admitted once already.
     is_further_charge: bool = False
-
-    def __init__(  # spelled out, since mypyc compiles no generated one
-        self,
-        identity: Identity,
-        scope: Scope,
-        amounts: dict[str, int],
-        request: RequestView | None = None,
-        parameters: Mapping[str, str] | None = None,
-        given: Mapping[str, str] | None = None,
-        max_wait: int | None = None,
-        is_further_charge: bool = False,
-    ) -> None:
-        self.identity = identity
-        self.scope = scope
-        self.amounts = amounts
-        self.request = request
-        self.parameters = parameters
-        self.given = given
-        self.max_wait = max_wait
-        self.is_further_charge = is_further_charge
 
     def name_to_log(self) -> str | None:
         """None for a direct call's bare key, which may be an API key or a client's own text."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Final
+from typing import TYPE_CHECKING, ClassVar, Final
 
 from .units import spell_period
 
@@ -38,10 +38,6 @@ class Algorithm(ABC):
 
     def __repr__(self) -> str:
         return self.name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A compiled class must be told how it is pickled, as part of a `Decision`."""
-        return type(self), (self.name,)
 
     @abstractmethod
     def charge(

@@ -6,8 +6,6 @@ from hashlib import sha256
 from typing import Final
 from urllib.parse import quote
 
-from mypy_extensions import mypyc_attr
-
 from .algorithm import Algorithm
 from .ban import BanRule
 from .periods import Schedule, calendar_schedule
@@ -18,7 +16,6 @@ PER_ALL: Final = "all"
 TAG_LENGTH: Final = 12
 
 
-@mypyc_attr(serializable=True)
 @dataclass(frozen=True, slots=True, eq=False)
 class Limit:
     """`count` units each `period`, at most `capacity` at once."""

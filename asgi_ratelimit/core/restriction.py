@@ -15,7 +15,7 @@ class Banned(Outcome):
     __slots__ = ("limit_name", "wait")
 
     def __init__(self, wait: int, limit_name: str | None = None) -> None:
-        Outcome.__init__(self, False)
+        super().__init__(False)
         # NEVER if it has no end.
         self.wait = wait
         # The limit whose refusals led to the ban, if one did.

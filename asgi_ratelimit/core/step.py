@@ -1,13 +1,13 @@
 """The vocabulary of one store step: what is asked, and what is answered.
 
 Several of these are built for each request. So they are not frozen, which would triple the cost,
-but treat them as if they were. They spell out `__init__`, since mypyc compiles no generated one.
+but treat them as if they were.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Final
+from typing import Final
 
 from .limit import Limit
 from .tally import NO_TERMS, Tally, Terms
@@ -44,7 +44,7 @@ ANY_TICKET: Final = 1
 NEWEST_TICKET: Final = NEVER
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True)
 class Charge:
     """An amount, against the budget that `who` has under `limit`."""
 
@@ -61,35 +61,12 @@ class Charge:
     # Only a quota reads these.
     terms: Terms = NO_TERMS
 
-    def __init__(
-        self,
-        limit: Limit,
-        who: str,
-        amount: int = 1,
-        max_wait: int = 0,
-        ticket: int = 0,
-        tier: int = 0,
-        other_tickets: Sequence[int] = (),
-        terms: Terms = NO_TERMS,
-    ) -> None:
-        self.limit = limit
-        self.who = who
-        self.amount = amount
-        self.max_wait = max_wait
-        self.ticket = ticket
-        self.tier = tier
-        self.other_tickets = other_tickets
-        self.terms = terms
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _by_its_fields(self)
-
     def of_one(self) -> "Charge":
         """A plain charge of 1 against the same budget."""
         return Charge(self.limit, self.who)
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True)
 class Verdict:
     """A store's answer to one charge."""
 
@@ -103,25 +80,6 @@ class Verdict:
     ticket: int = 0
     # Who answered: 0 for the store, 1 for its standby.
     tier: int = 0
-
-    def __init__(
-        self,
-        charge: Charge,
-        wait: int,
-        remaining: int,
-        reset_after: int,
-        ticket: int = 0,
-        tier: int = 0,
-    ) -> None:
-        self.charge = charge
-        self.wait = wait
-        self.remaining = remaining
-        self.reset_after = reset_after
-        self.ticket = ticket
-        self.tier = tier
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _by_its_fields(self)
 
     @property
     def size(self) -> int:
@@ -153,7 +111,7 @@ class Verdict:
         return Charge(charge.limit, charge.who, amount, 0, self.ticket, self.tier, (), charge.terms)
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True)
 class QuotaVerdict(Verdict):
     """A quota's answer. Its `reset_after` is until the period ends, even if nothing is spent."""
 
@@ -162,23 +120,6 @@ class QuotaVerdict(Verdict):
     granted: int = 0
     # The shares that this step is the first to reach. Nobody else will be told of them.
     alerts: tuple[int, ...] = ()
-
-    def __init__(
-        self,
-        charge: Charge,
-        wait: int,
-        remaining: int,
-        reset_after: int,
-        ticket: int = 0,
-        tier: int = 0,
-        packed_tally: bytes = b"",
-        granted: int = 0,
-        alerts: tuple[int, ...] = (),
-    ) -> None:
-        Verdict.__init__(self, charge, wait, remaining, reset_after, ticket, tier)
-        self.packed_tally = packed_tally
-        self.granted = granted
-        self.alerts = alerts
 
     @property
     def tally(self) -> Tally:
@@ -203,7 +144,7 @@ class Placeholder(Verdict):
     __slots__ = ()
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True)
 class Outcome:
     """A store's answer to one step."""
 
@@ -215,18 +156,6 @@ class Outcome:
     # Whether the store failed, so that `on_store_error` gave this answer.
     degraded: bool = False
 
-    def __init__(
-        self,
-        allowed: bool,
-        verdicts: Sequence[Verdict] = (),
-        delay: int = 0,
-        degraded: bool = False,
-    ) -> None:
-        self.allowed = allowed
-        self.verdicts = verdicts
-        self.delay = delay
-        self.degraded = degraded
-
     def answering(self, charges: Sequence[Charge]) -> "Outcome":
         """The same answers, as if given to `charges`: one for each charge that was sent."""
         pairs = zip(self.verdicts, charges, strict=False)
@@ -234,11 +163,6 @@ class Outcome:
 
 
 NOTHING_COUNTED: Final = Outcome(True)
-
-
-def _by_its_fields(value: Charge | Verdict) -> tuple[Any, ...]:
-    """A `Decision` may be pickled with its verdicts, and a compiled class must be told how."""
-    return type(value), tuple([getattr(value, each.name) for each in fields(value)])
 
 
 def level_of(charge: Charge) -> Verdict:
@@ -255,3 +179,26 @@ def cancellations(verdicts: Iterable[Verdict]) -> list[Charge]:
 
 def one_slot_each(charges: Iterable[Charge]) -> list[Charge]:
     return [replace(x, amount=1) if x.limit.algorithm.holds_slots else x for x in charges]
+
+
+def tightest(verdicts: Iterable[Verdict]) -> Verdict | None:
+    """The verdict of the limit that would admit the fewest more of the same charge."""
+    best = None
+    for verdict in verdicts:
+        if best is None or _looseness(verdict) < _looseness(best):
+            best = verdict
+    return best
+
+
+def longest_wait(verdicts: Iterable[Verdict]) -> Verdict | None:
+    worst = None
+    for verdict in verdicts:
+        if worst is None or verdict.retry_after > worst.retry_after:
+            worst = verdict
+    return worst
+
+
+def _looseness(verdict: Verdict) -> tuple[bool, bool, int, int]:
+    limit = verdict.charge.limit
+    charges_left = verdict.remaining // (verdict.charge.amount or 1)
+    return limit.shadow, limit.is_secondary, charges_left, -verdict.reset_after

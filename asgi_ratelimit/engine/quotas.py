@@ -72,8 +72,4 @@ class Quotas:
 
 
 def with_alerts(verdicts: Iterable[Verdict]) -> list[QuotaVerdict]:
-    due = []
-    for verdict in verdicts:
-        if type(verdict) is QuotaVerdict and verdict.alerts:
-            due.append(verdict)
-    return due
+    return [each for each in verdicts if type(each) is QuotaVerdict and each.alerts]

@@ -47,7 +47,7 @@ class ASGIExchange(Exchange):
     ) -> None:
         identities = gate.engine.started_identities()
         request = ASGIRequest(scope, identities.policy.identity, gate.engine.log, root_path)
-        Exchange.__init__(self, gate, request, identities, scope.get(EXCHANGE_KEY))
+        super().__init__(gate, request, identities, scope.get(EXCHANGE_KEY))
         # What the app is given to receive with.
         self.receive = receive
         self._scope = scope

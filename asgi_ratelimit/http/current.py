@@ -1,10 +1,8 @@
 """`current_decision`: what was decided about the request that is being served."""
 
-from ..core.decision import Decision
+from ..core.decision import Decision, make_decision
 from ..core.errors import CURRENT_REQUEST
-from ..core.ranking import tightest
-from ..core.step import Outcome
-from ..core.summary import make_decision
+from ..core.step import Outcome, tightest
 from .exchange import Exchange
 from .nesting import outside_in
 

@@ -9,8 +9,7 @@ from ..admission.admit import admit
 from ..admission.restrictions import is_address_banned
 from ..admission.scope import Scope
 from ..admission.subject import Subject
-from ..core.decision import Decision
-from ..core.summary import make_decision
+from ..core.decision import Decision, make_decision
 from ..core.units import COST
 from ..engine.observers import observe
 from ..identity.identities import Identity

@@ -6,8 +6,6 @@ ASGI, WSGI, Django and the command's dry runs all ask it, so they cannot disagre
 from collections.abc import Callable
 from typing import Any
 
-from mypy_extensions import mypyc_attr
-
 from ..core.units import COST, REQUESTS, checked_amount
 from ..engine.engine import Engine
 from ..identity.hooks import awaited
@@ -21,7 +19,6 @@ from ..runtime.io import IO, Work
 from .replies import Reply
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Gate:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

@@ -5,14 +5,13 @@ from functools import lru_cache
 from typing import Any, Final, TypeAlias
 from urllib.parse import quote
 
-from ..core.ranking import longest_wait, tightest
-from ..core.step import Verdict
+from ..core.step import Verdict, longest_wait, tightest
 from ..core.units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
-# As an app gave them. A pair may be a list, and the compiled build would enforce a stricter type.
+# As an app gave them. ASGI allows any iterable, and a pair may be a list.
 AppHeaders: TypeAlias = Iterable[Any]
 
 _EXPOSE: Final = b"access-control-expose-headers"
@@ -92,7 +91,7 @@ def merged(theirs: AppHeaders, ours: Headers, status: int, cross_origin: bool) -
     if not ours:
         return headers
 
-    names: tuple[bytes, ...] = tuple([name for name, _ in ours])
+    names = tuple(name for name, _ in ours)
     if cross_origin:
         exposed = b",".join([value for name, value in headers if name.lower() == _EXPOSE])
         ours = [*ours, (_EXPOSE, _readable(names, exposed))]

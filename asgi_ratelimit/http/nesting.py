@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..admission.scope import Scope
-from ..core.ranking import tightest
+from ..core.step import tightest
 from ..core.units import COST
 from ..policy.names import checked_units, warn_of_unknown_units
 from ..routing.route_policy import RoutePolicy

@@ -8,8 +8,7 @@ from typing import Final
 
 from ..core.decision import Decision, explain_ban, explain_limit, explain_refusal, is_outage
 from ..core.limit import Limit
-from ..core.ranking import longest_wait
-from ..core.step import Verdict
+from ..core.step import Verdict, longest_wait
 from ..core.units import MILLISECOND, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
 from ..runtime.clock import Clock
@@ -52,7 +51,7 @@ def refusal(
     headers = describe(refusing, True, policy, clock) + _retry_headers(wait)
     if deciding.charge.limit.schedule and wait != NEVER:  # SDKs would retry a quota in vain
         headers.append(_NO_RETRY)
-    violated = tuple([verdict.charge.limit.name for verdict in refusing])
+    violated = tuple(verdict.charge.limit.name for verdict in refusing)
     seconds = None if wait == NEVER else ceil_div(wait, SECOND)
     body = _refusal_body(deciding.charge.limit, deciding.charge.amount, seconds, violated)
     return Reply(429, headers, body, decision)

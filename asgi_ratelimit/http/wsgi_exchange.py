@@ -26,7 +26,7 @@ class WSGIExchange(Exchange):
     def __init__(self, gate: Gate, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         identities = gate.engine.started_identities()
         request = WSGIRequest(environ, identities.policy.identity, gate.engine.log)
-        Exchange.__init__(self, gate, request, identities, outer_exchange(environ))
+        super().__init__(gate, request, identities, outer_exchange(environ))
         self._start_response = start_response
         self._body: Iterable[bytes] = ()
         self._chunks: Iterator[Any] | None = None

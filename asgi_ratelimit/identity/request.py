@@ -12,7 +12,6 @@ from types import MappingProxyType
 from typing import Any, ClassVar, Final
 from urllib.parse import parse_qsl
 
-from mypy_extensions import mypyc_attr
 from starlette.datastructures import Headers, QueryParams
 from starlette.requests import cookie_parser
 
@@ -28,7 +27,6 @@ _LONGEST_PARSED: Final = 64 * 1024
 _USER_ID_ATTRIBUTES: Final = ("pk", "identity", "id", "username", "display_name")
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Request(ABC):
     """What hooks are given."""
 
@@ -85,7 +83,6 @@ class Request(ABC):
         return f"<Request {self._method!a} {self._path!a:.200}>"
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class RequestView(Request):
     """A `Request`, with what the rest of this package needs from it."""
 
@@ -237,7 +234,6 @@ class ASGIRequest(RequestView):
         return host
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class WSGIRequest(RequestView):
     __slots__ = ("_environ",)
 

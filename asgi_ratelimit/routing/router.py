@@ -8,8 +8,6 @@ from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Final
 
-from mypy_extensions import mypyc_attr
-
 from ..core.errors import ConfigError
 from ..core.units import COST
 from ..identity.request import Request
@@ -47,7 +45,6 @@ class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):
         return self.setdefault(key, route_policy_for(self.policy, rule, endpoint))
 
 
-@mypyc_attr(weakrefs=True)
 class Router:
     def __init__(self, policy: Policy, log: Log) -> None:
         self._log = log

@@ -6,8 +6,6 @@ from concurrent.futures import Future
 from time import monotonic_ns
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from ..core.units import MILLISECOND, SECOND
 from .io import IO
 
@@ -15,7 +13,6 @@ from .io import IO
 _LOOK_AGAIN: Final = 2 * MILLISECOND
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Clock:
     def __init__(self, unix_seconds: Callable[[], float] = time.time) -> None:
         # Not a method, since `top` reads it for each request and a call in Python doubles its cost.

@@ -86,7 +86,7 @@ class MemoryTable:
             self._notes[name] = value
 
     def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
-        names = list(islice(filter(lambda name: name.startswith(prefix), self._notes), most))
+        names = list(islice((name for name in self._notes if name.startswith(prefix)), most))
         for name in names:
             self._notes.move_to_end(name)
         return [self._notes[name] for name in names]

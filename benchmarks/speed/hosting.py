@@ -6,7 +6,6 @@ can be a real worker of a multi-worker server.
 """
 
 import json
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -55,7 +54,6 @@ def hosted(setups: Sequence[Setup]) -> Iterator[list[Host]]:
                     f"{__package__}.worker:app",
                     workers=setup.workers,
                     env=_environment(setup),
-                    cwd=_compiled_folder() if setup.is_compiled else None,
                     args=_UVICORN_OPTIONS,
                 )
             )
@@ -63,13 +61,6 @@ def hosted(setups: Sequence[Setup]) -> Iterator[list[Host]]:
             host.ask("warm_up")
             hosts.append(host)
         yield hosts
-
-
-def _compiled_folder() -> str:
-    """A server imports from its working folder first."""
-    if not (folder := os.getenv("BENCHMARK_COMPILED")):
-        raise InvalidRun("the compiled build is not installed; run scripts/bench")
-    return folder
 
 
 def _environment(setup: Setup) -> dict[str, str]:

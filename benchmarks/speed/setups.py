@@ -32,7 +32,6 @@ class Setup:
     scale: int = 1  # multiplies routes, customers and keys
     workers: int = 1
     older_redis_py: bool = False
-    is_compiled: bool = False  # ours only: the wheel that mypyc compiles
     is_floor: bool = False  # shown, but no ratio is taken against it
 
     @property

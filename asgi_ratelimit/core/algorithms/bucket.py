@@ -89,8 +89,7 @@ def _read(record: bytes | None, count: int, now: int) -> tuple[int, int]:
     """
     if record is None:
         return 0, count
-    fields: tuple[int, int, int, int, int] = _unpack(record)  # compiled, these are machine words
-    _, full_at, written_at, old_count, slack = fields
+    _, full_at, written_at, old_count, slack = _unpack(record)
     if now >= full_at:
         return 0, count
     if count == old_count and now >= written_at:

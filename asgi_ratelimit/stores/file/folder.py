@@ -26,7 +26,6 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 import lmdb
-from mypy_extensions import mypyc_attr
 
 from ...runtime.forks import pause_during_forks
 from . import lock_table
@@ -45,7 +44,6 @@ _ACQUISITIONS = 0
 _SUPERSEDED = 1
 
 
-@mypyc_attr(weakrefs=True)
 class Folder:
     def __init__(self, place: Place) -> None:
         self.place = place

@@ -7,8 +7,6 @@ from itertools import islice
 from struct import iter_unpack
 from typing import Any
 
-from mypy_extensions import mypyc_attr
-
 from ...core.algorithms import ALGORITHMS, GCRA
 from ...core.algorithms.quota import schedule_of
 from ...core.limit import Limit
@@ -37,7 +35,6 @@ SOURCE = _source("step")
 REPLAY_SOURCE = _source("replay")
 
 
-@mypyc_attr(native_class=False)  # tests replace its methods
 class Script:
     def __init__(self) -> None:
         self.source = SOURCE

@@ -10,7 +10,6 @@ from typing import Any
 from prometheus_client import REGISTRY
 
 from asgi_ratelimit import Limiter, RateLimitMiddleware, WSGIRateLimitMiddleware
-from asgi_ratelimit.admission import admit
 from asgi_ratelimit.prometheus import Metrics
 
 from .. import traffic
@@ -49,8 +48,6 @@ def _counted_by_prometheus() -> dict[int, int]:
 
 
 def build(setup: Setup) -> Contender:
-    if admit.__file__.endswith(".py") == setup.is_compiled:
-        raise InvalidRun(f"{setup.label} imported the wrong build, {admit.__file__}")
     has_metrics = setup.style == "metrics"
     observers = {"on_decision": Metrics()} if has_metrics else {}
     limiter = Limiter(policy_for(setup), store=setup.store, **observers)

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tests.support.redis_servers import RedisServer
 
@@ -18,38 +17,20 @@ from ..tables import Table, against
 _FINALISTS_A_PEER = 2
 
 
-class Targets(NamedTuple):
-    """For each of our builds: the most time added, as a multiple of the fastest peer's."""
-
-    plain: float
-    compiled: float
-
-
-def _both_builds(*setups: Setup) -> list[Setup]:
-    """The plain build's set-ups, and then the same for the compiled build."""
-    compiled = (
-        replace(each, is_compiled=True, variant=", ".join(filter(None, ["compiled", each.variant])))
-        for each in setups
-    )
-    return [*setups, *compiled]
-
-
 def memory(effort: Effort) -> list[Table]:
-    ours = _both_builds(
-        Setup(OURS, "ours"), Setup(OURS, "ours", "keys from a gateway", style="gateway")
-    )
+    ours = [Setup(OURS, "ours"), Setup(OURS, "ours", "keys from a gateway", style="gateway")]
     with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
         timings = _race(hosts, effort)
     _expect_store(timings, "memory", "this process")
-    return [_compare("In memory", "", timings, Targets(1.3, 0.8))]
+    return [_compare("In memory", "", timings, 1.3)]
 
 
 def file(effort: Effort) -> list[Table]:
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        ours = _both_builds(
+        ours = [
             Setup(OURS, "ours", "file://", store=f"file://{folder}"),
             Setup(OURS, "ours", "multi-worker default", store=None, workers=2),
-        )
+        ]
         # Each has a folder of its own, since each must find its spare key unspent.
         ours = [replace(x, store=x.store and f"{x.store}/{n}") for n, x in enumerate(ours)]
         with hosted([*ours, *lineup.IN_MEMORY, *lineup.IN_SHARED_MEMORY]) as hosts:
@@ -65,11 +46,11 @@ def file(effort: Effort) -> list[Table]:
         "traffik's backend needs forked workers, which uvicorn's are not, so it is timed in a "
         "single process, where it takes the same locks."
     )
-    return [_compare("Shared between workers", note, timings, Targets(3.0, 2.3))]
+    return [_compare("Shared between workers", note, timings, 3.0)]
 
 
 def refusal(effort: Effort) -> list[Table]:
-    setups = [*_both_builds(Setup(OURS, "ours")), *lineup.IN_MEMORY]
+    setups = [Setup(OURS, "ours"), *lineup.IN_MEMORY]
     with hosted([replace(setup, daily_quota=REFUSING_QUOTA) for setup in setups]) as hosts:
         timings = _race(hosts, effort)
     _expect_store(timings, "memory", "this process")
@@ -79,11 +60,11 @@ def refusal(effort: Effort) -> list[Table]:
         "with a middleware that always sends an empty 429. Each limiter sends its usual refusal: "
         "ours has a JSON body, and the thin middleware's has none."
     )
-    return [_compare("A refusal, in memory", note, timings, Targets(1.5, 1.0))]
+    return [_compare("A refusal, in memory", note, timings, 1.5)]
 
 
 def metrics(effort: Effort) -> list[Table]:
-    ours = _both_builds(Setup(OURS, "ours", "Prometheus", style="metrics"))
+    ours = [Setup(OURS, "ours", "Prometheus", style="metrics")]
     with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
         timings = _race(hosts, effort)
     _expect_store(timings, "memory", "this process")
@@ -91,13 +72,11 @@ def metrics(effort: Effort) -> list[Table]:
         "Ours reports to `asgi_ratelimit.prometheus.Metrics`, whose counters are checked against "
         "the answers sent. The peers keep no metrics."
     )
-    return [_compare("In memory, with metrics", note, timings, Targets(2.3, 1.6))]
+    return [_compare("In memory, with metrics", note, timings, 2.3)]
 
 
 def redis(effort: Effort) -> list[Table]:
-    ours = _both_builds(
-        Setup(OURS, "ours", "one worker"), Setup(OURS, "ours", "multi-worker", workers=2)
-    )
+    ours = [Setup(OURS, "ours", "one worker"), Setup(OURS, "ours", "multi-worker", workers=2)]
     setups = [*ours, *lineup.ON_REDIS]
     note = (
         "Redis is on loopback. Ours also keeps its fallback up to date: in memory with one "
@@ -112,16 +91,14 @@ def redis(effort: Effort) -> list[Table]:
                 if client.dbsize() < setup.keys:
                     raise InvalidRun(f"{setup.label} left only {client.dbsize()} keys in Redis")
     return [
-        _compare("Redis, one at a time", note, alone, Targets(0.9, 0.7)),
-        _compare(
-            "Redis, 64 at once", "Elapsed time divided by requests.", together, Targets(0.35, 0.25)
-        ),
+        _compare("Redis, one at a time", note, alone, 0.9),
+        _compare("Redis, 64 at once", "Elapsed time divided by requests.", together, 0.35),
     ]
 
 
 def flask(effort: Effort) -> list[Table]:
-    with hosted([*_both_builds(Setup(OURS, "ours", style="flask")), *lineup.ON_FLASK]) as hosts:
-        return [_compare("Flask, in memory", "", _race(hosts, effort), Targets(0.2, 0.12))]
+    with hosted([Setup(OURS, "ours", style="flask"), *lineup.ON_FLASK]) as hosts:
+        return [_compare("Flask, in memory", "", _race(hosts, effort), 0.2)]
 
 
 def _race(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timing]:
@@ -147,7 +124,7 @@ def _expect_store(timings: Sequence[Timing], *phrases: str) -> None:
             raise InvalidRun(f"{timing.setup.label} is on the wrong store: {timing.store!r}")
 
 
-def _compare(title: str, note: str, timings: Sequence[Timing], targets: Targets) -> Table:
+def _compare(title: str, note: str, timings: Sequence[Timing], target: float) -> Table:
     ours = _ours(timings)
     best: dict[str, Timing] = {}
     for timing in sorted(timings, key=lambda timing: timing.added.median):
@@ -160,7 +137,6 @@ def _compare(title: str, note: str, timings: Sequence[Timing], targets: Targets)
     table = Table(title, note, columns)
     for timing in [*ours, *others]:
         ratio = timing.added.median / fastest_peer.added.median
-        target = targets.compiled if timing.setup.is_compiled else targets.plain
         judged = against(ratio, target) if timing in ours else [f"{ratio:.2f}x", "", ""]
         table.rows.append(
             [timing.setup.label, timing.added.text(), f"{timing.bare.median:.1f}", *judged]

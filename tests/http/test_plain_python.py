@@ -1,4 +1,4 @@
-"""What a compiler could break. scripts/test-compiled runs these on the compiled build."""
+"""What Python programs expect: subclassing, patching, pickling and loosely typed headers."""
 
 import asyncio
 import copy

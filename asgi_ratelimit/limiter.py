@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from uuid import UUID
@@ -23,9 +22,10 @@ from .core.errors import ConfigError
 from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
 from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused, OnThreshold, is_async
-from .policy.model import Credentials
+from .policy.model import Credentials, Overrides
 from .routing.discovery import import_table_readers
 from .routing.validation import validate_app
+from .runtime.apps import app_of_file, app_of_source, is_test_run
 from .runtime.clock import Clock, GivenClock
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 
@@ -37,8 +37,9 @@ class _File(NamedTuple):
 class Limiter:
     """Checks its policy at once, connects on first use, and needs no lifespan.
 
-    `policy` is a rate, a list of rates, or a mapping shaped like a policy file. `store` and
-    `prefix` override the policy's. Sync methods block; each has a twin for async code.
+    `policy` is a rate, a list of rates, or a mapping shaped like a policy file. `store`,
+    `prefix` and `trusted_proxies` override the policy's. Each method that may wait has a twin for
+    async code.
     """
 
     def __init__(
@@ -54,20 +55,23 @@ class Limiter:
         on_threshold: OnThreshold | None = None,
         clock: Callable[[], float] | None = None,
         store_credentials: Credentials | None = None,
+        trusted_proxies: Iterable[object] | None = None,
     ) -> None:
         # Not at the top: modules that import only the marks should not pay for pydantic.
         from .policy.loading import PolicySource, load_value
 
         _check_arguments(store, clock, store_credentials)
         hooks = Hooks(identify, lookup, on_refused, _observers(on_decision), on_threshold)
-        overrides = {k: v for k, v in (("store", store), ("prefix", prefix)) if v is not None}
+        app = None
+        if clock is None and not is_test_run():
+            app = app_of_file(policy.path) if isinstance(policy, _File) else app_of_source(policy)
+        overrides = Overrides(store, prefix, trusted_proxies, store_credentials, app)
         watcher = None
         if isinstance(policy, _File):
             watcher = PolicyWatcher(PolicySource(policy.path, overrides))
             loaded = watcher.load()
         else:
             loaded = load_value(policy, overrides)
-        loaded = replace(loaded, store=replace(loaded.store, credentials=store_credentials))
         self._engine = Engine(
             loaded,
             watcher if loaded.reload else None,
@@ -91,6 +95,7 @@ class Limiter:
         on_threshold: OnThreshold | None = None,
         clock: Callable[[], float] | None = None,
         store_credentials: Credentials | None = None,
+        trusted_proxies: Iterable[object] | None = None,
     ) -> Self:
         """Load a TOML, JSON or YAML policy."""
         file: Any = _File(Path(path))
@@ -105,6 +110,7 @@ class Limiter:
             on_threshold=on_threshold,
             clock=clock,
             store_credentials=store_credentials,
+            trusted_proxies=trusted_proxies,
         )
 
     def validate(self, app: object) -> None:

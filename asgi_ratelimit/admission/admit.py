@@ -30,6 +30,8 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     charges = []
     for limit in applicable.charged if amounts[COST] else applicable.charged_when_free:
         amount = amounts.get(limit.unit)
+        if amount is not None and subject.paid and limit.budget in subject.paid:
+            amount = max(0, amount - subject.paid[limit.budget]) or None
         if amount is not None:
             who = identity.who if limit.per == PER_CALLER else subject.who(limit.per)
             charges.append(

@@ -47,6 +47,8 @@ class Subject:
     max_wait: int | None = None
     # Whether the same request has been admitted once already.
     is_further_charge: bool = False
+    # By budget: what it was charged then, which is not charged again.
+    paid: Mapping[str, int] | None = None
 
     def name_to_log(self) -> str | None:
         """None for a direct call's bare key, which may be an API key or a client's own text."""

@@ -8,8 +8,9 @@ import typer
 from ..core.address import parse_address
 from ..core.errors import ConfigError, suggest
 from ..policy.loading import PolicySource
-from ..policy.model import Policy
+from ..policy.model import Overrides, Policy
 from ..policy.names import check_name
+from ..runtime.apps import app_of_file
 from .failures import Misuse
 from .redaction import is_listed_key
 
@@ -38,8 +39,7 @@ IsFactory = Annotated[
 
 
 def load_policy(path: str, store: str | None = None, prefix: str | None = None) -> Policy:
-    given = {"store": store, "prefix": prefix}
-    source = PolicySource(Path(path), {k: v for k, v in given.items() if v is not None})
+    source = PolicySource(Path(path), Overrides(store, prefix, app=app_of_file(Path(path))))
     try:
         content = source.read()
     except ValueError as error:

@@ -41,6 +41,11 @@ class Limit:
     anchor: str | None = None
     alert_at: tuple[int, ...] = ()
     ban: BanRule | None = None
+    # Whether the policy left the algorithm to the default. Releases before 0.3 stored such a rate
+    # as a `gcra` budget, from which a sliding window takes over what was spent.
+    has_default_algorithm: bool = False
+    # What names the budget in a store, if not `name`. A mark's rate is shown under its route's.
+    stored_as: str | None = None
 
     # Names the budget in every store. It leaves out the counts, so that usage outlives a
     # change of numbers.
@@ -60,7 +65,7 @@ class Limit:
         period_ms = str(self.period // MILLISECOND)
         is_quota = self.algorithm.follows_calendar
         # Without the plan's name, a caller's usage of a quota follows them from plan to plan.
-        owner = "" if is_quota and self.in_plan else self.name
+        owner = "" if is_quota and self.in_plan else self.stored_as or self.name
         schedule = None
         if is_quota and self.period:
             schedule = calendar_schedule(self.period, self.timezone, is_guess=bool(self.anchor))

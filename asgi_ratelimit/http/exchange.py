@@ -9,6 +9,7 @@ Three rarer ways in have modules of their own: `nesting`, `deferral` and `inner_
 import logging
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Final
 
 from ..admission.admit import admit
@@ -107,6 +108,46 @@ class Exchange:
             amounts = route.fixed_amounts or await gate.amounts(io, request, route)
             subject = Subject(identity, route.scope, amounts, request, parameters)
             self._accept(await admit(io, gate.engine, subject, self))
+
+    async def reroute(
+        self, io: IO, served: RequestView, route: RoutePolicy, parameters: Mapping[str, str]
+    ) -> None:
+        """Middleware has sent the request to another route, so charge what that one adds.
+
+        `served` is the request as it reached the router. A refusal is left in `reply`.
+        """
+        if self.gate.is_exempt(self.request, route, self.identities.policy):
+            return
+        self.route, self.parameters = route, {**(self.parameters or {}), **parameters}
+        first = self.receipt
+        if route.problems:
+            self.reply = MISCONFIGURED
+        elif first is None or route.deferred:
+            if first is not None:
+                await first.refund(io)
+            self.receipt = self.deferral = None
+            if route.deferred:
+                await self.defer(io, route)
+            else:
+                identity = await self.gate.ask_hooks(io, self.request, self.identities)
+                amounts = await self.gate.amounts(io, served, route)
+                await self.charge(io, identity, route.scope, amounts)
+        else:
+            subject = replace(
+                first.subject,
+                scope=route.scope,
+                amounts=await self.gate.amounts(io, served, route),
+                parameters=self.parameters,
+                is_further_charge=True,
+                paid={charge.limit.budget: charge.amount for charge in first.charges},
+            )
+            later = await admit(io, self.gate.engine, subject)
+            if later.outcome.allowed:
+                await self.join(io, later)
+            else:
+                self.count_as_denied()
+                await first.refund(io)
+                self._accept(later)
 
     async def charge(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..core.algorithms import ALGORITHMS, CONCURRENT, QUOTA
+from ..core.algorithms import ALGORITHMS, CONCURRENT, QUOTA, SLIDING_WINDOW
 from ..core.errors import suggest
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS, SECOND
@@ -141,7 +141,8 @@ class LimitCompiler:
             count=0,
             period=0,
             capacity=0,
-            algorithm=ALGORITHMS[table.algorithm],
+            algorithm=ALGORITHMS[table.algorithm] if table.algorithm else SLIDING_WINDOW,
+            has_default_algorithm=table.algorithm is None,
             per=per,
             unit=parse(inside(place, "unit"), _parse_unit, unit, COST),
             refund_on=frozenset().union(*statuses),

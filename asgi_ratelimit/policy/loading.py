@@ -16,7 +16,7 @@ from .expansion import expand
 from .files import parse_file, read_bytes
 from .identity import UNKNOWN_LIMIT, compile_identity, parse_timeout
 from .limits import LimitCompiler
-from .model import Policy, StoreSettings
+from .model import Overrides, Policy, StoreSettings
 from .no_break_spaces import as_plain_spaces
 from .problems import Problems, inside
 from .rules import RuleCompiler
@@ -39,7 +39,7 @@ class PolicySource:
     """A policy file, with the settings that the program overrides."""
 
     path: Path
-    overrides: Mapping[str, str]
+    overrides: Overrides
 
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()  # the program may change directory later
@@ -67,7 +67,7 @@ class PolicySource:
         raise ConfigError(f"{self.path}: too large for this process's memory; {USE_LOOKUP}")
 
 
-def load_value(value: Any, overrides: Mapping[str, str]) -> Policy:
+def load_value(value: Any, overrides: Overrides) -> Policy:
     """Load a rate, a list of rates or a mapping shaped like the file."""
     if isinstance(value, Path) or (
         isinstance(value, str) and value.lower().endswith((".toml", ".json", ".yaml", ".yml"))
@@ -81,7 +81,7 @@ def load_value(value: Any, overrides: Mapping[str, str]) -> Policy:
     return policy
 
 
-def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
+def _compile(data: Any, source: str, overrides: Overrides) -> Policy:
     problems = Problems(source)
     if not isinstance(data, Mapping):
         raise ConfigError(f"{source}: expected a table at the top, with a key such as 'plans'")
@@ -89,7 +89,7 @@ def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
         if isinstance(data.get(key), Mapping | list) and len(data[key]) > most:
             fix = USE_LOOKUP if key == "customers" else "remove some"
             raise ConfigError(f"{source}: {key}: more than the limit of {most:,}; {fix}")
-    file = problems.table("", PolicyFile, expand({**data, **overrides}, problems))
+    file = problems.table("", PolicyFile, expand(_overridden(data, overrides), problems))
     _check_names(file, problems)
     if not data.get("plans") and not data.get("limits"):
         problems.add("plans", "there are no limits; add a plan such as default = '100/minute'")
@@ -105,7 +105,7 @@ def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
 
     policy = Policy(
         source=source,
-        store=_store_settings(file, problems),
+        store=_store_settings(file, overrides, problems),
         identity=compile_identity(file.identity, compiler, default_plan),
         plans=plans,
         default_plan=default_plan,
@@ -126,6 +126,15 @@ def _compile(data: Any, source: str, overrides: Mapping[str, str]) -> Policy:
     )
     problems.raise_any()
     return policy
+
+
+def _overridden(data: Mapping[str, Any], overrides: Overrides) -> Mapping[str, Any]:
+    given = {"store": overrides.store, "prefix": overrides.prefix}
+    data = {**data, **{key: value for key, value in given.items() if value is not None}}
+    identity = data.get("identity") or {}
+    if overrides.trusted_proxies is not None and isinstance(identity, Mapping):
+        data["identity"] = {**identity, "trusted_proxies": overrides.trusted_proxies}
+    return data
 
 
 def _check_names(file: PolicyFile, problems: Problems) -> None:
@@ -156,7 +165,7 @@ def _default_plan(file: PolicyFile, problems: Problems) -> str | None:
     return next(iter(file.plans), None)
 
 
-def _store_settings(file: PolicyFile, problems: Problems) -> StoreSettings:
+def _store_settings(file: PolicyFile, overrides: Overrides, problems: Problems) -> StoreSettings:
     if not re.fullmatch(r"[\w.:/-]{1,64}", file.prefix, re.ASCII):
         problems.add("prefix", "use 1 to 64 letters, digits and any of _ . : / -")
     return StoreSettings(
@@ -166,4 +175,6 @@ def _store_settings(file: PolicyFile, problems: Problems) -> StoreSettings:
         on_error=file.on_store_error,
         fallback_share=file.fallback_share,
         max_keys=file.max_keys,
+        credentials=overrides.credentials,
+        app=overrides.app,
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.address import Networks
 from ..core.caller import Caller, stored_name
 from ..core.limit import Limit
+from ..runtime.apps import App
 from .store_url import StoreURL
 
 if TYPE_CHECKING:
@@ -84,10 +85,24 @@ class StoreSettings:
     prefix: str
     timeout: int
     on_error: str
-    fallback_share: float
+    # None leaves it to the hosts.
+    fallback_share: float | None
     max_keys: int
     # The limiter's `store_credentials`, which no policy file sets.
     credentials: Credentials | None = field(default=None, compare=False, repr=False)
+    # Whose folder holds the default store and the fallback. With None, they are in memory.
+    app: App | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """What the program sets besides its policy, or in place of the policy's own settings."""
+
+    store: str | None = None
+    prefix: str | None = None
+    trusted_proxies: object = None
+    credentials: Credentials | None = None
+    app: App | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

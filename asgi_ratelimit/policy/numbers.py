@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ..core.algorithms import QUOTA
+from ..core.algorithms import GCRA, QUOTA
 from ..core.limit import Limit
 from ..core.periods import PERIOD_NAMES, WEEK
 from ..core.units import LONGEST_WAIT
@@ -34,6 +34,8 @@ def _with_rate(base: Limit, rate: Rate, burst: int | None) -> Limit:
     if rate.needs_calendar or base.algorithm.follows_calendar:
         return _with_quota(base, rate, burst)
     if burst is not None:
+        if base.has_default_algorithm:
+            base = replace(base, algorithm=GCRA)
         if not base.algorithm.has_burst:
             kind = base.algorithm.name.replace("_", " ")
             raise ValueError(f"a {kind} has no burst; remove it, or use algorithm 'gcra'")

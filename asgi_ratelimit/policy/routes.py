@@ -33,6 +33,8 @@ class Rule:
     plan: str | None
     exempt: bool | None
     limits: tuple[str, ...]
+    # Whether it may match no route of the app.
+    optional: bool = False
 
 
 class Pattern:

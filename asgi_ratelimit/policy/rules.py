@@ -50,7 +50,8 @@ class RuleCompiler:
                 "or write cost = 0 to lift only the plan",
             )
         cost = self._cost(f"{place}.cost", table.cost)
-        return Rule(place, cost, table.plan, table.exempt, tuple(dict.fromkeys(table.limits)))
+        limits = tuple(dict.fromkeys(table.limits))
+        return Rule(place, cost, table.plan, table.exempt, limits, table.optional)
 
     def _cost(self, place: str, value: Any) -> dict[str, int]:
         if value is None:

@@ -50,6 +50,7 @@ def _lone_or_list(item: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_stripped)]
 Texts = Annotated[list[Text], _lone_or_list(str | int)]
 Flag = Annotated[bool, BeforeValidator(_stripped)]
+Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)]
 Whole = Annotated[int, Field(ge=0, le=MAX_AMOUNT), BeforeValidator(_not_boolean)]
 _RATE_ALGORITHMS = tuple(
     name for name, each in ALGORITHMS.items() if not (each.holds_slots or each.follows_calendar)
@@ -84,7 +85,9 @@ class LimitTable(Table):
     anchor: Text | None = _about("caller.ATTR: the date from which a caller's periods count.")
     alert_at: Texts = _about("Shares of a quota, such as '80%', that call on_threshold.", [])
     burst: Whole | None = _about("The whole capacity of a bucket; the rate's count by default.")
-    algorithm: Annotated[Algorithm, BeforeValidator(_algorithm)] = "gcra"
+    algorithm: Annotated[Algorithm | None, BeforeValidator(_algorithm)] = _about(
+        "By default sliding_window, or gcra for a rate with a burst."
+    )
     per: Text = _about(
         "caller, api_key, ip, all or caller.ATTR; in a named limit also header:NAME, "
         "query:NAME or path:PARAM.",
@@ -120,6 +123,7 @@ class RouteTable(Table):
     plan: Text | None = _about("This plan instead of the caller's.")
     exempt: Flag | None = _about("Lift every limit.")
     limits: Texts = _about("Named limits that apply as well as the plan.", [])
+    optional: Flag = _about("It may match no route, as in a policy that apps share.", False)
 
 
 class IdentityTable(Table):
@@ -144,14 +148,14 @@ class PolicyFile(Table):
     """An asgi_ratelimit policy."""
 
     json_schema: str = Field("", alias="$schema", description="For editors.")
-    store: Text = _about("A store URL. Empty: embedded, shared by this server's workers.", "")
+    store: Text = _about("A store URL. Empty: files that this app's processes share.", "")
     prefix: Text = _about("Separates apps that share a store.", "ratelimit")
     store_timeout: Text = "250ms"
     on_store_error: Annotated[Literal["fallback", "allow", "deny"], BeforeValidator(_keyword)] = (
         "fallback"
     )
-    fallback_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)] = _about(
-        "The part of each limit that each host may admit during an outage.", 1.0
+    fallback_share: Share | None = _about(
+        "Each host's part of a limit during an outage. By default the hosts work it out."
     )
     max_keys: Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_not_boolean)] = _about(
         "The most budgets that an embedded store keeps.", 1_000_000

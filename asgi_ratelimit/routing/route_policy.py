@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..admission.scope import Scope
-from ..core.algorithms import GCRA
+from ..core.algorithms import SLIDING_WINDOW
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
 from ..policy.messages import unknown_named_limit, unknown_unit
@@ -104,5 +104,15 @@ def _read_marks(policy: Policy, endpoint: Endpoint) -> tuple[dict[str, NamedLimi
 def _inline(policy: Policy, text: str, owner: str) -> NamedLimit:
     if not text.strip()[:1].isdigit():
         raise ValueError(unknown_named_limit(text, policy.limits, policy.plans))
-    base = Limit(owner, 0, 0, 0, GCRA, unit=REQUESTS, shadow=policy.shadow, in_plan=False)
+    base = Limit(
+        owner,
+        0,
+        0,
+        0,
+        SLIDING_WINDOW,
+        unit=REQUESTS,
+        shadow=policy.shadow,
+        in_plan=False,
+        has_default_algorithm=True,
+    )
     return NamedLimit(with_numbers(base, text))

@@ -138,7 +138,7 @@ class StoreOpener:
         return Stores(main, main, backend, standby, recovery)
 
     def _open_server(self) -> Stores:
-        backend, standby = self.external(), self._standby(self.settings.fallback_share)
+        backend, standby = self.external(), self._standby(self.settings.fallback_share or 1.0)
         main, recovery = self._failover(Mirror(backend, standby), backend, standby)
         refusals = RefusalCache(Sharding(main, backend.groups), self.clock)
         return Stores(refusals, standby, backend, standby, recovery, refusals)

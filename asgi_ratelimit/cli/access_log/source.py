@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import webencodings
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
@@ -59,7 +59,7 @@ def read_lines(name: str, warnings: list[str]) -> Generator[str, None, None]:
         try:
             blocks = _uncompressed(_PeekedStream(file, progress), name)
             text, _ = webencodings.iter_decode(blocks, "utf-8", errors="backslashreplace")
-            yield from _split_lines(cast(Iterator[str], text))  # the stubs' type is too wide
+            yield from _split_lines(text)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             warnings.append("the gzip data is cut short or damaged; only its start was replayed")
         except OSError as error:

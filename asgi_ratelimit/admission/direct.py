@@ -69,7 +69,8 @@ async def charge(
     subject = replace(subject, amounts=amounts, max_wait=max_wait)
     if engine.is_enabled:
         receipt = await admit(io, engine, subject)
-        if (session := engine.session) is not None and session.sends_totals_at_once:
+        session = engine.started()
+        if session.may_end_unannounced and not engine.dependants:  # web workers exit in order
             await receipt.withdrawn_on_error(io, io.shielded(session.stats.flush(io)))
         return receipt
     nothing = replace(subject.scope.limits_for(subject.identity), limits=())

@@ -20,6 +20,17 @@ class ConfigError(ValueError):
         return "\n  - ".join([f"{len(self.args)} mistakes:", *self.args])
 
 
+class CannotDecide(ConfigError):
+    """The limiter cannot know who is calling, their limits or the cost, and will not guess.
+
+    Whoever raises it has logged the cause. A request is answered with `status`.
+    """
+
+    def __init__(self, message: str, status: int = 503) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class StoreUnavailable(Exception):
     """The store could not record a change that no fallback may stand in for."""
 

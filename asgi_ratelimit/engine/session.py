@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import cache
+from multiprocessing import current_process
 from multiprocessing.util import Finalize
 from weakref import WeakSet
 
@@ -23,7 +24,6 @@ from ..runtime.log import Log
 from ..runtime.periodic import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
-from ..stores.server import is_pool_worker
 from .activity import ActivityBuffer
 from .bans.ban_list import BanList
 from .bans.refusals import Refusals
@@ -52,8 +52,8 @@ class Session:
         self.stats = StatsBuffer(self.backend)
         self.activity = ActivityBuffer(shared.rankings, clock, log)
         self.refusal_log = RefusalLog(clock)
-        # Whether totals must be sent with each direct call, since there may be no later chance.
-        self.sends_totals_at_once = not self.is_private and is_pool_worker()
+        # A pool may end its daemon workers without running any exit handler.
+        self.may_end_unannounced = not self.is_private and current_process().daemon
         self.unknown_limit = UnknownLimit(local)
         self.passed_credentials = PassedCredentials(clock)
         self.quotas = Quotas(hooks.on_threshold, log)

@@ -56,7 +56,7 @@ class CallerLimits:
         if not isinstance(given, Mapping):
             kind = type(given).__name__
             problem = f"limits: expected a mapping such as {{'pro': '100/minute'}}, not {kind}"
-            return Compiled(OwnLimits({}), {"": problem})
+            return Compiled(OwnLimits({}, problems={"": problem}), {"": problem})
         policy, by_name, problems = self._policy, {}, {}
         for name, value in given.items():
             if name in policy.plans or name in policy.limits:
@@ -68,7 +68,7 @@ class CallerLimits:
                 word = name[:60] if isinstance(name, str) else type(name).__name__
                 fix = suggest(word, [*policy.plans, *policy.limits])
                 problems[""] = f"limits: no plan or named limit is called {word!r}; {fix}"
-        return Compiled(OwnLimits(by_name), problems)
+        return Compiled(OwnLimits(by_name, problems=problems), problems)
 
     def _value(self, name: str, value: Any) -> NamedLimit | str:
         """The limits, or what is wrong."""

@@ -15,6 +15,23 @@ _FORGETS_AT: Final = {"default": "a restart", "memory": "a restart", "file": "a 
 FORGETFUL_WARNING: Final = "a limit under %r %s"
 
 
+def durability_problems(policy: Policy, limits: Iterable[Limit]) -> list[str]:
+    """A message for each of `limits` that is too long for the default store to be trusted with."""
+    if policy.store.url.kind != "default" or policy.store.app is None:
+        return []
+    return [
+        f"{limit.name!r} allows {limit.rate}, but the default store does not outlive a deploy or a "
+        "reboot, so usage would be lost; set store = 'sqlite:///limits.db' (or 'redis://' or "
+        "'postgresql://'), or store = 'memory://' if you mean to forget it"
+        for limit in limits
+        if _is_long(limit)
+    ]
+
+
+def _is_long(limit: Limit) -> bool:
+    return limit.algorithm.follows_calendar or (limit.count > 0 and limit.period >= WEEK)
+
+
 def refilled_early(policy: Policy, limit: Limit, shortest: int = WEEK) -> str | None:
     """The rest of a sentence, if the store forgets a quota or a period of `shortest` or more."""
     event = _FORGETS_AT.get(policy.store.url.kind)

@@ -55,6 +55,7 @@ def compile_identity(
         ),
         api_key_plan=table.api_key_plan or None,
         user_plan=table.user_plan or default_plan,
+        has_user_plan=bool(table.user_plan),
         trusted_proxies=_networks(problems, "identity.trusted_proxies", proxies, but="unix"),
         trusts_unix="unix" in proxies,
         forwarded_header=table.forwarded_header.lower().encode("ascii", "replace"),

@@ -1,6 +1,6 @@
 """A policy as the request path uses it: checked, compiled and never changed again."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,15 @@ if TYPE_CHECKING:
     from .routes import RuleTable
 
 Limits = tuple[Limit, ...]
+
+
+def name_meant(text: str, names: Collection[str]) -> str | None:
+    """`text` if it is one of `names`, or else the only one that differs just in case and spaces."""
+    if text in names:
+        return text
+    wanted = text.casefold().split()
+    alike = [name for name in names if name.casefold().split() == wanted]
+    return alike[0] if len(alike) == 1 else None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,6 +62,9 @@ class OwnLimits:
     # From `Caller.limits`, by the name of a plan or named limit. These beat the override.
     by_name: Mapping[str, NamedLimit]
     override: Override | None = None
+    # What is wrong with the caller's limits, by the name that each was for, or under "" if it
+    # concerns them all.
+    problems: Mapping[str, str] = field(default_factory=dict)
     # Where `Scope` keeps what it has worked out from them, so that it is dropped with them.
     chosen: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -63,6 +75,8 @@ class IdentityRules:
     key_sources: tuple[tuple[str, bytes], ...]
     api_key_plan: str | None
     user_plan: str | None
+    # Whether the policy itself sets `user_plan`, which is otherwise the default plan.
+    has_user_plan: bool
     trusted_proxies: Networks
     trusts_unix: bool
     forwarded_header: bytes
@@ -135,6 +149,10 @@ class Policy:
 
     def who(self, caller: Caller) -> str:
         return stored_name(caller, self.identity.ipv6_prefix)
+
+    def plan_named(self, text: str) -> str | None:
+        """The plan that a hook means, whatever its case and spaces."""
+        return name_meant(text, self.plans)
 
     def limits_named(self, name: str, *, with_overrides: bool = True) -> list[Limit]:
         """One limit for each budget under a plan's or a named limit's name."""

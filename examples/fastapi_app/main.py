@@ -62,8 +62,8 @@ def text_of(note_id: int) -> str:
 
 
 @app.get("/health")
-async def health() -> dict[str, str]:
-    return {"status": "ok"}
+async def health() -> dict[str, int | str]:
+    return {"status": "ok", "worker": os.getpid()}
 
 
 @app.get("/notes/{note_id}")

@@ -1,12 +1,16 @@
 import hmac
 import importlib
 import json
+import shutil
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from starlette.testclient import TestClient
 
-from asgi_ratelimit import Caller
+from asgi_ratelimit import Caller, Limiter
 from asgi_ratelimit.testing import clear
+from examples.fastapi_app import demo
 
 FREE = {"X-API-Key": "demo-free"}
 TRIAL = {"X-API-Key": "demo-trial"}
@@ -14,7 +18,7 @@ TRIAL = {"X-API-Key": "demo-trial"}
 
 @pytest.fixture
 def main(tmp_path, monkeypatch):
-    monkeypatch.delenv("RATELIMIT_STORE", raising=False)
+    monkeypatch.setenv("RATELIMIT_STORE", "memory://")
     monkeypatch.setenv("BILLING_SECRET", "s3cret")
     main = importlib.import_module("examples.fastapi_app.main")
     monkeypatch.setattr(main.accounts, "DATABASE", tmp_path / "accounts.sqlite3")
@@ -95,3 +99,36 @@ def test_the_webhook_and_the_usage_page_turn_strangers_away(client, monkeypatch)
     monkeypatch.delenv("BILLING_SECRET")
     assert send_event(client, "", **upgrade) == 401
     assert standing(client) == ("free", 0, 200, 0)
+
+
+def test_its_quotas_are_kept_in_sqlite(tmp_path, monkeypatch):
+    monkeypatch.delenv("RATELIMIT_STORE", raising=False)
+    monkeypatch.chdir(tmp_path)
+    policy = shutil.copy(Path(demo.__file__).with_name("ratelimit.toml"), tmp_path)
+    customer = Caller("hobbyist", "free", attrs={"since": "2025-01-15"})
+    with closing(Limiter.from_file(policy)) as limiter:
+        assert limiter.check("free", customer, 7)
+    with closing(Limiter.from_file(policy)) as limiter:
+        assert [x.used for x in limiter.usage(customer) if x.rate.endswith("/month")] == [7]
+    assert (tmp_path / "limits.sqlite3").exists()
+
+
+@pytest.mark.parametrize(
+    ("times", "most"),
+    [
+        ([], 0),
+        ([(0.0, 0.1), (0.1, 0.2), (1.0, 1.1), (1.1, 1.2)], 2),
+        # Two at the end of one fixed window, and two at the start of the next.
+        ([(0.8, 0.85), (0.9, 0.95), (1.0, 1.05), (1.1, 1.15)], 4),
+        # A slow answer may have been admitted in the next second.
+        ([(0.0, 0.1), (0.1, 0.2), (0.9, 1.2)], 2),
+    ],
+)
+def test_the_demo_finds_the_fullest_window(times, most):
+    assert demo.most_in_any_second([demo.Admission(*each) for each in times]) == most
+
+
+@pytest.mark.parametrize(("line", "is_quiet"), [("INFO: started", True), ("store is down", False)])
+def test_the_demo_fails_on_a_warning(tmp_path, line, is_quiet):
+    (log := tmp_path / "server.log").write_text(f"{line}\n")
+    assert demo.logged_no_warning(log) is is_quiet

@@ -1,25 +1,25 @@
 """For FastAPI: charging the caller whom a dependency has authenticated, and documenting limits."""
 
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from functools import cache
 from operator import is_not
 from typing import Any
 
 from .core.caller import Caller
-from .core.errors import CURRENT_REQUEST, RateLimitExceeded
+from .core.errors import CURRENT_REQUEST, CannotDecide, ConfigError, RateLimitExceeded
 from .http.exchange import Exchange
 from .http.nesting import outside_in
 from .http.openapi import add_limits
+from .http.replies import undecided
 from .identity.credentials import Sources
 from .identity.hooks import awaited, checked_caller
+from .identity.request import RequestView
 from .limiter import Limiter, engine_of
 from .routing.discovery import AppMap
 from .routing.endpoints import DEFERS
 from .routing.marks import registry
 from .runtime.extras import needs_extra
 from .runtime.io import ASYNCIO
-from .runtime.log import Log
 
 with needs_extra("fastapi"):
     from fastapi import Depends, FastAPI, params
@@ -30,8 +30,6 @@ with needs_extra("fastapi"):
 
 __all__ = ["document_limits", "limit_by"]
 
-_log = Log()
-
 
 def limit_by(
     dependency: Callable[..., Any],
@@ -39,7 +37,7 @@ def limit_by(
 ) -> params.Depends:
     """For a route's or router's `dependencies`: charge `to_caller(result of dependency)`.
 
-    The dependency still runs once. If `to_caller` gives None or fails, the address is charged.
+    The dependency still runs once. If `to_caller` gives None, the address is charged.
     """
     authenticated = Depends(dependency)
     # Read at first use, when the names in the dependency's annotations have all been defined.
@@ -48,38 +46,50 @@ def limit_by(
     async def charge_caller(ratelimit_subject: Any = authenticated) -> None:
         exchange = CURRENT_REQUEST.get(None)
         if not isinstance(exchange, Exchange):
-            message = "limit_by does nothing without RateLimitMiddleware; add it to the app"
-            _log.once("no middleware", logging.WARNING, message)
-            return
+            raise ConfigError(
+                "limit_by limits nothing without RateLimitMiddleware; add it to the app"
+            )
         deferred = [
             (x, x.deferral) for x in outside_in(exchange) if x.deferral and x.deferral.claim()
         ]
         if not deferred:
             return
         try:
-            caller = checked_caller(
-                "to_caller", await awaited(ASYNCIO, "to_caller", to_caller(ratelimit_subject))
+            caller = await _caller_of(to_caller, ratelimit_subject, exchange.request)
+            for each, deferral in deferred:
+                if caller is None:
+                    identity = each.identities.of_address(each.request)
+                else:
+                    identity = each.identities.of_hooks_answer(caller, each.request)
+                    each.gate.engine.started().passed_credentials.remember(each.request, sources())
+                await deferral.finish(ASYNCIO, each, identity)
+                if (refusal := each.take_refusal()) is not None:
+                    break
+        except CannotDecide as error:
+            refusal = (
+                None if exchange.identities.policy.shadow else undecided(error.status).decision()
             )
-        except Exception as error:
-            exchange.request.log.failure(
-                "limit_by's to_caller", error, *exchange.request.api_keys()
-            )
-            caller = None
         for each, deferral in deferred:
-            if caller is None:
-                identity = each.identities.of_address(each.request)
-            else:
-                identity = each.identities.of_hooks_answer(caller, each.request)
-                each.gate.engine.started().passed_credentials.remember(each.request, sources())
-            await deferral.finish(ASYNCIO, each, identity)
-            if (refusal := each.take_refusal()) is not None:
-                raised = RateLimitExceeded(refusal)
-                exchange.note_unhandled(raised)  # a 429, even through middleware that catches all
-                raise raised
+            if each.receipt is None:
+                await deferral.withdraw(ASYNCIO)
+        if refusal is not None:
+            raised = RateLimitExceeded(refusal)
+            exchange.note_unhandled(raised)  # a 429, even through middleware that catches all
+            raise raised
 
     setattr(charge_caller, DEFERS, True)
     registry.made += 1
     return params.Depends(charge_caller)
+
+
+async def _caller_of(
+    to_caller: Callable[[Any], Any], result: object, request: RequestView
+) -> Caller | None:
+    try:
+        return checked_caller("to_caller", await awaited(ASYNCIO, "to_caller", to_caller(result)))
+    except Exception as error:
+        request.log.failure("limit_by's to_caller", error, *request.api_keys())
+        raise CannotDecide("limit_by's to_caller failed") from error
 
 
 def _credential_sources(dependency: Callable[..., Any]) -> Sources:

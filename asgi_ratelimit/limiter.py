@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 from uuid import UUID
 
 from .admission import direct, manual_bans, pausing
 from .admission.attempt import Attempt
 from .admission.call import Call
-from .admission.direct import Key
 from .admission.grants import grant
 from .admission.hold import Hold
+from .admission.keys import Key, through_account
 from .admission.reporting import note_limiter
 from .admission.throttle import Throttle
 from .admission.usage import usage
@@ -21,13 +22,24 @@ from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError
 from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
-from .identity.hooks import Hooks, Identify, Lookup, OnDecision, OnRefused, OnThreshold, is_async
+from .identity.hooks import (
+    Account,
+    Hooks,
+    Identify,
+    Lookup,
+    OnDecision,
+    OnRefused,
+    OnThreshold,
+    is_async,
+)
 from .policy.model import Credentials, Overrides
 from .routing.discovery import import_table_readers
 from .routing.validation import validate_app
 from .runtime.apps import app_of_file, app_of_source, is_test_run
 from .runtime.clock import Clock, GivenClock
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
+
+Seconds: TypeAlias = float | timedelta
 
 
 class _File(NamedTuple):
@@ -50,6 +62,7 @@ class Limiter:
         prefix: str | None = None,
         identify: Identify | None = None,
         lookup: Lookup | None = None,
+        account: Account | None = None,
         on_refused: OnRefused | None = None,
         on_decision: OnDecision | Iterable[OnDecision] | None = None,
         on_threshold: OnThreshold | None = None,
@@ -61,7 +74,7 @@ class Limiter:
         from .policy.loading import PolicySource, load_value
 
         _check_arguments(store, clock, store_credentials)
-        hooks = Hooks(identify, lookup, on_refused, _observers(on_decision), on_threshold)
+        hooks = Hooks(identify, lookup, on_refused, _observers(on_decision), on_threshold, account)
         app = None
         if clock is None and not is_test_run():
             app = app_of_file(policy.path) if isinstance(policy, _File) else app_of_source(policy)
@@ -90,6 +103,7 @@ class Limiter:
         prefix: str | None = None,
         identify: Identify | None = None,
         lookup: Lookup | None = None,
+        account: Account | None = None,
         on_refused: OnRefused | None = None,
         on_decision: OnDecision | Iterable[OnDecision] | None = None,
         on_threshold: OnThreshold | None = None,
@@ -105,6 +119,7 @@ class Limiter:
             prefix=prefix,
             identify=identify,
             lookup=lookup,
+            account=account,
             on_refused=on_refused,
             on_decision=on_decision,
             on_threshold=on_threshold,
@@ -193,13 +208,13 @@ class Limiter:
         return await self._top(ASYNCIO, n, by)
 
     def acquire(
-        self, name: str, key: Key, cost: int = 1, *, timeout: float | None = None, **units: int
+        self, name: str, key: Key, cost: int = 1, *, timeout: Seconds | None = None, **units: int
     ) -> Decision:
         """Wait until the cost fits. Raises RateLimitExceeded if that would pass `timeout`."""
         return run_blocking(self._acquire(BLOCKING, name, key, cost, timeout, units))
 
     async def aacquire(
-        self, name: str, key: Key, cost: int = 1, *, timeout: float | None = None, **units: int
+        self, name: str, key: Key, cost: int = 1, *, timeout: Seconds | None = None, **units: int
     ) -> Decision:
         return await self._acquire(ASYNCIO, name, key, cost, timeout, units)
 
@@ -208,7 +223,7 @@ class Limiter:
         return Attempt(self._engine, name, key)
 
     def hold(
-        self, name: str, key: Key, cost: int = 1, *, timeout: float | None = None, **units: int
+        self, name: str, key: Key, cost: int = 1, *, timeout: Seconds | None = None, **units: int
     ) -> Hold:
         """For `with` or `async with`: wait as `acquire` does, take slots, and settle on exit."""
         return Hold(Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout)))
@@ -219,7 +234,7 @@ class Limiter:
         key: Key | Callable[..., Key] = "all",
         cost: int | Callable[..., int] = 1,
         *,
-        timeout: float | None = None,
+        timeout: Seconds | None = None,
         **units: int | Callable[..., int],
     ) -> Throttle:
         """A decorator that puts `hold` around each call.
@@ -228,19 +243,19 @@ class Limiter:
         """
         return Throttle(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
 
-    def pause(self, name: str, key: Key, seconds: float) -> None:
+    def pause(self, name: str, key: Key, seconds: Seconds) -> None:
         """Stop everyone who shares the store from spending this budget for `seconds`."""
         run_blocking(self._pause(BLOCKING, name, key, seconds))
 
-    async def apause(self, name: str, key: Key, seconds: float) -> None:
+    async def apause(self, name: str, key: Key, seconds: Seconds) -> None:
         await self._pause(ASYNCIO, name, key, seconds)
 
-    def ban(self, key: Key, seconds: float | None = None, *, reason: str | None = None) -> None:
+    def ban(self, key: Key, seconds: Seconds | None = None, *, reason: str | None = None) -> None:
         """Refuse a caller on every route that is not exempt, for `seconds` or with no end."""
         run_blocking(manual_bans.ban(BLOCKING, self._engine, key, seconds, reason))
 
     async def aban(
-        self, key: Key, seconds: float | None = None, *, reason: str | None = None
+        self, key: Key, seconds: Seconds | None = None, *, reason: str | None = None
     ) -> None:
         await manual_bans.ban(ASYNCIO, self._engine, key, seconds, reason)
 
@@ -266,17 +281,18 @@ class Limiter:
         await self._engine.close(ASYNCIO)
 
     async def _acquire(
-        self, io: IO, name: str, key: Key, cost: int, timeout: float | None, units: dict[str, int]
+        self, io: IO, name: str, key: Key, cost: int, timeout: Seconds | None, units: dict[str, int]
     ) -> Decision:
         call = Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
         return (await call.wait_and_charge(io)).decision_or_raise()
 
-    async def _pause(self, io: IO, name: str, key: Key, seconds: float) -> None:
+    async def _pause(self, io: IO, name: str, key: Key, seconds: Seconds) -> None:
+        key = await through_account(io, self._engine, name, key)
         subject = direct.subject_of(self._engine, name, key)
         await pausing.pause(io, self._engine, subject, pausing.duration_of(seconds))
 
     async def _peek(self, io: IO, name: str, key: Key) -> Decision:
-        return await direct.peek(io, self._engine, direct.subject_of(self._engine, name, key))
+        return await direct.peek_by_key(io, self._engine, name, key)
 
     async def _top(self, io: IO, n: int, by: str) -> list[Activity]:
         return await self._engine.started().activity.top(io, n, by)

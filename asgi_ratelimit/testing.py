@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from .core.units import SECOND
+from .core.errors import ConfigError
+from .core.units import SECOND, seconds_in
 from .limiter import Limiter, engine_of
 from .runtime.io import BLOCKING, run_blocking
 
@@ -30,16 +31,26 @@ class FakeClock:
         """The time, in seconds since the epoch."""
         return self._microseconds / SECOND
 
-    def advance(self, seconds: float) -> None:
+    def advance(self, seconds: float | timedelta) -> None:
         """Move by `seconds`, rounded to the microsecond. A negative number steps back."""
-        if not math.isfinite(seconds):
+        if (length := seconds_in(seconds)) is None or math.isinf(length):
             raise ValueError(f"seconds must be a finite number, not {seconds!r}")
-        self._microseconds += round(seconds * SECOND)
+        self._microseconds += round(length * SECOND)
 
 
-def clear(limiter: Limiter) -> None:
-    """Forget all budgets, bans, totals and cached look-ups that are under the limiter's prefix."""
+def clear(limiter: Limiter, force: bool = False) -> None:
+    """Forget all budgets, bans, totals and cached look-ups that are under the limiter's prefix.
+
+    A store that may hold real customers' quotas is cleared only with `force`.
+    """
     engine = engine_of(limiter)
+    url = engine.policy.store.url
+    is_durable = url.kind not in ("default", "memory", "file")
+    if is_durable and engine.identities.has_quotas and not force:
+        raise ConfigError(
+            f"clear would wipe every quota, top-up and ban in {url.shown}, which may be real data; "
+            "test with store='memory://', or if that store is only for tests, pass force=True"
+        )
     run_blocking(engine.started().clear(BLOCKING))
 
 

@@ -41,10 +41,10 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     started = 0.0
     if has_hooks := engine.hooks.on_decision or applicable.needs_terms:
         if applicable.needs_terms:
-            session.quotas.set_terms(charges, identity.caller)
+            session.quotas.set_terms(charges, identity)
         started = perf_counter()
     if session.broadcast.needs_check and (
-        refusal := await refusal_if_restricted(io, session, subject, charges)
+        refusal := await refusal_if_restricted(io, engine, subject, charges)
     ):
         outcome = refusal
     elif not charges:
@@ -59,8 +59,9 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
     if session.stats.count(outcome.verdicts):
         session.refusal_log.note(subject.name_to_log(), outcome.verdicts)
         if applicable.can_ban:
-            outcome = await count_refusal(io, session, subject, outcome)
-    if subject.request is not None and not subject.is_further_charge:
+            outcome = await count_refusal(io, engine, subject, outcome)
+    is_last_word = not (subject.awaits_caller and outcome.allowed)
+    if subject.request is not None and not subject.is_further_charge and is_last_word:
         session.activity.count(identity.name, outcome.allowed)
     if max_wait and charges and not outcome.allowed:
         outcome = _with_whole_waits(outcome, charges)
@@ -72,7 +73,7 @@ async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None 
         if applicable.needs_terms and (due := with_alerts(outcome.verdicts)):
             alerting = session.quotas.alert(io, due, identity.caller, request)
             await receipt.withdrawn_on_error(io, alerting)
-        if observers := engine.hooks.on_decision:
+        if is_last_word and (observers := engine.hooks.on_decision):
             observing = observe(io, observers, request, receipt.decision(store_seconds), engine.log)
             await receipt.withdrawn_on_error(io, observing)
     return receipt

@@ -4,11 +4,13 @@ from functools import partial
 from typing import Final, Self
 
 from ..core.decision import Decision
-from ..core.errors import RateLimitExceeded
+from ..core.errors import ConfigError, RateLimitExceeded
 from ..engine.engine import Engine
 from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
-from .direct import Key, charge, subject_of
+from .direct import charge, subject_of
+from .keys import Key
 from .receipt import Receipt
+from .subject import Subject
 
 _UNIT_ADVICE: Final = "an attempt cannot charge it; use limiter.hold(name, key, {unit}=N)"
 
@@ -19,9 +21,17 @@ class Attempt:
     decision: Decision
 
     def __init__(self, engine: Engine, name: str, key: Key) -> None:
-        subject_of(engine, name, key)  # a wrong name is an error here, and not only on entry
+        # Mistakes are errors here, and not only on entry.
+        _check_refundable(subject_of(engine, name, key))
         self._charge = partial(
-            charge, engine=engine, name=name, key=key, cost=1, units={}, unit_advice=_UNIT_ADVICE
+            charge,
+            engine=engine,
+            name=name,
+            key=key,
+            cost=1,
+            units={},
+            unit_advice=_UNIT_ADVICE,
+            is_secret=True,
         )
         self._receipt: Receipt | None = None
         self._succeeded = False
@@ -57,3 +67,15 @@ class Attempt:
         self._open = False
         if self._succeeded and self._receipt is not None:
             await self._receipt.refund(io)
+
+
+def _check_refundable(subject: Subject) -> None:
+    if subject.scope.policy.store.url.kind != "hotkv":
+        return
+    from ..stores.hotkv.native import needs_script  # only a HotKV's users pay for this import
+
+    if not all(map(needs_script, subject.limits())):
+        raise ConfigError(
+            f"{subject.scope.name!r} uses one of HotKV's own commands, which cannot give a "
+            "successful attempt back; set refundable = true on it"
+        )

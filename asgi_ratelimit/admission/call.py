@@ -1,14 +1,15 @@
 """A direct call that waits until its cost fits: what `acquire`, `hold` and the transports share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..engine.engine import Engine
 from ..runtime.clock import Stopwatch
 from ..runtime.io import IO
 from .amounts import PASS_THE_UNIT
-from .direct import Key, charge, subject_of, warn_if_unshared
+from .direct import charge, subject_of
+from .keys import Key, through_account
 from .pausing import paused_for
 from .receipt import Receipt
 
@@ -27,8 +28,10 @@ class Call:
 
     async def wait_and_charge(self, io: IO, *, takes_slots: bool = False) -> Receipt:
         """Return when the call may go ahead, or with a refusal. It waits out a pause too."""
-        engine, name, key = self.engine, self.name, self.key
-        warn_if_unshared(engine, name)
+        engine, name = self.engine, self.name
+        key = await through_account(io, engine, name, self.key)
+        if key is not self.key:
+            return await replace(self, key=key).wait_and_charge(io, takes_slots=takes_slots)
         stopwatch, max_wait = Stopwatch(engine.clock), self.max_wait
         paused = await self._paused_for(io)
         while True:

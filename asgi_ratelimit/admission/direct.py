@@ -1,32 +1,28 @@
 """Direct calls: a name and a key in place of a request."""
 
-import logging
-import math
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
-from typing import Any, Final, TypeAlias
-from uuid import UUID
+from typing import Any, Final
 
-from ..core.caller import EVERYONE, Caller, as_caller
+from ..core.caller import EVERYONE, Caller, api_key_digest, as_caller, key_name
 from ..core.decision import Decision, make_decision
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, StoreUnavailable
 from ..core.limit import PER_ALL
+from ..core.readable import secret_name
 from ..core.step import NOTHING_COUNTED, Charge, Op
-from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND
+from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, seconds_in
 from ..engine.engine import Engine
-from ..identity.invalidations import EVERYTHING, INVALIDATE
+from ..identity.invalidations import EVERYTHING, INVALIDATE, digests_of
 from ..policy.model import Limits, Policy
 from ..policy.names import check_name
 from ..runtime.io import IO
 from .admit import admit
 from .amounts import PASS_THE_UNIT, amounts_of
+from .keys import Key, as_digest, namesakes, spenders, through_account
 from .pausing import refusal_if_paused
 from .receipt import Receipt
 from .scope import Scope
 from .subject import Subject
-
-Key: TypeAlias = str | int | UUID | Caller
 
 _ONE: Final = {COST: 1, REQUESTS: 1}
 
@@ -37,12 +33,21 @@ def subject_of(engine: Engine, name: str, key: Key) -> Subject:
     scope = _scope(identities.policy, name)
     identity = identities.of(as_caller(key))
     given = None
-    if not isinstance(key, Caller):
+    if type(identity.caller) is Caller and not isinstance(key, Caller):
         pers = {limit.per for limit in scope.limits_for(identity).limits}
         if len(pers) > 1:  # the key is a caller's id too, so what follows from that needs no value
             pers = {per for per in pers if per != PER_ALL and not per.startswith("caller.")}
         given = dict.fromkeys(pers, identity.caller.id)
     return Subject(identity, scope, _ONE, given=given, max_wait=0)
+
+
+def as_secret(subject: Subject) -> Subject:
+    """The subject under names that do not show its key, unless that is a listed customer's id."""
+    identity = subject.identity
+    if subject.given is None or identity.who in subject.scope.policy.customers:
+        return subject
+    name = secret_name(identity.caller, identity.who)
+    return replace(subject, identity=replace(identity, who=name, name=name), is_secret=True)
 
 
 def with_any_per(subject: Subject) -> Subject:
@@ -61,10 +66,19 @@ async def charge(
     max_wait: int = 0,
     takes_slots: bool = False,
     unit_advice: str = PASS_THE_UNIT,
+    is_secret: bool = False,
 ) -> Receipt:
-    subject = subject_of(engine, name, key)
+    subject = subject_of(engine, name, await through_account(io, engine, name, key))
+    if is_secret:
+        subject = as_secret(subject)
     if takes_slots and any(x.algorithm.holds_slots for x in limits_on_any_plan(subject)):
         subject = replace(subject, scope=replace(subject.scope, takes_slots=True))
+    applicable = subject.scope.limits_for(subject.identity)
+    if applicable.limits and not applicable.charged:
+        raise ConfigError(
+            f"{name!r} limits only concurrent work, and this call has no end at which to free a "
+            "slot; put the work inside `with limiter.hold(name, key)`, or use @limiter.throttle"
+        )
     amounts = amounts_of(subject, cost, units, engine.log, unit_advice)
     subject = replace(subject, amounts=amounts, max_wait=max_wait)
     if engine.is_enabled:
@@ -85,7 +99,7 @@ async def peek(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) ->
     outcome = NOTHING_COUNTED
     if limits and engine.is_enabled:
         charges = [Charge(x, subject.who(x.per)) for x in limits]
-        session.quotas.set_terms(charges, subject.identity.caller)
+        session.quotas.set_terms(charges, subject.identity)
         paused = await refusal_if_paused(io, session, subject, charges)
         outcome = paused or await session.store.step(io, Op.PEEK, charges)
         for limit in limits:
@@ -97,11 +111,36 @@ async def peek(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) ->
     return make_decision(outcome, subject.scope.name, subject.identity.caller, applicable.plan)
 
 
+async def peek_by_key(io: IO, engine: Engine, name: str, key: Key) -> Decision:
+    """`attempt` keeps a key's budget under a digest, so the tighter of the two is reported."""
+    subject = subject_of(engine, name, await through_account(io, engine, name, key))
+    decision = await peek(io, engine, subject)
+    if budgets_of(secret := as_secret(subject)) == budgets_of(subject):
+        return decision
+    attempts = await peek(io, engine, secret)
+    return attempts if (attempts.remaining or 0) < (decision.remaining or 0) else decision
+
+
+def budgets_of(subject: Subject) -> list[str]:
+    return [subject.who(limit.per) for limit in subject.limits()]
+
+
 async def reset(io: IO, engine: Engine, name: str, key: Key) -> None:
+    key = await through_account(io, engine, name, key)
     subject = subject_of(engine, name, key)
-    await forget(io, engine, subject)
-    if not isinstance(key, Caller) and (as_value := with_any_per(subject)) != subject:
-        await forget(io, engine, as_value)
+    caller, policy = subject.identity.caller, subject.scope.policy
+    if subject.given is None:
+        meant = [subject, subject_of(engine, name, as_digest(caller, policy))]
+    else:
+        meant = [subject, with_any_per(subject), as_secret(with_any_per(subject))]
+        if subject.identity.who not in policy.customers:
+            others = namesakes(caller.id, policy)
+            found = await spenders(io, engine, others, limits_on_any_plan(subject))
+            meant += [subject_of(engine, name, x) for x in (others if found is None else found)]
+    budgets = {(x, each.who(x.per)): each for each in meant for x in limits_on_any_plan(each)}
+    for (limit, _), each in budgets.items():
+        if not await forget(io, engine, each, (limit,)) and policy.store.on_error != "fallback":
+            raise StoreUnavailable("the store did not confirm the reset. Try again")
 
 
 async def forget(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) -> bool:
@@ -121,10 +160,14 @@ async def forget(io: IO, engine: Engine, subject: Subject, limits: Limits = ()) 
 
 async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
     """Drop a caller's cached look-ups, or all. False if other processes have yet to be told."""
-    who = EVERYTHING
-    if key is not None:
-        who = engine.policy.who(as_caller(key))
-    return await engine.started().broadcast.publish(io, INVALIDATE, who)
+    payload = EVERYTHING
+    if isinstance(key, Caller):
+        payload = " ".join(digests_of(engine.policy.who(key)))
+    elif key is not None:  # looking somebody up again does no harm, so it is all whom this may mean
+        id = as_caller(key).id
+        names = map(engine.policy.who, (Caller(id), Caller.from_user(id)))
+        payload = " ".join(digests_of(*names, key_name(api_key_digest(id))))
+    return await engine.started().broadcast.publish(io, INVALIDATE, payload)
 
 
 def limits_on_any_plan(subject: Subject) -> Limits:
@@ -135,25 +178,12 @@ def limits_on_any_plan(subject: Subject) -> Limits:
     return tuple(dict.fromkeys((*own, *variants, *scope.policy.plans.get(scope.name or "", ()))))
 
 
-def warn_if_unshared(engine: Engine, name: str) -> None:
-    """Waiting is how a partner's quota is kept, often from scripts that must share a store."""
-    session = engine.started()
-    if engine.policy.store.url.kind == "default" and session.is_private:
-        engine.log.once(
-            "unshared quota",
-            logging.WARNING,
-            "%r is held for this process alone; if others share the quota, set store to a "
-            "'file://' or 'redis://' URL, and if none do, to 'memory://'",
-            name,
-        )
-
-
-def max_wait_of(timeout: float | None) -> int:
+def max_wait_of(timeout: object) -> int:
     if timeout is None:
         return LONGEST_WAIT
-    if not isinstance(timeout, Real) or math.isnan(timeout) or timeout < 0:
+    if (seconds := seconds_in(timeout)) is None or seconds < 0:
         raise ValueError(f"timeout must be None or a number of seconds from 0, not {timeout!r}")
-    return round(min(timeout * SECOND, LONGEST_WAIT))
+    return round(min(seconds * SECOND, LONGEST_WAIT))
 
 
 def _scope(policy: Policy, name: str) -> Scope:

@@ -1,29 +1,33 @@
 """`limiter.ban`, `unban` and `bans`."""
 
+import re
 from contextlib import suppress
-from ipaddress import ip_network
-from numbers import Real
+from dataclasses import replace
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Final
 
 from ..core.address import parse_address
 from ..core.ban import Ban
 from ..core.caller import Caller, KeyCaller, api_key_digest, short_digest
 from ..core.errors import StoreUnavailable
-from ..core.readable import readable_name
-from ..core.units import DAY, NEVER, SECOND
+from ..core.readable import secret_name
+from ..core.units import DAY, NEVER, SECOND, seconds_in
 from ..engine.bans.audit import log_ban, log_unban
 from ..engine.bans.ban_list import ListFull
+from ..engine.bans.records import ANY_KIND
 from ..engine.engine import Engine
 from ..policy.model import Policy
 from ..runtime.io import IO
 from ..stores.contract import StoreError
-from .direct import Key
+from .keys import EITHER, Key, as_digest, known_caller
 
 _MOST_SECONDS: Final = 3660 * DAY // SECOND
 _LONGEST_REASON: Final = 500
+# Long, and not a number, an email address or an identity provider's `provider|id`.
+_LOOKS_LIKE_A_KEY: Final = re.compile(r"(?![0-9]+$)[^@|]{12,}").fullmatch
 
 
-async def ban(io: IO, engine: Engine, key: Key, seconds: float | None, reason: str | None) -> None:
+async def ban(io: IO, engine: Engine, key: Key, seconds: object, reason: str | None) -> None:
     duration = duration_of(seconds)
     if reason is not None and (not isinstance(reason, str) or len(reason) > _LONGEST_REASON):
         raise ValueError(
@@ -31,9 +35,14 @@ async def ban(io: IO, engine: Engine, key: Key, seconds: float | None, reason: s
         )
     policy = engine.started_identities().policy
     caller, bans = caller_of(key, policy), engine.started().bans
-    who = policy.who(caller)
+    is_bare = False
+    if type(caller) is Caller and caller is not key:
+        caller, is_bare = await _owner_of_text(io, engine, caller.id, isinstance(key, str))
+    who, name = _names_of(engine, caller)
+    if is_bare:
+        name = ANY_KIND + name.removeprefix("id:")
     try:
-        log_ban(await bans.ban(io, who, readable_name(caller, who), duration, reason or ""))
+        log_ban(await bans.ban(io, who, name, duration, reason or ""))
     except StoreError as error:
         raise StoreUnavailable(f"the store did not confirm the ban: {error}. Try again") from None
     except ListFull:
@@ -42,20 +51,58 @@ async def ban(io: IO, engine: Engine, key: Key, seconds: float | None, reason: s
         ) from None
 
 
+async def _owner_of_text(
+    io: IO, engine: Engine, text: str, may_be_key: bool
+) -> tuple[Caller, bool]:
+    """Whose id or API key it is, and whether that is left for the app's workers to say."""
+    hooks, policy = engine.hooks, engine.policy
+    is_listed = policy.who(Caller(text)) in policy.customers
+    if not is_listed and (owner := await engine.started().lookups.owner_of(io, text)):
+        engine.identities.note_keys(owner, [text])
+        return owner, False
+    if (caller := await known_caller(io, engine, text)) is not None:
+        return caller, False
+    if may_be_key and hooks.lookup is None and _LOOKS_LIKE_A_KEY(text):
+        raise ValueError(
+            "that may be an API key, which a ban would not block; pass the Caller that owns it, or "
+            "Caller(id) if it is an id"
+        )
+    if engine.identities.has_users and (hooks.name_callers or not engine.dependants):
+        raise ValueError(EITHER)
+    return Caller(text), not hooks.name_callers
+
+
+def _names_of(engine: Engine, caller: Caller) -> tuple[str, str]:
+    """The key of the caller's ban, and their name in it. Both hide an id that holds an API key."""
+    identity = engine.identities.of(replace(caller, plan=None, limits=None))
+    return identity.name if ":#" in identity.name else identity.who, identity.name
+
+
 async def unban(io: IO, engine: Engine, key: Key) -> bool:
     """False if the caller was not banned. Their count is forgotten all the same."""
     policy = engine.started_identities().policy
     caller, bans = caller_of(key, policy), engine.started().bans
-    who = policy.who(caller)
+    callers = [caller]
+    if type(caller) is Caller and caller is not key:
+        owner = await engine.started().lookups.owner_of(io, caller.id)
+        owner = owner or await known_caller(io, engine, caller.id)
+        callers = [owner] if owner else [caller, Caller.from_user(caller.id)]
+    names = {name for x in callers for name in (policy.who(x), policy.who(as_digest(x, policy)))}
     try:
         await bans.load(io)
-        # An id that holds an API key is listed as a digest, which is not its stored name.
-        ended = next((each for each in bans.in_force() if who in (each.key, each.name)), None)
-        await bans.unban(io, ended.key if ended else who)
+        ended = [each for each in bans.in_force() if names & {each.key, each.name}]
+        if len({each.key.partition(":")[0] for each in ended}) > 1:
+            raise ValueError(EITHER)
+        who, name = _names_of(engine, callers[0])
+        for each in [record.key for record in ended] or [who]:
+            await bans.unban(io, each)
     except StoreError as error:
         raise StoreUnavailable(f"the store did not confirm the unban: {error}. Try again") from None
-    log_unban(ended.name if ended else readable_name(caller, who))
-    return ended is not None
+    if ended:
+        log_unban(ended[0].shown_name)
+    else:
+        log_unban(secret_name(callers[0], who) if _LOOKS_LIKE_A_KEY(callers[0].id) else name)
+    return bool(ended)
 
 
 async def bans(io: IO, engine: Engine, *, insist: bool = False) -> list[Ban]:
@@ -75,17 +122,17 @@ def caller_of(key: Key, policy: Policy) -> Caller:
     """As with a limit's `per`, a key may spell an address or one of the policy's API keys."""
     if isinstance(key, Caller):
         return key
-    caller = Caller(key)
-    if not caller.id.strip():
+    caller = Caller(str(key).strip() if isinstance(key, str | IPv4Network | IPv6Network) else key)
+    if not caller.id:
         raise ValueError("key is empty; give a caller's id, an address or a Caller")
-    digest = api_key_digest(caller.id.strip())
+    digest = api_key_digest(caller.id)
     if digest in policy.api_keys and policy.who(caller) not in policy.customers:
         return KeyCaller(short_digest(digest))
     if parse_address(caller.id):
         return Caller.from_ip(caller.id)
     network = None
     with suppress(ValueError):
-        network = ip_network(caller.id.strip(), strict=False) if "/" in caller.id else None
+        network = ip_network(caller.id, strict=False) if "/" in caller.id else None
     if network is None:
         return caller
     if network.prefixlen >= (32 if network.version == 4 else policy.identity.ipv6_prefix):
@@ -93,16 +140,12 @@ def caller_of(key: Key, policy: Policy) -> Caller:
     raise ValueError(f"{network} is a network, and a ban is for one caller; use identity.deny")
 
 
-def duration_of(seconds: float | None) -> int:
-    if seconds is None:
+def duration_of(given: object) -> int:
+    if given is None:
         return NEVER
-    if (
-        isinstance(seconds, bool)
-        or not isinstance(seconds, Real)
-        or not 0 < seconds <= _MOST_SECONDS
-    ):
+    if (seconds := seconds_in(given)) is None or not 0 < seconds <= _MOST_SECONDS:
         raise ValueError(
             f"seconds must be a number above 0 and up to {_MOST_SECONDS:,} (ten years), or None "
-            f"for a ban with no end; not {seconds!r:.40}"
+            f"for a ban with no end; not {given!r:.40}"
         )
     return max(1, round(seconds * SECOND))

@@ -10,12 +10,14 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ..core.decision import Decision
+from ..core.errors import ConfigError
 from ..core.units import COST, DAY, MILLISECOND, SECOND
 from ..engine.engine import Engine
 from ..policy.names import check_name
 from ..runtime.io import IO
 from .call import Call
-from .direct import Key, max_wait_of, subject_of
+from .direct import max_wait_of, subject_of
+from .keys import Key, through_account
 from .pausing import pause
 
 _LONGEST_PAUSE = DAY
@@ -31,24 +33,10 @@ class Outbound:
         self._max_wait = max_wait_of(timeout)
         for limit in engine.policy.limits_named(name):
             if limit.algorithm.holds_slots:
-                engine.log.once(
-                    ("transport skips slots", name),
-                    logging.WARNING,
-                    "a transport takes no slots, so it does not keep %r to %s; put the call "
-                    "inside limiter.hold, or decorate it with @limiter.throttle",
-                    name,
-                    limit.rate,
-                )
-            elif limit.bursts:
-                engine.log.once(
-                    ("bursts", name),
-                    logging.WARNING,
-                    "%r (%s) can burst to %d %s in one period; for a strict partner %suse "
-                    "algorithm 'sliding_window'",
-                    name,
-                    limit.rate,
-                    limit.most_in_one_period,
-                    *((limit.unit, "") if limit.is_secondary else ("calls", "add 'burst 1', or ")),
+                raise ConfigError(
+                    f"a transport takes no slots, so it cannot keep {name!r} to {limit.rate}; move "
+                    "that to a limit of its own, and put the call inside limiter.hold or "
+                    "@limiter.throttle"
                 )
 
     async def acquire(self, io: IO, amounts: dict[str, Any]) -> Decision:
@@ -62,7 +50,8 @@ class Outbound:
     async def note_response(self, io: IO, status: int, headers: Mapping[str, str]) -> None:
         engine = self._engine
         if status == 429 and (wait := _asked_wait(headers)) and engine.is_enabled:
-            await pause(io, engine, subject_of(engine, self._name, self._key), wait)
+            key = await through_account(io, engine, self._name, self._key)
+            await pause(io, engine, subject_of(engine, self._name, key), wait)
             engine.log.sparingly(
                 ("pause", self._name),
                 logging.WARNING,

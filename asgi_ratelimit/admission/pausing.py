@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Final
 
 from ..core.algorithms import GCRA
@@ -10,7 +9,7 @@ from ..core.caller import EVERYONE
 from ..core.limit import Limit
 from ..core.restriction import Paused
 from ..core.step import Charge, Op, Outcome, Verdict, one_slot_each
-from ..core.units import DAY, SECOND
+from ..core.units import DAY, SECOND, seconds_in
 from ..engine.engine import Engine
 from ..engine.pauses import Budget
 from ..engine.session import Session
@@ -20,14 +19,10 @@ from .subject import Subject
 _MOST_SECONDS: Final = 366 * DAY // SECOND
 
 
-def duration_of(seconds: float) -> int:
-    if (
-        isinstance(seconds, bool)
-        or not isinstance(seconds, Real)
-        or not 0 <= seconds <= _MOST_SECONDS
-    ):
+def duration_of(given: object) -> int:
+    if (seconds := seconds_in(given)) is None or not 0 <= seconds <= _MOST_SECONDS:
         raise ValueError(
-            f"seconds must be a number from 0 to {_MOST_SECONDS:,} (a year), not {seconds!r:.40}"
+            f"seconds must be a number from 0 to {_MOST_SECONDS:,} (a year), not {given!r:.40}"
         )
     return round(seconds * SECOND)
 

@@ -42,7 +42,9 @@ class Receipt:
         """The public form of the outcome. It is built only for someone who will read it."""
         subject, plan = self.subject, self.applicable.plan
         name = subject.scope.name or plan
-        return make_decision(self.outcome, name, subject.identity.caller, plan, store_seconds)
+        outcome, caller = self.outcome, subject.identity.caller
+        refused_at = None if outcome.allowed else self._session.clock.epoch()
+        return make_decision(outcome, name, caller, plan, store_seconds, refused_at)
 
     def decision_or_raise(self) -> Decision:
         """Raises RateLimitExceeded for a refusal."""
@@ -110,4 +112,4 @@ class Receipt:
     async def _adjust(self, io: IO, steps: list[list[Charge]]) -> None:
         subject = self.subject
         for due in steps:
-            await self._session.adjust(io, due, subject.identity.caller, subject.request)
+            await self._session.adjust(io, due, subject.identity, subject.request)

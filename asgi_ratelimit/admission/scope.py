@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Final
 
+from ..core.errors import CannotDecide
 from ..core.units import BUILT_IN_UNITS
 from ..identity.identities import Identity
 from ..policy.model import Limits, NamedLimit, OwnLimits, Policy
@@ -88,6 +89,10 @@ class Scope:
         )
 
     def _choose(self, plan: str | None, own: OwnLimits) -> Applicable:
+        for name, problem in own.problems.items():
+            is_plan = name == plan and self.charges_plan and (self.name or not self.plan)
+            if not name or is_plan or self.policy.limits.get(name) in self.named:
+                raise CannotDecide(problem)
         limits = self._of_plan(plan, own) if plan is not None and self.charges_plan else ()
         own_by_named = {self.policy.limits.get(name): each for name, each in own.by_name.items()}
         for named in self.named:

@@ -16,8 +16,8 @@ from ..core.caller import (
     KeyCaller,
     api_key_digest,
     hashed,
+    key_name,
     key_safe,
-    short_digest,
 )
 from ..core.limit import PER_ALL, PER_CALLER
 from ..identity.identities import Identity
@@ -49,6 +49,10 @@ class Subject:
     is_further_charge: bool = False
     # By budget: what it was charged then, which is not charged again.
     paid: Mapping[str, int] | None = None
+    # Whether `identity` is only the request's address until `limit_by` names the caller.
+    awaits_caller: bool = False
+    # Whether the key is whatever a client typed, which may be a password.
+    is_secret: bool = False
 
     def name_to_log(self) -> str | None:
         """None for a direct call's bare key, which may be an API key or a client's own text."""
@@ -78,10 +82,11 @@ class Subject:
             owner = self.scope.policy.who(address) if address else None
         elif per == "api_key":
             digest = self._key_digest(given)
-            owner = "key:" + short_digest(digest) if digest else None
+            owner = key_name(digest) if digest else None
         elif per.startswith("caller."):
             value = self._attribute(per) if given is None else given
-            owner = None if value is None else "attr:" + key_safe(value)
+            spell = hashed if given is not None and self.is_secret else key_safe
+            owner = None if value is None else "attr:" + spell(value)
         else:
             value = self._chosen_by_client(per) if given is None else given
             # Always a digest, since what a client sends may be a secret.

@@ -1,44 +1,98 @@
 """`limiter.usage`: where a caller stands with each of their limits."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import chain
 
+from ..core.address import parse_address
 from ..core.caller import Caller, as_caller
 from ..core.decision import Usage, usages_of
+from ..core.limit import PER_CALLER
 from ..core.step import NOTHING_COUNTED, Charge, Op, Outcome
 from ..engine.engine import Engine
 from ..identity.identities import Identity
-from ..policy.model import Policy
 from ..runtime.io import IO
-from .direct import Key
+from .keys import NEEDS_CALLER, Key, is_in_use, known_caller, namesakes, with_spending
 from .scope import Scope
 from .subject import Subject
 
 
 async def usage(io: IO, engine: Engine, key: Key) -> list[Usage]:
-    identities = engine.started_identities()
-    identity = identities.of(as_caller(key))
+    caller = await known_caller(io, engine, key)
+    if caller is None:
+        return await _usage_of_id(io, engine, as_caller(key).id)
     # As in `check`, a plain key stands in for what only a request could tell.
-    given = None if isinstance(key, Caller) else dict.fromkeys(("ip", "api_key"), str(key))
-    return usages_of((await peek_at_all(io, engine, identities.policy, identity, given)).verdicts)
+    given = None if isinstance(key, Caller) else {"api_key": str(key)}
+    identity = engine.identities.of(caller)
+    outcome = await peek_at_all(io, engine, identity, _on_routes(engine, identity), given)
+    return usages_of(outcome.verdicts)
 
 
 async def peek_at_all(
     io: IO,
     engine: Engine,
-    policy: Policy,
     identity: Identity,
+    names: Collection[str],
     given: Mapping[str, str] | None = None,
 ) -> Outcome:
-    """The limits of the caller's plan, and the named limits whose owner the caller decides."""
-    scope = Scope(policy, tuple(policy.limits.values()))
+    """The limits of the caller's plan, and of these named limits those that are the caller's."""
+    return await _peek(io, engine, _budgets(engine, identity, names, given))
+
+
+async def _usage_of_id(io: IO, engine: Engine, id: str) -> list[Usage]:
+    """Everybody of that id is looked at in one step, on every plan."""
+    identities, hooks = engine.identities, engine.hooks
+    policy = identities.policy
+    in_plans = [limit for limits in policy.plans.values() for limit in limits]
+    varies = len(policy.plans) > 1 or any(x.anchor or x.per != PER_CALLER for x in in_plans)
+    if parse_address(id) is None and (hooks.lookup or (hooks.identify and varies)):
+        raise ValueError(NEEDS_CALLER.format("the plan and limits that your hooks give a caller"))
+
+    callers, given = namesakes(id, policy), {"ip": id, "api_key": id}
+    listed = {
+        x.caller: _budgets(engine, x, _on_routes(engine, x), given)
+        for x in map(identities.of, callers)
+    }
+    on_any_plan = [
+        Charge(limit, policy.who(caller))
+        for caller in callers
+        for limit in {x.budget: x for x in in_plans if x.per == PER_CALLER}.values()
+    ]
+    verdicts = (await _peek(io, engine, [*chain(*listed.values()), *on_any_plan])).verdicts
+    meant, *_ = with_spending(callers, verdicts, policy) or callers
+    spent = {
+        x.charge.limit.budget
+        for x in verdicts
+        if is_in_use(x) and x.charge.who == policy.who(meant)
+    }
+    if spent - {charge.limit.budget for charge in listed[meant]}:
+        raise ValueError(NEEDS_CALLER.format("the plan that this caller has spent under"))
+    return usages_of(x for x in verdicts if any(x.charge is each for each in listed[meant]))
+
+
+def _on_routes(engine: Engine, identity: Identity) -> set[str]:
+    """The named limits that a customer's requests meet. A login's or a partner's is not one."""
+    policy = engine.policy
+    names = {name for _, rule in policy.rules.patterns for name in rule.limits}
+    names.update(*(router.named_limits(policy) for router in list(engine.dependants)))
+    return names | engine.charged_names | set(identity.own.by_name if identity.own else ())
+
+
+def _budgets(
+    engine: Engine, identity: Identity, names: Collection[str], given: Mapping[str, str] | None
+) -> list[Charge]:
+    policy = engine.policy
+    scope = Scope(policy, tuple(named for name, named in policy.limits.items() if name in names))
     subject = Subject(identity, scope, {}, given=given)
     charges = [
         Charge(limit, subject.who(limit.per))
         for limit in subject.limits()
         if limit.in_plan or subject.caller_decides(limit.per)
     ]
+    engine.started().quotas.set_terms(charges, identity)
+    return charges
+
+
+async def _peek(io: IO, engine: Engine, charges: list[Charge]) -> Outcome:
     if not charges or not engine.is_enabled:
         return NOTHING_COUNTED
-    session = engine.started()
-    session.quotas.set_terms(charges, identity.caller)
-    return await session.store.step(io, Op.PEEK, charges)
+    return await engine.started().store.step(io, Op.PEEK, charges)

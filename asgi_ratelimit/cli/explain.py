@@ -196,11 +196,10 @@ def _result(exchange: Exchange) -> str:
 
 def _live_ban(policy: Policy, exchange: Exchange) -> Banned | None:
     with live_engine(policy) as engine:
-        session = engine.start()
-        run_blocking(session.bans.load(BLOCKING))
-    if exchange.receipt is None or is_denied(exchange.request, policy):
-        return None
-    return refusal_if_banned(session, exchange.receipt.subject)
+        run_blocking(engine.start().bans.load(BLOCKING))
+        if exchange.receipt is None or is_denied(exchange.request, policy):
+            return None
+        return run_blocking(refusal_if_banned(BLOCKING, engine, exchange.receipt.subject))
 
 
 def _refused_by(ban: Banned) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def usage(
     owner = choose_owner(policy, None, key, ip, user, by_api_key, account)
     with live_engine(policy) as engine:
         identity = owner.identity(engine, plan)
-        outcome = run_blocking(peek_at_all(BLOCKING, engine, engine.policy, identity))
+        outcome = run_blocking(peek_at_all(BLOCKING, engine, identity, policy.limits))
         if outcome.degraded:
             raise StoreError(NO_ANSWER)
         banned = ban_warnings(engine, owner)

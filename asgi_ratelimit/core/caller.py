@@ -4,12 +4,15 @@ import re
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from hashlib import sha256
+from ipaddress import IPv4Address, IPv6Address
 from types import MappingProxyType
 from typing import Any, Final
 from uuid import UUID
 
 from .address import ipv6_network, parse_address, split_last_hop
+from .units import whole_number
 
 NO_ADDRESS: Final = "unknown"
 LONGEST_API_KEY: Final = 8192
@@ -26,6 +29,11 @@ def api_key_digest(key: str) -> bytes:
 
 def short_digest(digest: bytes) -> str:
     return urlsafe_b64encode(digest[:18]).decode()
+
+
+def key_name(digest: bytes) -> str:
+    """An API key's name in a store."""
+    return "key:" + short_digest(digest)
 
 
 def hashed(text: str) -> str:
@@ -59,9 +67,9 @@ class Caller:
         limits: Mapping[str, Any] | None = None,
     ) -> None:
         if type(id) is not str:
-            if not isinstance(id, str | int | UUID):
-                raise TypeError(f"a caller's id must be text or a number, not {type(id).__name__}")
-            id = str(id)
+            id = _id_as_text(id)
+        if isinstance(plan, Enum):
+            plan = plan.value if isinstance(plan.value, str) else plan.name
         if plan is not None and not isinstance(plan, str):
             raise TypeError(f"a caller's plan must be a plan's name, not {type(plan).__name__}")
         _set(self, "id", id)
@@ -76,9 +84,9 @@ class Caller:
         return type(self), (self.id, self.plan, *mappings)
 
     @staticmethod
-    def from_ip(address: str | None) -> "Caller":
+    def from_ip(address: str | IPv4Address | IPv6Address | None) -> "Caller":
         """The caller that the middleware charges for an anonymous request from `address`."""
-        text = NO_ADDRESS if address is None else str(address)
+        text = NO_ADDRESS if address is None else str(address).strip()
         if "," in text:  # a whole forwarded header, where a client writes all but the last hop
             _, last = split_last_hop(text)
             text = last or NO_ADDRESS
@@ -113,7 +121,17 @@ class DigestCaller(Caller):
     __slots__ = ()
 
 
+def _id_as_text(id: object) -> str:
+    if isinstance(id, str | int | UUID | IPv4Address | IPv6Address):
+        return str(id)
+    if (number := whole_number(id)) is None:
+        raise TypeError(f"a caller's id must be text or a whole number, not {type(id).__name__}")
+    return str(number)
+
+
 def as_caller(key: str | int | UUID | Caller) -> Caller:
+    if isinstance(key, IPv4Address | IPv6Address):
+        return Caller.from_ip(key)
     return key if isinstance(key, Caller) else Caller(key)
 
 

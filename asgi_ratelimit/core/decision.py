@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
-from math import ceil
 
 from .caller import Caller
 from .limit import Limit
 from .restriction import Banned
 from .step import Outcome, Placeholder, Verdict, longest_wait, tightest
-from .units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
+from .units import BUILT_IN_UNITS, DAY, HOUR, MINUTE, NEVER, SECOND, ceil_div
 
 _OUTAGE_RETRY_AFTER = 1.0
 
@@ -24,6 +24,8 @@ class Details:
     store_seconds: float | None = None
     # Also those that a refusal leaves out of `verdicts`.
     all_verdicts: Sequence[Verdict] = ()
+    # The Unix time of a refusal, if it is known.
+    refused_at: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,31 +111,52 @@ def explain_refusal(decision: Decision) -> str:
     """One sentence for the caller who was refused."""
     if is_outage(decision):
         return "The rate limit cannot be checked at the moment. Try again shortly."
+    details = details_of(decision)
     if decision.banned:
-        return explain_ban(None if decision.retry_after is None else ceil(decision.retry_after))
-    deciding = longest_wait(details_of(decision).verdicts)
+        wait = NEVER if decision.retry_after is None else round(decision.retry_after * SECOND)
+        return explain_ban(retry_advice(wait, details.refused_at))
+    deciding = longest_wait(details.verdicts)
     if deciding is None:
         return "Rate limit exceeded."
-    seconds = None if deciding.wait == NEVER else max(1, ceil_div(deciding.retry_after, SECOND))
-    return explain_limit(deciding.charge.limit, deciding.charge.amount, seconds)
+    advice = retry_advice(deciding.retry_after, details.refused_at)
+    return explain_limit(deciding.charge.limit, deciding.charge.amount, advice)
 
 
-def explain_ban(retry_seconds: int | None) -> str:
+def retry_advice(wait: int, now: int | None) -> str | None:
+    """When to try again, rounded up. None if no wait would help."""
+    if wait == NEVER:
+        return None
+    if wait <= 2 * MINUTE:
+        return f"Try again in {max(1, ceil_div(wait, SECOND))} s."
+    if wait <= 2 * HOUR:
+        return f"Try again in {ceil_div(wait, MINUTE)} minutes."
+    if wait < DAY:
+        return f"Try again in {ceil_div(wait, HOUR)} hours."
+    if now is None:
+        return f"Try again in {ceil_div(wait, DAY)} days."
+    # A little is taken off, since `now` is read after the wait was and may be on another clock.
+    moment = datetime.fromtimestamp(ceil_div(now + wait - SECOND, MINUTE) * 60, UTC)
+    return f"Try again on {moment.day} {moment:%B %Y at %H:%M} UTC."
+
+
+def explain_ban(advice: str | None) -> str:
     """It leaves out the reason, which is for operators."""
-    if retry_seconds is None:
+    if advice is None:
         return "You are blocked from this service. Waiting will not help."
-    return f"You are banned from this service for now. Try again in {retry_seconds} s."
+    return f"You are banned from this service for now. {advice}"
 
 
-def explain_limit(limit: Limit, amount: int, retry_seconds: int | None) -> str:
+def explain_limit(limit: Limit, amount: int, advice: str | None) -> str:
     unit = "" if limit.unit in BUILT_IN_UNITS else f" {limit.unit}"
     described = f"'{limit.name}' ({limit.rate}{unit and ',' + unit})"
-    if retry_seconds is None:
-        return (
-            f"A cost of {amount}{unit} can never fit the limit {described}, "
-            f"which holds at most {limit.capacity}. Waiting will not help."
-        )
-    return f"Rate limit {described} exceeded. Try again in {retry_seconds} s."
+    if advice is not None:
+        return f"Rate limit {described} exceeded. {advice}"
+    if not limit.capacity:
+        return "Your plan does not allow this request. Waiting will not help."
+    return (
+        f"A cost of {amount}{unit} can never fit the limit {described}, "
+        f"which holds at most {limit.capacity}. Waiting will not help."
+    )
 
 
 def make_decision(
@@ -142,10 +165,11 @@ def make_decision(
     caller: Caller | None,
     plan: str | None,
     store_seconds: float | None = None,
+    refused_at: int | None = None,
 ) -> Decision:
     """`name` is reported only where no limit gave a verdict."""
     if isinstance(outcome, Banned):
-        return _banned(outcome, caller, plan)
+        return _banned(outcome, caller, plan, refused_at)
     allowed = outcome.allowed
     refusing: list[Verdict] = []
     violated: tuple[str, ...] = ()
@@ -171,7 +195,7 @@ def make_decision(
     fields["violated"] = violated
     fields["would_refuse"] = would_refuse
     fields["degraded"] = outcome.degraded
-    fields["_details"] = Details(verdicts, store_seconds, outcome.verdicts)
+    fields["_details"] = Details(verdicts, store_seconds, outcome.verdicts, refused_at)
     if deciding is None:
         fields["name"] = name
         fields["retry_after"] = 0.0 if allowed else _OUTAGE_RETRY_AFTER
@@ -187,7 +211,7 @@ def make_decision(
     return decision
 
 
-def _banned(outcome: Banned, caller: Caller | None, plan: str | None) -> Decision:
+def _banned(outcome: Banned, caller: Caller | None, plan: str | None, now: int | None) -> Decision:
     decision, name = Decision.__new__(Decision), outcome.limit_name
     vars(decision).update(
         allowed=False,
@@ -197,6 +221,6 @@ def _banned(outcome: Banned, caller: Caller | None, plan: str | None) -> Decisio
         name=name,
         violated=(name,) if name else (),
         retry_after=None if outcome.wait == NEVER else outcome.wait / SECOND,
-        _details=Details(),
+        _details=Details(refused_at=now),
     )
     return decision

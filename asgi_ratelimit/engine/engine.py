@@ -25,6 +25,9 @@ class Dependant(Protocol):
     def objections_to(self, policy: Policy) -> list[str]:
         """What would stop working under a reloaded policy."""
 
+    def named_limits(self, policy: Policy) -> set[str]:
+        """Those that the app's marks use."""
+
 
 class Engine:
     def __init__(
@@ -37,6 +40,8 @@ class Engine:
         self.policy = policy
         self.identities = Identities(policy, self.log)
         self.dependants: WeakSet[Dependant] = WeakSet()
+        # The named limits that endpoints have given to `charge`.
+        self.charged_names: set[str] = set()
         # How many `testing.disabled` blocks are open.
         self._suspensions = 0
         self._switch()

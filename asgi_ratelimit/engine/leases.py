@@ -26,7 +26,7 @@ _BUDGETS_IN_A_STEP = 250
 _SLOTS_IN_A_STEP = 5_000
 
 _LOST = (
-    "%r lost the lease on a slot that %s still holds, as it was not renewed for %d seconds; "
+    "%r lost the lease on a slot that is still held, as it was not renewed for %d seconds; "
     "until it is renewed, others may be given that slot too"
 )
 
@@ -140,7 +140,7 @@ class Leases:
 
     def _log_loss(self, slot: _Slot) -> None:
         name = slot.limit.name
-        self._log.sparingly((_LOST, name), logging.WARNING, _LOST, name, slot.who, LEASE // SECOND)
+        self._log.sparingly((_LOST, name), logging.WARNING, _LOST, name, LEASE // SECOND)
 
 
 def _size_of(verdict: Verdict) -> int:

@@ -8,21 +8,19 @@ from typing import Final
 
 from ..core.caller import Caller
 from ..core.decision import usage_of
+from ..core.errors import CannotDecide
 from ..core.periods import Schedule
 from ..core.step import Charge, QuotaVerdict, Verdict
 from ..core.tally import NO_TERMS, WHOLE_SHARE, Terms
 from ..identity.hooks import OnThreshold
+from ..identity.identities import Identity
 from ..identity.request import RequestView
 from ..runtime.io import IO
 from ..runtime.log import Log
 from .observers import notify
 
-_ANCHOR_TYPES: Final = (str, date)
+_ANCHOR_TYPES: Final = (str, date, int)
 _MOST_CACHED_ANCHORS: Final = 16_384
-_BAD_ANCHOR: Final = (
-    "%r: anchor = 'caller.%s' of the caller %.60r: %s. Until then, the stored period applies, or "
-    "else the calendar's"
-)
 
 
 class Quotas:
@@ -32,8 +30,9 @@ class Quotas:
         self._without_anchor = NO_TERMS if on_threshold is None else Terms(takes_alerts=True)
         self._anchored = lru_cache(_MOST_CACHED_ANCHORS)(self._with_anchor)
 
-    def set_terms(self, charges: Iterable[Charge], caller: Caller) -> None:
-        """Complete charges that have just been built for this caller."""
+    def set_terms(self, charges: Iterable[Charge], identity: Identity) -> None:
+        """Complete charges that have just been built for this caller. Raises CannotDecide."""
+        caller = identity.caller
         for charge in charges:
             limit = charge.limit
             if limit.schedule is None:
@@ -46,8 +45,10 @@ class Quotas:
             try:
                 charge.terms = build(limit.schedule, anchor)
             except ValueError as error:
-                details = (limit.name, limit.anchor, caller.id, error)
-                self._log.sparingly("anchor", logging.ERROR, _BAD_ANCHOR, *details)
+                problem = f"{limit.name!r}: anchor = 'caller.{limit.anchor}': {error}"
+                message = "the requests of %s get 503, for %s"
+                self._log.sparingly("anchor", logging.ERROR, message, identity.name, problem)
+                raise CannotDecide(problem) from None
 
     def _with_anchor(self, schedule: Schedule, anchor: object) -> Terms:
         if isinstance(anchor, str) and not anchor:

@@ -4,17 +4,20 @@ import atexit
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from multiprocessing import current_process
 from multiprocessing.util import Finalize
 from weakref import WeakSet
 
 from ..core.caller import Caller
+from ..core.errors import CannotDecide
 from ..core.step import Charge, Op
 from ..identity.credentials import PassedCredentials
 from ..identity.hooks import Hooks
-from ..identity.invalidations import INVALIDATE
-from ..identity.lookups import Lookups
+from ..identity.identities import Identity
+from ..identity.invalidations import EVERYTHING, INVALIDATE
+from ..identity.lookups import Accounts, Lookups
 from ..identity.request import RequestView
 from ..identity.unknown import UnknownLimit
 from ..policy.model import Policy
@@ -45,6 +48,7 @@ class Session:
         self, stores: Stores, policy: Policy, hooks: Hooks, clock: Clock, log: Log
     ) -> None:
         self._stores = stores
+        self.clock = clock
         self.store, self.backend, local = stores.main, stores.backend, stores.local
         # Whether the store is this process's own memory.
         self.is_private = isinstance(self.store, MemoryStore)
@@ -58,10 +62,10 @@ class Session:
         self.passed_credentials = PassedCredentials(clock)
         self.quotas = Quotas(hooks.on_threshold, log)
         self.broadcast = Broadcast(shared.events, clock, log, is_shared=not self.is_private)
-        self.lookups = None
-        if (lookup := hooks.lookup) is not None:
-            self.lookups = lookups = Lookups(lookup, self.unknown_limit, self.broadcast, clock, log)
-            self.broadcast.subscribe(INVALIDATE, CacheSubscriber(lookups.invalidate))
+        self.lookups = Lookups(hooks.lookup, self.unknown_limit, self.broadcast, clock, log)
+        self.accounts = hooks.account and Accounts(hooks.account, self.broadcast, clock, log)
+        if hooks.lookup or hooks.account:
+            self.broadcast.subscribe(INVALIDATE, CacheSubscriber(self._invalidate))
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
         self.pauses = Pauses(self.store, self.backend, self.broadcast, policy, clock)
@@ -87,12 +91,13 @@ class Session:
             _send_totals_at_exit(os.getpid())
 
     async def adjust(
-        self, io: IO, charges: Sequence[Charge], caller: Caller, request: RequestView | None
+        self, io: IO, charges: Sequence[Charge], identity: Identity, request: RequestView | None
     ) -> None:
         """Finishes even if the request has been cancelled."""
-        self.quotas.set_terms(charges, caller)
+        with suppress(CannotDecide):  # the work is done, so it goes to the period that is stored
+            self.quotas.set_terms(charges, identity)
         self._leases.stop_renewing(charges)
-        work = self._adjust(io, charges, caller, request)
+        work = self._adjust(io, charges, identity.caller, request)
         await (work if self.is_private else io.shielded(work))
 
     async def _adjust(
@@ -120,8 +125,8 @@ class Session:
         self.activity.clear()
         self.refusal_log.clear()
         self.passed_credentials.clear()
-        if self.lookups is not None:
-            self.lookups.clear()
+        self.lookups.clear()
+        self._invalidate()
         await self._stores.clear(io)
         self.refusals.clear()
         await self.bans.clear(io)
@@ -140,6 +145,11 @@ class Session:
         """Leave the totals and the connections to the parent process, whose they are."""
         _with_totals_to_send.discard(self)
         _inherited.append(self)
+
+    def _invalidate(self, payload: str = EVERYTHING) -> None:
+        self.lookups.invalidate(payload)
+        if self.accounts is not None:
+            self.accounts.invalidate(payload)
 
     def _keep_house(self) -> None:
         run_blocking(self._send_bans(BLOCKING))

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Final, NamedTuple
 
 from starlette.types import Message, Receive, Scope, Send
 
+from ..admission.restrictions import is_denied, refusal_if_banned
 from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
 from ..identity.request import ASGIRequest
 from ..routing.route_policy import RoutePolicy
@@ -27,6 +29,7 @@ _BODIES: Final = frozenset(
 # A response in more messages than this is a stream, and no framework's error page.
 _MOST_HELD: Final = 4
 _SWITCHING_PROTOCOLS: Final = 101
+_POLICY_VIOLATION: Final = 1008
 _TRY_AGAIN_LATER: Final = 1013
 
 
@@ -50,6 +53,8 @@ class ASGIExchange(Exchange):
         super().__init__(gate, request, identities, scope.get(EXCHANGE_KEY))
         # What the app is given to receive with.
         self.receive = receive
+        if scope["type"] == "websocket":
+            self.receive = partial(self._receive_unless_banned, receive)
         self._scope = scope
         self._send = send
 
@@ -99,11 +104,37 @@ class ASGIExchange(Exchange):
             finally:
                 CURRENT_REQUEST.reset(token)
             return
+        elif kind == "websocket.send":
+            if await self._close_if_banned():
+                raise ConnectionAbortedError("the caller has been banned, so the socket is closed")
         elif kind == "websocket.close":  # nothing may follow it, not even a refusal
             await self._send(message)
             self._send = _discard
             return
         await self._send(message)
+
+    async def _receive_unless_banned(self, receive: Receive) -> Message:
+        message = await receive()
+        if message["type"] == "websocket.receive" and await self._close_if_banned():
+            return {"type": "websocket.disconnect", "code": _POLICY_VIOLATION}
+        return message
+
+    async def _close_if_banned(self) -> bool:
+        """A socket may stay open for days, so each of its messages is checked."""
+        engine = self.gate.engine
+        broadcast = engine.started().broadcast
+        if self.receipt is None or not (engine.is_enabled and broadcast.needs_check):
+            return False
+        await broadcast.check(ASYNCIO)
+        subject = self.receipt.subject
+        if not (
+            is_denied(self.request, engine.policy)
+            or await refusal_if_banned(ASYNCIO, engine, subject)
+        ):
+            return False
+        send, self._send = self._send, _discard
+        await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+        return True
 
     async def recover(self, error: Exception) -> bool:
         """Turn a refusal that the app raised into a response. False for any other error, or if it

@@ -37,6 +37,7 @@ async def acharge(name: str, cost: int = 1, **units: int) -> None:
 async def _charge(io: IO, name: str, cost: Any, units: Mapping[str, Any]) -> None:
     exchange = _exchange_with(name)
     policy, engine, receipt = exchange.identities.policy, exchange.gate.engine, exchange.receipt
+    engine.charged_names.add(name)
     if receipt is None:
         is_before_djangos_view = exchange.route is None and policy.enabled and engine.is_enabled
         if exchange.deferral is not None or is_before_djangos_view:

@@ -18,10 +18,13 @@ from ..admission.restrictions import is_denied
 from ..admission.scope import Scope
 from ..admission.settlement import ReportedCosts
 from ..admission.subject import Subject
-from ..core.decision import Decision, details_of
-from ..core.errors import CURRENT_REQUEST, RateLimitExceeded
+from ..core.decision import Decision, details_of, make_decision
+from ..core.errors import CURRENT_REQUEST, CannotDecide, RateLimitExceeded
+from ..core.step import Outcome
+from ..engine.observers import observe
 from ..identity.identities import Identities, Identity
 from ..identity.request import RequestView
+from ..identity.unknown import TurnedAway
 from ..routing.route_policy import RoutePolicy
 from ..routing.table import RouteMatch
 from ..runtime.io import IO, run_soon
@@ -31,7 +34,7 @@ from .disconnects import disconnect_check
 from .gate import Gate
 from .headers import AppHeaders, Headers, describe, merged, overridden
 from .raised import left_endpoint, watch_running_framework
-from .replies import MISCONFIGURED, Reply, refusal
+from .replies import MISCONFIGURED, Reply, refusal, undecided
 
 # Where an exchange is kept in the scope or environ, for a limiter further in to find.
 EXCHANGE_KEY: Final = "asgi_ratelimit.exchange"
@@ -92,22 +95,47 @@ class Exchange:
         may_be_exempt = route.may_be_exempt or request.method == "OPTIONS"
         if may_be_exempt and gate.is_exempt(request, route, identities.policy):
             return
-        if route.problems:
-            self.reply = MISCONFIGURED
-        elif self.outer is not None and (earlier := nesting.earlier_passes(self)):
-            await nesting.charge_the_rest(io, self, route, earlier)
-        elif route.deferred:
-            await self.defer(io, route)
-        else:
-            if gate.asks_hooks and not is_denied(request, identities.policy):
-                identity = await gate.ask_hooks(io, request, identities)
+        try:
+            if route.problems:
+                self._answer_with(MISCONFIGURED)
+            elif self.outer is not None and (earlier := nesting.earlier_passes(self)):
+                await nesting.charge_the_rest(io, self, route, earlier)
+            elif route.deferred:
+                await self.defer(io, route)
             else:
-                identity = identities.of_request(request)
-            if self.origin is not None:
-                identity = await inner_requests.or_origins(io, self, identity)
-            amounts = route.fixed_amounts or await gate.amounts(io, request, route)
-            subject = Subject(identity, route.scope, amounts, request, parameters)
-            self._accept(await admit(io, gate.engine, subject, self))
+                identity = await self._identify(io)
+                amounts = route.fixed_amounts or await gate.amounts(io, request, route)
+                subject = Subject(identity, route.scope, amounts, request, parameters)
+                self._accept(await admit(io, gate.engine, subject, self))
+        except (CannotDecide, TurnedAway) as error:
+            await self._give_up(io, error)
+
+    async def _identify(self, io: IO) -> Identity:
+        gate, request, identities = self.gate, self.request, self.identities
+        must_ask = gate.asks_hooks or identities.may_be_guessing(request)
+        if must_ask and not is_denied(request, identities.policy):
+            identity = await gate.ask_hooks(io, request, identities)
+        else:
+            identity = identities.of_request(request)
+        if self.origin is not None:
+            identity = await inner_requests.or_origins(io, self, identity)
+        return identity
+
+    async def _give_up(self, io: IO, error: CannotDecide | TurnedAway) -> None:
+        if isinstance(error, TurnedAway):
+            self.refuse(await self.turn_away(io, error.outcome))
+        elif not self.identities.policy.shadow:  # in which nothing is refused
+            self._answer_with(undecided(error.status))
+
+    async def turn_away(self, io: IO, outcome: Outcome) -> Decision:
+        """Report a refusal by `unknown_limit`, which is charged apart from any admission."""
+        engine, request = self.gate.engine, self.request
+        session, identity = engine.started(), self.identities.of_address(request)
+        session.refusal_log.note(identity.name, outcome.verdicts)
+        session.activity.count(identity.name, allowed=False)
+        decision = make_decision(outcome, None, identity.caller, None)
+        await observe(io, engine.hooks.on_decision, request, decision, request.log)
+        return decision
 
     async def reroute(
         self, io: IO, served: RequestView, route: RoutePolicy, parameters: Mapping[str, str]
@@ -119,9 +147,17 @@ class Exchange:
         if self.gate.is_exempt(self.request, route, self.identities.policy):
             return
         self.route, self.parameters = route, {**(self.parameters or {}), **parameters}
+        try:
+            await self._charge_for_reroute(io, served, route)
+        except (CannotDecide, TurnedAway) as error:
+            await self._give_up(io, error)
+
+    async def _charge_for_reroute(self, io: IO, served: RequestView, route: RoutePolicy) -> None:
         first = self.receipt
+        if self.deferral is not None and self.deferral.claim():
+            await self.deferral.withdraw(io)
         if route.problems:
-            self.reply = MISCONFIGURED
+            self._answer_with(MISCONFIGURED)
         elif first is None or route.deferred:
             if first is not None:
                 await first.refund(io)
@@ -129,7 +165,7 @@ class Exchange:
             if route.deferred:
                 await self.defer(io, route)
             else:
-                identity = await self.gate.ask_hooks(io, self.request, self.identities)
+                identity = await self._identify(io)
                 amounts = await self.gate.amounts(io, served, route)
                 await self.charge(io, identity, route.scope, amounts)
         else:
@@ -157,10 +193,17 @@ class Exchange:
         amounts: dict[str, int],
         *,
         is_further: bool = False,
+        paid: Mapping[str, int] | None = None,
     ) -> None:
         """The admission itself, for the rarer ways in."""
         subject = Subject(
-            identity, scope, amounts, self.request, self.parameters, is_further_charge=is_further
+            identity,
+            scope,
+            amounts,
+            self.request,
+            self.parameters,
+            is_further_charge=is_further,
+            paid=paid,
         )
         self._accept(await admit(io, self.gate.engine, subject, self))
 
@@ -186,7 +229,11 @@ class Exchange:
             if receipt.applicable.needs_settling:
                 self.needs_settling = True
         else:
-            self.reply = refusal(outcome.verdicts, receipt.decision, policy, clock)
+            self._answer_with(refusal(outcome.verdicts, receipt.decision, policy, clock))
+
+    def _answer_with(self, reply: Reply) -> Reply:
+        self.reply = reply.as_accepted(self.request.header(b"accept"))
+        return self.reply
 
     async def defer(self, io: IO, route: RoutePolicy) -> None:
         deferral = Deferral(route)
@@ -197,8 +244,9 @@ class Exchange:
 
     def refuse(self, decision: Decision) -> Reply:
         verdicts, policy = details_of(decision).verdicts, self.identities.policy
-        self.reply = refusal(verdicts, lambda: decision, policy, self.gate.engine.clock)
-        return self.reply
+        return self._answer_with(
+            refusal(verdicts, lambda: decision, policy, self.gate.engine.clock)
+        )
 
     def take_refusal(self) -> Decision | None:
         """For a charge made inside the app, where a refusal has to be raised and not sent."""

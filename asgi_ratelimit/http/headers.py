@@ -1,5 +1,6 @@
 """The rate-limit headers of a response, and adding them to the app's own."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Final, TypeAlias
@@ -16,10 +17,17 @@ AppHeaders: TypeAlias = Iterable[Any]
 
 _EXPOSE: Final = b"access-control-expose-headers"
 _IETF: Final = frozenset({b"ratelimit", b"ratelimit-policy"})
-OUR_NAMES: Final = _IETF | {
-    *(b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset", _EXPOSE),
-    *(b"retry-after", b"retry-after-ms", b"x-should-retry", b"cache-control"),
-}
+_BUDGET: Final = _IETF | {b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset"}
+# These speak to a CDN alone, which then passes over Cache-Control.
+_CDN_CONTROLS: Final = frozenset(
+    {b"surrogate-control", b"cdn-cache-control", b"cloudflare-cdn-cache-control"}
+    | {b"vercel-cdn-cache-control", b"netlify-cdn-cache-control", b"x-accel-expires"}
+)
+_RETRY: Final = frozenset({b"retry-after", b"retry-after-ms", b"x-should-retry"})
+# The headers that we send, and those of the app's that change what we send.
+OUR_NAMES: Final = _BUDGET | _RETRY | _CDN_CONTROLS | {_EXPOSE, b"cache-control", b"expires"}
+_INVITES_CACHING: Final = re.compile(rb"\bpublic\b|\bs-maxage\b|(?:\bmax-age=\"?|^\s*@?)0*[1-9]")
+_FORBIDS_SHARING: Final = re.compile(rb"\bno-store\b|\bprivate\b(?!=)")
 _LARGEST_IETF_INTEGER: Final = 10**15 - 1
 
 
@@ -88,6 +96,8 @@ def merged(theirs: AppHeaders, ours: Headers, status: int, cross_origin: bool) -
     else:
         if not cross_origin:
             return headers + ours
+    if _may_be_shared(headers):  # or a cache would show this caller's budget to strangers
+        ours = [(name, value) for name, value in ours if name not in _BUDGET]
     if not ours:
         return headers
 
@@ -97,6 +107,17 @@ def merged(theirs: AppHeaders, ours: Headers, status: int, cross_origin: bool) -
         ours = [*ours, (_EXPOSE, _readable(names, exposed))]
         names += (_EXPOSE,)
     return [(name, value) for name, value in headers if name.lower() not in names] + ours
+
+
+def _may_be_shared(headers: AppHeaders) -> bool:
+    """Whether the response invites a cache to serve it to other callers."""
+    values: dict[bytes, bytes] = {}
+    for name, value in headers:
+        values[name.lower()] = values.get(name.lower(), b"") + bytes(value).lower() + b","
+    controls = [values[name] for name in values.keys() & {b"cache-control", *_CDN_CONTROLS}]
+    if any(_INVITES_CACHING.search(x) and not _FORBIDS_SHARING.search(x) for x in controls):
+        return True
+    return b"gmt" in values.get(b"expires", b"") and b"cache-control" not in values
 
 
 def overridden(ours: Headers, theirs: AppHeaders) -> Headers:

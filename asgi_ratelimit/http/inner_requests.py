@@ -81,7 +81,9 @@ def _share_a_socket(request: RequestView, other: RequestView) -> bool:
 def _under_policy(identities: Identities, identity: Identity) -> Identity:
     """The same caller under what may be another limiter's policy, which may lack their plan."""
     caller = identity.caller
-    if caller.plan is not None and caller.plan not in identities.policy.plans:
+    if caller.plan is not None and identities.policy.plan_named(caller.plan) is None:
         caller = replace(caller, plan=None)
-    # The name is kept, since it may stand in for an id that holds an API key.
-    return replace(identities.of(caller, identity.key_digest), name=identity.name)
+    # The names are kept, since they may stand in for an id that holds an API key.
+    same = identities.of(caller, identity.key_digest)
+    who = identity.who if identity.who == identity.name and "#" in identity.who else same.who
+    return replace(same, who=who, name=identity.name)

@@ -1,42 +1,84 @@
 """The responses that the limiter gives in place of the app's."""
 
+import html
 import json
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Final
 
-from ..core.decision import Decision, explain_ban, explain_limit, explain_refusal, is_outage
+from ..core.decision import (
+    Decision,
+    explain_ban,
+    explain_limit,
+    explain_refusal,
+    is_outage,
+    retry_advice,
+)
 from ..core.limit import Limit
 from ..core.step import Verdict, longest_wait
-from ..core.units import MILLISECOND, NEVER, SECOND, ceil_div
+from ..core.units import MILLISECOND, NEVER, SECOND
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 from .headers import Headers, describe
 
 _PROBLEM_TYPES: Final = "https://iana.org/assignments/http-problem-types"
 _KINDS: Final = {429: "quota-exceeded", 503: "temporary-reduced-capacity"}
-_CONTENT_TYPE: Final = (b"content-type", b"application/problem+json")
+_LONGEST_ACCEPT: Final = 1024
+_WEIGHT: Final = re.compile(rb";\s*q=([01](?:\.\d*)?)")
 _NO_STORE: Final = (b"cache-control", b"no-store")
 _NO_RETRY: Final = (b"x-should-retry", b"false")
 
 
-class Reply:
-    __slots__ = ("body", "decision", "headers", "status")
+_PAGE: Final = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<title>{title}</title>
+<h1>{title}</h1>
+<p>{detail}</p>
+</html>
+"""
 
-    def __init__(
-        self, status: int, headers: Headers, body: bytes, decision: Callable[[], Decision]
-    ) -> None:
-        self.status = status
-        # These go on `on_refused`'s response too.
-        self.headers = headers
-        self.body = body
-        # Builds the public decision, for a hook or an exception that needs it.
-        self.decision = decision
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    # These go on `on_refused`'s response too.
+    headers: Headers
+    body: bytes
+    # Builds the public decision, for a hook or an exception that needs it.
+    decision: Callable[[], Decision]
+    content_type: bytes = b"application/problem+json"
 
     @property
     def content_headers(self) -> Headers:
-        return [_CONTENT_TYPE, (b"content-length", b"%d" % len(self.body))]
+        return [(b"content-type", self.content_type), (b"content-length", b"%d" % len(self.body))]
+
+    def as_accepted(self, accept: bytes | None) -> "Reply":
+        """The same reply as a small page, for a client whose Accept header prefers one."""
+        if not accept or len(accept) > _LONGEST_ACCEPT or not _prefers_html(accept):
+            return self
+        problem = json.loads(self.body)
+        page = _PAGE.format(title=problem["title"], detail=html.escape(problem["detail"], False))
+        return replace(self, body=page.encode(), content_type=b"text/html; charset=utf-8")
+
+
+@lru_cache(maxsize=256)
+def _prefers_html(accept: bytes) -> bool:
+    weights = {}
+    for item in accept.lower().split(b","):
+        weight = _WEIGHT.search(item)
+        weights[item.partition(b";")[0].strip()] = float(weight[1]) if weight else 1.0
+
+    def weight_of(*kinds: bytes) -> float:
+        """`kinds` are from the most specific to the least."""
+        return next((weights[kind] for kind in (*kinds, b"*/*") if kind in weights), 0.0)
+
+    json_kinds = (b"application/problem+json", b"application/json", b"application/*")
+    return weight_of(b"text/html", b"text/*") > weight_of(*json_kinds)
 
 
 def refusal(
@@ -46,21 +88,21 @@ def refusal(
     refusing = [each for each in verdicts if each.refuses and not each.charge.limit.shadow]
     deciding = longest_wait(refusing)
     if deciding is None:  # a ban, an outage, or a decision that the app has made itself
-        return _without_verdicts(decision())
+        return _without_verdicts(decision(), clock)
     wait = deciding.retry_after
     headers = describe(refusing, True, policy, clock) + _retry_headers(wait)
     if deciding.charge.limit.schedule and wait != NEVER:  # SDKs would retry a quota in vain
         headers.append(_NO_RETRY)
     violated = tuple(verdict.charge.limit.name for verdict in refusing)
-    seconds = None if wait == NEVER else ceil_div(wait, SECOND)
-    body = _refusal_body(deciding.charge.limit, deciding.charge.amount, seconds, violated)
+    advice = retry_advice(wait, clock.epoch())
+    body = _refusal_body(deciding.charge.limit, deciding.charge.amount, advice, violated)
     return Reply(429, headers, body, decision)
 
 
-def _without_verdicts(decision: Decision) -> Reply:
+def _without_verdicts(decision: Decision, clock: Clock) -> Reply:
     wait = NEVER if decision.retry_after is None else max(1, round(decision.retry_after * SECOND))
     if decision.banned:
-        status, body = _ban(None if wait == NEVER else ceil_div(wait, SECOND), decision.violated)
+        status, body = _ban(retry_advice(wait, clock.epoch()), decision.violated)
     else:
         status = 503 if is_outage(decision) else 429
         body = _body(status, explain_refusal(decision), decision.violated)
@@ -78,16 +120,16 @@ def _retry_headers(wait: int) -> Headers:
 
 
 @lru_cache(maxsize=1024)
-def _refusal_body(limit: Limit, amount: int, seconds: int | None, violated: Sequence[str]) -> bytes:
-    return _body(429, explain_limit(limit, amount, seconds), violated)
+def _refusal_body(limit: Limit, amount: int, advice: str | None, violated: Sequence[str]) -> bytes:
+    return _body(429, explain_limit(limit, amount, advice), violated)
 
 
 @lru_cache(maxsize=1024)
-def _ban(seconds: int | None, violated: Sequence[str]) -> tuple[int, bytes]:
+def _ban(advice: str | None, violated: Sequence[str]) -> tuple[int, bytes]:
     """The status and the body."""
-    if seconds is None:
+    if advice is None:
         return 403, json.dumps(_problem(403, "about:blank", explain_ban(None))).encode()
-    return 429, _body(429, explain_ban(seconds), violated)
+    return 429, _body(429, explain_ban(advice), violated)
 
 
 def _body(status: int, detail: str, violated: Sequence[str]) -> bytes:
@@ -97,6 +139,16 @@ def _body(status: int, detail: str, violated: Sequence[str]) -> bytes:
 
 def _problem(status: int, kind: str, detail: str) -> dict[str, object]:
     return {"type": kind, "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+
+
+def undecided(status: int) -> Reply:
+    """For a `CannotDecide`, whose message is for the log and not for the client."""
+    decision = Decision(allowed=False, retry_after=1.0, degraded=True)
+    if status == 503:
+        body = _body(status, explain_refusal(decision), ())
+        return Reply(status, _retry_headers(SECOND), body, lambda: decision)
+    problem = _problem(status, "about:blank", "The cost of this request could not be worked out.")
+    return Reply(status, [_NO_STORE], json.dumps(problem).encode(), lambda: decision)
 
 
 _BAD_MARK: Final = "The rate limits of this route are misconfigured. The server's log says how."

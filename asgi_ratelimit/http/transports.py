@@ -9,7 +9,7 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, Final, Generic, NoReturn, TypeVar
 from urllib.request import getproxies
 
-from ..admission.direct import Key
+from ..admission.keys import Key
 from ..admission.outbound import Outbound
 from ..core.errors import ConfigError
 from ..core.units import COST

@@ -73,6 +73,24 @@ def find_client(
     return client
 
 
+def may_be_proxy(
+    client: ClientAddress, header: Callable[[bytes], bytes | None], rules: IdentityRules
+) -> bool:
+    """Whether it is a private address that has passed the request on for somebody else."""
+    address = parse_address(client.text or "")
+    if address is None or not PRIVATE_NETWORKS.holds(address.number):
+        return False
+    if forwarded := header(rules.forwarded_header):
+        first, *others = (_peer(x[:200], rules) for x in _hops(_tail(forwarded), rules))
+        first_hop, _ = first
+        return first_hop.text != client.text or not all(is_trusted for _, is_trusted in others)
+    return any(map(header, _USUAL_HEADERS))
+
+
+def _tail(forwarded: bytes) -> str:
+    return forwarded[-_LONGEST_TAIL:].decode("latin-1")
+
+
 def _client_in_list(
     hops: str, header: Callable[[bytes], bytes | None], rules: IdentityRules, log: Log
 ) -> ClientAddress:
@@ -102,7 +120,7 @@ def _never_allow_listed(client: ClientAddress) -> ClientAddress:
 def _walk(forwarded: bytes, rules: IdentityRules) -> ClientAddress | None:
     """From the right, to the first hop that is not a trusted proxy. None if the last is junk."""
     client = None
-    for hop in reversed(_hops(forwarded[-_LONGEST_TAIL:].decode("latin-1"), rules)):
+    for hop in reversed(_hops(_tail(forwarded), rules)):
         earlier, is_trusted = _peer(hop[:200], rules)
         if earlier.number is None:
             return client and _never_allow_listed(client)
@@ -128,7 +146,7 @@ def _hops(text: str, rules: IdentityRules) -> list[str]:
 
 
 def _names(forwarded: bytes, peer: str) -> bool:
-    return peer in map(str.strip, forwarded[-_LONGEST_TAIL:].decode("latin-1").split(","))
+    return peer in map(str.strip, _tail(forwarded).split(","))
 
 
 def _warn_of_proxy(client: ClientAddress, log: Log) -> None:
@@ -136,6 +154,6 @@ def _warn_of_proxy(client: ClientAddress, log: Log) -> None:
         "untrusted proxy",
         logging.WARNING,
         "forwarded headers from %s are ignored, so everyone behind it shares one budget; "
-        "if it is your proxy, add it to identity.trusted_proxies",
+        "if it is your proxy, add it to identity.trusted_proxies or Limiter(trusted_proxies=)",
         client.text,
     )

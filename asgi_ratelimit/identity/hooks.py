@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 from ..core.caller import Caller
 from ..core.decision import Decision, Usage
 from ..core.errors import ConfigError
-from ..runtime.io import IO
+from ..runtime.io import IO, run_in_thread
 from .request import Request
 
 Identify: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 Lookup: TypeAlias = Callable[[str], Caller | Awaitable[Caller | None] | None]
+Account: TypeAlias = Lookup
 OnRefused: TypeAlias = Callable[[Request, Decision], Any]
 OnDecision: TypeAlias = Callable[[Request | None, Decision], object]
 OnThreshold: TypeAlias = Callable[[Caller, Usage, float], object]
@@ -22,6 +23,7 @@ OnThreshold: TypeAlias = Callable[[Caller, Usage, float], object]
 _ARGUMENTS = {
     "identify": ("request",),
     "lookup": ("api_key",),
+    "account": ("id",),
     "on_refused": ("request", "decision"),
     "on_decision": ("request", "decision"),
     "on_threshold": ("caller", "usage", "share"),
@@ -35,10 +37,16 @@ class Hooks:
     on_refused: OnRefused | None
     on_decision: tuple[OnDecision, ...]
     on_threshold: OnThreshold | None = None
+    account: Account | None = None
 
     def __post_init__(self) -> None:
         if problems := list(filter(None, starmap(_why_uncallable, self._given()))):
             raise ConfigError(*problems)
+
+    @property
+    def name_callers(self) -> bool:
+        """Whether a request's caller may be one that only the program knows."""
+        return self.identify is not None or self.lookup is not None
 
     def require_sync(self) -> None:
         if wrong := [name for name, hook in self._given() if is_async(hook)]:
@@ -48,6 +56,7 @@ class Hooks:
         named = {
             "identify": self.identify,
             "lookup": self.lookup,
+            "account": self.account,
             "on_refused": self.on_refused,
             "on_threshold": self.on_threshold,
         }
@@ -94,6 +103,15 @@ async def awaited(io: IO, name: str, result: Any) -> Any:
             result.close()
         raise ConfigError(needs_sync(name))
     return await result
+
+
+async def call_outside_request(io: IO, name: str, hook: Callable[[str], Any], text: str) -> Any:
+    """A plain hook may block, so an async caller runs it on a thread."""
+    result = hook(text) if io.blocking or is_async(hook) else await run_in_thread(hook, text)
+    if io.blocking and inspect.iscoroutine(result):
+        result.close()
+        raise ConfigError(f"{name} is async, so await the method's twin, such as ausage or aban")
+    return await awaited(io, name, result)
 
 
 def checked_caller(name: str, result: object) -> Caller | None:

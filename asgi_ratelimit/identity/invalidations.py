@@ -5,9 +5,13 @@ nothing is searched for, and an answer that was still on its way is overtaken li
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Final
 
-# The kind of the event. Its payload is a caller's stored name, or EVERYTHING.
+from ..core.caller import hashed
+
+# The kind of the event. Its payload is EVERYTHING, or the names of callers and API keys with
+# spaces between. They are sent as digests, since a program may pass a key where an id belongs.
 INVALIDATE: Final = "invalidate"
 EVERYTHING: Final = "*"
 
@@ -23,21 +27,32 @@ class Invalidations:
         self._floor = 0
         self._by_caller: OrderedDict[str, int] = OrderedDict()
 
-    def add(self, who: str = EVERYTHING) -> None:
+    def add(self, payload: str = EVERYTHING) -> None:
         generation = self.generation + 1
-        if who == EVERYTHING:
+        if payload == EVERYTHING:
             self._floor = generation
             self._by_caller.clear()
         else:
-            self._by_caller[who] = generation
-            self._by_caller.move_to_end(who)
-            if len(self._by_caller) > _MOST_CALLERS:
-                self._floor = next(iter(self._by_caller.values()))
-                self._by_caller.popitem(last=False)
+            for name in map(_digest_of, payload.split()):
+                self._by_caller[name] = generation
+                self._by_caller.move_to_end(name)
+                if len(self._by_caller) > _MOST_CALLERS:
+                    self._floor = next(iter(self._by_caller.values()))
+                    self._by_caller.popitem(last=False)
         self.generation = generation
 
-    def spares(self, who: str | None, generation: int) -> bool:
-        """An answer of "nobody" never is spared: the key may now be the invalidated caller's."""
-        if who is None:
+    def spares(self, names: Sequence[str], generation: int) -> bool:
+        """For an answer about these names. One of "nobody" has none, and never is spared: the
+        key may now be the invalidated caller's."""
+        if not names:
             return generation == self.generation
-        return generation >= self._by_caller.get(who, 0) and generation >= self._floor
+        newest = max(self._by_caller.get(name, 0) for name in names)
+        return generation >= max(newest, self._floor)
+
+
+def digests_of(*names: str) -> tuple[str, ...]:
+    return tuple(map(_digest_of, names))
+
+
+def _digest_of(name: str) -> str:
+    return name if name.startswith("#") else hashed(name)

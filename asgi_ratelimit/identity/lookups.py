@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -11,10 +10,12 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..core.caller import Caller
+from ..core.caller import Caller, key_name
+from ..core.errors import CannotDecide
 from ..core.step import Verdict
 from ..core.units import SECOND
 from ..policy.model import Policy
+from ..runtime.cache import BoundedCache
 from ..runtime.clock import Clock
 from ..runtime.io import (
     BLOCKING,
@@ -27,11 +28,11 @@ from ..runtime.io import (
     with_timeout,
 )
 from ..runtime.log import Log
-from .hooks import Lookup, awaited, checked_caller, is_async
-from .invalidations import EVERYTHING, Invalidations
+from .hooks import Account, Lookup, awaited, call_outside_request, checked_caller, is_async
+from .invalidations import EVERYTHING, Invalidations, digests_of
 from .request import RequestView, key_text
 from .threads import LookupThreads
-from .unknown import UnknownLimit
+from .unknown import TurnedAway, UnknownLimit
 
 if TYPE_CHECKING:
     from .identities import Identity
@@ -55,9 +56,10 @@ class News(Protocol):
 
 @dataclass(slots=True)
 class Answer:
-    # Both are None if the key is nobody's.
+    # None if the key is nobody's.
     caller: Caller | None
-    who: str | None
+    # By which it can be invalidated.
+    names: Sequence[str]
     stale_at: int
     # Of `Invalidations`, when the call began.
     generation: int
@@ -81,9 +83,10 @@ class _Call:
 
 class Lookups:
     def __init__(
-        self, lookup: Lookup, unknown: UnknownLimit, news: News, clock: Clock, log: Log
+        self, lookup: Lookup | None, unknown: UnknownLimit, news: News, clock: Clock, log: Log
     ) -> None:
         self._lookup = lookup
+        self.has_hook = lookup is not None
         self._is_async = is_async(lookup)
         self._unknown = unknown
         self._news = news
@@ -91,8 +94,8 @@ class Lookups:
         self._clock = clock
         self._log = log
         # Answers by the key's digest. Misses are kept apart, so that they cannot push hits out.
-        self._hits: OrderedDict[bytes, Answer] = OrderedDict()
-        self._misses: OrderedDict[bytes, Answer] = OrderedDict()
+        self._hits: BoundedCache[bytes, Answer] = BoundedCache(_MOST_HITS)
+        self._misses: BoundedCache[bytes, Answer] = BoundedCache(_MOST_MISSES)
         self._calls: dict[bytes, _Call] = {}
         self._calls_from: dict[str, set[_Call]] = {}
         self._lock = threading.Lock()
@@ -100,37 +103,68 @@ class Lookups:
 
     async def answer(
         self, io: IO, key: bytes, digest: bytes, request: RequestView, policy: Policy
-    ) -> Answer | None:
+    ) -> Answer:
+        """Raises TurnedAway or CannotDecide if there is none."""
+        if self._lookup is None:
+            return await self._nobody(io, digest, request, policy)
         now, invalidations = self._clock.now(), self._invalidations
         if not self._news.is_current(now):
             await self._news.catch_up(io)
         generation = invalidations.generation
-        cached = self._hits.get(digest) or self._misses.get(digest)
-        if cached is not None and now < cached.stale_at and self._stands(cached, generation):
+        cached = self._standing(digest, generation)
+        if cached is not None and now < cached.stale_at:
             return cached
+
         call = self._calls.get(digest)
         if call is None or self._should_replace(call, generation):
-            call = await self._start(io, key, digest, call, request, policy)
+            try:
+                call = await self._start(io, key, digest, call, request, policy)
+            except TurnedAway:
+                if cached is None:
+                    raise
+                return cached
         if call is not None:
             await self._wait(io, call, policy)
         # Stale or not: when lookup fails, the last answer stands, unless it was invalidated.
-        last = self._hits.get(digest)
-        return last if last is not None and self._stands(last, generation) else None
+        if (last := self._standing(digest, generation)) is None:
+            raise CannotDecide("lookup gave no answer for an API key")
+        return last
 
-    def invalidate(self, who: str = EVERYTHING) -> None:
+    async def check_ration(self, io: IO, request: RequestView, policy: Policy) -> None:
+        """Before trying a key that the policy lists. A right guess must not stand out."""
+        outcome = await self._unknown.peek(io, request, policy)
+        if not outcome.allowed:
+            raise TurnedAway(outcome)
+
+    async def owner_of(self, io: IO, key: str) -> Caller | None:
+        """For a call that may have been given an API key in place of an id. It is not cached."""
+        if self._lookup is None:
+            return None
+        return checked_caller("lookup", await call_outside_request(io, "lookup", self._lookup, key))
+
+    async def _nobody(self, io: IO, digest: bytes, request: RequestView, policy: Policy) -> Answer:
+        """With no hook, a key that the policy does not list is a guess, which counts once."""
+        if (answer := self._misses.get(digest)) is None:
+            await self._ration(io, request, "", policy)
+            answer = self._misses.put(digest, Answer(None, (), 0, 0))
+        return answer
+
+    def invalidate(self, payload: str = EVERYTHING) -> None:
         """The answers stay in the cache, unused, so that their keys are not rationed as unknown."""
         with self._lock:
-            self._invalidations.add(who)
+            self._invalidations.add(payload)
 
     def clear(self) -> None:
         with self._lock:
             self._hits.clear()
             self._misses.clear()
 
-    def _stands(self, answer: Answer, generation: int) -> bool:
-        """For a request that arrived in this generation."""
-        asked_in = answer.generation
-        return asked_in >= generation or self._invalidations.spares(answer.who, asked_in)
+    def _standing(self, digest: bytes, generation: int) -> Answer | None:
+        """The last answer, unless it was invalidated before a request of this generation came."""
+        last = self._hits.get(digest) or self._misses.get(digest)
+        if last is None or last.generation >= generation:
+            return last
+        return last if self._invalidations.spares(last.names, last.generation) else None
 
     def _should_replace(self, call: _Call, generation: int) -> bool:
         """Whether it has hung for long enough, or may have read what has been invalidated since."""
@@ -165,8 +199,6 @@ class Lookups:
         timeout = policy.identity.lookup_timeout / SECOND
         # Charged first and refunded later, or made-up keys sent in parallel would all get through.
         refund = () if digest in self._hits else await self._ration(io, request, address, policy)
-        if refund is None:
-            return None
         pause = min(
             2 * replaced.pause if replaced else _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS
         )
@@ -194,8 +226,8 @@ class Lookups:
 
     async def _ration(
         self, io: IO, request: RequestView, address: str, policy: Policy
-    ) -> Sequence[Verdict] | None:
-        """Charge `unknown_limit`, and return the verdicts, or None if it is spent."""
+    ) -> Sequence[Verdict]:
+        """Charge `unknown_limit`, and return the verdicts. Raises TurnedAway if it is spent."""
         deadline = monotonic() + policy.identity.lookup_timeout / SECOND
         while True:
             # Look-ups in flight may yet find someone and give their charge back.
@@ -206,13 +238,7 @@ class Lookups:
             if outcome.allowed:
                 return outcome.verdicts
             if not may_be_refunded or monotonic() > deadline:
-                self._log.sparingly(
-                    "unknown_limit",
-                    logging.WARNING,
-                    "%s has spent identity.unknown_limit, so its uncached keys skip lookup",
-                    address,
-                )
-                return None
+                raise TurnedAway(outcome)
             await io.sleep(_POLL_SECONDS)
 
     async def _run(
@@ -234,8 +260,12 @@ class Lookups:
             else:
                 if call.digest in self._calls:  # else a later call has given a newer answer
                     stale_at = self._clock.now() + policy.identity.lookup_ttl
-                    who = None if caller is None else policy.who(caller)
-                    self._remember(call.digest, Answer(caller, who, stale_at, call.generation))
+                    names = (
+                        ()
+                        if caller is None
+                        else digests_of(policy.who(caller), key_name(call.digest))
+                    )
+                    self._remember(call.digest, Answer(caller, names, stale_at, call.generation))
                 if caller is None:
                     return
             await self._unknown.refund(io, refund)
@@ -254,6 +284,7 @@ class Lookups:
     async def _ask(
         self, io: IO, loop: Loop | None, key: bytes, request: RequestView, policy: Policy
     ) -> Any:
+        assert self._lookup is not None
         result = request.call_hook(self._lookup, key_text(key))
         if loop is None or not hasattr(result, "__await__"):
             return await awaited(io, "lookup", result)
@@ -264,14 +295,52 @@ class Lookups:
         return await answer
 
     def _remember(self, digest: bytes, answer: Answer) -> None:
-        caller = answer.caller
-        answers, most = (self._misses, _MOST_MISSES) if caller is None else (self._hits, _MOST_HITS)
+        hits, misses = self._hits, self._misses
+        kept_in, other = (misses, hits) if answer.caller is None else (hits, misses)
         with self._lock:
-            last = self._hits.get(digest) or self._misses.get(digest)
-            if last is not None and last.generation > answer.generation:
-                return
-            answers[digest] = answer
-            answers.move_to_end(digest)
-            (self._hits if caller is None else self._misses).pop(digest, None)
-            if len(answers) > most:
-                answers.popitem(last=False)
+            last = hits.get(digest) or misses.get(digest)
+            if last is None or last.generation <= answer.generation:
+                kept_in.put(digest, answer)
+                other.pop(digest, None)
+
+
+class Accounts:
+    """The `account` hook, whose answers are cached and invalidated as `lookup`'s are."""
+
+    def __init__(self, account: Account, news: News, clock: Clock, log: Log) -> None:
+        self._account = account
+        self._news = news
+        self._clock = clock
+        self._log = log
+        self._answers: BoundedCache[str, Answer] = BoundedCache(_MOST_HITS)
+        self._invalidations = Invalidations()
+
+    async def find(self, io: IO, id: str, policy: Policy) -> Caller | None:
+        """An id that is nobody's is asked about again, since its account may be about to open."""
+        now, invalidations = self._clock.now(), self._invalidations
+        if not self._news.is_current(now):
+            await self._news.catch_up(io)
+        generation, last = invalidations.generation, self._answers.get(id)
+        if last is not None and not invalidations.spares(last.names, last.generation):
+            last = None
+        if last is not None and now < last.stale_at:
+            return last.caller
+        try:
+            answer = await call_outside_request(io, "account", self._account, id)
+            caller = checked_caller("account", answer)
+        except Exception as error:
+            if last is None:
+                raise
+            self._log.failure("account", error, id)
+            return last.caller
+        if caller is None:
+            self._answers.pop(id, None)
+        else:
+            names = digests_of(policy.who(caller), policy.who(Caller(id)))
+            self._answers.put(
+                id, Answer(caller, names, now + policy.identity.lookup_ttl, generation)
+            )
+        return caller
+
+    def invalidate(self, payload: str = EVERYTHING) -> None:
+        self._invalidations.add(payload)

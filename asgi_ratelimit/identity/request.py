@@ -4,8 +4,9 @@ Only what is asked for is parsed. Headers are kept as the bytes that the client 
 key is the same key under both protocols.
 """
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from types import MappingProxyType
@@ -16,15 +17,24 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.requests import cookie_parser
 
 from ..core.caller import LONGEST_API_KEY
+from ..core.errors import CannotDecide
 from ..policy.model import IdentityRules
 from ..policy.paths import WEBSOCKET
 from ..runtime.log import Log
 from .body import keeping_wsgi_body
-from .client_address import ClientAddress, find_client
+from .client_address import ClientAddress, find_client, may_be_proxy
 
 # A longer query string or Cookie header reads as empty.
 _LONGEST_PARSED: Final = 64 * 1024
-_USER_ID_ATTRIBUTES: Final = ("pk", "identity", "id", "username", "display_name")
+# Never `display_name`, which two people may share.
+_USER_ID_ATTRIBUTES: Final = (
+    *("pk", "identity", "id", "username"),
+    *("user_id", "uid", "uuid", "sub", "email", "login"),
+)
+_NO_USER_ID: Final = (
+    "a signed-in user of the class %s has no id, so their requests get 503; give it one of the "
+    f"attributes {', '.join(_USER_ID_ATTRIBUTES)}, or pass identify= to Limiter"
+)
 
 
 class Request(ABC):
@@ -114,10 +124,24 @@ class RequestView(Request):
 
     def api_keys(self) -> list[str]:
         """Every key that the request presents."""
-        keys: tuple[bytes, ...] = ()
-        while key := self.presented_key(keys):
-            keys += (key,)
-        return [key_text(key) for key in keys]
+        return [key_text(key) for key in self.presented_keys()]
+
+    def presented_keys(self) -> Iterator[bytes]:
+        tried: tuple[bytes, ...] = ()
+        while key := self.presented_key(tried):
+            yield key
+            tried += (key,)
+
+    def check_is_anonymous(self) -> None:
+        """For a request with no `user`. Raises CannotDecide if somebody is signed in after all."""
+        user = self.raw.get("user")
+        if user is not None and getattr(user, "is_authenticated", None) is True:
+            self.log.sparingly(_NO_USER_ID, logging.ERROR, _NO_USER_ID, type(user).__name__)
+            raise CannotDecide(_NO_USER_ID % type(user).__name__)
+
+    def may_be_proxy(self) -> bool:
+        """Whether the client's address may be that of a proxy, with many clients behind it."""
+        return may_be_proxy(self.client_address(), self.joined_header, self.rules)
 
     def call_hook(self, hook: Callable[..., Any], *arguments: object) -> Any:
         """Call the app's code where its framework would. The result may need awaiting."""

@@ -12,6 +12,13 @@ from ..stores.contract import Store
 from .request import RequestView
 
 
+class TurnedAway(Exception):
+    """The address has spent the limit, so a key that it sent was not tried."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
 class UnknownLimit:
     def __init__(self, local: Store) -> None:
         self._local = local

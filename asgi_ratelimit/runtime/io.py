@@ -131,6 +131,13 @@ async def with_timeout(awaitable: Awaitable[T], seconds: float | None) -> T:
         return await awaitable
 
 
+async def run_in_thread(function: Callable[..., T], *arguments: object) -> T:
+    if trio := _trio():
+        result: T = await trio.to_thread.run_sync(function, *arguments)
+        return result
+    return await asyncio.to_thread(function, *arguments)
+
+
 def spawn(work: Work[Any]) -> None:
     """Run `work` in the background, on this thread's event loop."""
     if trio := _trio():

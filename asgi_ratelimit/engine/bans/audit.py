@@ -12,12 +12,12 @@ def log_ban(ban: Record) -> None:
     logger.warning(
         "%s %s %s%s",
         "shadow: would have banned" if is_shadow else "banned",
-        ban.name,
+        ban.shown_name,
         "with no end" if is_endless else f"for {_spelled(duration)}",
         escaped(ban.reason and f": {ban.reason}"),
         extra={
             "ratelimit_event": "would_ban" if is_shadow else "ban",
-            "ratelimit_caller": ban.name,
+            "ratelimit_caller": ban.shown_name,
             "ratelimit_seconds": None if is_endless else duration / SECOND,
             "ratelimit_limit": ban.limit_name or None,
             "ratelimit_reason": escaped(ban.reason) or None,

@@ -75,11 +75,10 @@ class BanList(Subscriber):
     def record_of(self, key: str) -> Record | None:
         return self._by_key.get(key)
 
-    def longest(self, names: Iterable[str]) -> Banned | None:
-        """The refusal for the ban that ends last, of those on these stored names."""
+    def longest(self, records: Iterable[Record | None]) -> Banned | None:
+        """The refusal for the ban that ends last, of those that are in force."""
         last = None
-        for who in names:
-            record = self._by_key.get(who)
+        for record in records:
             if record is None or record.limit_name in self._names_in_shadow:
                 continue
             if last is None or record.ends_at > last.ends_at:

@@ -28,6 +28,8 @@ MOST_OTHERS: Final = 32
 # Begins the key of a ban that a shadow limit would have made.
 SHADOW: Final = "shadow "
 
+# Begins the name in a ban by hand that was given a bare id, which may be a signed-in user's.
+ANY_KIND: Final = "any:"
 _KEPT_AFTER_END: Final = 30 * DAY
 
 
@@ -60,6 +62,11 @@ class Record(NamedTuple):
         return self.key.removeprefix(SHADOW)
 
     @property
+    def shown_name(self) -> str:
+        is_bare = self.name.startswith(ANY_KIND)
+        return "id:" + self.name.removeprefix(ANY_KIND) if is_bare else self.name
+
+    @property
     def enforced_until(self) -> int:
         return 0 if self.is_shadow else self.ends_at
 
@@ -75,7 +82,9 @@ class Record(NamedTuple):
     def as_ban(self, now: int) -> Ban:
         left = self.left(now)
         return Ban(
-            caller_named(self.name), None if left == NEVER else left / SECOND, self.reason or None
+            caller_named(self.shown_name),
+            None if left == NEVER else left / SECOND,
+            self.reason or None,
         )
 
     def is_by_hand(self, now: int) -> bool:

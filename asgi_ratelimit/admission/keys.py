@@ -1,0 +1,108 @@
+"""Whom a direct call means by a bare id, such as `881`.
+
+Customers, signed-in users and addresses have separate budgets, and only the program's hooks know a
+customer's plan and attributes. So a bare id is given to `account`. Without that hook, it is whoever
+of that id the policy lists or the store has spending for. Where that leaves doubt, the call raises.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Final, TypeAlias
+from uuid import UUID
+
+from ..core.address import parse_address
+from ..core.caller import Caller, DigestCaller, UserCaller, api_key_digest, as_caller
+from ..core.limit import PER_CALLER, Limit
+from ..core.readable import secret_name
+from ..core.step import Charge, Op, Placeholder, Verdict
+from ..engine.engine import Engine
+from ..policy.model import Policy
+from ..runtime.io import IO
+
+Key: TypeAlias = str | int | UUID | Caller
+
+# No message repeats the id, which may be an API key.
+_NO_ACCOUNT: Final = "account found nobody with that id; check it, or pass a Caller"
+EITHER: Final = (
+    "that id may be a customer's or a signed-in user's; pass Caller(id) or Caller.from_user(id), "
+    "or give Limiter an account hook"
+)
+NEEDS_CALLER: Final = (
+    "a bare id does not give {}; pass the whole Caller, such as Caller(id, plan, attrs) or "
+    "Caller.from_user(id), or give Limiter an account hook"
+)
+
+
+async def known_caller(io: IO, engine: Engine, key: Key) -> Caller | None:
+    """The caller meant, if the key, `account` or the policy says who that is."""
+    caller, policy = as_caller(key), engine.started_identities().policy
+    if caller is key or type(caller) is not Caller:
+        return caller
+    listed = policy.customers.get(policy.who(caller))
+    listed = listed or policy.api_keys.get(api_key_digest(caller.id.strip()))
+    if (accounts := engine.started().accounts) is None:
+        return listed
+    if found := await accounts.find(io, caller.id, policy) or listed:
+        return found
+    if parse_address(caller.id):
+        return Caller.from_ip(caller.id)
+    raise ValueError(_NO_ACCOUNT)
+
+
+async def through_account(io: IO, engine: Engine, name: str, key: Key) -> Key:
+    """For a call under `name`. Under a plan's, a bare id is one that `account` knows."""
+    if engine.hooks.account is None or name not in engine.policy.plans:
+        return key
+    limits = engine.policy.plans[name]
+    if limits and not any(map(follows_caller, limits)):  # the key is an address, say
+        return key
+    return await known_caller(io, engine, key) or key
+
+
+def follows_caller(limit: Limit) -> bool:
+    return limit.per.startswith(PER_CALLER)
+
+
+def as_digest(caller: Caller, policy: Policy) -> Caller:
+    """The caller under the name that is stored where their id may be a secret."""
+    return DigestCaller(
+        secret_name(caller, policy.who(caller)), caller.plan, caller.attrs, caller.limits
+    )
+
+
+def namesakes(id: str, policy: Policy) -> list[Caller]:
+    """All whom a bare id may mean, the plain id first."""
+    callers = [Caller(id), as_digest(Caller(id), policy), Caller.from_user(id)]
+    if parse_address(id):
+        callers.append(Caller.from_ip(id))
+    by_name = {policy.who(each): each for each in reversed(callers)}
+    return [each for each in callers if by_name[policy.who(each)] is each]
+
+
+async def spenders(
+    io: IO, engine: Engine, callers: Sequence[Caller], limits: Iterable[Limit]
+) -> list[Caller] | None:
+    """Those who have spent or been granted anything. None if the store cannot say."""
+    own = [limit for limit in limits if limit.per == PER_CALLER]
+    charges = [Charge(x, engine.policy.who(caller)) for caller in callers for x in own]
+    if not charges:
+        return []
+    verdicts = (await engine.started().store.step(io, Op.PEEK, charges)).verdicts
+    if not verdicts:
+        return None
+    return with_spending(callers, verdicts, engine.policy)
+
+
+def with_spending(
+    callers: Sequence[Caller], verdicts: Iterable[Verdict], policy: Policy
+) -> list[Caller]:
+    """Raises ValueError if a signed-in user and somebody else of the same id both have some."""
+    names = {verdict.charge.who for verdict in verdicts if is_in_use(verdict)}
+    found = [caller for caller in callers if policy.who(caller) in names]
+    if len(found) > 1 and any(type(caller) is UserCaller for caller in found):
+        raise ValueError(EITHER)
+    return found
+
+
+def is_in_use(verdict: Verdict) -> bool:
+    is_changed = verdict.used > 0 or verdict.size != verdict.charge.limit.capacity
+    return is_changed and not isinstance(verdict, Placeholder)

@@ -79,6 +79,12 @@ class Router:
             self._warn_of_rules(policy)
         return problems
 
+    def named_limits(self, policy: Policy) -> set[str]:
+        """The names of the policy's limits that the app's marks refer to."""
+        views = (route.view for route in self.app_map.routes)
+        endpoints = (each for view in views for each in (view.otherwise, *view.by_method.values()))
+        return {name for each in endpoints for name in each.marks.limits if name in policy.limits}
+
     def route(
         self, request: Request, policy: Policy, found: RouteMatch | None = None
     ) -> tuple[RoutePolicy, Mapping[str, str]]:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from .core.errors import CURRENT_REQUEST, ConfigError
+from .core.errors import CURRENT_REQUEST, ConfigError, needs_extra
 from .http.bridges import outer_exchange
 from .http.django_streams import settle_after_stream
 from .http.exchange import Exchange
@@ -25,7 +25,6 @@ from .routing.django_table import REQUEST_KEY, DjangoTable
 from .routing.endpoints import ViewReader
 from .routing.router import report_bad_marks
 from .routing.table import RouteMatch
-from .runtime.extras import needs_extra
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 from .runtime.log import Log
 

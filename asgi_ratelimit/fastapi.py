@@ -6,7 +6,7 @@ from operator import is_not
 from typing import Any
 
 from .core.caller import Caller
-from .core.errors import CURRENT_REQUEST, CannotDecide, ConfigError, RateLimitExceeded
+from .core.errors import CURRENT_REQUEST, CannotDecide, ConfigError, RateLimitExceeded, needs_extra
 from .http.exchange import Exchange
 from .http.nesting import outside_in
 from .http.openapi import add_limits
@@ -18,7 +18,6 @@ from .limiter import Limiter, engine_of
 from .routing.discovery import AppMap
 from .routing.endpoints import DEFERS
 from .routing.marks import registry
-from .runtime.extras import needs_extra
 from .runtime.io import ASYNCIO
 
 with needs_extra("fastapi"):

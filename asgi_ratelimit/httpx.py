@@ -1,8 +1,8 @@
 """For httpx: transports that hold outbound calls under a named limit, across all workers."""
 
 from .core.decision import Decision, explain_refusal
+from .core.errors import needs_extra
 from .http.transports import AsyncTransport, SyncTransport
-from .runtime.extras import needs_extra
 
 with needs_extra("httpx"):
     import httpx

@@ -1,9 +1,9 @@
 """OpenTelemetry metrics: `Limiter(..., on_decision=Metrics())`."""
 
 from .core.decision import Decision, details_of
+from .core.errors import needs_extra
 from .engine import metrics
 from .identity.request import Request
-from .runtime.extras import needs_extra
 
 with needs_extra("opentelemetry"):
     from opentelemetry.metrics import MeterProvider, get_meter

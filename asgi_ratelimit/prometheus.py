@@ -5,9 +5,9 @@ from time import monotonic
 from weakref import WeakKeyDictionary
 
 from .core.decision import Decision, details_of
+from .core.errors import needs_extra
 from .engine import metrics
 from .identity.request import Request
-from .runtime.extras import needs_extra
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from ..runtime.extras import install_hint
+from ..core.errors import install_hint
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

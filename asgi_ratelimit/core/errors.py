@@ -1,6 +1,7 @@
 """The exceptions that users see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import Any, Protocol
@@ -77,3 +78,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return "none is defined"
     more = ", ..." if len(choices) > 20 else ""
     return "choose from " + ", ".join(map(repr, choices[:20])) + more
+
+
+def install_hint(extra: str) -> str:
+    return f"install the '{extra}' extra: pip install 'asgi-wsgi-ratelimit[{extra}]'"
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"{error.name} is not installed; {install_hint(extra)}"
+        raise ModuleNotFoundError(message, name=error.name) from None

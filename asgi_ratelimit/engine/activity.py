@@ -14,8 +14,8 @@ from ..core.activity import Activity
 from ..core.readable import caller_named
 from ..runtime.clock import Clock
 from ..runtime.io import IO
+from ..runtime.locks import PolledLock
 from ..runtime.log import Log
-from ..runtime.polled_lock import PolledLock
 from ..stores.activity import MINUTES, MOST_CALLERS, NO_COUNTS, added, highest
 from ..stores.contract import Counts, Rankings, StoreError
 from .optional_feature import OptionalFeature

@@ -32,7 +32,7 @@ from ..core.units import SECOND
 from ..runtime.clock import Clock, GivenClock
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
-from ..runtime.periodic import PeriodicTask
+from ..runtime.threads import PeriodicTask
 from ..stores.contract import Event, EventLog, StoreError, Unsupported
 from .optional_feature import OptionalFeature
 

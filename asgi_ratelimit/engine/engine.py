@@ -12,10 +12,9 @@ from ..identity.identities import Identities
 from ..policy.durability import warn_if_forgetful
 from ..policy.model import Policy
 from ..runtime.clock import Clock
-from ..runtime.forks import reset_after_forks
 from ..runtime.io import IO
 from ..runtime.log import Log
-from ..runtime.periodic import PeriodicTask
+from ..runtime.threads import PeriodicTask, reset_after_forks
 from ..stores.opening import StoreOpener
 from .reloading import POLL_SECONDS, PolicyWatcher
 from .session import Session

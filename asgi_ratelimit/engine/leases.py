@@ -13,7 +13,7 @@ from ..core.units import SECOND
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log
-from ..runtime.periodic import PeriodicTask
+from ..runtime.threads import PeriodicTask
 from ..stores.contract import Store
 
 _TICK_SECONDS = 0.5

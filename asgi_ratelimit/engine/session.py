@@ -24,7 +24,7 @@ from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
-from ..runtime.periodic import PeriodicTask
+from ..runtime.threads import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
 from .activity import ActivityBuffer

@@ -10,7 +10,7 @@ from ..core.step import Verdict
 from ..policy.model import Policy
 from ..policy.names import check_name
 from ..runtime.io import IO
-from ..runtime.polled_lock import PolledLock
+from ..runtime.locks import PolledLock
 from ..stores.contract import Backend, StoreError, Totals
 
 

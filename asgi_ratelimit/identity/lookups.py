@@ -28,10 +28,10 @@ from ..runtime.io import (
     with_timeout,
 )
 from ..runtime.log import Log
+from ..runtime.threads import ThreadPool
 from .hooks import Account, Lookup, awaited, call_outside_request, checked_caller, is_async
 from .invalidations import EVERYTHING, Invalidations, digests_of
 from .request import RequestView, key_text
-from .threads import LookupThreads
 from .unknown import TurnedAway, UnknownLimit
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class Lookups:
         self._calls: dict[bytes, _Call] = {}
         self._calls_from: dict[str, set[_Call]] = {}
         self._lock = threading.Lock()
-        self._threads = LookupThreads()
+        self._threads = ThreadPool()
 
     async def answer(
         self, io: IO, key: bytes, digest: bytes, request: RequestView, policy: Policy

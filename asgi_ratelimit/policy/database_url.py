@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
-from ..core.errors import suggest
-from ..runtime.extras import install_hint
+from ..core.errors import install_hint, suggest
 from .no_break_spaces import as_plain_spaces
 from .store_options import ENCODING_ADVICE
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import webencodings
 
-from ..core.errors import ConfigError
-from ..runtime.extras import install_hint
+from ..core.errors import ConfigError, install_hint
 from .no_break_spaces import as_plain_spaces, json_strings, toml_strings, yaml_strings
 from .sizes import LARGEST_FILE, USE_LOOKUP
 from .table import Table

@@ -10,8 +10,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from concurrent.futures import Future, wait
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cache
@@ -23,6 +23,8 @@ T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
 # Identifies a running event loop to any thread: asyncio's loop itself, or trio's token.
 Loop: TypeAlias = Hashable
+
+_MOST_GREENLETS: Final = 64
 
 
 class IO(Protocol):
@@ -225,6 +227,19 @@ def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.SelectorEventLoop()
     threading.Thread(target=loop.run_forever, name="ratelimit-loop", daemon=True).start()
     return loop
+
+
+async def run_together(io: IO, jobs: Sequence[Callable[[IO], Work[T]]]) -> list[T]:
+    """The jobs' results, in order. They run on one event loop, which pipelines their commands."""
+    if io.blocking and "gevent.monkey" in sys.modules:
+        # Here threads are greenlets: they are cheap, and each would take the loop for its own.
+        with ThreadPoolExecutor(_MOST_GREENLETS) as pool:
+            return list(pool.map(lambda job: run_blocking(job(BLOCKING)), jobs))
+
+    async def gather() -> list[T]:
+        return await asyncio.gather(*(job(ASYNCIO) for job in jobs))
+
+    return await run_on_background_loop(io, gather())
 
 
 def run_blocking(work: Work[T]) -> T:

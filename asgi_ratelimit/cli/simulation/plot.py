@@ -4,8 +4,8 @@ from datetime import UTC
 from pathlib import Path
 from typing import Any
 
+from ...core.errors import install_hint
 from ...core.units import spell_period
-from ...runtime.extras import install_hint
 from ..access_log.times import moment_of
 from ..failures import Failure, Misuse
 from .timeline import ADMITTED, REFUSED, SHADOWED, Timeline

@@ -27,7 +27,7 @@ from weakref import WeakValueDictionary
 
 import lmdb
 
-from ...runtime.forks import pause_during_forks
+from ...runtime.threads import pause_during_forks
 from . import lock_table
 from .places import Place
 

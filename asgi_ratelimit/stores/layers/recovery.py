@@ -6,10 +6,9 @@ from time import monotonic
 from typing import Final
 
 from ...core.step import CHARGE, Charge, Op, Outcome
-from ...runtime.io import BLOCKING, IO, Work, run_blocking
+from ...runtime.io import BLOCKING, IO, Work, run_blocking, run_together
 from ...runtime.log import Log
-from ...runtime.periodic import PeriodicTask
-from ...runtime.together import run_together
+from ...runtime.threads import PeriodicTask
 from ..contract import Missed, NewRun, Recoverable, Regroup, Store, StoreError
 from ..embedded import Embedded
 from .standby import Standby

@@ -14,8 +14,7 @@ from ...core.step import (
     Verdict,
     cancellations,
 )
-from ...runtime.io import IO
-from ...runtime.together import run_together
+from ...runtime.io import IO, run_together
 from ..contract import StartAgain, Store
 from ..resumed import Resumed
 

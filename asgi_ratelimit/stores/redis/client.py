@@ -21,7 +21,7 @@ from ...core.units import SECOND
 from ...policy.model import StoreSettings
 from ...runtime.io import IO
 from ...runtime.log import Log
-from ...runtime.periodic import PeriodicTask
+from ...runtime.threads import PeriodicTask
 from ..contract import StartAgain, StoreError, Unsupported
 from ..resumed import Resumed
 from .cluster import Cluster

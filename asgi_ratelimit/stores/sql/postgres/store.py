@@ -6,9 +6,9 @@ from concurrent.futures import Future
 
 from ....core.step import Charge
 from ....policy.model import StoreSettings
-from ....runtime.forks import reset_after_forks
 from ....runtime.io import IO
 from ....runtime.log import Log
+from ....runtime.threads import reset_after_forks
 from ...contract import Status
 from ...outage import Outage
 from ..rows import budget_key

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Final
 from weakref import WeakSet
 
-from ....runtime.forks import pause_during_forks
 from ....runtime.log import Log
-from ....runtime.periodic import PeriodicTask
+from ....runtime.threads import PeriodicTask, pause_during_forks
 from ..rows import TABLE
 
 _UPKEEP_SECONDS: Final = 0.5

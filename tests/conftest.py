@@ -6,6 +6,7 @@ import pytest
 from asgi_ratelimit import Limiter
 from asgi_ratelimit.engine.engine import Engine
 from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
+from asgi_ratelimit.runtime.threads import ticked_by_hand
 from asgi_ratelimit.testing import FakeClock
 from tests.support.databases import open_database
 from tests.support.lua54 import Lua54Server
@@ -49,6 +50,19 @@ def engines_to_close():
 @pytest.fixture
 def clock():
     return FakeClock()
+
+
+@pytest.fixture
+def tick(clock):
+    """Stops background work from running by itself. `tick(seconds=0)` advances the fake clock,
+    and runs one round of every limiter's background tasks."""
+    with ticked_by_hand() as run_rounds:
+
+        def advance_and_run(seconds=0):
+            clock.advance(seconds)
+            run_rounds()
+
+        yield advance_and_run
 
 
 @pytest.fixture(scope="session")

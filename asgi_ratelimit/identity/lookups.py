@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -99,7 +98,7 @@ class Lookups:
         self._calls: dict[bytes, _Call] = {}
         self._calls_from: dict[str, set[_Call]] = {}
         self._lock = threading.Lock()
-        self._threads = ThreadPool()
+        self._threads = ThreadPool("lookup")
 
     async def answer(
         self, io: IO, key: bytes, digest: bytes, request: RequestView, policy: Policy
@@ -221,7 +220,7 @@ class Lookups:
         elif request.hosts_lookup:
             await run(io, loop)
         else:
-            self._threads.submit(partial(copy_context().run, run_blocking, run(BLOCKING, loop)))
+            self._threads.submit(run_blocking, run(BLOCKING, loop))
         return mine
 
     async def _ration(

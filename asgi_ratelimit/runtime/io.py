@@ -8,7 +8,6 @@ suspends and `run_blocking` finishes it without an event loop.
 import asyncio
 import os
 import sys
-import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -18,6 +17,7 @@ from functools import cache
 from typing import Any, Final, Protocol, TypeAlias, TypeVar
 
 from .log import logger
+from .threads import call_in_thread
 
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
@@ -133,6 +133,12 @@ async def with_timeout(awaitable: Awaitable[T], seconds: float | None) -> T:
         return await awaitable
 
 
+async def result_of(io: IO, future: Future[T]) -> T:
+    """Wait for work on another thread, which must have a time-out of its own."""
+    await io.wait_for(future, None)
+    return future.result()
+
+
 async def run_in_thread(function: Callable[..., T], *arguments: object) -> T:
     if trio := _trio():
         result: T = await trio.to_thread.run_sync(function, *arguments)
@@ -216,16 +222,14 @@ async def run_on_selector_loop(work: Work[T]) -> T:
 
 
 async def run_on_background_loop(io: IO, work: Work[T]) -> T:
-    future = spawn_on(_background_loop(os.getpid()), work)
-    await io.wait_for(future, None)
-    return future.result()
+    return await result_of(io, spawn_on(_background_loop(os.getpid()), work))
 
 
 @cache
 def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
     """One for each process, since a fork leaves the thread behind."""
     loop = asyncio.SelectorEventLoop()
-    threading.Thread(target=loop.run_forever, name="ratelimit-loop", daemon=True).start()
+    call_in_thread("loop", loop.run_forever)
     return loop
 
 

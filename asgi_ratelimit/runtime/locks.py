@@ -1,26 +1,100 @@
-"""A lock that threads and event loops share, and whose holder may wait."""
+"""Waiting for a lock that threads, event loops and other processes share.
 
+An event loop must not block on a lock, and no system call waits for a file's lock with a time-out.
+So a waiter polls.
+"""
+
+import os
 import threading
 from collections.abc import Callable
-from typing import Final
+from contextlib import suppress
+from time import monotonic
+from typing import Final, TypeVar
 
 from .io import IO, Work
 
+T = TypeVar("T")
+
+# A lock that keeps changing hands is busy, not stuck. A waiter gives it so many time-outs.
+TIME_OUTS_WHILE_BUSY: Final = 20
+# A lock is usually held for microseconds, so trying again at once beats sleeping.
+_QUICK_TRIES: Final = 8
 _POLL_SECONDS: Final = 0.001
-_MOST_POLLS: Final = 1000
+_LONGEST_POLL_SECONDS: Final = 0.025
+_SHARED_LOCK_SECONDS: Final = 1.0
+
+_yield_processor: Callable[[], None] = getattr(os, "sched_yield", lambda: None)  # not on Windows
+
+
+class Busy(Exception):
+    """Somebody else has the lock, and nothing was done."""
+
+
+class LockWait:
+    """The waiters for one lock. The more there are, the less each polls, or they would starve the
+    lock's holder."""
+
+    def __init__(self, timeout: float, progress: Callable[[], object] = lambda: None) -> None:
+        """`timeout` is in seconds. `progress()` changes whenever the lock changes hands."""
+        self._timeout = timeout
+        self._progress = progress
+        self._sleepers: set[object] = set()
+
+    async def until_free(
+        self, io: IO, attempt: Callable[[float], T], give_up: Callable[[], bool] = lambda: False
+    ) -> T:
+        """Return what `attempt` does, once it stops raising Busy.
+
+        `attempt` is told for how many seconds it may block on a lock among threads. A thread that
+        only polled could starve, since a busy one lets go of the GIL only while it has the lock.
+
+        Raises TimeoutError once the lock has stood still for the time-out, or if it stands still
+        while `give_up()` is true.
+        """
+        may_block_for = _POLL_SECONDS if io.blocking else 0
+        seen, waited, still_for = self._progress(), 0.0, 0.0
+        while waited < self._timeout * TIME_OUTS_WHILE_BUSY:
+            started = monotonic()
+            for _ in range(max(1, _QUICK_TRIES // (1 + len(self._sleepers)))):
+                with suppress(Busy):
+                    return attempt(may_block_for)
+                _yield_processor()
+            if (progress := self._progress()) != seen:
+                seen, still_for = progress, 0.0
+            elif still_for > self._timeout or give_up():
+                break
+            await self._sleep(io)
+            # Capped, so that a stall of this process is not blamed on the lock's holder.
+            elapsed = min(monotonic() - started, 2 * _LONGEST_POLL_SECONDS)
+            waited, still_for = waited + elapsed, still_for + elapsed
+        raise TimeoutError("another process has kept it locked")
+
+    async def _sleep(self, io: IO) -> None:
+        self._sleepers.add(sleeper := object())
+        try:
+            await io.sleep(min(len(self._sleepers) * _POLL_SECONDS, _LONGEST_POLL_SECONDS))
+        finally:
+            self._sleepers.remove(sleeper)
 
 
 class PolledLock:
+    """A lock among this process's threads and event loops, whose holder may wait."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._wait = LockWait(_SHARED_LOCK_SECONDS)
 
     async def run(self, io: IO, work: Callable[[IO], Work[None]]) -> None:
         """Do the work with the lock held, or leave it undone if that is busy for a second."""
-        for _ in range(_MOST_POLLS):
-            if self._lock.acquire(blocking=False):
-                try:
-                    await work(io)
-                    return
-                finally:
-                    self._lock.release()
-            await io.sleep(_POLL_SECONDS)
+        try:
+            await self._wait.until_free(io, self._take)
+        except TimeoutError:
+            return
+        try:
+            await work(io)
+        finally:
+            self._lock.release()
+
+    def _take(self, seconds: float) -> None:
+        if not self._lock.acquire(True, seconds):
+            raise Busy

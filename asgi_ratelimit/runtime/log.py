@@ -5,27 +5,32 @@ import re
 import time
 import traceback
 from collections.abc import Hashable
+from typing import Final
+
+from .cache import BoundedCache
 
 logger = logging.getLogger("asgi_ratelimit")
 
-_QUIET_SECONDS = 60.0
-_SHORTEST_REAL_KEY = 6
+_QUIET_SECONDS: Final = 60.0
+_MOST_TOPICS: Final = 10_000
+_SHORTEST_REAL_KEY: Final = 6
 
 
 class Log:
     """One limiter's log. Topics come from the policy and the code, never from clients."""
 
     def __init__(self) -> None:
-        self._said: set[Hashable] = set()
-        self._quiet_until: dict[Hashable, float] = {}
-        self._held_back: dict[Hashable, int] = {}
+        # Only a topic's hash is kept, since the topic may hold a whole policy or an exception.
+        self._said: BoundedCache[int, None] = BoundedCache(_MOST_TOPICS)
+        # Until when each topic is held back, and how many of its lines have been.
+        self._quiet: BoundedCache[int, tuple[float, int]] = BoundedCache(_MOST_TOPICS)
 
     def has_said(self, topic: Hashable) -> bool:
-        return topic in self._said
+        return hash(topic) in self._said
 
     def once(self, topic: Hashable, level: int, message: str, *args: object) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if not self.has_said(topic):
+            self._said.put(hash(topic), None)
             logger.log(level, message, *args)
 
     def sparingly(self, topic: Hashable, level: int, message: str, *args: object) -> None:
@@ -45,11 +50,11 @@ class Log:
     def _suffix_if_due(self, topic: Hashable) -> str | None:
         """None while the topic is held back, and else what to add to its line."""
         now = time.monotonic()
-        if now < self._quiet_until.get(topic, now):
-            self._held_back[topic] = self._held_back.get(topic, 0) + 1
+        quiet_until, held_back = self._quiet.get(hash(topic), (now, 0))
+        if now < quiet_until:
+            self._quiet.put(hash(topic), (quiet_until, held_back + 1))
             return None
-        self._quiet_until[topic] = now + _QUIET_SECONDS
-        held_back = self._held_back.pop(topic, 0)
+        self._quiet.put(hash(topic), (now + _QUIET_SECONDS, 0))
         return f" (and {held_back} more like it since the last line)" if held_back else ""
 
 

@@ -3,14 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Final, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ..core.limit import Limit
 from ..core.step import Charge, Op, Outcome, Verdict
 from ..runtime.io import IO, Work
-
-# A store whose locks keep changing hands is busy, not down. A step waits so many time-outs for it.
-TIME_OUTS_WHILE_BUSY: Final = 20
 
 
 class StoreError(Exception):

@@ -15,8 +15,9 @@ from ...core.units import SECOND
 from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
+from ...runtime.locks import TIME_OUTS_WHILE_BUSY
 from ...runtime.log import Log
-from ..contract import TIME_OUTS_WHILE_BUSY, Missed, Shared, Status, StoreError, Totals
+from ..contract import Missed, Shared, Status, StoreError, Totals
 from ..embedded import T, Transaction
 from ..eviction import Eviction
 from ..ledger import Ledger

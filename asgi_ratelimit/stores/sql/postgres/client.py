@@ -11,7 +11,8 @@ from psycopg import errors
 
 from ....core.units import SECOND
 from ....policy.model import StoreSettings
-from ...contract import TIME_OUTS_WHILE_BUSY, StoreError
+from ....runtime.locks import TIME_OUTS_WHILE_BUSY
+from ...contract import StoreError
 from ..rows import FORMAT, TABLE, Rows
 from ..store import T, Transaction, ledger_over
 from ..sweep import Sweep

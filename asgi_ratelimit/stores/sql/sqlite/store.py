@@ -12,8 +12,9 @@ from ....core.units import SECOND
 from ....policy.model import StoreSettings
 from ....runtime.clock import Clock
 from ....runtime.io import IO
+from ....runtime.locks import TIME_OUTS_WHILE_BUSY
 from ....runtime.log import Log
-from ...contract import TIME_OUTS_WHILE_BUSY, Status, StoreError
+from ...contract import Status, StoreError
 from ...ledger import Ledger
 from ...outage import Outage
 from ..rows import FORMAT, TABLE, Rows, budget_key

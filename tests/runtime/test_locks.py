@@ -1,0 +1,38 @@
+"""Waiting for a lock that cannot be blocked on."""
+
+from itertools import count
+
+import pytest
+
+from asgi_ratelimit.runtime.io import ASYNCIO, BLOCKING
+from asgi_ratelimit.runtime.locks import Busy, LockWait
+
+pytestmark = pytest.mark.parametrize("io", [ASYNCIO, BLOCKING], ids=["async", "blocking"])
+
+
+def busy_for(attempts):
+    made = count(1)
+
+    def attempt(seconds):
+        if next(made) <= attempts:
+            raise Busy
+        return "taken"
+
+    return attempt
+
+
+async def test_a_lock_that_comes_free_is_taken(io):
+    assert await LockWait(5).until_free(io, busy_for(20)) == "taken"
+
+
+@pytest.mark.parametrize("progress", [lambda: 0, count().__next__], ids=["stuck", "busy"])
+async def test_no_wait_is_endless(io, progress):
+    with pytest.raises(TimeoutError):
+        await LockWait(0.002, progress).until_free(io, busy_for(10**9))
+
+
+async def test_a_waiter_gives_up_only_on_a_lock_that_stands_still(io):
+    moving, stuck = LockWait(5, count().__next__), LockWait(5)
+    assert await moving.until_free(io, busy_for(20), give_up=lambda: True) == "taken"
+    with pytest.raises(TimeoutError):
+        await stuck.until_free(io, busy_for(20), give_up=lambda: True)

@@ -42,7 +42,7 @@ def test_the_response_and_the_decision(make, site, policy, serve):
     refused = app.get()
     assert refused.headers["cache-control"] == "no-store"
     assert refused.json()["violated-policies"] == ["login"]
-    assert "banned" in refused.json()["detail"] and "900 s" in refused.json()["detail"]
+    assert "banned" in refused.json()["detail"] and "15 minutes" in refused.json()["detail"]
     assert [each.banned for each in decisions] == [*[False] * 4, True, True]
     last = decisions[-1]
     assert (bool(last), last.retry_after, last.name, last.limits) == (False, 900, "login", ())
@@ -125,7 +125,7 @@ def test_requests_without_an_address_are_not_banned_for_one_another(make, policy
 @pytest.mark.parametrize(
     ("per", "expected"),
     [
-        ("ip", [429, 200, 200, 429]),
+        ("ip", [200, 200, 200, 429]),
         ("caller", [429, 429, 429, 200]),
         ("api_key", [429, 429, 200, 200]),
     ],

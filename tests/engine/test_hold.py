@@ -108,7 +108,7 @@ def test_a_refusal_is_raised_and_takes_nothing(limiter):
         limiter.hold("both", "ann", tokens=200, timeout=1),
     ):
         pytest.fail("the block ran")
-    assert raised.value.decision.retry_after == 8640
+    assert raised.value.decision.retry_after == 86400
     assert is_free(limiter, "both")
 
 

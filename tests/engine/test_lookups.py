@@ -37,8 +37,12 @@ def database():
     return Database()
 
 
+def ask(app, key, **options):
+    return app.get("/", {"X-API-Key": key}, **options)
+
+
 def is_pro(app, key, **options):
-    return app.get("/", {"X-API-Key": key}, **options).headers["x-ratelimit-limit"] == "2000"
+    return ask(app, key, **options).headers.get("x-ratelimit-limit") == "2000"
 
 
 def test_hits_and_misses_are_cached_until_the_ttl(site, make, clock, database):
@@ -67,17 +71,17 @@ def test_on_failure_the_last_answer_stands_and_nothing_is_cached(
     assert is_pro(app, "good-1")
     clock.advance(61)
     database.broken = True
-    assert (is_pro(app, "good-1"), is_pro(app, "good-2")) == (True, False)
+    assert (is_pro(app, "good-1"), ask(app, "good-2").status) == (True, 503)
     database.broken = False
     assert is_pro(app, "good-2")
     [line] = logged("lookup failed")
     assert "good-1" not in line
 
 
-def test_a_slow_lookup_charges_the_address_and_is_not_repeated(site, make, database, logged):
+def test_a_slow_lookup_is_a_503_and_is_not_repeated(site, make, database, logged):
     app = site(make(policy(lookup_timeout="20ms"), lookup=database))
     database.open.clear()
-    assert not is_pro(app, "good") and not is_pro(app, "good")
+    assert ask(app, "good").status == ask(app, "good").status == 503
     assert (database.asked, len(logged("lookup_timeout"))) == (["good"], 1)
     database.open.set()
     eventually(lambda: is_pro(app, "good"))
@@ -98,7 +102,7 @@ def test_made_up_keys_stop_reaching_the_database(site, make, clock, database):
     assert all(is_pro(app, f"good-{n}") for n in range(5))
     assert not any(is_pro(app, f"bad-{n}") for n in range(9))
     assert len(database.asked) == 5 + 3
-    assert (is_pro(app, "good-0"), is_pro(app, "good-new")) == (True, False)
+    assert (is_pro(app, "good-0"), ask(app, "good-new").status) == (True, 429)
     assert is_pro(app, "good-new", peer="203.0.113.5")
 
 
@@ -114,8 +118,10 @@ async def test_parallel_keys_are_rationed_only_if_made_up(make, word, calls, cap
     limiter = make(policy(unknown_limit="3/minute", lookup_timeout="10s"), lookup=lookup)
     app = RateLimitMiddleware(ok, limiter)
     requests = [Call(app, "/", {"X-API-Key": f"{word}-{n % 20}"}) for n in range(20)]
-    await asyncio.gather(*requests)
-    assert (len(asked), {r.headers["x-ratelimit-limit"] for r in requests}) == (calls, {capacity})
+    statuses = await asyncio.gather(*requests)
+    assert sorted(statuses) == [200] * calls + [429] * (20 - calls)
+    assert len(asked) == calls
+    assert [r.headers["x-ratelimit-limit"] for r in requests].count(capacity) == calls
 
 
 async def test_a_lambda_may_return_a_coroutine(make):
@@ -175,7 +181,7 @@ async def test_hung_lookups_take_a_bounded_number_of_threads(make, hanging):
     statuses = await asyncio.gather(
         *(Call(app, "/", {"X-API-Key": f"hang-{n}"}) for n in range(200))
     )
-    assert set(statuses) == {200}
+    assert set(statuses) == {503}
     assert 16 < len(set(threading.enumerate()) - before) <= 96
 
 
@@ -199,7 +205,7 @@ def test_the_process_exits_on_sigterm_while_a_lookup_hangs():
     command = [sys.executable, "-c", SERVER_WITH_A_HUNG_LOOKUP]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            assert server.stdout.readline() == "200\n"
+            assert server.stdout.readline() == "503\n"
             server.terminate()
             assert server.wait(15) == 0
         finally:

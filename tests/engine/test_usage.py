@@ -33,6 +33,13 @@ POLICY = {
         "report": {"rate": "3/minute", "per": "path:id"},
         "partner": {"rate": "3/minute", "per": "all"},
     },
+    "routes": [
+        {
+            "match": "/every/{id}",
+            "limits": ["search", "team", "login", "report", "partner"],
+            "optional": True,
+        }
+    ],
 }
 
 
@@ -46,8 +53,8 @@ def test_usage_has_every_figure_and_charges_nothing(store):
     limiter.check("free", "ann", 2, tokens=60)
     limiter.check("search", "ann", 5)
     expected = [
-        Usage("free", "10/minute", "cost", 10, 2, 8, 12.0),
-        Usage("free", "600/hour", "tokens", 600, 60, 540, 360.0),
+        Usage("free", "10/minute", "cost", 10, 2, 8, 60.0),
+        Usage("free", "600/hour", "tokens", 600, 60, 540, 3600.0),
         Usage("search", "5/minute", "requests", 5, 5, 0, 60.0),
     ]
     assert limiter.usage("ann") == limiter.usage("ann") == expected
@@ -82,7 +89,7 @@ def test_usage_is_one_command(store, shared_redis):
 
 @only_on(["hotkv"])
 def test_a_limit_that_cannot_be_peeked_is_left_out(store):
-    limiter = store.limiter(["10/hour", {"rate": "1/minute", "refundable": True}])
+    limiter = store.limiter(["10/hour burst 10", {"rate": "1/minute", "refundable": True}])
     limiter.check("default", "ann")
     assert figures(limiter.usage("ann")) == [("default", 1, 1, 0)]
     assert figures(limiter.check("default", "ann").limits) == [("default", 1, 1, 0)]

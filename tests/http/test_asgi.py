@@ -213,7 +213,8 @@ async def test_a_task_that_outlives_its_request_is_still_charged(make):
 
 @pytest.mark.parametrize("through_task_group", [False, True])
 def test_a_refusal_inside_a_mounted_app_is_a_429(store, through_task_group):
-    limiter = store.limiter({"plans": {"p": "9/hour"}, "limits": {"login": "1/hour"}})
+    login = {"rate": "1/hour", "refundable": True}
+    limiter = store.limiter({"plans": {"p": "9/hour"}, "limits": {"login": login}})
     app, inner = limited(limiter), FastAPI()
     if through_task_group:
         inner.add_middleware(BaseHTTPMiddleware, dispatch=lambda request, onward: onward(request))

@@ -69,7 +69,7 @@ def test_it_joins_the_headers_and_a_refusal_is_the_usual_429(site, store):
     first, second, refused = (app.get("/x") for _ in range(3))
     assert (first.headers["x-ratelimit-limit"], first.remaining, second.remaining) == ("10", 6, 2)
     assert (refused.status, refused.json()["violated-policies"]) == (429, ["search"])
-    assert int(refused.headers["retry-after"]) == pytest.approx(17280, abs=2)
+    assert int(refused.headers["retry-after"]) == pytest.approx(86400, abs=2)
     assert [spent(limiter, "free"), spent(limiter, "search")] == [3, 8]
 
 

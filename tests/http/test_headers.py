@@ -46,7 +46,7 @@ def test_the_limit_with_the_fewest_such_requests_left_speaks(site, make):
 
 def test_a_tie_goes_to_the_later_reset(site, make):
     app = site(make({"plans": {"p": ["5/minute", "5/hour"]}, "reset_header": "seconds"}))
-    assert figures(app.get()) == [5, 4, 720]
+    assert figures(app.get()) == [5, 4, 3600]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_tie_goes_to_the_later_reset(site, make):
     ],
 )
 def test_the_ietf_styles(site, make, style, admitted, refused):
-    app = site(make({"plans": {'fr"é': "3/minute"}, "headers": [style]}))
+    app = site(make({"plans": {'fr"é': "3/minute burst 3"}, "headers": [style]}))
     app.route("/x", cost(2)).route("/moved", handler=lambda: 302)
     first, second = app.get("/x"), app.get("/x")
     name = '"fr%22%C3%A9"'
@@ -110,7 +110,7 @@ def test_a_broken_on_refused_is_logged_and_the_usual_429_is_sent(site, make, log
     assert len(logged("on_refused failed")) == 1
 
 
-@pytest.mark.parametrize("rate", ["3/minute", "7/minute burst 3", "1000/hour"])
+@pytest.mark.parametrize("rate", ["3/minute burst 3", "7/minute burst 3", "1000/hour burst 1000"])
 def test_the_ietf_time_is_when_more_is_available(site, make, clock, rate):
     limiter = make({"plans": {"p": rate}, "headers": ["ietf-10"]})
     app = site(limiter)

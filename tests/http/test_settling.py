@@ -78,7 +78,8 @@ def test_refund_on_our_own_errors(site, store):
 
 @only_on(["hotkv"])
 def test_a_native_limit_takes_what_is_left_and_gives_nothing_back(site, store, logged):
-    app = site(store.limiter("10/hour")).route("/less", cost(5), handler=lambda: set_cost(1) or 200)
+    app = site(store.limiter("10/hour burst 10"))
+    app.route("/less", cost(5), handler=lambda: set_cost(1) or 200)
     app.route("/more", handler=lambda: add_cost(50) or 200)
     assert (app.get("/less").remaining, app.get("/more").remaining) == (5, 4)
     assert len(logged("set refundable = true")) == 1

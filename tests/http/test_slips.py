@@ -140,13 +140,6 @@ def test_unknown_limit_says_why_it_cannot_be_reset(make):
         make("9/minute").reset("identity.unknown_limit", "203.0.113.5")
 
 
-@pytest.mark.parametrize(("store", "warnings"), [(None, 1), ("memory://", 0)])
-def test_waiting_on_a_store_that_no_other_script_shares(logged, store, warnings):
-    limiter = Limiter("9/minute", store=store)
-    assert limiter.acquire("default", "all") and limiter.acquire("default", "all")
-    assert len(logged("for this process alone")) == warnings
-
-
 def test_mocks_are_no_slip(make):
     observer, lookup = mock.MagicMock(), mock.Mock(spec=lambda api_key: None, return_value=None)
     limiter = make("9/minute", on_decision=observer, lookup=lookup)

@@ -78,14 +78,14 @@ def test_behind_a_gateway_any_key_is_a_caller(site, make):
 )
 def test_a_failing_identify_is_logged_without_the_key(site, make, logged, identify):
     app = site(make(POLICY, identify=identify))
-    assert app.statuses(3, "/", {"X-API-Key": "acme-key"}) == [200, 429, 429]
+    assert [app.get("/", {"X-API-Key": "acme-key"}).remaining for _ in range(3)] == [49, 48, 47]
     [line] = logged("identify failed")
     assert "Traceback" in line and "acme-key" not in line
 
 
-def test_an_unknown_plan_from_a_hook_is_logged_and_gets_the_default(site, make, logged):
+def test_an_unknown_plan_from_a_hook_is_logged_and_gets_a_503(site, make, logged):
     app = site(make(POLICY, identify=lambda request: Caller("x", "gold\n")))
-    assert app.statuses(2) == [200, 429]
+    assert app.statuses(2) == [503, 503]
     assert len(logged(r"unknown plan 'gold\n'")) == 1
 
 

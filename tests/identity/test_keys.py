@@ -47,12 +47,13 @@ def test_the_first_known_key_wins(stack, make, keys, by_policy, with_lookup):
 def test_each_made_up_key_in_a_request_counts_against_unknown_limit(stack, make):
     asked = []
     app = stack(make(POLICY, lookup=asked.append))
+    send(app, "acme-key")
     send(app, "same", "same")
     for n in range(5):
         send(app, f"a{n}", f"b{n}", f"c{n}", f"d{n}")
     assert asked == ["same", "a0", "b0", "c0", "d0", "a1"]
     send(app, "junk", "acme-key")
-    assert app.limiter.peek("pro", "acme").remaining == 99
+    assert app.limiter.peek("pro", "acme").remaining == 98
 
 
 def test_per_api_key_goes_by_the_key_that_won(stack, make):

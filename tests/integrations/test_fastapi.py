@@ -7,7 +7,16 @@ from fastapi.security import APIKeyHeader, APIKeyQuery, HTTPBearer
 from starlette.responses import StreamingResponse
 from starlette.testclient import TestClient
 
-from asgi_ratelimit import Caller, RateLimitMiddleware, add_cost, cost, exempt, limit, set_cost
+from asgi_ratelimit import (
+    Caller,
+    ConfigError,
+    RateLimitMiddleware,
+    add_cost,
+    cost,
+    exempt,
+    limit,
+    set_cost,
+)
 from asgi_ratelimit.fastapi import document_limits, limit_by
 from asgi_ratelimit.testing import clear
 
@@ -81,15 +90,16 @@ def test_requests_that_never_reach_it_count_against_unknown_limit(make, clock):
     assert client.post("/v1/export", headers=ANN).status_code == 200
 
 
-def test_if_to_caller_fails_the_address_is_charged(make, logged):
+def test_if_to_caller_fails_the_request_gets_a_503(make, logged):
     client, _ = build(make(POLICY), to_caller=lambda user: user.id)
-    assert [client.get("/v1/stream", headers=ANN).status_code for _ in range(2)] == [200, 429]
+    answers = [client.get("/v1/stream", headers=ANN) for _ in range(2)]
+    assert [(x.status_code, x.headers["retry-after"]) for x in answers] == [(503, "1")] * 2
     assert len(logged("to_caller failed")) == 1
 
 
-def test_without_the_middleware_it_says_so(logged):
-    assert build(None)[0].post("/v1/export", headers=ANN).status_code == 200
-    assert logged("does nothing without RateLimitMiddleware")
+def test_without_the_middleware_it_is_an_error():
+    with pytest.raises(ConfigError, match="nothing without RateLimitMiddleware"):
+        build(None)[0].post("/v1/export", headers=ANN)
 
 
 def test_the_schema_gains_costs_and_the_429(make):

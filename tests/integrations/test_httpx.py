@@ -1,11 +1,12 @@
 import asyncio
+import contextlib
 import email.utils
 import time
 
 import httpx
 import pytest
 
-from asgi_ratelimit import ConfigError, Limiter
+from asgi_ratelimit import ConfigError
 from asgi_ratelimit.httpx import AsyncRateLimitTransport, OutboundLimitExceeded, RateLimitTransport
 
 
@@ -40,7 +41,7 @@ def test_a_call_that_cannot_go_in_time_is_not_sent(store):
         with pytest.raises(httpx.TransportError) as raised:
             client.post("/", content="12")
     assert (partner.calls, type(raised.value)) == (1, OutboundLimitExceeded)
-    assert raised.value.decision.retry_after == store.about(720)
+    assert raised.value.decision.retry_after == store.about(3600)
 
 
 def test_a_cost_function_may_give_units(make):
@@ -105,21 +106,14 @@ async def test_a_pause_also_holds_those_who_already_have_a_turn(make, clock):
         assert (await second).status_code == 200
 
 
-@pytest.mark.parametrize(("rate", "warnings"), [("50/second", 1), ("50/second burst 1", 0)])
-def test_one_warning_when_the_limit_can_burst(make, logged, rate, warnings):
-    limiter = make(policy(rate))
-    Partner().client(limiter), Partner().async_client(limiter)
-    assert len(logged("can burst to 99 calls")) == warnings
-
-
-def test_a_limit_in_tokens_is_not_told_to_take_one_at_a_time(make, logged):
-    Partner().client(make(policy({"rate": "50/second", "unit": "tokens"})))
-    assert "burst 1" not in logged("can burst to 99 tokens")[0]
-
-
-def test_a_warning_when_no_other_script_could_share_the_quota(logged):
-    Partner().client(Limiter(policy("50/second burst 1"))).get("http://partner/")
-    assert len(logged("for this process alone")) == 1
+def test_a_plain_rate_sends_no_more_than_its_count_in_any_period(make, clock):
+    partner = Partner()
+    client = partner.client(make(policy("50/second")), timeout=0)
+    for _ in range(100):
+        with contextlib.suppress(OutboundLimitExceeded):
+            client.get("/")
+        clock.advance(0.0099)
+    assert partner.calls == 50
 
 
 def test_an_unknown_name_fails_at_once(make):

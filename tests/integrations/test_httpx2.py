@@ -28,7 +28,7 @@ async def test_both_clients_are_held_to_one_limit(make, server, monkeypatch, rou
         with pytest.raises(httpx2.TransportError) as raised:
             await client.get(server.partner)
     assert type(raised.value) is OutboundLimitExceeded
-    assert raised.value.decision.retry_after == 1800
+    assert raised.value.decision.retry_after == 3600
 
 
 def test_mixing_the_libraries_names_the_right_module(make):
@@ -70,9 +70,7 @@ def test_a_refusal_can_be_sent_back_from_a_process_pool(make, library, ours):
     assert (type(copy), str(copy), copy.decision) == (type(error), str(error), error.decision)
 
 
-def test_a_limit_on_concurrency_is_not_skipped_in_silence(make, logged):
+def test_a_limit_on_concurrency_is_not_skipped_in_silence(make):
     limiter = make({"limits": {"partner": ["2/hour burst 1", {"concurrent": 3}]}})
-    for _ in range(2):
+    with pytest.raises(ConfigError, match=r"takes no slots.* 3 concurrent.*limiter\.hold"):
         RateLimitTransport(limiter, "partner", transport=httpx2.MockTransport(pytest.fail))
-    [line] = logged("takes no slots")
-    assert "3 concurrent" in line and "limiter.hold" in line

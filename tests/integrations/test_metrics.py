@@ -17,8 +17,9 @@ EXPECTED = {
 @pytest.fixture
 def traffic(site, make, tmp_path):
     def send(observer):
-        # Neither the caller, the plan that they claim nor the path may become a label.
-        identify = lambda request: Caller("ann", plan=request.path)  # noqa: E731
+        # Neither the caller, their spelling of the plan nor the path may become a label.
+        spellings = iter(["Free", "FREE", " free"])
+        identify = lambda request: Caller("ann", plan=next(spellings))  # noqa: E731
         app = site(make(POLICY, identify=identify, on_decision=observer))
         assert [app.get(f"/{n}").status for n in range(3)] == [404, 404, 429]
         app.limiter.check("trial", "ann")

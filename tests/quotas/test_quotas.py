@@ -143,11 +143,11 @@ def test_a_new_anchor_moves_the_end_and_keeps_the_usage(store):
 
 
 @pytest.mark.parametrize(
-    "anchor", ["soon", "2025-02-30", 17, True, [], b"x", "9" * 10**5, " "], ids=type
+    "anchor", ["soon", "2025-02-30", 17, True, [], b"x", "9" * 10**5], ids=type
 )
-def test_a_malformed_anchor_is_logged_and_the_caller_stays_limited(site, make, logged, anchor):
+def test_a_malformed_anchor_is_logged_and_gets_a_503(site, make, logged, anchor):
     app = site(make([ANCHORED | {"quota": "2/month"}], identify=lambda _: since(anchor)))
-    assert app.statuses(3) == [200, 200, 429]
+    assert app.statuses(3) == [503] * 3
     [line] = logged("is not a date")
     assert "caller.since" in line
     assert len(line) < 400

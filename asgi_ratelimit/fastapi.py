@@ -11,7 +11,7 @@ from .http.exchange import Exchange
 from .http.nesting import outside_in
 from .http.openapi import add_limits
 from .http.replies import undecided
-from .identity.credentials import Sources
+from .identity.guesses import Sources
 from .identity.hooks import awaited, checked_caller
 from .identity.request import RequestView
 from .limiter import Limiter, engine_of

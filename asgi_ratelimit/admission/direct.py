@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Final
 
-from ..core.caller import EVERYONE, Caller, api_key_digest, as_caller, key_name
+from ..core.caller import EVERYONE, Caller, api_key_digest, as_caller, key_name, secret_name
 from ..core.decision import Decision, make_decision
 from ..core.errors import ConfigError, StoreUnavailable
 from ..core.limit import PER_ALL
-from ..core.readable import secret_name
 from ..core.step import NOTHING_COUNTED, Charge, Op
 from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, seconds_in
 from ..engine.engine import Engine
-from ..identity.invalidations import EVERYTHING, INVALIDATE, digests_of
+from ..identity.lookups import EVERYTHING, INVALIDATE, digests_of
 from ..policy.model import Limits, Policy
 from ..policy.names import check_name
 from ..runtime.io import IO

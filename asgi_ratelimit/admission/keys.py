@@ -10,9 +10,8 @@ from typing import Final, TypeAlias
 from uuid import UUID
 
 from ..core.address import parse_address
-from ..core.caller import Caller, DigestCaller, UserCaller, api_key_digest, as_caller
+from ..core.caller import Caller, DigestCaller, UserCaller, api_key_digest, as_caller, secret_name
 from ..core.limit import PER_CALLER, Limit
-from ..core.readable import secret_name
 from ..core.step import Charge, Op, Placeholder, Verdict
 from ..engine.engine import Engine
 from ..policy.model import Policy

@@ -8,9 +8,8 @@ from typing import Final
 
 from ..core.address import parse_address
 from ..core.ban import Ban
-from ..core.caller import Caller, KeyCaller, api_key_digest, short_digest
+from ..core.caller import Caller, KeyCaller, api_key_digest, secret_name, short_digest
 from ..core.errors import StoreUnavailable
-from ..core.readable import secret_name
 from ..core.units import DAY, NEVER, SECOND, seconds_in
 from ..engine.bans.audit import log_ban, log_unban
 from ..engine.bans.ban_list import ListFull

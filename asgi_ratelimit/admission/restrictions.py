@@ -6,17 +6,16 @@ from hashlib import sha256
 from typing import Final
 
 from ..core.address import parse_address
-from ..core.caller import AddressCaller, Caller, key_name
+from ..core.caller import AddressCaller, Caller, key_name, secret_name
 from ..core.errors import CannotDecide
-from ..core.readable import secret_name
 from ..core.restriction import Banned
 from ..core.step import Charge, Outcome
 from ..core.units import NEVER
 from ..engine.bans.ban_list import BanList
 from ..engine.bans.records import ANY_KIND, Record
 from ..engine.engine import Engine
+from ..identity.guesses import TurnedAway
 from ..identity.request import RequestView
-from ..identity.unknown import TurnedAway
 from ..policy.model import Policy
 from ..runtime.io import IO
 from .pausing import refusal_if_paused

@@ -6,7 +6,7 @@ from typing import Final
 
 from ..core.errors import CannotDecide
 from ..core.units import BUILT_IN_UNITS
-from ..identity.identities import Identity
+from ..identity.callers import Identity
 from ..policy.model import Limits, NamedLimit, OwnLimits, Policy
 
 # How many kinds of scope one caller's own limits are kept worked out for.

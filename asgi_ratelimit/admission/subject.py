@@ -20,7 +20,7 @@ from ..core.caller import (
     key_safe,
 )
 from ..core.limit import PER_ALL, PER_CALLER
-from ..identity.identities import Identity
+from ..identity.callers import Identity
 from ..identity.request import RequestView
 from ..policy.model import Limits
 from .scope import Scope

@@ -9,7 +9,7 @@ from ..core.decision import Usage, usages_of
 from ..core.limit import PER_CALLER
 from ..core.step import NOTHING_COUNTED, Charge, Op, Outcome
 from ..engine.engine import Engine
-from ..identity.identities import Identity
+from ..identity.callers import Identity
 from ..runtime.io import IO
 from .keys import NEEDS_CALLER, Key, is_in_use, known_caller, namesakes, with_spending
 from .scope import Scope

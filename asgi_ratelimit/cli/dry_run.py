@@ -19,8 +19,8 @@ from ..engine.bans.records import Record
 from ..engine.engine import Engine
 from ..http.exchange import Exchange
 from ..http.gate import Gate
+from ..identity.callers import Identities, Identity
 from ..identity.hooks import Hooks
-from ..identity.identities import Identities, Identity
 from ..identity.request import ASGIRequest, RequestView
 from ..policy.durability import FORGETFUL_WARNING
 from ..policy.model import Policy

@@ -14,7 +14,7 @@ from ..core.restriction import Banned
 from ..core.step import Charge, Verdict
 from ..core.units import NEVER, SECOND
 from ..http.exchange import Exchange
-from ..identity.identities import Identity
+from ..identity.callers import Identity
 from ..policy.limits import HEADER_NAME
 from ..policy.model import Policy
 from ..routing.route_policy import route_policy_for

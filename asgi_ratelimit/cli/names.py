@@ -1,8 +1,7 @@
 """Callers' names as `top`, `bans` and the log print them, such as `user:ann`."""
 
 from ..core.address import parse_address
-from ..core.caller import Caller
-from ..core.readable import caller_named, readable_name
+from ..core.caller import Caller, caller_named, readable_name
 from ..policy.model import Policy
 from .failures import Misuse
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..core.readable import escaped
+from ..core.caller import escaped
 from .failures import Failure
 
 Cell = str | int | None

@@ -13,7 +13,7 @@ from ..core.address import parse_address
 from ..core.caller import AddressCaller, Caller, DigestCaller, KeyCaller, short_digest
 from ..core.limit import PER_ALL, PER_CALLER
 from ..engine.engine import Engine
-from ..identity.identities import Identity
+from ..identity.callers import Identity
 from ..policy.model import Limits, Policy
 from .account import Account
 from .arguments import check_plan, checked_address

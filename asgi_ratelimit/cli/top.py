@@ -14,7 +14,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from ..core.readable import escaped, readable_name
+from ..core.caller import escaped, readable_name
 from ..engine.engine import Engine
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.activity import MINUTES

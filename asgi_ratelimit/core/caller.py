@@ -1,8 +1,14 @@
-"""Who is charged, and the text that stands for them in a store."""
+"""Who is charged, and their two names.
+
+The stored name, such as `user:#Qx3f`, is the caller's part of a store key. The readable name, such
+as `user:auth0|5f7c`, is the same with the id spelled out where that has only a digest. It is one
+line of printable text, and no two callers have the same.
+"""
 
 import re
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from hashlib import sha256
@@ -16,6 +22,7 @@ from .units import whole_number
 
 NO_ADDRESS: Final = "unknown"
 LONGEST_API_KEY: Final = 8192
+LONGEST_READABLE_ID: Final = 128
 # The one caller that a limit with `per = "all"` charges.
 EVERYONE: Final = "id:all"
 
@@ -144,5 +151,44 @@ def stored_name(caller: Caller, ipv6_prefix: int = 64) -> str:
     return _NAMESPACES.get(type(caller), "id:") + key_safe(caller.id)
 
 
+def readable_name(caller: Caller, who: str) -> str:
+    """`who` is the caller's name in a store. An id that is too long stays a digest."""
+    if "#" not in who or isinstance(caller, AddressCaller | DigestCaller):
+        return who
+    id = caller.id
+    if len(id) > LONGEST_READABLE_ID:
+        return who
+    kind, _, _ = who.partition(":")
+    text = escaped(id.replace("\\", "\\\\"))
+    # An id must not pass for a digest.
+    return f"{kind}:\\x23{text[1:]}" if text.startswith("#") else f"{kind}:{text}"
+
+
+def secret_name(caller: Caller, who: str) -> str:
+    """In place of the readable name, where the id may be an API key or a client's own text."""
+    kind, _, _ = who.partition(":")
+    return f"{kind}:{hashed(caller.id)}"
+
+
+def caller_named(name: str) -> Caller:
+    """The caller with this readable name. An IPv6 network gives its first address."""
+    kind, _, text = name.partition(":")
+    if kind == "ip":
+        address, _, _ = text.partition("/")
+        return AddressCaller(address)
+    if kind in _KINDS and not text.startswith("#"):
+        with suppress(UnicodeDecodeError):  # the name may have come from a damaged store
+            return _KINDS[kind](text.encode("latin-1", "backslashreplace").decode("unicode_escape"))
+    return DigestCaller(name)
+
+
+def escaped(text: str) -> str:
+    """The text, with control and invisible characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+_KINDS: Final[dict[str, type[Caller]]] = {"id": Caller, "user": UserCaller, "key": KeyCaller}
 _NAMESPACES: Final[Mapping[type, str]] = {UserCaller: "user:", KeyCaller: "key:"}
 _set = object.__setattr__

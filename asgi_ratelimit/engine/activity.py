@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, Final
 
 from ..core.activity import Activity
-from ..core.readable import caller_named
+from ..core.caller import caller_named
 from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.locks import PolledLock

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Protocol
 from weakref import WeakSet
 
+from ..identity.callers import Identities
 from ..identity.hooks import Hooks
-from ..identity.identities import Identities
 from ..policy.durability import warn_if_forgetful
 from ..policy.model import Policy
 from ..runtime.clock import Clock

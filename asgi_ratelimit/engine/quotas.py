@@ -12,8 +12,8 @@ from ..core.errors import CannotDecide
 from ..core.periods import Schedule
 from ..core.step import Charge, QuotaVerdict, Verdict
 from ..core.tally import NO_TERMS, WHOLE_SHARE, Terms
+from ..identity.callers import Identity
 from ..identity.hooks import OnThreshold
-from ..identity.identities import Identity
 from ..identity.request import RequestView
 from ..runtime.io import IO
 from ..runtime.log import Log

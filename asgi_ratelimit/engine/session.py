@@ -13,13 +13,11 @@ from weakref import WeakSet
 from ..core.caller import Caller
 from ..core.errors import CannotDecide
 from ..core.step import Charge, Op
-from ..identity.credentials import PassedCredentials
+from ..identity.callers import Identity
+from ..identity.guesses import PassedCredentials, UnknownLimit
 from ..identity.hooks import Hooks
-from ..identity.identities import Identity
-from ..identity.invalidations import EVERYTHING, INVALIDATE
-from ..identity.lookups import Accounts, Lookups
+from ..identity.lookups import EVERYTHING, INVALIDATE, Accounts, Lookups
 from ..identity.request import RequestView
-from ..identity.unknown import UnknownLimit
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, run_blocking

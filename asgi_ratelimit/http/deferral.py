@@ -12,7 +12,7 @@ from ..admission.subject import Subject
 from ..core.decision import Decision
 from ..core.limit import PER_CALLER
 from ..core.units import NEVER
-from ..identity.identities import Identity
+from ..identity.callers import Identity
 from ..policy.model import NamedLimit
 from ..routing.route_policy import RoutePolicy
 from ..runtime.io import IO

@@ -22,9 +22,9 @@ from ..core.decision import Decision, details_of, make_decision
 from ..core.errors import CURRENT_REQUEST, CannotDecide, RateLimitExceeded
 from ..core.step import Outcome
 from ..engine.observers import observe
-from ..identity.identities import Identities, Identity
+from ..identity.callers import Identities, Identity
+from ..identity.guesses import TurnedAway
 from ..identity.request import RequestView
-from ..identity.unknown import TurnedAway
 from ..routing.route_policy import RoutePolicy
 from ..routing.table import RouteMatch
 from ..runtime.io import IO, run_soon

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..core.units import COST, REQUESTS, checked_amount
 from ..engine.engine import Engine
+from ..identity.callers import Identities, Identity
 from ..identity.hooks import awaited
-from ..identity.identities import Identities, Identity
 from ..identity.request import RequestView
 from ..policy.model import Policy
 from ..routing.discovery import AppMap, import_table_readers

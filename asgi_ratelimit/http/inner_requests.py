@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..core.address import Networks, parse_address
 from ..core.caller import Caller
 from ..core.errors import CURRENT_REQUEST
-from ..identity.identities import Identities, Identity
+from ..identity.callers import Identities, Identity
 from ..identity.request import RequestView
 from ..runtime.io import IO
 

@@ -2,14 +2,15 @@
 
 import logging
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
-from ..core.caller import Caller, key_name
+from ..core.caller import Caller, hashed, key_name
 from ..core.errors import CannotDecide
 from ..core.step import Verdict
 from ..core.units import SECOND
@@ -28,14 +29,19 @@ from ..runtime.io import (
 )
 from ..runtime.log import Log
 from ..runtime.threads import ThreadPool
+from .guesses import TurnedAway, UnknownLimit
 from .hooks import Account, Lookup, awaited, call_outside_request, checked_caller, is_async
-from .invalidations import EVERYTHING, Invalidations, digests_of
 from .request import RequestView, key_text
-from .unknown import TurnedAway, UnknownLimit
 
 if TYPE_CHECKING:
-    from .identities import Identity
+    from .callers import Identity
 
+# The kind of the event. Its payload is EVERYTHING, or the names of callers and API keys with
+# spaces between. They are sent as digests, since a program may pass a key where an id belongs.
+INVALIDATE: Final = "invalidate"
+EVERYTHING: Final = "*"
+
+_MOST_CALLERS: Final = 100_000
 _MOST_HITS = 100_000
 _MOST_MISSES = 10_000
 _MOST_IN_FLIGHT = 1_000
@@ -43,6 +49,52 @@ _POLL_SECONDS = 0.005
 # How long after its time-out a key whose call hangs is asked again. The pause doubles each time.
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 60.0
+
+
+class Invalidations:
+    """Which answers `invalidate` has overtaken.
+
+    Each invalidation starts a new generation, and an answer has the one in which it was asked for.
+    So nothing is searched for, and an answer that was still on its way is overtaken like any other.
+
+    One thread at a time may write. A new generation shows only once the rest is in place.
+    """
+
+    def __init__(self) -> None:
+        self.generation = 0
+        # The first generation whose answers stand: for anyone, and for some callers, oldest first.
+        self._floor = 0
+        self._by_caller: OrderedDict[str, int] = OrderedDict()
+
+    def add(self, payload: str = EVERYTHING) -> None:
+        generation = self.generation + 1
+        if payload == EVERYTHING:
+            self._floor = generation
+            self._by_caller.clear()
+        else:
+            for name in map(_digest_of, payload.split()):
+                self._by_caller[name] = generation
+                self._by_caller.move_to_end(name)
+                if len(self._by_caller) > _MOST_CALLERS:
+                    self._floor = next(iter(self._by_caller.values()))
+                    self._by_caller.popitem(last=False)
+        self.generation = generation
+
+    def spares(self, names: Sequence[str], generation: int) -> bool:
+        """For an answer about these names. One of "nobody" has none, and never is spared: the
+        key may now be the invalidated caller's."""
+        if not names:
+            return generation == self.generation
+        newest = max(self._by_caller.get(name, 0) for name in names)
+        return generation >= max(newest, self._floor)
+
+
+def digests_of(*names: str) -> tuple[str, ...]:
+    return tuple(map(_digest_of, names))
+
+
+def _digest_of(name: str) -> str:
+    return name if name.startswith("#") else hashed(name)
 
 
 class News(Protocol):

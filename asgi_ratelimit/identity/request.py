@@ -21,8 +21,8 @@ from ..core.errors import CannotDecide
 from ..policy.model import IdentityRules
 from ..policy.paths import WEBSOCKET
 from ..runtime.log import Log
+from .addresses import ClientAddress, find_client, may_be_proxy
 from .body import keeping_wsgi_body
-from .client_address import ClientAddress, find_client, may_be_proxy
 
 # A longer query string or Cookie header reads as empty.
 _LONGEST_PARSED: Final = 64 * 1024

@@ -198,7 +198,7 @@ def test_a_remembered_credential_carries_no_guesses_at_another(make):
 
 @pytest.mark.parametrize("reason", ["an hour", "clear", "newer ones"])
 def test_credentials_are_forgotten(make, clock, monkeypatch, reason):
-    monkeypatch.setattr("asgi_ratelimit.identity.credentials._MOST_REMEMBERED", 2)
+    monkeypatch.setattr("asgi_ratelimit.identity.guesses._MOST_REMEMBERED", 2)
     client = guarded(limiter := make(POLICY), from_header, {"ann", "bob", "cy"})
 
     def statuses(*tokens):

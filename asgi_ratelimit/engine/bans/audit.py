@@ -1,6 +1,6 @@
 """The log's lines about bans. Unlike those about refusals, none is ever held back."""
 
-from ...core.readable import escaped
+from ...core.caller import escaped
 from ...core.units import NEVER, SECOND, spell_period
 from ...runtime.log import logger
 from .records import Record

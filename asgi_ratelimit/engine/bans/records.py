@@ -16,7 +16,7 @@ from typing import Any, Final, NamedTuple
 from zlib import crc32
 
 from ...core.ban import Ban
-from ...core.readable import caller_named
+from ...core.caller import caller_named
 from ...core.units import DAY, NEVER, SECOND
 from ...stores.contract import Note
 

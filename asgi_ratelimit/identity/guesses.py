@@ -1,17 +1,22 @@
-"""Credentials that passed `limit_by` lately, so that others at their address cannot lock them out.
+"""Rationing guesses at credentials: `identity.unknown_limit`, and who is spared by it.
 
-Only digests are kept. Being remembered lets a request reach the app's dependency and no more, and
-one failure there ends it.
+The ration is kept on this host, so that made-up credentials cost neither the database nor the
+store a call.
 """
 
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import TypeAlias
 
+from ..core.step import Charge, Op, Outcome, Verdict, cancellations
 from ..core.units import SECOND
+from ..policy.model import Policy
 from ..runtime.clock import Clock
+from ..runtime.io import IO
+from ..stores.contract import Store
 from .request import RequestView
 
 # The headers, cookies and query parameters that a dependency declares, each as (kind, name).
@@ -22,7 +27,40 @@ _REMEMBERED_FOR = 3600 * SECOND
 _is_credential_name = re.compile(r"auth|token|secret|session|jwt|api.?key", re.IGNORECASE).search
 
 
+class TurnedAway(Exception):
+    """The address has spent the limit, so a key that it sent was not tried."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class UnknownLimit:
+    def __init__(self, local: Store) -> None:
+        self._local = local
+
+    async def charge(self, io: IO, request: RequestView, policy: Policy) -> Outcome:
+        return await self._local.step(io, Op.CHARGE, _charges(request, policy))
+
+    async def peek(self, io: IO, request: RequestView, policy: Policy) -> Outcome:
+        return await self._local.step(io, Op.PEEK, _charges(request, policy))
+
+    async def refund(self, io: IO, verdicts: Sequence[Verdict]) -> None:
+        if charged := cancellations(verdicts):
+            await self._local.step(io, Op.CANCEL, charged)
+
+
+def _charges(request: RequestView, policy: Policy) -> list[Charge]:
+    who = policy.who(request.client_address().caller)
+    return [Charge(limit, who) for limit in policy.identity.unknown_limit]
+
+
 class PassedCredentials:
+    """Those that passed `limit_by` lately, so that others at their address cannot lock them out.
+
+    Only digests are kept. Being remembered lets a request reach the app's dependency and no more,
+    and one failure there ends it.
+    """
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._expiries: OrderedDict[bytes, int] = OrderedDict()

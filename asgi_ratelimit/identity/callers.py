@@ -7,17 +7,25 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Final
 
-from ..core.caller import NO_ADDRESS, AddressCaller, Caller, KeyCaller, UserCaller, short_digest
+from ..core.caller import (
+    NO_ADDRESS,
+    AddressCaller,
+    Caller,
+    KeyCaller,
+    UserCaller,
+    readable_name,
+    secret_name,
+    short_digest,
+)
 from ..core.errors import CannotDecide, suggest
-from ..core.readable import readable_name, secret_name
 from ..policy.model import OwnLimits, Policy
 from ..runtime.cache import BoundedCache
 from ..runtime.io import IO
 from ..runtime.log import Log
+from .guesses import TurnedAway
 from .hooks import Identify, awaited, checked_caller
 from .lookups import Lookups
 from .request import RequestView
-from .unknown import TurnedAway
 
 _MOST_CACHED: Final = 16_384
 # Shorter text may be part of an id by chance, or be sent to hide that id.

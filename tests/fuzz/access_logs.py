@@ -1,4 +1,4 @@
-"""Access-log lines, in every format, and their replay."""
+"""The target for access-log lines, in every format, and their replay."""
 
 import json
 
@@ -8,15 +8,13 @@ from asgi_ratelimit.cli.access_log.times import read_time, spell_time
 from asgi_ratelimit.cli.simulation.replay import Replay
 from asgi_ratelimit.cli.simulation.report import findings
 from asgi_ratelimit.core.units import SECOND
-from asgi_ratelimit.policy.loading import load_value
 
-from ..inputs import stretched, words
-from ..policies import POLICY
+from .policies import COMPILED_POLICY
+from .target import Target, stretched, words
 
-_POLICY = load_value(POLICY, {"store": "memory://"})
 _SOUND = '203.0.113.7 - - [02/Mar/2026:10:00:00 +0100] "POST /login HTTP/1.1" 200 5'
 
-SEEDS = [
+_LOG_SEEDS = [
     _SOUND.encode() + b' "-" "an \\"agent\\"" "198.51.100.1, 192.0.2.1"',
     b'site:443 [2001:db8::1] - bob [2026-03-02T09:00:00Z] "GET http://a/b?c HTTP/2.0" - -',
     b'192.0.2.1, 10.0.0.1 - - [Mon, 02 Mar 2026 09:00:00 GMT] "GET /" 401 0',
@@ -32,7 +30,7 @@ SEEDS = [
     b"#Fields: date time c-ip cs-method cs-uri-stem cs(Cookie) x-forwarded-for\n"
     b"2026-03-02\t09:00:00\t::1\tGET\t/%2520\tk=%20\t192.0.2.1",
 ]
-WORDS = words(
+_LOG_WORDS = words(
     r'"time": "ip": "user": "status": "headers": "api_key": "x_a": null true NaN Infinity 1e999 '
     r'-1 [] {} \ud800 \u0000 \n \" [ ] " - unix: +2359 -0000 9999 1970 2286 .999999 Z T UTC '
     "\u0663 \xb2 \ufeff",
@@ -40,7 +38,7 @@ WORDS = words(
 )
 
 
-def check(data: bytes) -> None:
+def check_access_logs(data: bytes) -> None:
     text = stretched(data).decode("utf-8", "backslashreplace")
     lines = text.split("\n")
     reader = LogReader({})
@@ -61,7 +59,12 @@ def check(data: bytes) -> None:
 
 def _check_replay(reader: LogReader, requests: list[LoggedRequest]) -> None:
     """Whatever the reader lets through, `simulate` must be able to charge and report."""
-    replay = Replay(_POLICY, None)
+    replay = Replay(COMPILED_POLICY, None)
     replay.run(requests)
     assert replay.requests == len(requests)
     json.dumps(findings(replay, reader, 10), allow_nan=False)
+
+
+TARGETS = {
+    "access_logs": Target(check_access_logs, _LOG_SEEDS, _LOG_WORDS),
+}

@@ -1,14 +1,18 @@
 """Calling an ASGI or a WSGI app with no server, and checking the headers that come back."""
 
+import asyncio
 import io
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from asgi_ratelimit.runtime.io import run_blocking
+from asgi_ratelimit import Caller, Decision, Limiter, RateLimitMiddleware, WSGIRateLimitMiddleware
+from asgi_ratelimit.testing import FakeClock
 
 _FIGURES = re.compile(r"x-ratelimit-.*|retry-after.*")
+_LONGER_THAN_ANY_PERIOD = 3600
+_LOOP = asyncio.new_event_loop()
 
 
 class Call(NamedTuple):
@@ -66,7 +70,7 @@ def call_asgi(app: Any, call: Call) -> Response:
     async def send(message: Any) -> None:
         messages.append(message)
 
-    run_blocking(app(scope, receive, send))  # on the memory store nothing waits
+    _LOOP.run_until_complete(app(scope, receive, send))
     start, *rest = messages
     lines = [(name.decode(), value.decode("latin-1")) for name, value in start["headers"]]
     return _checked(start["status"], lines, b"".join(each["body"] for each in rest))
@@ -103,3 +107,56 @@ def _checked(status: int, lines: list[tuple[str, str]], body: bytes) -> Response
         assert not _FIGURES.fullmatch(name) or value.isdecimal(), f"{name} is {value}"
         assert not name.startswith("ratelimit") or "=-" not in value, f"{name} is {value}"
     return Response(status, headers, body)
+
+
+async def empty_asgi(scope: Any, receive: Any, send: Any) -> None:
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": b""})
+
+
+def empty_wsgi(environ: Any, start_response: Any) -> list[bytes]:
+    start_response("200 OK", [])
+    return []
+
+
+class Site:
+    """One empty app behind both middlewares."""
+
+    def __init__(self, policy: dict[str, Any], **hooks: Any) -> None:
+        self._clock = FakeClock()
+        self._decisions: list[Decision] = []
+        limiter = Limiter(
+            policy | {"max_keys": 1000},
+            store="memory://",
+            clock=self._clock,
+            on_decision=lambda request, decision: self._decisions.append(decision),
+            **hooks,
+        )
+        self._apps: list[tuple[Any, Any]] = [
+            (call_asgi, RateLimitMiddleware(empty_asgi, limiter)),
+            (call_wsgi, WSGIRateLimitMiddleware(empty_wsgi, limiter)),
+        ]
+
+    def charged(self, call: Call) -> Caller | None:
+        """Who pays for a first request, if anyone. ASGI and WSGI must agree."""
+        callers = []
+        for send, app in self._apps:
+            self._refill()
+            response = send(app, call)
+            assert response.status == 200
+            is_limited = "x-ratelimit-limit" in response.headers
+            callers.append(self._decisions[-1].caller if is_limited else None)
+        LOGGED.check()
+        assert callers[0] == callers[1], f"ASGI and WSGI disagree: {callers}"
+        return callers[0]
+
+    def twice(self, call: Call) -> Iterator[Response]:
+        """The second of two responses, under each protocol."""
+        for send, app in self._apps:
+            self._refill()
+            send(app, call)
+            yield send(app, call)
+
+    def _refill(self) -> None:
+        self._clock.advance(_LONGER_THAN_ANY_PERIOD)
+        self._decisions.clear()

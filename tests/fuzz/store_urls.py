@@ -1,4 +1,4 @@
-"""Store URLs. They are only parsed: no store is ever opened."""
+"""The target for store URLs. They are only parsed: no store is ever opened."""
 
 import re
 from urllib.parse import quote
@@ -7,9 +7,9 @@ import redis
 
 from asgi_ratelimit.policy.store_url import StoreURL, parse_store_url
 
-from ..inputs import text_of, words
+from .target import Target, text_of, words
 
-SEEDS = [
+_URL_SEEDS = [
     *(b"memory://", b"file:///var/lib/app", b"unix:///run/r.sock?db=1", b"hotkv://h.invalid:1"),
     b"redis://user:pw@[2001:db8::1]:6379/2?client_name=a",
     b"rediss://h.invalid?ssl_cert_reqs=none&ssl_check_hostname=no&ssl_ca_certs=/",
@@ -18,7 +18,7 @@ SEEDS = [
     b"sqlite:////var/lib/app/limits.db",
     b"postgresql://user:pw@a.invalid:1,[::1]/db?sslmode=require",
 ]
-WORDS = words(
+_URL_WORDS = words(
     "redis rediss valkey hotkvs unix file +cluster +sentinel :// localhost @ : / ? # , & = [ ] "
     "%00 %0a %ff %2f :0 :65536 db= ssl=true ssl=false password= username= ssl_keyfile= timeout= "
     "+unix tls_ca_file= connect_timeout= protocol= ssl_min_version= socket_keepalive= "
@@ -28,7 +28,7 @@ WORDS = words(
 _PASSWORD = "s3cr3t-pw"
 
 
-def check(data: bytes) -> None:
+def check_store_urls(data: bytes) -> None:
     text = text_of(data)
     _check_password_stays_hidden(text)
     _check_any_password_can_be_written(data)
@@ -75,3 +75,8 @@ def _check_any_password_can_be_written(data: bytes) -> None:
     if password := data.decode("utf-8", "ignore"):
         url = parse_store_url(f"redis://:{quote(password, safe='')}@h.invalid")
         assert (url.options.password, url.shown) == (password, "redis://h.invalid")
+
+
+TARGETS = {
+    "store_urls": Target(check_store_urls, _URL_SEEDS, _URL_WORDS),
+}

@@ -15,8 +15,8 @@ from starlette.routing import Mount, Route
 from asgi_ratelimit import Limiter, RateLimitMiddleware, WSGIRateLimitMiddleware, cost, exempt
 from asgi_ratelimit.testing import FakeClock
 
-from ..calls import LOGGED, Call, call_asgi, call_wsgi
-from ..inputs import words
+from .sites import LOGGED, Call, call_asgi, call_wsgi
+from .target import Target, words
 
 _CAPACITY = 100
 # The price of each route, where 0 is exempt.
@@ -36,13 +36,13 @@ _PRICES = {
 }
 _METHODS = ["GET", "POST"]
 
-SEEDS = [
+_PATH_SEEDS = [
     *(f"GET  {re.sub('{.*}', '7', path)}".encode() for path in _PRICES),
     *(b"POST /api /api/export", b"HEAD /api /export", b"GET  /prices/1.5", b"GET  /files/a/b"),
     *(b"GET  /names/\n", b"GET  /export\n", b"GET  //export/"),
     b"GET  /things/12345678-1234-5678-1234-567812345678",
 ]
-WORDS = words(
+_PATH_WORDS = words(
     "/ // /. /.. /api /export /health /inner /names/ /posts %2f ; ? + - _ .0 \u0663 HEAD OPTIONS",
     *(b"\n", b"\r", b"\0", b"\xff"),
 )
@@ -96,7 +96,7 @@ _APPS = {
 }
 
 
-def check(data: bytes) -> None:
+def check_paths(data: bytes) -> None:
     found = re.fullmatch(rb"([A-Z]+) ([/a-z]*) (.*)", data, re.DOTALL)
     if found is None:
         return
@@ -111,3 +111,8 @@ def check(data: bytes) -> None:
         elif not charged:
             assert b"health" in call.path, f"{name} let a {response.status} go free"
     LOGGED.check()
+
+
+TARGETS = {
+    "paths": Target(check_paths, _PATH_SEEDS, _PATH_WORDS),
+}

@@ -1,16 +1,25 @@
-"""Keeping the shortest input for each way of failing, so that one finding hides no other."""
+"""One target under atheris: `python -m tests.fuzz.guided NAME SECONDS FOLDER`."""
 
+import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from pathlib import Path
 
+import atheris
+
+from .target import confine, load
+
+_LONGEST_INPUT = 8192
+_HANG_SECONDS = 20
 # Of processor time, with the instrumentation on. An ordinary input takes a few milliseconds.
 _SLOW_SECONDS = 1.0
 
 
 class Recorder:
+    """Keeps the shortest input for each way of failing, so that one finding hides no other."""
+
     def __init__(self, check: Callable[[bytes], None], folder: Path) -> None:
         self._check = check
         self._folder = folder
@@ -40,3 +49,33 @@ class Recorder:
 def _kind(error: Exception) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} {last.filename}:{last.lineno}"
+
+
+def write_dictionary(path: Path, words: Iterable[bytes]) -> None:
+    escaped = ("".join(f"\\x{byte:02x}" for byte in word) for word in words)
+    path.write_text("".join(f'"{word}"\n' for word in escaped))
+
+
+def main(name: str, seconds: str, folder: Path) -> None:
+    confine()
+    with atheris.instrument_imports(include=["asgi_ratelimit"]):
+        target = load(name)
+    for number, seed in enumerate(target.seeds):
+        (folder / "corpus" / f"seed-{number}").write_bytes(seed)
+    write_dictionary(folder / "dictionary", target.words)
+    options = {
+        "dict": folder / "dictionary",
+        "artifact_prefix": f"{folder / 'findings'}/",
+        "max_total_time": seconds,
+        "max_len": _LONGEST_INPUT,
+        "timeout": _HANG_SECONDS,
+        "print_final_stats": 1,
+    }
+    flags = [f"-{key}={value}" for key, value in options.items()]
+    recorder = Recorder(target.check, folder / "findings")
+    atheris.Setup([name, *flags, str(folder / "corpus")], recorder.try_input)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

@@ -2,13 +2,12 @@
 and set RATELIMIT_LIMITER to a `Limiter` or its dotted path."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from .core.errors import CURRENT_REQUEST, ConfigError, needs_extra
 from .http.bridges import outer_exchange
-from .http.django_streams import settle_after_stream
 from .http.exchange import Exchange
 from .http.gate import Gate
 from .http.headers import cors_headers
@@ -21,11 +20,11 @@ from .identity.request import WSGIRequest, user_id
 from .limiter import engine_of
 from .policy.model import IdentityRules
 from .routing.discovery import AppMap
-from .routing.django_table import REQUEST_KEY, DjangoTable
-from .routing.endpoints import ViewReader
+from .routing.django import REQUEST_KEY, DjangoTable
+from .routing.marks import ViewReader
 from .routing.router import report_bad_marks
 from .routing.table import RouteMatch
-from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
+from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
 from .runtime.log import Log
 
 with needs_extra("django"):
@@ -148,7 +147,7 @@ class RateLimitMiddleware:
             for name, value in with_our_headers(exchange, response.status_code, response.items()):
                 response[name] = value
             if isinstance(response, StreamingHttpResponse):
-                settle_after_stream(exchange, request, response)
+                _settle_after_stream(exchange, request, response)
                 streaming = True
             return response
         finally:
@@ -243,3 +242,61 @@ def _is_answered_preflight(request: HttpRequest, response: HttpResponseBase) -> 
         request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META
     )
     return is_preflight and response.has_header("Access-Control-Allow-Methods")
+
+
+def _settle_after_stream(exchange: Exchange, request: Any, response: Any) -> None:
+    """Make the exchange current for each chunk, and close it however the stream ends."""
+
+    def chunks(content: Iterator[bytes]) -> Iterator[bytes]:
+        while True:
+            token = CURRENT_REQUEST.set(exchange)
+            try:
+                chunk = next(content, None)
+            finally:
+                CURRENT_REQUEST.reset(token)
+            if chunk is None:
+                return run_blocking(exchange.end(BLOCKING))
+            yield chunk
+
+    async def async_chunks(content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        try:
+            while True:
+                token = CURRENT_REQUEST.set(exchange)
+                try:
+                    chunk = await anext(content, None)
+                finally:
+                    CURRENT_REQUEST.reset(token)
+                if chunk is None:
+                    return
+                yield chunk
+        finally:
+            await exchange.end(ASYNCIO)
+
+    if getattr(response, "file_to_stream", None) is None:  # wrapping a file would lose sendfile
+        wrap = async_chunks if response.is_async else chunks
+        response.streaming_content = wrap(response.streaming_content)
+    # A generator that is closed may still report a cost from its `finally`.
+    own_closers = vars(response)["_resource_closers"]
+    closers = list(own_closers)
+
+    def close() -> None:
+        token = CURRENT_REQUEST.set(exchange)
+        try:
+            for closer in closers:
+                with suppress(Exception):  # as Django does
+                    closer()
+        finally:
+            CURRENT_REQUEST.reset(token)
+            run_soon(exchange.end)
+
+    own_closers[:] = [close]
+
+    # Middleware further out may drop this response unclosed. Django always closes the request.
+    def close_request() -> None:
+        del request.close
+        try:
+            request.close()
+        finally:
+            run_soon(exchange.end)
+
+    request.close = close_request

@@ -25,9 +25,8 @@ from ..identity.request import ASGIRequest, RequestView
 from ..policy.durability import FORGETFUL_WARNING
 from ..policy.model import Policy
 from ..policy.store_url import parse_store_url
-from ..routing.django_table import DjangoTable
-from ..routing.placement import has_cors
-from ..routing.table import RouteMatch
+from ..routing.django import DjangoTable
+from ..routing.table import RouteMatch, has_cors
 from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Work
 from ..runtime.log import logger

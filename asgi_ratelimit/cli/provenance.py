@@ -5,7 +5,7 @@ from typing import Any
 from ..core.units import COST
 from ..policy.model import Policy
 from ..policy.routes import Rule
-from ..routing.endpoints import Endpoint
+from ..routing.marks import Endpoint
 from ..routing.route_policy import RoutePolicy
 from .wording import limit_facts
 

@@ -7,9 +7,15 @@ import typer
 
 from ..policy.model import Policy
 from ..routing.discovery import AppMap
-from ..routing.placement import placement_warnings
-from ..routing.unused_marks import unused_marks
-from ..routing.validation import RouteIndex, Served, mark_problems, rule_problems, served
+from ..routing.table import placement_warnings
+from ..routing.validation import (
+    RouteIndex,
+    Served,
+    mark_problems,
+    rule_problems,
+    served,
+    unused_marks,
+)
 from .advice import (
     bursting_logins,
     costs_that_never_fit,

@@ -14,9 +14,9 @@ from ..core.errors import ConfigError, suggest
 from ..engine.engine import Engine
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
-from ..routing.django_table import is_django, limiter_position
+from ..routing.django import is_django, limiter_position
 from ..routing.marks import alive, registry
-from ..routing.placement import IS_LIMITER, inwards
+from ..routing.table import IS_LIMITER, inwards
 from .failures import Failure, Misuse
 
 # Frames in these places are skipped, to show the line of the user's own code that raised.

@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..core.errors import CURRENT_REQUEST, ConfigError
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
-from ..routing.placement import IS_LIMITER, forced_root_path, has_cors, layers
 from ..routing.router import report_bad_marks
+from ..routing.table import IS_LIMITER, forced_root_path, has_cors, layers
 from ..routing.validation import warn_of_setup
 from ..runtime.io import ASYNCIO
 from .asgi_exchange import ASGIExchange

@@ -15,7 +15,8 @@ from traceback import walk_tb
 from typing import Any
 
 from ..core.errors import CURRENT_REQUEST, RateLimitExceeded, Refusal
-from ..routing.placement import Layer, inwards, is_flask
+from ..routing.marks import is_flask
+from ..routing.table import Layer, inwards
 
 _REPORTS = "_reports_refusals"
 # The modules that call endpoints. Those that endpoints call, such as thread pools, are left out.

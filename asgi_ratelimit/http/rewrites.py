@@ -13,11 +13,10 @@ from weakref import WeakValueDictionary
 
 from ..identity.request import ASGIRequest, RequestView, WSGIRequest
 from ..policy.paths import WEBSOCKET, canonical_path
-from ..routing.django_table import DjangoTable
-from ..routing.placement import has_limiter_inside
+from ..routing.django import DjangoTable
 from ..routing.route_policy import RoutePolicy
 from ..routing.router import Router
-from ..routing.table import RouteMatch
+from ..routing.table import RouteMatch, has_limiter_inside
 from .exchange import EXCHANGE_KEY, Exchange
 
 _REWRITTEN = (

@@ -10,21 +10,23 @@ from types import ModuleType
 from typing import Any
 
 from ..identity.request import Request
-from .django_table import read_every_urlconf
-from .endpoints import ViewReader
-from .marks import alive, registry
-from .placement import has_foreign_middleware, inwards, limited_apps
-from .redirects import RedirectablePaths
-from .table import Reading, RouteTable
+from .django import read_every_urlconf
+from .marks import ViewReader, alive, registry
+from .table import (
+    Reading,
+    RedirectablePaths,
+    RouteTable,
+    has_foreign_middleware,
+    inwards,
+    limited_apps,
+)
 
 # For each framework: a module that is imported wherever it is in use, and our module whose
 # `read(app, reading)` gives the RouteTable of an app of that framework, or None for any other app.
 _FRAMEWORKS = (
-    ("starlette.routing", "starlette_table"),
-    ("quart", "quart_table"),
-    ("flask", "flask_table"),
-    ("werkzeug.middleware.dispatcher", "dispatcher_table"),
-    ("django.core.handlers", "django_table"),
+    ("starlette.routing", "starlette"),
+    ("werkzeug", "flask"),
+    ("django.core.handlers", "django"),
 )
 # Ends the reading of an app that is mounted inside itself.
 _DEEPEST_MOUNT = 20

@@ -1,17 +1,74 @@
-"""`@cost`, `@exempt` and `@limit`. They set an attribute on the endpoint and do not wrap it."""
+"""`@cost`, `@exempt` and `@limit`: putting them on a view, and reading them back."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from ..core.errors import CURRENT_REQUEST, ConfigError
 from ..core.units import COST, checked_amount
 from ..identity.request import Request
-from .placement import is_flask
-from .wrappers import closure_of, dotted_name, unwrapped
+from ..policy.rates import parse_rates
+
+_MOST_LAYERS = 20
+
+
+def unwrapped(target: Any) -> Iterator[Any]:
+    """The target, and then whatever each layer wraps."""
+    for _ in range(_MOST_LAYERS):
+        if target is None:
+            return
+        yield target
+        if isinstance(target, partial):
+            target = target.func
+        elif inspect.ismethod(target):
+            target = target.__func__
+        elif inspect.isfunction(target) and target.__module__ == "rest_framework.decorators":
+            target = closure_of(target).get("func")  # @api_view does not set __wrapped__
+        else:
+            target = getattr(target, "__wrapped__", None)
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables of enclosing functions that `function` uses, by name."""
+    if not inspect.isfunction(function):
+        return {}
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            variables[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return variables
+
+
+def is_flask(app: object) -> bool:
+    """Also true of Quart, which has Flask's interface."""
+    return hasattr(app, "url_map") and isinstance(getattr(app, "view_functions", None), dict)
+
+
+def class_of(chain: list[Any]) -> type | None:
+    """The class behind a class-based view or a callable object, given its `unwrapped` layers."""
+    for each in chain:
+        for cls in (each, getattr(each, "view_class", None), getattr(each, "cls", None)):
+            if isinstance(cls, type):
+                return cls
+    return None if inspect.isroutine(chain[-1]) else type(chain[-1])
+
+
+def dotted_name(target: object) -> str:
+    """The same in every worker. Stored budgets are named after it, so it must not change."""
+    named = target if hasattr(target, "__qualname__") else type(target)
+    module = str(getattr(named, "__module__", "")).replace("__mp_main__", "__main__")
+    qualname = str(getattr(named, "__qualname__", ""))
+    if qualname.endswith("WrappedAPIView"):  # the class that REST framework's @api_view builds
+        qualname = getattr(named, "__name__", qualname)
+    return f"{module}.{qualname.replace('<locals>.', '')}"
+
 
 Marked = TypeVar("Marked", bound=Callable[..., Any])
 Amount: TypeAlias = int | Callable[[Request], Any]
@@ -168,3 +225,290 @@ def limit(name_or_rate: str) -> Callable[[Marked], Marked]:
     if not isinstance(name_or_rate, str):
         raise ConfigError("@limit needs a limit's name or a rate, as in @limit('5/minute')")
     return Marker(Marks(limits=(name_or_rate,)))
+
+
+class BudgetNames:
+    """The names given out so far in one app, whose routes are always read in the same order."""
+
+    def __init__(self) -> None:
+        self._namesakes: dict[str, list[object]] = {}
+        # A store tells budgets apart by name and period. The value is what carries the mark.
+        self._taken: dict[tuple[str, int], object] = {}
+
+    def of_endpoint(self, target: object) -> str:
+        """Its dotted name. Later functions or classes with the same one get `#2`, `#3`..."""
+        target = getattr(target, "__func__", target)
+        name = dotted_name(target)
+        namesakes = self._namesakes.setdefault(name, [])
+        position = next((i for i, each in enumerate(namesakes) if each is target), len(namesakes))
+        if position == len(namesakes):
+            namesakes.append(target)
+        return f"{name}#{position + 1}" if position else name
+
+    def of_rate(self, rate: str, endpoint_name: str, carrier: object) -> str:
+        """The endpoint's name, with `@2`, `@3`... if another carrier already has that budget.
+
+        Two separately marked results of `Page.as_view()` are two carriers with one name.
+        """
+        try:
+            periods = [each.period for each in parse_rates(rate)]
+        except ValueError:  # a named limit, or a mistake that validation reports
+            return endpoint_name
+        name, numbers = endpoint_name, count(2)
+        while any(self._taken.get((name, period), carrier) is not carrier for period in periods):
+            name = f"{endpoint_name}@{next(numbers)}"
+        self._taken.update({(name, period): carrier for period in periods})
+        return name
+
+
+_DEEPEST_CLOSURE = 3
+
+
+class Misplaced(NamedTuple):
+    """A mark that was surely meant for one of the app's routes, but that no request will meet."""
+
+    carrier: object
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{dotted_name(self.carrier)}: its mark {self.reason}"
+
+
+class MarkSurvey:
+    def __init__(self) -> None:
+        self.mistakes: list[str] = []
+        # By id. Holding the objects keeps their ids from being used again.
+        self._served: dict[int, object] = {}
+        # The id of each served object, with the signature of the marks that it is served under.
+        self._served_under: set[tuple[int, object]] = set()
+        self._misplaced: list[Misplaced] = []
+
+    def note_served(self, chain: list[Any], marks: Marks) -> None:
+        """`chain` is a callable that requests reach, and all that it wraps."""
+        self._served.update((id(each), each) for each in chain)
+        self._served_under.update((id(each), marks.signature) for each in chain)
+        if chain:
+            self._note_closure(chain[-1], _DEEPEST_CLOSURE)
+
+    def note_class(self, cls: type, *, is_viewset: bool) -> None:
+        self._served.update((id(base), base) for base in cls.__mro__)
+        if not is_viewset:  # whose other handlers may belong to other routes, or to none
+            reason = "is on a method that handles no HTTP method; mark the class or a handler"
+            methods = filter(inspect.isfunction, vars(cls).values())
+            self._misplaced += [Misplaced(each, reason) for each in methods if marks_on(each)]
+
+    def note_dependency(self, call: object) -> None:
+        if isinstance(call, Marker):
+            self.mistakes.append("a mark is inside Depends(); make it the endpoint's decorator")
+        elif marks_on(call):
+            self._misplaced.append(Misplaced(call, "is on a dependency; move it to the endpoint"))
+
+    def serves(self, target: object) -> bool:
+        if id(target) in self._served:
+            return True
+        if inspect.ismethod(target):  # it carries no mark of its own
+            return False
+        # An app factory may mark a new wrapper of a shared view for each app that it builds.
+        signature = (marks_on(target) or Marks()).signature
+        _, *inner = unwrapped(target)
+        return any((id(each), signature) in self._served_under for each in inner)
+
+    def misplaced(self) -> list[Misplaced]:
+        """Another app may yet serve one of these, in which case it is no mistake."""
+        reason = "is on a wrapper made after the route; put the route's decorator on top"
+        late_wrappers = [
+            Misplaced(marked, reason)
+            for marked in alive(registry.unaccounted)
+            if any(id(inner) in self._served for inner in unwrapped(marked))
+            and not any(map(inspect.ismethod, unwrapped(marked)))  # made for one call of a method
+        ]
+        return [each for each in self._misplaced + late_wrappers if not self.serves(each.carrier)]
+
+    def _note_closure(self, function: Any, depth: int) -> None:
+        reason = "is hidden by a decorator that lacks functools.wraps; put the mark above it"
+        for inner in filter(inspect.isfunction, closure_of(function).values()):
+            if not marks_on(inner):
+                if depth:
+                    self._note_closure(inner, depth - 1)
+            elif not _is_in_scope(inner, function):
+                self._misplaced.append(Misplaced(inner, reason))
+
+
+def _is_in_scope(inner: Any, outer: Any) -> bool:
+    """Whether `inner` is a helper defined beside `outer`, and not a decorator's argument."""
+    scope, _, _ = inner.__code__.co_qualname.rpartition(".")
+    outer_scope, _, _ = outer.__code__.co_qualname.rpartition(".")
+    is_called_by_name = inner.__code__.co_name in outer.__code__.co_freevars
+    is_enclosing = outer_scope == scope or (is_called_by_name and outer_scope.startswith(scope))
+    return bool(scope and is_enclosing and inner.__globals__ is outer.__globals__)
+
+
+# The attribute that tells `limit_by`'s dependency from others.
+DEFERS: Final = "_ratelimit_defers"
+
+_VERBS = ("get", "head", "post", "put", "patch", "delete", "options", "trace", "query")
+_DISPATCHERS = ("dispatch", "dispatch_request", "__call__")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Endpoint:
+    """What answers one method of one route."""
+
+    label: str
+    marks: Marks = field(default_factory=Marks)
+    # For each of `marks.limits`, the name of the budget if it turns out to be a rate.
+    owners: Mapping[str, str] = field(default_factory=dict)
+    # Whether `limit_by` will charge the request.
+    deferred: bool = False
+
+
+class View(NamedTuple):
+    """A view's endpoints: those for particular methods, and the one for the rest."""
+
+    by_method: Mapping[str, Endpoint]
+    otherwise: Endpoint
+
+    def on(self, method: str) -> Endpoint:
+        return self.by_method.get(method, self.otherwise)
+
+    @property
+    def is_marked(self) -> bool:
+        endpoints = (self.otherwise, *self.by_method.values())
+        return any(each.deferred or each.marks != Marks() for each in endpoints)
+
+
+class _Found(NamedTuple):
+    """Marks, and the function, class or object that they were put on."""
+
+    marks: Marks
+    carrier: object
+
+
+class ViewReader:
+    """Reads all the views of one app, and keeps a `survey` of where their marks were found."""
+
+    def __init__(self) -> None:
+        self.survey = MarkSurvey()
+        self._names = BudgetNames()
+
+    def read(self, view: Any, dependant: Any = None) -> View:
+        """`dependant` is the root of a FastAPI route's dependencies."""
+        chain = list(unwrapped(view))
+        cls = class_of(chain)
+        label = self._names.of_endpoint(cls or chain[-1])
+        if isinstance(chain[-1], Marker):
+            self.survey.mistakes.append("an endpoint has @cost with no brackets; write @cost(1)")
+        if cls is None:
+            general, by_method = self._endpoint(label, [self._marks_of(chain)]), {}
+        else:
+            general = self._read_class(label, cls, chain)
+            by_method = {
+                method: self._read_handler(general, cls, method, handler)
+                for method, handler in _handlers(chain, cls).items()
+            }
+            if "GET" in by_method:
+                by_method.setdefault("HEAD", by_method["GET"])
+        if dependant is not None and self._defers(dependant):
+            general = replace(general, deferred=True)
+        return View(by_method, general)
+
+    def read_with_handlers(self, view: Any, handlers: Mapping[str, Any]) -> View:
+        """For a view that passes each method on to a function of its own."""
+        general = self.read(view).otherwise
+        by_method = {}
+        for method, handler in handlers.items():
+            chain = list(unwrapped(handler))
+            label = self._names.of_endpoint(chain[-1])
+            by_method[method] = self._endpoint(label, [self._marks_of(chain)], general)
+        return View(by_method, general)
+
+    def _read_class(self, label: str, cls: type, chain: list[Any]) -> Endpoint:
+        """The endpoint for any method: the marks on the class, its view function and dispatcher."""
+        self.survey.note_class(cls, is_viewset=any(hasattr(each, "actions") for each in chain))
+        dispatchers = [list(unwrapped(getattr(cls, name, None))) for name in _DISPATCHERS]
+        on_class, on_view = self._marks_of([cls]), self._marks_of(chain)
+        # Flask puts a class's `decorators` on each view function that is made from it.
+        listed = [x.marks for x in _listed(cls, "decorators") if isinstance(x, Marker)]
+        layers = [on_class, on_view, *map(self._marks_of, dispatchers)]
+        of_class = [*listed, *(x.marks for layer in layers if layer is not on_view for x in layer)]
+        # A rate that the class declares is one budget, at however many URLs it is served.
+        carriers = {text: cls for marks in of_class for text in marks.limits}
+        return self._endpoint(label, layers, carriers=carriers)
+
+    def _read_handler(self, general: Endpoint, cls: type, method: str, handler: Any) -> Endpoint:
+        chain = list(unwrapped(handler))
+        label = f"{general.label}.{getattr(chain[-1], '__name__', method)}"
+        # Flask-RESTful applies these to the handler at each call.
+        decorators = _listed(cls, "method_decorators", method.lower())
+        found = self._marks_of(chain) + _left_by(decorators, handler)
+        return self._endpoint(label, [found], general)
+
+    def _marks_of(self, chain: list[Any]) -> list[_Found]:
+        """The marks on a callable and on all that it wraps, innermost first."""
+        found = []
+        for each in reversed(chain):
+            if (marks := marks_on(each)) is not None:
+                found.append(_Found(marks, each))
+            found += _left_by(_django_method_decorators(each), each)
+        self.survey.note_served(chain, _merged(found))
+        return found
+
+    def _endpoint(
+        self,
+        label: str,
+        layers: list[list[_Found]],
+        general: Endpoint | None = None,
+        carriers: Mapping[str, object] | None = None,
+    ) -> Endpoint:
+        """Each layer's marks go over those of the layer before it, and the first over `general`."""
+        if not any(layers):
+            return general or Endpoint(label)
+        marks = general.marks if general else Marks()
+        for layer in filter(None, layers):
+            marks = _merged(layer).over(marks)
+        carriers = dict(carriers or {})
+        # functools.wraps copies marks outwards, so the innermost carrier is the real one.
+        for found in (each for layer in layers for each in layer):
+            carriers = dict.fromkeys(found.marks.limits, found.carrier) | carriers
+        owners = {text: self._names.of_rate(text, label, each) for text, each in carriers.items()}
+        return Endpoint(label, marks, {**(general.owners if general else {}), **owners})
+
+    def _defers(self, dependant: Any) -> bool:
+        found = False
+        for each in dependant.dependencies:
+            self.survey.note_dependency(each.call)
+            found = self._defers(each) or hasattr(each.call, DEFERS) or found
+        return found
+
+
+def _merged(found: list[_Found]) -> Marks:
+    marks = Marks()
+    for each in found:
+        marks = each.marks.beside(marks)
+    return marks
+
+
+def _left_by(decorators: Iterable[Callable[[Any], Any]], carrier: object) -> list[_Found]:
+    return [_Found(marks, carrier) for each in decorators for marks in marks_left_by(each)]
+
+
+def _listed(cls: type, attribute: str, verb: str = "") -> list[Any]:
+    """The decorators in a class attribute, which may be a list or a mapping by HTTP method."""
+    listed = getattr(cls, attribute, ())
+    if isinstance(listed, Mapping):
+        listed = listed.get(verb, ())
+    return list(listed) if isinstance(listed, list | tuple) else []
+
+
+def _django_method_decorators(function: object) -> list[Any]:
+    """What `method_decorator` applies at each call. It copies only one of several marks."""
+    module = function.__globals__.get("__name__") if inspect.isfunction(function) else None
+    is_wrapper = module == "django.utils.decorators"
+    return list(closure_of(function).get("decorators", ())) if is_wrapper else []
+
+
+def _handlers(chain: list[Any], cls: type) -> dict[str, Any]:
+    """By HTTP method. A REST framework viewset names its handlers in `actions`."""
+    actions = next((each.actions for each in chain if getattr(each, "actions", None)), None)
+    names = actions if isinstance(actions, Mapping) else {verb: verb for verb in _VERBS}
+    return {verb.upper(): getattr(cls, name) for verb, name in names.items() if hasattr(cls, name)}

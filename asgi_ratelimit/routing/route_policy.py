@@ -11,8 +11,7 @@ from ..core.units import COST, REQUESTS
 from ..policy.messages import unknown_named_limit, unknown_unit
 from ..policy.model import Limits, NamedLimit, Policy
 from ..policy.numbers import with_numbers
-from .endpoints import Endpoint
-from .marks import Amount
+from .marks import Amount, Endpoint
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule

@@ -14,12 +14,10 @@ from ..identity.request import Request
 from ..policy.model import Policy
 from ..runtime.log import Log
 from .discovery import AppMap
-from .endpoints import Endpoint
-from .marks import registry
+from .marks import Endpoint, registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import RouteMatch
-from .unused_marks import report_unused_marks
-from .validation import mark_problems, rule_problems, unaffordable_routes
+from .validation import mark_problems, report_unused_marks, rule_problems, unaffordable_routes
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule

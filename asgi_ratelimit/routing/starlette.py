@@ -12,10 +12,8 @@ from starlette.types import Receive, Scope, Send
 from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.paths import WEBSOCKET, PathIndex
-from .endpoints import View
-from .marks import marks_on
-from .placement import has_cors, inwards
-from .table import ANY_PATH, AppRoute, Observer, Reading, RouteMatch, RouteTable
+from .marks import View, marks_on
+from .table import ANY_PATH, AppRoute, Observer, Reading, RouteMatch, RouteTable, has_cors, inwards
 
 
 def read(app: Any, reading: Reading) -> RouteTable | None:

@@ -4,11 +4,11 @@ The public API is these names, and those of the modules `django`, `fastapi`, `ht
 `opentelemetry`, `prometheus` and `testing`. Everything else is private.
 """
 
-from .core.activity import Activity
-from .core.ban import Ban
 from .core.caller import Caller
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError, RateLimitExceeded, StoreUnavailable
+from .fleet.ban_records import Ban
+from .fleet.counters import Activity
 from .http.asgi import RateLimitMiddleware
 from .http.charging import acharge, charge
 from .http.costs import add_cost, set_cost

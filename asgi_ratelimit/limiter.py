@@ -16,12 +16,12 @@ from .admission.keys import Key, through_account
 from .admission.reporting import note_limiter
 from .admission.throttle import Throttle
 from .admission.usage import usage
-from .core.activity import Activity
-from .core.ban import Ban
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError
 from .engine.engine import Engine
 from .engine.reloading import PolicyWatcher
+from .fleet.ban_records import Ban
+from .fleet.counters import Activity
 from .identity.hooks import (
     Account,
     Hooks,

@@ -7,14 +7,13 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Final
 
 from ..core.address import parse_address
-from ..core.ban import Ban
 from ..core.caller import Caller, KeyCaller, api_key_digest, secret_name, short_digest
 from ..core.errors import StoreUnavailable
 from ..core.units import DAY, NEVER, SECOND, seconds_in
-from ..engine.bans.audit import log_ban, log_unban
-from ..engine.bans.ban_list import ListFull
-from ..engine.bans.records import ANY_KIND
 from ..engine.engine import Engine
+from ..fleet.ban_list import ListFull
+from ..fleet.ban_records import ANY_KIND, Ban
+from ..fleet.bans import log_ban, log_unban
 from ..policy.model import Policy
 from ..runtime.io import IO
 from ..stores.contract import StoreError

@@ -11,8 +11,8 @@ from ..core.restriction import Paused
 from ..core.step import Charge, Op, Outcome, Verdict, one_slot_each
 from ..core.units import DAY, SECOND, seconds_in
 from ..engine.engine import Engine
-from ..engine.pauses import Budget
 from ..engine.session import Session
+from ..fleet.pauses import Budget
 from ..runtime.io import IO
 from .subject import Subject
 

@@ -11,9 +11,9 @@ from ..core.errors import CannotDecide
 from ..core.restriction import Banned
 from ..core.step import Charge, Outcome
 from ..core.units import NEVER
-from ..engine.bans.ban_list import BanList
-from ..engine.bans.records import ANY_KIND, Record
 from ..engine.engine import Engine
+from ..fleet.ban_list import BanList
+from ..fleet.ban_records import ANY_KIND, Record
 from ..identity.guesses import TurnedAway
 from ..identity.request import RequestView
 from ..policy.model import Policy

@@ -8,11 +8,11 @@ import typer
 
 from ..admission import manual_bans
 from ..core.address import parse_address
-from ..core.ban import Ban
 from ..core.caller import AddressCaller, Caller, KeyCaller, key_safe, short_digest
 from ..core.errors import StoreUnavailable
 from ..core.units import SECOND
 from ..engine.engine import Engine
+from ..fleet.ban_records import Ban
 from ..policy.model import Policy
 from ..policy.rates import parse_duration
 from ..runtime.io import BLOCKING, run_blocking

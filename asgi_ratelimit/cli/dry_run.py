@@ -15,8 +15,8 @@ from urllib.parse import unquote
 from ..core.caller import Caller, KeyCaller, short_digest
 from ..core.decision import Usage
 from ..core.errors import ConfigError
-from ..engine.bans.records import Record
 from ..engine.engine import Engine
+from ..fleet.ban_records import Record
 from ..http.exchange import Exchange
 from ..http.gate import Gate
 from ..identity.callers import Identities, Identity

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..core.algorithms import GCRA
-from ..core.ban import BanRule
-from ..core.limit import PER_CALLER, Limit
+from ..core.limit import PER_CALLER, BanRule, Limit
 from ..core.periods import PERIOD_NAMES
 from ..core.tally import WHOLE_SHARE
 from ..core.units import BUILT_IN_UNITS, COST, SECOND, spell_period

@@ -7,13 +7,22 @@ from typing import Final
 from urllib.parse import quote
 
 from .algorithm import Algorithm
-from .ban import BanRule
 from .periods import Schedule, calendar_schedule
 from .units import BUILT_IN_UNITS, COST, MILLISECOND
 
 PER_CALLER: Final = "caller"
 PER_ALL: Final = "all"
 TAG_LENGTH: Final = 12
+
+
+@dataclass(frozen=True, slots=True)
+class BanRule:
+    """Ban whoever is refused `refusals` times within `period`."""
+
+    refusals: int
+    period: int
+    # Of a caller's first ban, their second, and so on. The last one repeats.
+    durations: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,6 +13,11 @@ from weakref import WeakSet
 from ..core.caller import Caller
 from ..core.errors import CannotDecide
 from ..core.step import Charge, Op
+from ..fleet.ban_list import BanList
+from ..fleet.broadcast import Broadcast, CacheSubscriber
+from ..fleet.counters import ActivityBuffer, StatsBuffer
+from ..fleet.pauses import Pauses
+from ..fleet.strikes import Refusals
 from ..identity.callers import Identity
 from ..identity.guesses import PassedCredentials, UnknownLimit
 from ..identity.hooks import Hooks
@@ -25,15 +30,9 @@ from ..runtime.log import Log
 from ..runtime.threads import PeriodicTask
 from ..stores.memory import MemoryStore
 from ..stores.opening import Stores
-from .activity import ActivityBuffer
-from .bans.ban_list import BanList
-from .bans.refusals import Refusals
-from .broadcast import Broadcast, CacheSubscriber
 from .leases import Leases
-from .pauses import Pauses
 from .quotas import Quotas, with_alerts
 from .refusal_log import RefusalLog
-from .stats import StatsBuffer
 from .waiting import Waiting
 
 _HOUSEKEEPING_SECONDS = 0.5

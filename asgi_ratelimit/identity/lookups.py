@@ -98,7 +98,7 @@ def _digest_of(name: str) -> str:
 
 
 class News(Protocol):
-    """Brings other processes' invalidations. See `engine.broadcast`."""
+    """Brings other processes' invalidations. See `fleet.broadcast`."""
 
     def is_current(self, now: int) -> bool: ...
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Final
 
-from ..core.ban import BanRule
-from ..core.limit import PER_CALLER, Limit
+from ..core.limit import PER_CALLER, BanRule, Limit
 from ..core.units import DAY, SECOND
 from .problems import Problems, inside
 from .rates import parse_duration, parse_rates

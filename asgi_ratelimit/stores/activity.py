@@ -1,4 +1,4 @@
-"""The requests of the busiest callers, minute by minute, for `engine.activity`. Format 1.
+"""The requests of the busiest callers, minute by minute, for `fleet.counters`. Format 1.
 
 A minute is a whole number of minutes of Unix time. It has two rankings of callers' readable names,
 by allowed and by denied requests, and each keeps only its `MOST_CALLERS` highest counts.

@@ -76,7 +76,7 @@ class Counts(NamedTuple):
 
 
 class Event(NamedTuple):
-    """Something that one process tells all the others. See `engine.broadcast`."""
+    """Something that one process tells all the others. See `fleet.broadcast`."""
 
     # Random, so that a log that was lost and begun again cannot pass for the old one.
     id: str

@@ -1,4 +1,4 @@
-"""The log of recent events that a store keeps for `engine.broadcast`, format 1.
+"""The log of recent events that a store keeps for `fleet.broadcast`, format 1.
 
 The log is one value, oldest event first. Each event is a line feed and then its id, its kind and
 its percent-encoded payload, with spaces between. Whole events are dropped from the front to keep it

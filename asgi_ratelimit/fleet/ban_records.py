@@ -9,16 +9,16 @@ all.
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from operator import index
 from secrets import token_hex
 from typing import Any, Final, NamedTuple
 from zlib import crc32
 
-from ...core.ban import Ban
-from ...core.caller import caller_named
-from ...core.units import DAY, NEVER, SECOND
-from ...stores.contract import Note
+from ..core.caller import Caller, caller_named
+from ..core.units import DAY, NEVER, SECOND
+from ..stores.contract import Note
 
 MARKER: Final = "bans:v1"
 PAGES: Final = 256
@@ -31,6 +31,15 @@ SHADOW: Final = "shadow "
 # Begins the name in a ban by hand that was given a bare id, which may be a signed-in user's.
 ANY_KIND: Final = "any:"
 _KEPT_AFTER_END: Final = 30 * DAY
+
+
+@dataclass(frozen=True, slots=True)
+class Ban:
+    """A ban in force. `remaining` is in seconds, or None if it has no end."""
+
+    caller: Caller
+    remaining: float | None
+    reason: str | None
 
 
 class Record(NamedTuple):

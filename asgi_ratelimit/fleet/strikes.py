@@ -1,22 +1,23 @@
 """Counting refusals towards a ban, here and in the store."""
 
+import json
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Final
+from hashlib import blake2b
+from typing import Final, NamedTuple, TypeAlias
 
-from ...core.ban import BanRule
-from ...core.limit import Limit
-from ...core.units import SECOND
-from ...runtime.clock import Clock, Stopwatch
-from ...runtime.io import IO
-from ...stores.contract import Notes, StoreError
-from ..broadcast import Broadcast
-from .audit import log_ban
+from ..core.limit import BanRule, Limit
+from ..core.units import MINUTE, SECOND
+from ..runtime.clock import Clock, Stopwatch
+from ..runtime.io import IO
+from ..stores.contract import Note, Notes, StoreError
 from .ban_list import BanList
-from .counts import Batch, Batches, combined, count_key, page_name, read_page, total, with_added
-from .records import SHADOW, Record
+from .ban_records import SHADOW, Record
+from .bans import log_ban
+from .broadcast import Broadcast
 
 # Counts are kept for so many callers who were refused once, and so many who were refused again.
 _MOST_COUNTS: Final = 2500
@@ -26,6 +27,66 @@ _FLOOD_GAP: Final = SECOND // 2
 # How many times a second this process's requests may wait for the store on account of bans.
 _MOST_SENDS_A_SECOND: Final = 50
 _MOST_PAGES_AT_A_TIME: Final = 16
+
+
+_MOST_IN_A_PAGE: Final = 64
+_MOST_BATCHES: Final = 32
+
+
+class Batch(NamedTuple):
+    # When these refusals stop counting.
+    expires_at: int
+    refusals: int
+
+
+Batches: TypeAlias = list[Batch]
+
+
+def count_key(who: str, limit_name: str, period: int, since: int) -> str:
+    text = f"{who}\n{limit_name}\n{period}\n{since}"
+    return blake2b(text.encode("utf-8", "replace"), digest_size=8).hexdigest()
+
+
+def page_name(key: str) -> str:
+    return f"refusals:v1:{int(key[:2], 16)}"
+
+
+def total(batches: Batches) -> int:
+    return sum([batch.refusals for batch in batches])
+
+
+def combined(batches: Iterable[Batch], now: int) -> Batches:
+    """The batches that still count, in order of expiry.
+
+    While there are too many, the two that are closest in time become one, with the earlier expiry.
+    """
+    live = sorted([batch for batch in batches if batch.expires_at > now])
+    while len(live) > _MOST_BATCHES:
+        at = min(range(len(live) - 1), key=lambda n: live[n + 1].expires_at - live[n].expires_at)
+        live[at : at + 2] = [Batch(live[at].expires_at, total(live[at : at + 2]))]
+    return live
+
+
+def read_page(text: str) -> dict[str, Batches]:
+    """What the limiter could not have written is read as no counts."""
+    with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        page = json.loads(text)
+        return {key: [Batch(int(at), int(n)) for at, n in rows] for key, rows in page.items()}
+    return {}
+
+
+def with_added(text: str, added: Mapping[str, Batches], now: int) -> Note:
+    """A full page keeps the highest counts in one half, and the newest of the rest in the other."""
+    page = read_page(text)
+    for key, batches in added.items():
+        page[key] = page.pop(key, []) + batches
+    page = {key: live for key, batches in page.items() if (live := combined(batches, now))}
+    if (excess := len(page) - _MOST_IN_A_PAGE) > 0:
+        highest = set(sorted(page, key=lambda key: total(page[key]))[-_MOST_IN_A_PAGE // 2 :])
+        for key in [key for key in page if key not in highest][:excess]:
+            del page[key]
+    last = max((batch.expires_at for each in page.values() for batch in each), default=now)
+    return Note(json.dumps(page, separators=(",", ":")), last - now + MINUTE)
 
 
 @dataclass(slots=True, eq=False)

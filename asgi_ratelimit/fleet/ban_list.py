@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Final
 
-from ...core.ban import BanRule
-from ...core.restriction import Banned
-from ...core.units import NEVER
-from ...policy.model import Policy
-from ...runtime.clock import Clock
-from ...runtime.io import IO
-from ...stores.contract import Note, Notes, StoreError
-from ..broadcast import Broadcast, Subscriber
-from .records import (
+from ..core.limit import BanRule
+from ..core.restriction import Banned
+from ..core.units import NEVER
+from ..policy.model import Policy
+from ..runtime.clock import Clock
+from ..runtime.io import IO
+from ..stores.contract import Note, Notes, StoreError
+from .ban_records import (
     MARKER,
     MOST_BY_HAND,
     MOST_OTHERS,
@@ -28,6 +27,7 @@ from .records import (
     read_page,
     shared,
 )
+from .broadcast import Broadcast, Subscriber
 
 # The kind of the event. Its payload is the changed pages' numbers, as two hex digits each.
 _CHANGED: Final = "bans"

@@ -34,7 +34,7 @@ from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
 from ..runtime.threads import PeriodicTask
 from ..stores.contract import Event, EventLog, StoreError, Unsupported
-from .optional_feature import OptionalFeature
+from .outbox import OptionalFeature
 
 _POLL_SECONDS: Final = 0.5
 _CURRENT_SECONDS: Final = 1.0

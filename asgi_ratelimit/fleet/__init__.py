@@ -1,0 +1,1 @@
+"""What processes share besides budgets: events, counters, pauses and bans. See `fleet.py`."""

@@ -12,22 +12,8 @@ from pathlib import Path
 import pytest
 
 from . import machine
-from .effort import FULL, QUICK, Effort
-from .sections import (
-    bans,
-    comparison,
-    databases,
-    footprint,
-    long_window,
-    own_limits,
-    quotas,
-    realistic,
-    redis_cpu,
-    served,
-    start_up,
-    top,
-    window_edge,
-)
+from .rounds import FULL, QUICK, Effort
+from .sections import comparison, features, own_limits, stores
 from .setups import ADMITTING_QUOTA, InvalidRun
 from .tables import Table
 from .traffic import KEYS
@@ -38,20 +24,20 @@ SECTIONS: dict[str, Callable[[Effort], list[Table]]] = {
     "refusal": comparison.refusal,
     "metrics": comparison.metrics,
     "redis": comparison.redis,
-    "sqlite": databases.sqlite,
-    "postgres": databases.postgres,
+    "sqlite": stores.sqlite,
+    "postgres": stores.postgres,
     "flask": comparison.flask,
-    "uvicorn": served.uvicorn,
-    "realistic": realistic.realistic,
-    "quotas": quotas.quotas,
+    "uvicorn": comparison.uvicorn,
+    "realistic": features.realistic,
+    "quotas": features.quotas,
     "own-limits": own_limits.own_limits,
-    "top": top.top,
-    "bans": bans.bans,
-    "keys": footprint.keys,
-    "long-window": long_window.long_window,
-    "redis-cpu": redis_cpu.redis_cpu,
-    "import": start_up.import_time,
-    "window-edge": window_edge.window_edge,
+    "top": features.top,
+    "bans": features.bans,
+    "keys": stores.keys,
+    "long-window": stores.long_window,
+    "redis-cpu": stores.redis_cpu,
+    "import": features.import_time,
+    "window-edge": comparison.window_edge,
 }
 _METHOD = (
     "Figures are medians of interleaved rounds, with the middle half of the rounds in brackets. "

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .sections import window_edge
+from .sections.comparison import EDGE_LIMIT, EDGE_TITLE, FLOOD_MS
 from .setups import OURS
 from .tables import Table
 
@@ -22,7 +22,7 @@ def draw(tables: list[Table], folder: Path) -> None:
     if comparisons := [table for table in tables if _compared(table)]:
         _comparison(comparisons).savefig(folder / "comparison.png", dpi=_DOTS_AN_INCH)
     for table in tables:
-        if table.title == window_edge.TITLE:
+        if table.title == EDGE_TITLE:
             _window_edge(table).savefig(folder / "window-edge.png", dpi=_DOTS_AN_INCH)
 
 
@@ -79,10 +79,10 @@ def _bars(axes: Axes, rows: list[dict[str, Any]]) -> None:
 
 
 def _window_edge(table: Table) -> Figure:
-    flood = window_edge.FLOOD_MS
+    flood = FLOOD_MS
     figure = Figure(figsize=(9, 7.5), layout="constrained")
     figure.suptitle(
-        f"A limit of {window_edge.LIMIT}/second, flooded from {flood.start / 1000} s",
+        f"A limit of {EDGE_LIMIT}/second, flooded from {flood.start / 1000} s",
         fontweight="bold",
     )
     figure.get_layout_engine().set(w_pad=0.15)
@@ -103,7 +103,7 @@ def _window_edge(table: Table) -> Figure:
         axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     most = max(len(row["admitted_ms"]) for row in table.measurements)
-    panels[-1].set_yticks(range(0, most + 1, window_edge.LIMIT))
+    panels[-1].set_yticks(range(0, most + 1, EDGE_LIMIT))
     panels[-1].set_ylim(0, most * 1.1)
     panels[-1].set_xlim(flood.start / 1000 - 0.2, flood.stop / 1000)
     panels[-1].set_xlabel(

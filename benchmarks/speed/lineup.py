@@ -1,6 +1,6 @@
 """The peers' set-ups. All are timed in every run, and each peer is shown at its fastest.
 
-So "best set-up" is measured, not assumed. The modules in `contenders` explain the styles.
+So "best set-up" is measured, not assumed. The builders in `contenders.peers` explain the styles.
 """
 
 from dataclasses import replace
@@ -12,24 +12,26 @@ _THROTTLED_ALGORITHMS = ("fixed_window", "gcra", "token_bucket", "leaking_bucket
 _TRAFFIK_STRATEGIES = ("FixedWindow", "SlidingWindowCounter", "TokenBucket", "GCRA")
 
 
-def _peer(name: str, module: str, style: str, algorithm: str) -> Setup:
-    return Setup(name, module, f"{style}, {algorithm}", style=style, algorithm=algorithm)
+def _peer(name: str, builder: str, style: str, algorithm: str) -> Setup:
+    return Setup(name, builder, f"{style}, {algorithm}", style=style, algorithm=algorithm)
 
 
 def _slowapi(style: str, algorithm: str) -> Setup:
-    return _peer("slowapi", "peer_slowapi", style, algorithm)
+    return _peer("slowapi", "peers.slowapi", style, algorithm)
 
 
 def _throttled(style: str) -> list[Setup]:
-    return [_peer("throttled-py", "peer_throttled", style, each) for each in _THROTTLED_ALGORITHMS]
+    return [
+        _peer("throttled-py", "peers.throttled_py", style, each) for each in _THROTTLED_ALGORITHMS
+    ]
 
 
 def _traffik(style: str, algorithm: str = "FixedWindow") -> Setup:
-    setup = _peer("traffik", "peer_traffik", style, algorithm)
+    setup = _peer("traffik", "peers.traffik", style, algorithm)
     return replace(setup, variant=f"{setup.variant}, no headers")
 
 
-_RATELIMIT = Setup("asgi-ratelimit", "peer_ratelimit", "no headers")
+_RATELIMIT = Setup("asgi-ratelimit", "peers.asgi_ratelimit", "no headers")
 _SLOWAPI = [
     _slowapi("middleware", "fixed-window"),
     *(_slowapi("decorator", strategy) for strategy in _LIMITS_STRATEGIES),
@@ -37,7 +39,7 @@ _SLOWAPI = [
 
 _TRAFFIK = [_traffik("middleware"), *(_traffik("decorator", each) for each in _TRAFFIK_STRATEGIES)]
 _FLOOR = [
-    Setup("rust-py-rate-limit", "floor_rust", f"floor, {each}", algorithm=each, is_floor=True)
+    Setup("rust-py-rate-limit", "peers.rust", f"floor, {each}", algorithm=each, is_floor=True)
     for each in ("fixed", "sliding")
 ]
 
@@ -49,8 +51,11 @@ IN_SHARED_MEMORY = [
 ]
 UNDER_WRK = [setup for setup in _SLOWAPI if setup.algorithm == "fixed-window"]
 ON_FLASK = [
-    _peer("Flask-Limiter", "peer_flask_limiter", "decorator", "fixed-window"),
-    *(_peer("Flask-Limiter", "peer_flask_limiter", "default", each) for each in _LIMITS_STRATEGIES),
+    _peer("Flask-Limiter", "peers.flask_limiter", "decorator", "fixed-window"),
+    *(
+        _peer("Flask-Limiter", "peers.flask_limiter", "default", each)
+        for each in _LIMITS_STRATEGIES
+    ),
 ]
 # asgi-ratelimit and traffik accept both series of redis-py.
 ON_REDIS = [

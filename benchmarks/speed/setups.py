@@ -23,11 +23,11 @@ class InvalidRun(Exception):
 @dataclass(frozen=True)
 class Setup:
     name: str
-    module: str  # in `contenders`
+    builder: str  # a function in `contenders`, as `module.function`
     variant: str = ""  # for people; the fields below are what takes effect
     store: str | None = "memory://"
     algorithm: str = ""
-    style: str = ""  # a way of installing it, which its module defines
+    style: str = ""  # a way of installing it, which its builder defines
     daily_quota: int = ADMITTING_QUOTA
     scale: int = 1  # multiplies routes, customers and keys
     workers: int = 1

@@ -6,9 +6,9 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
-from .calling import Batch, call_asgi, call_wsgi
-from .contenders.bare import refusing_app
+from .contenders.apps import refusing_app
 from .setups import Contender, InvalidRun, Setup
+from .traffic import Batch, call_asgi, call_wsgi
 
 _HEADERS = {"x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"}
 _OVER_THE_LIMIT = 20
@@ -17,8 +17,9 @@ _OVER_THE_LIMIT = 20
 class Trial:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        module = import_module(f".contenders.{setup.module}", __package__)
-        self.contender: Contender = module.build(setup)
+        module, _, function = setup.builder.partition(".")
+        build = getattr(import_module(f".contenders.{module}", __package__), function)
+        self.contender: Contender = build(setup)
         self._requests = self.contender.requests(range(setup.keys))
         self._bare_requests = self.contender.requests(range(setup.keys))
         self._bare_app = refusing_app() if setup.refuses else self.contender.bare_app
@@ -29,7 +30,7 @@ class Trial:
         """Start the limiter, see that it limits, and give every key its first request."""
         if self.contender.start:
             await self.contender.start()
-        if self._setup.module != "bare":
+        if self._setup.builder != "apps.bare":
             await self._verify()
         keys = self._setup.keys
         self._expect(await self._call_limited(self._requests, keys), {200: keys})

@@ -1,1 +1,1 @@
-"""One module a limiter. Each has `build(setup)`, and is imported only by its own process."""
+"""The limiters that are timed. A builder takes a `Setup`, and returns a `Contender`."""

@@ -1,1 +1,1 @@
-"""One module a kind of measurement. Each section takes an `Effort` and returns tables."""
+"""The measurements, by subject. Each section takes an `Effort` and returns tables."""

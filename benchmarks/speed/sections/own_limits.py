@@ -12,14 +12,13 @@ from asgi_ratelimit import Caller, Limiter, RateLimitMiddleware
 from asgi_ratelimit.testing import FakeClock
 
 from .. import traffic
-from ..calling import call_asgi
-from ..contenders.bare import starlette_app
-from ..effort import Effort
+from ..contenders.apps import starlette_app
+from ..contenders.ours import Witness
 from ..machine import resident_bytes
-from ..rounds import MICROSECONDS, Figure, interleaved
+from ..rounds import MICROSECONDS, Effort, Figure, interleaved
 from ..setups import ADMITTING_QUOTA, InvalidRun
 from ..tables import Table, against
-from ..witness import Witness
+from ..traffic import call_asgi
 
 _PLAN = "paid"
 _TARGET = 1.2

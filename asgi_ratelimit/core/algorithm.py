@@ -23,6 +23,8 @@ class Algorithm(ABC):
     # The Lua twin in stores/redis/lua: its file and function, and the letter that selects it.
     lua_name: ClassVar[str]
     lua_code: ClassVar[str]
+    # Whether a rate with no burst uses it, unless the policy names another.
+    is_default: ClassVar[bool] = False
     # Whether its capacity may differ from its count.
     has_burst: ClassVar[bool] = False
     # Whether a charge that does not fit yet can book the time at which it will.

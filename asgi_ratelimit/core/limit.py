@@ -13,6 +13,8 @@ from .units import BUILT_IN_UNITS, COST, MILLISECOND
 PER_CALLER: Final = "caller"
 PER_ALL: Final = "all"
 TAG_LENGTH: Final = 12
+# The default algorithm of releases before 0.3.
+FORMER_DEFAULT: Final = "gcra"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,9 @@ class Limit:
     budget: str = field(init=False)
     # A digest of `budget`, for stores in which every byte of a key counts.
     tag: str = field(init=False)
+    # The same two for the budget that it takes over from, or empty if there is none.
+    former_budget: str = field(init=False)
+    former_tag: str = field(init=False)
     # The value of X-RateLimit-Limit. Empty for a quota, whose grants add to it.
     capacity_text: bytes = field(init=False)
     # Whether it counts slots or a custom unit. Headers prefer a limit that counts requests.
@@ -79,9 +84,16 @@ class Limit:
         if is_quota and self.period:
             schedule = calendar_schedule(self.period, self.timezone, is_guess=bool(self.anchor))
         budget, tag = _budget_and_tag(owner, self.unit, period_ms, self.algorithm.name, self.per)
+        former_budget = former_tag = ""
+        if self.has_default_algorithm and self.algorithm.is_default:
+            former_budget, former_tag = _budget_and_tag(
+                owner, self.unit, period_ms, FORMER_DEFAULT, self.per
+            )
         derived = {
             "budget": budget,
             "tag": tag,
+            "former_budget": former_budget,
+            "former_tag": former_tag,
             "capacity_text": b"" if is_quota else b"%d" % self.capacity,
             "schedule": schedule,
             "is_secondary": self.algorithm.holds_slots or self.unit not in BUILT_IN_UNITS,

@@ -15,9 +15,10 @@ _SWEEP_EVERY: Final = 20 * MILLISECOND
 _GRACE: Final = SECOND
 _EVICTION_BATCH: Final = 16
 _EVICTION_ROUNDS: Final = 8
-_BYTES_A_KEY: Final = 256
-_FEWEST_BYTES: Final = 16 * 2**20
-_MOST_BYTES: Final = 2**30
+# In place of a record's fullness, so that it is evicted before any that is in use.
+_EXPIRED: Final = -1
+# Of all records together: about 500,000 busy windows. Past this, windows are compacted.
+MOST_BYTES: Final = 2**30
 _WITHOUT_ROOM: Final = {
     "fallback": "share one overflow budget",
     "allow": "pass unlimited",
@@ -37,7 +38,7 @@ class NoEviction:
     def make_room(self, now: int, newcomer_fullness: int, in_use: Collection[object]) -> bool:
         return True
 
-    def is_out_of_bytes(self) -> bool:
+    def must_compact(self) -> bool:
         return False
 
     def warn_of_overflow(self) -> None:
@@ -62,7 +63,6 @@ class Eviction(Generic[Key]):
         self.unix_time = unix_time
         self._table = table
         self._max_keys = max_keys
-        self._max_bytes = min(max(max_keys * _BYTES_A_KEY, _FEWEST_BYTES), _MOST_BYTES)
         self._log = log
         self.swept_at = self.next_sweep = 0
 
@@ -80,17 +80,23 @@ class Eviction(Generic[Key]):
 
     def make_room(self, now: int, newcomer_fullness: int, in_use: Collection[Key]) -> bool:
         """Make room for one more key, besides those that this step may be about to add."""
-        keys, size = self._table.count(), self._table.size()
-        # Evicting stops a little short of the byte limit, so that windows have room to grow.
-        if keys + len(in_use) < self._max_keys and size < self._max_bytes * 7 // 8:
+        keys = self._table.count()
+        if keys + len(in_use) < self._max_keys:
             return True
         adding = sum(self._table.get(key) is None for key in in_use)
-        if keys + adding < self._max_keys and size < self._max_bytes * 7 // 8:
-            return True
-        return self._evict(now, newcomer_fullness, in_use)
+        return keys + adding < self._max_keys or self._evict(now, newcomer_fullness, in_use)
 
-    def is_out_of_bytes(self) -> bool:
-        return self._table.size() >= self._max_bytes
+    def must_compact(self) -> bool:
+        """Whether a record that is about to grow must be compacted instead."""
+        if self._table.size() < MOST_BYTES:
+            return False
+        self._log.sparingly(
+            "out of bytes",
+            logging.WARNING,
+            "the embedded store holds 1 GiB of budgets, so busy callers get their sliding windows "
+            "back late; give those rates a burst, or use a database or Redis as the store",
+        )
+        return True
 
     def warn_of_overflow(self) -> None:
         self._log.sparingly(
@@ -121,13 +127,22 @@ class Eviction(Generic[Key]):
                 spent, expires_at, _ = HEAD.unpack_from(record)
                 if spent == ON_CALENDAR:
                     has_ended = expires_at - KEPT_AFTER_PERIOD <= self.unix_time(now)
-                    spent = -1 if has_ended else PROTECTED
+                    spent = _EXPIRED if has_ended else PROTECTED
                 elif expires_at <= now:
-                    spent = -1
+                    spent = _EXPIRED
                 if spent < least and key not in in_use:
                     least, victim = spent, (key, record)
             if (victim and least <= good_enough) or len(batch) < _EVICTION_BATCH:
                 break
-        if victim is not None:
-            self._table.delete(*victim)
-        return victim is not None
+        if victim is None:
+            return False
+        self._table.delete(*victim)
+        if least != _EXPIRED:
+            self._log.sparingly(
+                "eviction",
+                logging.WARNING,
+                "the embedded store is full (max_keys = %d), so it forgets what the lightest "
+                "callers have spent; raise max_keys",
+                self._max_keys,
+            )
+        return True

@@ -10,7 +10,7 @@ from typing import Any, Final, Generic, TypeAlias, TypeVar
 from ..core.algorithm import LOOK_ONLY, Algorithm
 from ..core.algorithms import ALGORITHMS
 from ..core.algorithms.record import HEAD, ON_CALENDAR, fullness, head_of, protected
-from ..core.limit import Limit
+from ..core.limit import FORMER_DEFAULT, Limit
 from ..core.step import (
     ANY_TICKET,
     CHARGE,
@@ -71,7 +71,7 @@ class Ledger(Generic[AnyTable]):
         all_fit = True
         for charge in charges:
             limit = charge.limit
-            key, old = self.table.find(limit, charge.who)
+            key, old = self.table.find(limit.tag, charge.who)
             if old is None:
                 try:
                     key, old = self._place(charge, key, now, [key for _, key, _, _ in writes])
@@ -94,10 +94,13 @@ class Ledger(Generic[AnyTable]):
 
     def _other_step(self, op: Op, charges: Sequence[Charge], now: int) -> Outcome:
         if op is Op.PEEK:
-            verdicts = [self._look(self._record_of(each), each, now) for each in charges]
+            verdicts = [
+                self._look(self._record_of(each) or self._carried_over(each, now), each, now)
+                for each in charges
+            ]
             return Outcome(not _longest_delay(verdicts), verdicts)
         if op is Op.GRANT:  # find room for all of them before making any
-            found = [self.table.find(each.limit, each.who) for each in charges]
+            found = [self.table.find(each.limit.tag, each.who) for each in charges]
             keys = [key for key, _ in found]
             for position, (key, old) in enumerate(found):
                 if old is None:
@@ -105,9 +108,10 @@ class Ledger(Generic[AnyTable]):
         if op is not Op.RESET:
             return Outcome(True, [self._amend(op, each, now) for each in charges])
         for charge in charges:
-            key, old = self.table.find(charge.limit, charge.who)
-            if old is not None:
-                self.table.delete(key, old)
+            for tag in filter(None, (charge.limit.tag, charge.limit.former_tag)):
+                key, old = self.table.find(tag, charge.who)
+                if old is not None:
+                    self.table.delete(key, old)
         return NOTHING_COUNTED
 
     def raise_to(self, reports: Sequence[Verdict], now: int, may_lower: bool = False) -> None:
@@ -121,9 +125,9 @@ class Ledger(Generic[AnyTable]):
             if reported.wait == NEVER and not isinstance(reported, QuotaVerdict):
                 continue  # its figures may be placeholders
             limit = reported.charge.limit
-            key, old = self.table.find(limit, reported.charge.who)
+            key, old = self.table.find(limit.tag, reported.charge.who)
             algorithm = self._algorithms[limit.algorithm]
-            new = algorithm.raise_to(old, reported, now)
+            new = algorithm.raise_to(old or self._carried_over(reported.charge, now), reported, now)
             if new is None and may_lower and old and self._is_outdated(old, reported, now):
                 self.table.delete(key, old)
                 old, new = None, algorithm.raise_to(None, reported, now)
@@ -191,9 +195,9 @@ class Ledger(Generic[AnyTable]):
 
     def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
         algorithm = self._algorithms[charge.limit.algorithm]
-        key, old = self.table.find(charge.limit, charge.who)
+        key, old = self.table.find(charge.limit.tag, charge.who)
         takes = op is not Op.CANCEL and charge.amount > 0
-        if old is None and takes and op is not Op.GRANT:
+        if old is None and op is not Op.GRANT and (takes or self._carried_over(charge, now)):
             try:
                 key, old = self._place(charge, key, now, [])
             except StoreFull:
@@ -212,8 +216,19 @@ class Ledger(Generic[AnyTable]):
         return verdict
 
     def _record_of(self, charge: Charge) -> bytes | None:
-        _, record = self.table.find(charge.limit, charge.who)
+        _, record = self.table.find(charge.limit.tag, charge.who)
         return record
+
+    def _carried_over(self, charge: Charge, now: int) -> bytes | None:
+        """For a budget with no record: one that holds what is spent of its former budget."""
+        limit = charge.limit
+        if not limit.former_tag:
+            return None
+        _, former = self.table.find(limit.former_tag, charge.who)
+        if former is None or not limit.count:
+            return None
+        spent, _ = ALGORITHMS[FORMER_DEFAULT].charge(former, charge, now, LOOK_ONLY, 0)
+        return limit.algorithm.raise_to(None, spent, now)
 
     def _look(self, record: bytes | None, charge: Charge, now: int) -> Verdict:
         algorithm = self._algorithms[charge.limit.algorithm]
@@ -236,24 +251,27 @@ class Ledger(Generic[AnyTable]):
     ) -> tuple[Key, bytes | None]:
         """Where a new budget goes: under its own key, or the overflow's if there is no room.
 
+        What it carries over is stored at once, so that a refusal's wait stays true.
         A quota is not moved to the overflow unasked, so for one this raises StoreFull.
         """
         limit = charge.limit
         used = fullness(max(0, limit.capacity - charge.amount), limit.capacity)
         # Slots need no bound of their own: there are only as many as requests in flight.
         if limit.algorithm.holds_slots or self._eviction.make_room(now, used, in_use):
-            return key, None
+            carried = self._carried_over(charge, now)
+            self._put(limit, key, None, carried)
+            return key, carried
         if limit.algorithm.follows_calendar:
             if charge.who == _OVERFLOW:
                 return key, None
             raise StoreFull
         self._eviction.warn_of_overflow()
-        return self.table.find(limit, _OVERFLOW)
+        return self.table.find(limit.tag, _OVERFLOW)
 
     def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes | None) -> None:
         if new is None:
             return
-        if old is not None and len(new) > len(old) and self._eviction.is_out_of_bytes():
+        if old is not None and len(new) > len(old) and self._eviction.must_compact():
             new = limit.algorithm.compacted(new)
         if len(new) > HEAD.size:
             self.table.put(key, new, old)

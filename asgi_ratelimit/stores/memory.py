@@ -31,8 +31,8 @@ class MemoryTable:
         self._unscanned: list[str] = []
         self._notes: OrderedDict[bytes, bytes] = OrderedDict()
 
-    def find(self, limit: Limit, who: str) -> tuple[str, bytes | None]:
-        key = limit.tag + who
+    def find(self, tag: str, who: str) -> tuple[str, bytes | None]:
+        key = tag + who
         return key, self._shards[hash(key) & _LAST_SHARD].get(key)
 
     def get(self, key: str) -> bytes | None:

@@ -140,7 +140,7 @@ class StoreOpener:
     def _open_server(self) -> Stores:
         backend, standby = self.external(), self._standby(self.settings.fallback_share or 1.0)
         main, recovery = self._failover(Mirror(backend, standby), backend, standby)
-        refusals = RefusalCache(Sharding(main, backend.groups), self.clock)
+        refusals = RefusalCache(Sharding(main, backend), self.clock)
         return Stores(refusals, standby, backend, standby, recovery, refusals)
 
     def _failover(

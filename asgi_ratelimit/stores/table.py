@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from ..core.limit import Limit
 from ..runtime.io import IO, Work
 
 Key = TypeVar("Key")
@@ -11,8 +10,8 @@ T = TypeVar("T")
 
 
 class Table(Protocol[Key]):
-    def find(self, limit: Limit, who: str) -> tuple[Key, bytes | None]:
-        """A budget's key, and its record if it has one."""
+    def find(self, tag: str, who: str) -> tuple[Key, bytes | None]:
+        """The key of the budget that `who` has under a limit's tag, and its record if any."""
 
     def get(self, key: Key, /) -> bytes | None: ...
 

@@ -97,7 +97,7 @@ def lua_on(clock):
     """Make the script read `clock` in place of TIME, and keep its keys from really expiring."""
     source = script.SOURCE
     for real, fake in {
-        "redis.call('TIME')": "{ 0, ARGV[#ARGV] }",
+        "redis.call('TIME')": "{ 0, table.remove(ARGV) }",
         "/ 1000 + 2)": "/ 1000 + 600000)",
     }.items():
         assert source.count(real) == 1

@@ -8,27 +8,67 @@ the future, and nothing is admitted before the last item.
 from struct import Struct
 from typing import Final
 
-from ..algorithm import Algorithm
+from ..algorithm import LOOK_ONLY, Algorithm
 from ..limit import Limit
 from ..step import Charge, Verdict
 from ..units import LONGEST_WAIT, NEVER, SECOND, ceil_div
 from .record import fullness
 
 _EXACT_UP_TO: Final = 128
+_GRAINS: Final = 100
 
 # the common head, the sum of the amounts
 _HEAD: Final = Struct("<Bqqq")
+_HEAD_SIZE: Final = _HEAD.size
+_pack_head: Final = _HEAD.pack
+_unpack_head: Final = _HEAD.unpack_from
 _ITEM: Final = Struct("<qq")
 _SIZE: Final = _ITEM.size
+_pack_item: Final = _ITEM.pack
+_unpack_item: Final = _ITEM.unpack_from
 # Keeps a record under 4 KB. Only a long queue of waiters needs this many items.
 _MOST_ITEMS: Final = 240
+_LONGEST_RECORD: Final = _HEAD_SIZE + _MOST_ITEMS * _SIZE
 
 
 class SlidingWindow(Algorithm):
     lua_name = "window"
     lua_code = "w"
+    is_default = True
 
     def charge(
+        self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
+    ) -> tuple[Verdict, bytes | None]:
+        """Most charges fit at once, which the head and the two ends of the log can show."""
+        limit, amount = charge.limit, charge.amount
+        if delay or not amount or max_wait == LOOK_ONLY:
+            return self._decide(record, charge, now, max_wait, delay)
+        period, capacity = limit.period, limit.capacity
+        log, total = b"", amount
+        if record:
+            _, expires_at, written_at, held = _unpack_head(record)
+            has_future = now < written_at or now + period < expires_at
+            if has_future or len(record) >= _LONGEST_RECORD:
+                return self._decide(record, charge, now, max_wait, delay)
+            if now < expires_at:
+                start, total = _HEAD_SIZE, held + amount
+                oldest, freed = _unpack_item(record, start)
+                while oldest + period <= now:
+                    start, total = start + _SIZE, total - freed
+                    oldest, freed = _unpack_item(record, start)
+                newest, shared = _unpack_item(record, -_SIZE)
+                grain = period // _GRAINS if capacity > _EXACT_UP_TO else 1
+                if newest // grain == now // grain:
+                    log, amount = record[start:-_SIZE], shared + amount
+                else:
+                    log = record[start:]
+        remaining = capacity - total
+        if remaining < 0:
+            return self._decide(record, charge, now, max_wait, delay)
+        head = _pack_head(fullness(remaining, capacity), now + period, now, total)
+        return Verdict(charge, 0, remaining, period, now), head + log + _pack_item(now, amount)
+
+    def _decide(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
     ) -> tuple[Verdict, bytes | None]:
         limit, amount = charge.limit, charge.amount
@@ -40,7 +80,7 @@ class SlidingWindow(Algorithm):
         spent_at = now + max(wait, delay)
         log, total = _append(log, limit, spent_at, amount), total + amount
         remaining, reset_after = _figures(log, total, limit, now)
-        head = _HEAD.pack(fullness(remaining, limit.capacity), now + reset_after, now, total)
+        head = _pack_head(fullness(remaining, limit.capacity), now + reset_after, now, total)
         return Verdict(charge, wait, remaining, reset_after, spent_at), head + log
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
@@ -64,10 +104,10 @@ class SlidingWindow(Algorithm):
 
     def compacted(self, record: bytes) -> bytes:
         """The same usage in a single item, dated by the newest."""
-        if len(record) <= _HEAD.size:
+        if len(record) <= _HEAD_SIZE:
             return record
-        *_, total = _HEAD.unpack_from(record)
-        return record[: _HEAD.size] + _ITEM.pack(_last_time(record), total)
+        *_, total = _unpack_head(record)
+        return record[: _HEAD_SIZE] + _pack_item(_last_time(record), total)
 
 
 def _add(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes:
@@ -83,13 +123,13 @@ def _read(record: bytes | None, limit: Limit, now: int) -> tuple[bytes, int]:
     """The items still in the window, and their sum."""
     if not record:
         return b"", 0
-    _, expires_at, written_at, total = _HEAD.unpack_from(record)
+    _, expires_at, written_at, total = _unpack_head(record)
     if now >= expires_at:
         return b"", 0
-    log = record[_HEAD.size :]
+    log = record[_HEAD_SIZE :]
     if now < written_at:  # the clock stepped back: carry on as if no time had passed
         step = written_at - now
-        log = b"".join(_ITEM.pack(at - step, amount) for at, amount in _ITEM.iter_unpack(log))
+        log = b"".join(_pack_item(at - step, amount) for at, amount in _ITEM.iter_unpack(log))
     return _since(log, total, now - limit.period)
 
 
@@ -109,7 +149,7 @@ def _last_time(log: bytes) -> int:
 
 
 def _time_at(log: bytes, offset: int) -> int:
-    time, _ = _ITEM.unpack_from(log, offset)
+    time, _ = _unpack_item(log, offset)
     return int(time)
 
 
@@ -138,14 +178,14 @@ def _append(log: bytes, limit: Limit, at: int, amount: int) -> bytes:
     if not amount:
         return log
     if log:
-        grain = limit.period // 100 if limit.capacity > _EXACT_UP_TO else 1
-        last, last_amount = _ITEM.unpack_from(log, -_SIZE)
+        grain = limit.period // _GRAINS if limit.capacity > _EXACT_UP_TO else 1
+        last, last_amount = _unpack_item(log, -_SIZE)
         if last // grain == at // grain:
-            return log[:-_SIZE] + _ITEM.pack(at, last_amount + amount)
+            return log[:-_SIZE] + _pack_item(at, last_amount + amount)
     if len(log) >= _MOST_ITEMS * _SIZE:
         (_, oldest), (second_at, second) = _ITEM.iter_unpack(log[: 2 * _SIZE])
-        log = _ITEM.pack(second_at, oldest + second) + log[2 * _SIZE :]
-    return log + _ITEM.pack(at, amount)
+        log = _pack_item(second_at, oldest + second) + log[2 * _SIZE :]
+    return log + _pack_item(at, amount)
 
 
 def _overspend(log: bytes, total: int, limit: Limit, now: int, amount: int) -> bytes:
@@ -175,8 +215,8 @@ def _refund(log: bytes, amount: int, ticket: int) -> bytes:
         start -= _SIZE
     end, kept = start, b""
     while amount > 0 and end < len(log):
-        at, held = _ITEM.unpack_from(log, end)
-        kept = _ITEM.pack(at, held - amount) if held > amount else b""
+        at, held = _unpack_item(log, end)
+        kept = _pack_item(at, held - amount) if held > amount else b""
         amount, end = amount - held, end + _SIZE
     return log[:start] + kept + log[end:]
 
@@ -184,4 +224,4 @@ def _refund(log: bytes, amount: int, ticket: int) -> bytes:
 def _write(log: bytes, limit: Limit, now: int) -> bytes:
     total = sum(amount for _, amount in _ITEM.iter_unpack(log))
     remaining, reset_after = _figures(log, total, limit, now)
-    return _HEAD.pack(fullness(remaining, limit.capacity), now + reset_after, now, total) + log
+    return _pack_head(fullness(remaining, limit.capacity), now + reset_after, now, total) + log

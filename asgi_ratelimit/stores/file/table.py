@@ -33,8 +33,8 @@ class FileTable:
     def use(self, transaction: "lmdb.Transaction[Any]") -> None:
         self._transaction = transaction
 
-    def find(self, limit: Limit, who: str) -> tuple[bytes, bytes | None]:
-        key = blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + unhexlify(limit.tag)
+    def find(self, tag: str, who: str) -> tuple[bytes, bytes | None]:
+        key = blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + unhexlify(tag)
         return key, self._transaction.get(key)
 
     def get(self, key: bytes) -> bytes | None:

@@ -76,16 +76,24 @@ class HotKVStore(RedisStore):
     def can_peek(self, limit: Limit) -> bool:
         return not isinstance(self.native(limit), Gcra)
 
+    def can_refund(self, limit: Limit) -> bool:
+        return self.native(limit) is None
+
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
-        """Whatever wastes least when a later limit refuses goes first."""
+        """Whatever wastes least when a later limit refuses goes first.
+
+        That is a script, which can be undone, and then `GCRA.LIMIT`, which cannot be peeked at.
+        """
         groups = super().groups([each for each in charges if self.native(each.limit) is None])
         groups += [[each] for each in charges if self.native(each.limit) is not None]
 
-        def order(group: list[Charge]) -> tuple[bool, bool, bool, bool, int]:
+        def order(group: list[Charge]) -> tuple[int, ...]:
             limit = group[0].limit
             can_fit = all(each.amount <= each.limit.capacity > 0 for each in group)
             shadow = all(each.limit.shadow for each in group)
-            return shadow, can_fit, self.native(limit) is not None, limit.in_plan, limit.period
+            native = self.native(limit)
+            is_native, is_named = native is not None, isinstance(native, Named)
+            return shadow, can_fit, is_native, is_named, limit.in_plan, limit.period
 
         return sorted(groups, key=order)
 
@@ -123,7 +131,7 @@ class HotKVStore(RedisStore):
         # Native commands cannot check an id themselves. Claiming it first applies it at most once.
         key = f"{self.key(first.charge.limit, first.charge.who)}:replayed:{first.id}"
         claim = ("SET", key, 1, "NX", "PX", _ID_LIFETIME_MS)
-        _, claimed = await self._client.call(io, key, claim, is_step=True)
+        _, claimed = await self._client.call(io, key, claim, budgets=1)
         if not first.id or claimed is None:
             return ()
         if first.reset:
@@ -158,6 +166,9 @@ class HotKVStore(RedisStore):
                 verdict = Verdict(charge, NEVER, 0, 0)
             elif taken or isinstance(native, Named):
                 verdict = await ask(taken)
+                if not taken and amount > max(verdict.remaining, 1):
+                    # A peek gives the wait for a cost of 1, so this is the latest that it could be.
+                    verdict.wait = verdict.reset_after
                 if taken and verdict.refuses and isinstance(native, Named):
                     self._counted_denials[limit.tag] += 1
             else:

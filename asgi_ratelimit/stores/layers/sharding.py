@@ -1,9 +1,11 @@
 """A step whose limits cannot go in one command: several cluster slots, or HotKV's own commands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
+from ...core.limit import Limit
 from ...core.step import (
     CHARGE,
     Charge,
@@ -21,24 +23,42 @@ from ..resumed import Resumed
 _MOST_ONE_BY_ONE = 4
 
 
+class Sharded(Protocol):
+    """A backend that may need several commands for one step."""
+
+    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
+        """The charges that can go in one command, in the order in which to send them."""
+
+    def can_refund(self, limit: Limit) -> bool: ...
+
+
 class Sharding:
     """Each group falls back alone, so that a dead node affects only its own keys."""
 
-    def __init__(
-        self, store: Store, groups: Callable[[Sequence[Charge]], list[list[Charge]]]
-    ) -> None:
+    def __init__(self, store: Store, backend: Sharded) -> None:
         self._store = store
-        self._groups = groups
+        self._groups = backend.groups
+        self._can_refund = backend.can_refund
 
     async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
         if len(charges) > 1 and len(groups := self._groups(charges)) > 1:
             if op is Op.ADJUST and len(groups) > _MOST_ONE_BY_ONE:
                 return await self._together(io, charges, groups)
+            if op is CHARGE:
+                groups = await self._refusal_first(io, groups)
             return await self._one_by_one(io, op, charges, groups)
         try:
             return await self._store.step(io, op, charges)
         except StartAgain as again:
             return await self.step(Resumed(io, again.waited), op, charges)
+
+    async def _refusal_first(self, io: IO, groups: list[list[Charge]]) -> list[list[Charge]]:
+        """Peek before making a charge that cannot be refunded, and start with any that refuses."""
+        final = [x for x in groups if not (self._can_refund(x[0].limit) or x[0].limit.shadow)]
+        for group in final if len(final) > 1 else ():
+            if not (await self.step(io, Op.PEEK, group)).allowed:
+                return [group, *(each for each in groups if each is not group)]
+        return groups
 
     async def _together(
         self, io: IO, charges: Sequence[Charge], groups: list[list[Charge]]
@@ -67,17 +87,26 @@ class Sharding:
         if not allowed and (charged := cancellations(verdicts)):
             cancelled = (await self.step(io, Op.CANCEL, charged)).verdicts
             after = {x.charge.limit: x for x in cancelled if not isinstance(x, Placeholder)}
-            verdicts = [
-                _undone(x, after.get(x.charge.limit, x)) if x.ticket else x for x in verdicts
-            ]
+            verdicts = [_undone(x, after.get(x.charge.limit)) if x.ticket else x for x in verdicts]
         return Outcome(allowed, verdicts, delay if allowed else 0, degraded)
 
 
-def _undone(charged: Verdict, after: Verdict) -> Verdict:
-    """An alert that the charge set off is kept, since the store will not hand it out again."""
+def _undone(charged: Verdict, after: Verdict | None) -> Verdict:
+    """The verdict on a charge after its cancellation, which the store may not have answered."""
+    if after is None:  # it stays charged, so a retry has to wait for this limit too
+        return replace(charged, wait=_wait_to_repeat(charged), ticket=0)
+    # An alert that the charge set off is kept, since the store will not hand it out again.
     if isinstance(charged, QuotaVerdict) and isinstance(after, QuotaVerdict):
         after = replace(after, alerts=charged.alerts)
     return replace(after, charge=charged.charge, wait=0, ticket=0)
+
+
+def _wait_to_repeat(charged: Verdict) -> int:
+    """Long enough for the same charge to fit again."""
+    amount, algorithm = charged.charge.amount, charged.charge.limit.algorithm
+    if charged.remaining >= amount:
+        return 0
+    return algorithm.until_more(charged) if charged.remaining + 1 == amount else charged.reset_after
 
 
 def _in_order(charges: Sequence[Charge], answered: dict[int, Verdict]) -> list[Verdict]:

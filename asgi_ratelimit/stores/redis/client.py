@@ -76,7 +76,7 @@ class Client:
         io: IO,
         key: str,
         *commands: Command,
-        is_step: bool = False,
+        budgets: int = 0,
         time_left: TimeLeft | None = None,
     ) -> tuple[Node, Any]:
         """Return the node that answered and its last reply, which may be an error.
@@ -97,7 +97,7 @@ class Client:
                 sending = _after_asking(commands) if importing else commands
                 importing = None
                 try:
-                    reply = await node.call(io, *sending, is_step=is_step, time_left=time_left)
+                    reply = await node.call(io, *sending, budgets=budgets, time_left=time_left)
                     if not isinstance(reply, ResponseError):
                         return node, reply
                     reply = _recognised(reply)

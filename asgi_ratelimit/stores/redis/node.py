@@ -45,26 +45,27 @@ class Node:
         weakref.finalize(self, self._close_all).atexit = False
 
     async def call(
-        self, io: IO, *commands: Command, is_step: bool = False, time_left: TimeLeft | None = None
+        self, io: IO, *commands: Command, budgets: int = 0, time_left: TimeLeft | None = None
     ) -> Any:
         """Send the commands in one write and return the last reply, which may be an error.
 
-        A step is not sent if the server is a run that no step has met yet, or a proxy that
-        would misroute it: NewRun or Regroup is raised instead.
+        `budgets` is how many a step decides, and 0 for any other call. A step is not sent if the
+        server is a run that no step has met yet, or a proxy that would misroute it: NewRun or
+        Regroup is raised instead.
         """
         if self.failure is not None:
             raise StoreError(self.failure)
         if time_left is None:
             time_left = TimeLeft(self._endpoint.timeout)
         if io.blocking:
-            return self._call_blocking(commands, is_step, time_left)
+            return self._call_blocking(commands, budgets, time_left)
         # Read before connecting, so that every step that waits for the connection is told.
         runs_reported = self._runs_reported
         try:
             pipeline = self._pipelines[asyncio.get_running_loop()]
         except (KeyError, RuntimeError):
             if not on_selector_loop():
-                work = self.call(io, *commands, is_step=is_step, time_left=time_left)
+                work = self.call(io, *commands, budgets=budgets, time_left=time_left)
                 try:
                     return await run_on_selector_loop(work)
                 except RuntimeError as error:  # the process can start no thread for that loop
@@ -74,8 +75,8 @@ class Node:
         if not pipeline.ready:
             pipeline = await self._ready_pipeline(time_left)
         server = self.server
-        if is_step and (server.runs != runs_reported or server.is_proxy):
-            self._check_step(commands, runs_reported)
+        if budgets and (server.runs != runs_reported or server.is_proxy):
+            self._check_step(budgets, runs_reported)
         waited = pipeline.waited
         packed = b"".join(map(pack, commands))
         reply = await pipeline.call(packed, len(commands), time_left.seconds)
@@ -127,14 +128,14 @@ class Node:
         self._close_all()
 
     def _call_blocking(
-        self, commands: tuple[Command, ...], is_step: bool, time_left: TimeLeft
+        self, commands: tuple[Command, ...], budgets: int, time_left: TimeLeft
     ) -> Any:
         deadline = monotonic() + time_left.seconds
         server, runs_reported = self.server, self._runs_reported
         connection = self._pool.take() or self._wait_for_connection(time_left)
-        if is_step and (server.runs != runs_reported or server.is_proxy):
+        if budgets and (server.runs != runs_reported or server.is_proxy):
             try:
-                self._check_step(commands, runs_reported)
+                self._check_step(budgets, runs_reported)
             except StartAgain:
                 self._pool.give_back(connection)
                 raise
@@ -184,14 +185,12 @@ class Node:
         pipeline = self._pipelines[loop] = Pipeline(loop, self._pool, self._endpoint.timeout)
         return pipeline
 
-    def _check_step(self, commands: tuple[Command, ...], runs_reported: int) -> None:
+    def _check_step(self, budgets: int, runs_reported: int) -> None:
         if self.server.runs != runs_reported:
             self._runs_reported = self.server.runs
             raise NewRun(self.name, self.server.run_id or token_hex(8), self.server.started_at)
-        for command in commands:
-            match command:
-                case ("EVAL" | "EVALSHA", _, key_count, *_) if int(key_count) > 1:
-                    raise Regroup
+        if budgets > 1:
+            raise Regroup
 
 
 def _close_all(pool: Pool, pipelines: _Pipelines) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.algorithms import ALGORITHMS, GCRA
 from ...core.algorithms.quota import schedule_of
-from ...core.limit import Limit
+from ...core.limit import FORMER_DEFAULT, Limit
 from ...core.periods import Boundaries
 from ...core.step import CHARGE, Charge, Op, Outcome, QuotaVerdict, Verdict, level_of
 from ...core.tally import WHOLE_SHARE, Tally
@@ -26,8 +26,13 @@ _ROOMY = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT, GCRA)
 def _source(main: str) -> str:
     names = {each.lua_code: each.lua_name for each in ALGORITHMS.values()}
     table = ", ".join(f"{code} = {name}" for code, name in names.items())
-    registry = f"local ALGORITHMS = {{ {table} }}"
-    parts = [*map(lua_source, ["arithmetic", *names.values()]), registry, lua_source(main)]
+    # Inside a function, so that a step that needs none of them builds none.
+    algorithms = [
+        "local function build_algorithms()",
+        *map(lua_source, ["arithmetic", *names.values()]),
+        f"return {{ {table} }} end",
+    ]
+    parts = [lua_source("common"), *algorithms, lua_source(main)]
     return "\n".join(parts)
 
 
@@ -108,7 +113,9 @@ def _level(report: Verdict) -> str:
 @lru_cache(maxsize=4096)
 def _describe(limit: Limit) -> str:
     code = limit.algorithm.lua_code
-    return f"{code.upper() if limit.shadow else code} {limit.count} {limit.period} {limit.capacity}"
+    former = ALGORITHMS[FORMER_DEFAULT].lua_code if limit.former_budget else ""
+    kind = (code.upper() if limit.shadow else code) + former
+    return f"{kind} {limit.count} {limit.period} {limit.capacity}"
 
 
 def read_outcome(reply: Any, charges: Sequence[Charge]) -> Outcome:

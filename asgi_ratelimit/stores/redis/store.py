@@ -55,6 +55,17 @@ class RedisStore:
         """The braces put one caller's limits on one cluster slot."""
         return f"{self._prefix}:{{{who}}}:{limit.budget}"
 
+    def _keys(self, charges: Sequence[Charge]) -> list[str]:
+        """Each budget's key, and after them the key of each former budget."""
+        return [self.key(x.limit, x.who) for x in charges] + self._former_keys(charges)
+
+    def _former_keys(self, charges: Sequence[Charge]) -> list[str]:
+        return [
+            f"{self._prefix}:{{{x.who}}}:{x.limit.former_budget}"
+            for x in charges
+            if x.limit.former_budget
+        ]
+
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
         """The charges that can go in one command, in the order in which to send them."""
         by_slot: dict[int, list[Charge]] = {}
@@ -69,10 +80,13 @@ class RedisStore:
         return [self._command(group) for group in self.groups(charges)]
 
     def _command(self, charges: Sequence[Charge]) -> Command:
-        keys = [self.key(charge.limit, charge.who) for charge in charges]
+        keys = self._keys(charges)
         return self._script.command(keys, step_arguments(Op.CHARGE, charges, self._epoch))
 
     def can_peek(self, limit: Limit) -> bool:
+        return True
+
+    def can_refund(self, limit: Limit) -> bool:
         return True
 
     def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
@@ -89,7 +103,7 @@ class RedisStore:
         budgets = [self.key(charge.limit, charge.who) for charge in charges]
         # A step goes first, to learn of a restart or a proxy before anything is written.
         client, first = self._client, budgets[0]
-        node, _ = await client.call(io, first, ("GET", first), is_step=True)
+        node, _ = await client.call(io, first, ("GET", first), budgets=1)
         if node.server.is_proxy and len(missed) > 1:
             self._note_proxy()
             raise Regroup
@@ -99,6 +113,7 @@ class RedisStore:
         keys = []
         for key, each in zip(budgets, missed, strict=True):
             keys += [key, f"{key}:replayed:{each.id}", f"{key}:restored:{run}"]
+        keys += self._former_keys(charges)
         arguments = [
             replay_argument(each, self._epoch(), may_be_baseline=bool(run)) for each in missed
         ]
@@ -110,15 +125,15 @@ class RedisStore:
         return self._read(node, read_outcome, reply, charges).verdicts
 
     async def _run(self, io: IO, charges: Sequence[Charge], arguments: list[str]) -> Outcome:
-        keys = [self.key(charge.limit, charge.who) for charge in charges]
+        keys = self._keys(charges)
         command = self._script.command(keys, arguments)
-        client, key = self._client, keys[0]
+        client, key, size = self._client, keys[0], len(charges)
         time_left = client.time_left(io)
         try:
-            node, reply = await client.call(io, key, command, is_step=True, time_left=time_left)
+            node, reply = await client.call(io, key, command, budgets=size, time_left=time_left)
             if isinstance(reply, NoScriptError):
                 command = self._script.in_full(command)
-                node, reply = await client.call(io, key, command, is_step=True, time_left=time_left)
+                node, reply = await client.call(io, key, command, budgets=size, time_left=time_left)
         except Regroup:
             self._note_proxy()
             raise
@@ -132,8 +147,8 @@ class RedisStore:
         return self._read(node, read_outcome, reply, charges)
 
     async def _delete(self, io: IO, charges: Sequence[Charge]) -> Outcome:
-        keys = [self.key(charge.limit, charge.who) for charge in charges]
-        node, reply = await self._client.call(io, keys[0], ("DEL", *keys), is_step=True)
+        keys = self._keys(charges)
+        node, reply = await self._client.call(io, keys[0], ("DEL", *keys), budgets=1)
         if isinstance(reply, ResponseError):
             raise self._step_error(node, reply, charges)
         return NOTHING_COUNTED

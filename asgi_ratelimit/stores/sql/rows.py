@@ -14,7 +14,6 @@ from hashlib import blake2b
 from typing import Final, NamedTuple
 
 from ...core.algorithms.record import HEAD
-from ...core.limit import Limit
 from ...core.units import NEVER
 
 FORMAT: Final = 1
@@ -27,9 +26,9 @@ def hashed_key(text: str) -> bytes:
     return HASHED + blake2b(text.encode(), digest_size=12).digest()
 
 
-def budget_key(limit: Limit, who: str) -> bytes:
+def budget_key(tag: str, who: str) -> bytes:
     """One caller's budgets are neighbours, so a step usually touches one page."""
-    return hashed_key(who) + unhexlify(limit.tag)
+    return hashed_key(who) + unhexlify(tag)
 
 
 def note_key(name: bytes) -> bytes:
@@ -61,8 +60,8 @@ class Rows:
         self.changes[key] = row
         self.added += 1
 
-    def find(self, limit: Limit, who: str) -> tuple[bytes, bytes | None]:
-        key = budget_key(limit, who)
+    def find(self, tag: str, who: str) -> tuple[bytes, bytes | None]:
+        key = budget_key(tag, who)
         return key, self.get(key)
 
     def replace(self, key: bytes, record: bytes) -> None:

@@ -1,7 +1,7 @@
 """All that the two stores share: each operation, as a transaction over rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from struct import Struct
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -34,23 +34,34 @@ def ledger_over(rows: Rows) -> Ledger[Rows]:
 class SQLStore(ABC):
     @abstractmethod
     def transact(
-        self, io: IO, transaction: Transaction[T], keys: Iterable[bytes], *, writes: bool = True
+        self,
+        io: IO,
+        transaction: Transaction[T],
+        *,
+        writes: Sequence[bytes] = (),
+        reads: Sequence[bytes] = (),
     ) -> Work[T]:
-        """Run it atomically. It may touch only the rows with these keys."""
+        """Run it atomically. It may change the rows in `writes`, and read those in `reads` too."""
 
     def can_peek(self, limit: Limit) -> bool:
+        return True
+
+    def can_refund(self, limit: Limit) -> bool:
         return True
 
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
         return [list(charges)]
 
     def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
-        return self.transact(
-            io,
-            lambda ledger, now: ledger.step(op, charges, now),
-            (budget_key(charge.limit, charge.who) for charge in charges),
-            writes=op is not _PEEK,
-        )
+        def step(ledger: Ledger[Rows], now: int) -> Outcome:
+            return ledger.step(op, charges, now)
+
+        budgets, former = _budget_keys(charges), _former_keys(charges)
+        if op is _PEEK:
+            return self.transact(io, step, reads=budgets + former)
+        if op is Op.RESET:
+            return self.transact(io, step, writes=budgets + former)
+        return self.transact(io, step, writes=budgets, reads=former)
 
     async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
         marks = {each.id: hashed_key(each.id) for each in missed if each.id}
@@ -64,9 +75,13 @@ class SQLStore(ABC):
                 ledger.table.add(mark, Row(b"applied", now + _ID_LIFETIME))
             return ledger.replay(each, now)
 
-        keys = [*marks.values(), *(budget_key(x.charge.limit, x.charge.who) for x in missed)]
+        charges = [each.charge for each in missed]
+        resets = [each.charge for each in missed if each.reset]
         return await self.transact(
-            io, lambda ledger, now: [apply_once(ledger, each, now) for each in missed], keys
+            io,
+            lambda ledger, now: [apply_once(ledger, each, now) for each in missed],
+            writes=[*marks.values(), *_budget_keys(charges), *_former_keys(resets)],
+            reads=_former_keys(charges),
         )
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
@@ -90,7 +105,16 @@ class SQLStore(ABC):
         self, io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
     ) -> Work[T]:
         keys = [note_key(name) for name in names]
-        return self.transact(io, lambda ledger, _: work(ledger.table), keys, writes=writes)
+        changed = keys if writes else ()
+        return self.transact(io, lambda ledger, _: work(ledger.table), writes=changed, reads=keys)
+
+
+def _budget_keys(charges: Sequence[Charge]) -> list[bytes]:
+    return [budget_key(charge.limit.tag, charge.who) for charge in charges]
+
+
+def _former_keys(charges: Sequence[Charge]) -> list[bytes]:
+    return [budget_key(x.limit.former_tag, x.who) for x in charges if x.limit.former_tag]
 
 
 def _totals_name(limit: Limit) -> bytes:

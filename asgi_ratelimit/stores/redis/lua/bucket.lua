@@ -1,7 +1,7 @@
 -- gcra, token_bucket and leaky_bucket. The level is `whole` units and `part` / period of one.
 -- Stored: format, written at, full at, whole, part, count when written.
 
-local function bucket(now)
+local function bucket()
   local function load(b, value)
     b.whole, b.part, b.drain, b.full_at = 0, 0, b.count, 0
     if not value or #value ~= 41 then return end

@@ -6,7 +6,7 @@
 -- the period. In a replay there follows ' | ' and the tally to restore, as its five numbers,
 -- then each alerted share after a comma, and then each id of a grant after a semicolon.
 
-local function quota(now)
+local function quota()
   local FIXED, FIXED_SIZE = '<BdddddH', 43
   local WHOLE_SHARE, UNKNOWN_SCHEDULE, MOST_COUNTED, MOST_GRANT_IDS = 10000, 0, 1e15, 1000
   -- A key outlives its period for a clock that steps back, and for a grant that is sent again.

@@ -2,16 +2,11 @@
 -- three keys: its own, one that marks its id as applied, and one for the baseline restored so far.
 -- Its argument has the words that step.lua reads, and then: what remained and the time until full
 -- of the level to raise it to, and letters for id (i), reset (r) and baseline (b).
--- The reply is as step.lua's.
+-- The keys of former budgets come last, and the reply is as step.lua's.
 
-local time = redis.call('TIME')
-local now = time[1] * SECOND + time[2]
+local ALGORITHMS = build_algorithms()
 -- Far longer than a host goes on resending an id whose acknowledgement it did not get.
 local ID_LIFETIME_MS = 24 * 60 * 60 * 1000
-
-local function milliseconds(duration)
-  return string.format('%d', floor(duration / 1000 + 2))
-end
 
 -- Hosts remember overlapping parts of the same spending, so only the highest baseline counts.
 -- `key` holds the highest so far. The first is compared with the budget itself, since the server
@@ -25,21 +20,28 @@ local function restore(budget, key, remaining, reset_after, amendments, spent_al
   end
   -- After a reset, no other host's baseline may be restored.
   local highest = max(baseline, resets and budget.capacity or restored or spent_already)
-  local lifetime = milliseconds(max(reset_after, budget.period))
-  redis.call('SET', key, string.format('%d', floor(highest)), 'PX', lifetime)
+  write(key, string.format('%d', floor(highest)), max(reset_after, budget.period))
 end
 
-local reply, reports = { 0 }, {}
+local reply, reports, former_key = { 0 }, {}, 3 * #ARGV
 for i = 1, #ARGV do
   local key, id_key, baseline_key = KEYS[3 * i - 2], KEYS[3 * i - 1], KEYS[3 * i]
-  local kind, count, period, capacity, amount, ticket, remaining, reset_after, flags =
-    ARGV[i]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+) (%d+) (%d+) (%a*)')
-  local algorithm = ALGORITHMS[kind:lower()](now)
+  local kind, former, count, period, capacity, amount, ticket, remaining, reset_after, flags =
+    ARGV[i]:match('^(%a)(b?) (%d+) (%d+) (%d+) (%S+) (%d+) (%d+) (%d+) (%a*)')
+  local algorithm = ALGORITHMS[kind:lower()]()
   local budget = { count = count + 0.0, period = period + 0.0, capacity = capacity + 0.0 }
   local is_new = not flags:find('i') or not redis.call('GET', id_key)
   local resets = is_new and flags:find('r')
-  local value = not resets and redis.pcall('GET', key)
-  algorithm.load(budget, type(value) == 'string' and value:byte() == FORMAT and value, ARGV[i])
+  local value = not resets and read(key)
+  algorithm.load(budget, value, ARGV[i])
+  if former ~= '' then
+    former_key = former_key + 1
+    if resets then
+      redis.call('DEL', KEYS[former_key])
+    elseif not value then
+      carry_over(budget, algorithm, ALGORITHMS.b(), read(KEYS[former_key]))
+    end
+  end
 
   if is_new then
     local amendments = algorithm.amendments()
@@ -63,7 +65,7 @@ for i = 1, #ARGV do
     redis.call('DEL', key)
   elseif is_new then
     local dumped, lifetime = algorithm.dump(budget, reset_after)
-    redis.call('SET', key, dumped, 'PX', milliseconds(lifetime or reset_after))
+    write(key, dumped, lifetime or reset_after)
   end
   if is_new and flags:find('i') then redis.call('SET', id_key, 1, 'PX', ID_LIFETIME_MS) end
   for _, figure in ipairs({ 0, remaining, reset_after, 0 }) do reply[#reply + 1] = floor(figure) end

@@ -1,38 +1,89 @@
--- One step. ARGV is the operation, then for each key six words: kind (b, w, s or q; a capital for a
--- shadow), count, period, capacity, amount and detail. The reply is the delay (-1: refused), then
--- for each key: wait, remaining, time until full and ticket. core/step.py says what these mean.
+-- One step. ARGV is the operation, then for each budget six words: kind (b, w, s or q; a capital for
+-- a shadow), count, period, capacity, amount and detail. The reply is the delay (-1: refused), then
+-- for each budget: wait, remaining, time until full and ticket. core/step.py says what these mean.
 -- The detail is max_wait for a charge, and a ticket to adjust or cancel. For 'raise', the amount
 -- and detail are what another store reported: what remained, and the time until full.
 -- To adjust several slots of one key, their other tickets follow the first, each after a comma.
 -- A quota has more words, and more numbers at the end of the reply; see quota.lua.
+--
+-- KEYS has each budget's key. A window whose kind is followed by a b has a former budget, and the
+-- keys of those come last.
 
-local time = redis.call('TIME')
-local now = time[1] * SECOND + time[2]
-local op = ARGV[1]
+local op, size = ARGV[1], #ARGV - 1
 
+-- Each budget's value and, only where it has none, its former budget's.
+local values, formers, former_key = {}, {}, size
+for i = 1, size do
+  values[i] = read(KEYS[i])
+  if ARGV[i + 1]:byte(2) ~= 32 then
+    former_key = former_key + 1
+    if not values[i] then formers[i] = read(KEYS[former_key]) or nil end
+  end
+end
+
+-- Redis runs the whole script for each call, and building functions is much of its cost. So the
+-- usual step, in which every budget is a window with room, is decided before any algorithm is
+-- built. For any other step this writes nothing, and returns nothing.
+local function charge_windows_with_room()
+  local reply, changed = { 0, 0, 0, 0, 0 }, {}
+  for i = 1, size do
+    local period, capacity, amount = ARGV[i + 1]:match('^wb? %d+ (%d+) (%d+) ([1-9]%d*)')
+    if not period or formers[i] then return end
+    period, capacity, amount = period + 0.0, capacity + 0.0, amount + 0.0
+    local value, log, total = values[i], '', amount
+    if value then
+      local first, sum, last, shared, step_back = read_window(value, period, capacity)
+      if first then
+        if last > now or step_back > 0 or #value > MOST_ITEMS * ITEM_SIZE then return end
+        total = sum + amount
+        if share_an_item(last, now, period, capacity) then
+          log, amount = value:sub(first, -ITEM_SIZE - 1), shared + amount
+        else
+          log = value:sub(first)
+        end
+      end
+    end
+    if total > capacity then return end
+    changed[i] = struct.pack('<Bdd', FORMAT, now, total) .. log .. struct.pack('<dd', now, amount)
+    local at = i * 4 - 2
+    reply[at], reply[at + 1], reply[at + 2], reply[at + 3] = 0, capacity - total, period, now
+  end
+  for i = 1, size do write(KEYS[i], changed[i], reply[i * 4]) end
+  return reply
+end
+
+local function as_integers(reply)
+  if math.tointeger then -- Lua 5.4, where a float would stay a float in the reply
+    for i = 1, #reply do reply[i] = floor(reply[i]) end
+  end
+  return reply
+end
+
+local usual = op == 'charge' and charge_windows_with_room()
+if usual then return as_integers(usual) end
+
+local ALGORITHMS = build_algorithms()
 local budgets, delay, refused, shadow_refused = {}, 0, false, false
-for i = 1, #KEYS do
+for i = 1, size do
   local kind, count, period, capacity, amount, detail =
-    ARGV[i + 1]:match('^(%a) (%d+) (%d+) (%d+) (%S+) (%d+)')
+    ARGV[i + 1]:match('^(%a)b? (%d+) (%d+) (%d+) (%S+) (%d+)')
   local shadow = kind:byte() < 97
   if shadow then kind = kind:lower() end
-  -- Redis runs the whole script for each call, and building functions is much of its cost. So
-  -- only the algorithm in use is built, and its `amendments` only when one is called for.
-  local algorithm = ALGORITHMS[kind](now, op)
+  -- Only the algorithm in use is built, and its `amendments` only when one is called for.
+  local algorithm = ALGORITHMS[kind](op)
   local budget = {
     count = count + 0.0, period = period + 0.0, capacity = capacity + 0.0, amount = amount + 0.0,
     detail = detail + 0.0, algorithm = algorithm, shadow = shadow, wait = 0, fits = false,
   }
   budgets[i] = budget
-  local value = redis.pcall('GET', KEYS[i])
-  if type(value) == 'table' and not value.err:find('WRONGTYPE') then return value end
-  algorithm.load(budget, type(value) == 'string' and value:byte() == FORMAT and value, ARGV[i + 1])
+  algorithm.load(budget, values[i], ARGV[i + 1])
+  if formers[i] then budget.is_carried = carry_over(budget, algorithm, ALGORITHMS.b(), formers[i]) end
 
   if op == 'charge' or op == 'peek' then
     local needed = budget.amount > 0 and budget.amount or 1
     local max_wait = (op == 'peek' or algorithm.cannot_reserve) and 0 or budget.detail
-    local size = budget.capacity + (budget.granted or 0)
-    budget.wait = needed > size and NEVER or algorithm.wait(budget, needed)
+    local most = budget.capacity + (budget.granted or 0)
+    budget.wait = needed > most and NEVER or algorithm.wait(budget, needed)
     budget.fits = budget.wait <= max_wait
     if budget.shadow then
       shadow_refused = shadow_refused or not budget.fits
@@ -63,13 +114,14 @@ for i = 1, #budgets do
     budget.wait = budget.capacity + (budget.granted or 0) == 0 and NEVER or algorithm.wait(budget, 1)
   end
 
+  -- What was carried over is stored even after a refusal, so that its wait stays true.
+  changed = changed or (budget.is_carried and op ~= 'peek')
   local remaining, reset_after = algorithm.figures(budget)
   if changed and reset_after == 0 then
     redis.call('DEL', KEYS[i])
   elseif changed then
     local value, lifetime = algorithm.dump(budget, reset_after)
-    lifetime = string.format('%d', floor((lifetime or reset_after) / 1000 + 2))
-    redis.call('SET', KEYS[i], value, 'PX', lifetime)
+    write(KEYS[i], value, lifetime or reset_after)
   end
   local at = i * 4 - 2
   reply[at], reply[at + 1], reply[at + 2], reply[at + 3] = budget.wait, remaining, reset_after, ticket
@@ -78,7 +130,4 @@ for i = 1, #budgets do
   local report = budgets[i].algorithm.report
   if report then report(budgets[i], reply) end
 end
-if math.tointeger then -- Lua 5.4, where a float would stay a float in the reply
-  for i = 1, #reply do reply[i] = floor(reply[i]) end
-end
-return reply
+return as_integers(reply)

@@ -1,46 +1,17 @@
--- sliding_window. Stored: format, written at, the sum of the amounts, then (time, amount) items.
--- In memory, `log` is the items that are still in the window, and `last` the time of the newest.
+-- sliding_window. common.lua reads its stored value. In memory, `log` is the items that are still
+-- in the window, and `last` the time of the newest.
 
-local function window(now, op)
-  local SIZE, MOST_ITEMS = 16, 240
-
-  -- Check the items, and return the offset and the sum of those after `start`, and the newest's
-  -- time; or nothing if the log is corrupt. With `ends_only`, skip from the first of those to the
-  -- last.
-  local function scan(log, total, written_at, start, ends_only)
-    local offset, last_offset, first_live, live_sum, rest = 0, #log - SIZE, 0, total, total
-    local newest, has_skipped = written_at - LONGEST_WAIT, false
-    while offset <= last_offset do
-      local at, amount = struct.unpack('<dd', log, offset + 1)
-      local is_valid = amount >= 1 and amount <= rest and at % 1 + amount % 1 == 0
-        and at >= newest and at <= written_at + 2 * LONGEST_WAIT
-      if not is_valid then return end
-      newest, rest, offset = at, rest - amount, offset + SIZE
-      if at <= start then
-        first_live, live_sum = offset, rest
-      elseif ends_only and offset < last_offset then
-        offset, has_skipped = last_offset, true
-      end
-    end
-    if rest == 0 or has_skipped then return first_live, live_sum, newest end
-  end
+local function window(op)
+  local SIZE = ITEM_SIZE
 
   local function load(w, value)
     w.log, w.total, w.last = '', 0, -NEVER
-    if not value or #value % SIZE ~= 1 or #value <= 17 or #value > 17 + MOST_ITEMS * SIZE then
-      return
-    end
-    local _, written_at, total = struct.unpack('<Bdd', value)
-    local is_valid = written_at >= 0 and written_at <= NEVER and total <= NEVER
-      and written_at % 1 + total % 1 == 0
-    if not is_valid then return end
-    local log, step_back = value:sub(18), written_at > now and written_at - now or 0
-    -- A charge that fits, or is one unit short, reads only the ends of a long log.
-    local ends_only = op == 'charge' and step_back == 0 and #log > 4 * SIZE
-      and #log < MOST_ITEMS * SIZE and total + max(w.amount, 1) <= w.capacity + 1
-    local offset, sum, last = scan(log, total, written_at, now + step_back - w.period, ends_only)
-    if not offset or offset == #log then return end
-    if offset > 0 then log = log:sub(offset + 1) end
+    if not value then return end
+    -- A charge that fits, or is one unit short, needs only the ends of the log.
+    local room = op == 'charge' and w.capacity + 1 - max(w.amount, 1) or -1
+    local first, sum, last, _, step_back = read_window(value, w.period, room)
+    if not first then return end
+    local log = value:sub(first)
     if step_back > 0 then
       local shifted = {}
       for position = 1, #log, SIZE do
@@ -49,7 +20,7 @@ local function window(now, op)
       end
       log = table.concat(shifted)
     end
-    w.log, w.total, w.last, w.stepped_back = log, sum, last - step_back, step_back > 0
+    w.log, w.total, w.last, w.stepped_back = log, sum, last, step_back > 0
   end
 
   local function dump(w)
@@ -73,16 +44,10 @@ local function window(now, op)
   end
 
   local function take(w, amount, delay)
-    local EXACT_UP_TO = 128
     local at, log = now + delay, w.log
     if amount == 0 then return at end
     w.total = w.total + amount
-    local shares_an_item = at == w.last
-    if w.capacity > EXACT_UP_TO then
-      local grain = floor(w.period / 100)
-      shares_an_item = floor(w.last / grain) == floor(at / grain)
-    end
-    if shares_an_item then
+    if share_an_item(w.last, at, w.period, w.capacity) then
       local _, last_amount = struct.unpack('<dd', log, #log - SIZE + 1)
       log, amount = log:sub(1, -SIZE - 1), amount + last_amount
     elseif #log >= MOST_ITEMS * SIZE then
@@ -102,8 +67,13 @@ local function window(now, op)
 
     local function overspend(w, amount)
       local start = max(now, w.last)
-      local _, used = scan(w.log, w.total, now, start - w.period, false)
-      local fits = min(amount, max(0, w.capacity - (used or w.total)))
+      local used = w.total
+      for offset = 0, #w.log - SIZE, SIZE do
+        local at, held = item(w, offset)
+        if at > start - w.period then break end
+        used = used - held
+      end
+      local fits = min(amount, max(0, w.capacity - used))
       take(w, fits, start - now)
       if fits == amount then return end
       local full_windows, rest = divide(amount - fits - 1, 1, 0, w.capacity)

@@ -41,8 +41,9 @@ _NO_SCHEMA: Final = (
 @dataclass(slots=True)
 class Step:
     transaction: Transaction[Any]
-    keys: list[bytes]
-    writes: bool
+    # The keys of the rows that it may change, which are locked, and of those that it only reads.
+    writes: Sequence[bytes]
+    reads: Sequence[bytes] = ()
     result: Any = None
     # What the transaction raised. That fails this step alone.
     error: Exception | None = None
@@ -84,8 +85,8 @@ class Client:
         prefix, found, changes = self._prefix, self._found, self._rows.changes
         found.clear()
         changes.clear()
-        found.update((key, None) for step in steps for key in step.keys)
-        locked = sorted({key for step in steps if step.writes for key in step.keys})
+        found.update((key, None) for step in steps for key in (*step.writes, *step.reads))
+        locked = sorted({key for step in steps for key in step.writes})
         lock = [(sql.LOCK, prefix, locked)] if locked else []
         read = (sql.READ, prefix, list(found))
         *_, records = self._exchange([*self._begin(self._timeout), *lock, read])
@@ -104,12 +105,12 @@ class Client:
 
     def _decide(self, step: Step, now: int) -> None:
         changes = self._rows.changes
-        before = {key: changes[key] for key in step.keys if key in changes}
+        before = {key: changes[key] for key in step.writes if key in changes}
         try:
             step.result, step.error = step.transaction(self._ledger, now), None
         except Exception as error:
             step.error = error
-            for key in step.keys:
+            for key in step.writes:
                 changes.pop(key, None)
             changes.update(before)
 

@@ -1,7 +1,7 @@
 """The store as its callers see it: each queues its step, and waits in its own way."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 from ....core.step import Charge
@@ -44,14 +44,19 @@ class PostgresStore(SQLStore):
 
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
         """What charging would send, for `explain`."""
-        keys = ",".join(sorted(budget_key(charge.limit, charge.who).hex() for charge in charges))
+        keys = ",".join(sorted(budget_key(x.limit.tag, x.who).hex() for x in charges))
         statements = [(x, self._settings.prefix, keys) for x in (sql.LOCK, sql.READ, sql.WRITE)]
         return [(sql.BEGIN,), *statements, ("COMMIT",)]
 
     async def transact(
-        self, io: IO, transaction: Transaction[T], keys: Iterable[bytes], *, writes: bool = True
+        self,
+        io: IO,
+        transaction: Transaction[T],
+        *,
+        writes: Sequence[bytes] = (),
+        reads: Sequence[bytes] = (),
     ) -> T:
-        step = Step(transaction, list(keys), writes)
+        step = Step(transaction, writes, reads)
         await _result_of(io, self._worker.submit(step))
         if step.error is not None:
             raise step.error
@@ -63,7 +68,8 @@ class PostgresStore(SQLStore):
 
     async def describe(self, io: IO) -> Mapping[str, str]:
         found = await _result_of(io, self._worker.call(Client.describe))
-        await self.transact(io, lambda *_: None, [b""])  # needs the table, and the right to write
+        # This needs the table, and the right to write.
+        await self.transact(io, lambda *_: None, writes=[b""])
         return found
 
     async def close(self, io: IO) -> None:

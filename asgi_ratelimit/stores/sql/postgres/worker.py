@@ -54,7 +54,7 @@ class Worker:
                 self._enqueue(_Job(partial(self._run, steps), steps))
             job = queue[-1]
             job.steps.append(step)
-            job.keys += len(step.keys)
+            job.keys += len(step.writes or step.reads)
             return job.done
 
     def call(self, work: Callable[[Client], T]) -> Future[T]:
@@ -115,7 +115,7 @@ class Worker:
         try:
             client.run(steps)
         except StoreError as error:
-            self._failed_keys = [key for step in steps for key in step.keys]
+            self._failed_keys = [key for step in steps for key in step.writes]
             self._failure, self.status = str(error), Status(is_down=True)
             self._outage.begin(error)
             raise
@@ -126,7 +126,7 @@ class Worker:
         """A real write, since a server may answer and still be read-only or out of room."""
         keys = [note_key(_PROBE_NOTE), *self._failed_keys]
         try:
-            client.run([Step(lambda x, _: x.table.put_note(_PROBE_NOTE, None), keys, writes=True)])
+            client.run([Step(lambda x, _: x.table.put_note(_PROBE_NOTE, None), keys)])
         except StoreError as error:
             if str(error) != self._failure:
                 self._failure = str(error)

@@ -1,7 +1,7 @@
 """Transactions on the caller's own thread, which polls while another has the file's one lock."""
 
 import sqlite3
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -70,7 +70,7 @@ class SQLiteStore(SQLStore):
 
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
         """What charging would run, for `explain`."""
-        keys = [budget_key(charge.limit, charge.who).hex() for charge in charges]
+        keys = [budget_key(x.limit.tag, x.who).hex() for x in charges]
         statements = [(sql, self._prefix, key) for sql in (_READ, _WRITE) for key in keys]
         return [("BEGIN IMMEDIATE",), *statements, ("COMMIT",)]
 
@@ -85,18 +85,26 @@ class SQLiteStore(SQLStore):
         return ()
 
     async def clear(self, io: IO) -> None:
-        await self.transact(io, lambda *_: self._cursor.execute(_CLEAR, (self._prefix,)), ())
+        await self._run(io, lambda *_: self._cursor.execute(_CLEAR, (self._prefix,)), writes=True)
 
     async def describe(self, io: IO) -> Mapping[str, str]:
-        await self.transact(io, lambda *_: None, ())
+        await self._run(io, lambda *_: None, writes=True)
         return {"server": f"none (SQLite {sqlite3.sqlite_version}, format {FORMAT})"}
 
     async def close(self, io: IO) -> None:
         self._database.close()
 
     async def transact(
-        self, io: IO, transaction: Transaction[T], keys: Iterable[bytes], *, writes: bool = True
+        self,
+        io: IO,
+        transaction: Transaction[T],
+        *,
+        writes: Sequence[bytes] = (),
+        reads: Sequence[bytes] = (),
     ) -> T:
+        return await self._run(io, transaction, writes=bool(writes))
+
+    async def _run(self, io: IO, transaction: Transaction[T], *, writes: bool) -> T:
         if self._retry_at and monotonic() < self._retry_at:
             raise StoreError(self._failure)
         try:

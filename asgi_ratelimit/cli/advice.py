@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..core.limit import Limit
-from ..core.units import DAY, HOUR
-from ..policy.durability import refilled_early
+from ..policy.durability import lost_at_reboot
 from ..policy.model import Limits, Policy
 from ..routing.route_policy import RoutePolicy, route_policy_for
 from .account import anchor_problems
@@ -61,14 +60,13 @@ def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
             if limit.count:
                 yield (
                     f"{limit.name!r} seems to guard a login, but the quota {limit.rate} can admit "
-                    f"{2 * limit.count:,} tries across a boundary; use a rate with algorithm = "
-                    "'sliding_window'"
+                    f"{2 * limit.count:,} tries across a boundary; use a plain rate"
                 )
         elif limit.bursts:
             yield (
                 f"{limit.name!r} seems to guard a login, but {limit.rate} can admit "
-                f"{limit.most_in_one_period:,} tries in one period; set algorithm = "
-                "'sliding_window', or 'burst 1'"
+                f"{limit.most_in_one_period:,} tries in one period; use a plain rate, with no "
+                "burst or algorithm"
             )
 
 
@@ -136,13 +134,9 @@ def owners_of_limits(policy: Policy) -> Iterator[tuple[str, Limits]]:
 
 
 def _forgotten_limits(policy: Policy) -> Iterator[str]:
-    """From shorter periods than a server warns of, since whoever runs `check` wants advice."""
-    # Hosts restart less often than servers.
-    shortest = DAY + 1 if policy.store.url.kind == "file" else HOUR
     for owner, limits in owners_of_limits(policy):
-        for limit in limits:
-            if problem := refilled_early(policy, limit, shortest):
-                yield f"{owner} {problem}"
+        for warning in lost_at_reboot(policy.store, limits):
+            yield f"{owner} {warning}"
 
 
 def _malformed_anchors(policy: Policy) -> Iterator[str]:

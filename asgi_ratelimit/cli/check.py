@@ -9,17 +9,25 @@ import typer
 from ..core.limit import Limit
 from ..core.periods import MONTH, YEAR
 from ..core.units import DAY, HOUR, SECOND, spell_period
-from ..policy.model import Limits, Policy
+from ..policy.model import Limits, Policy, StoreSettings
 from .advice import distinct_overrides, owners_of_limits, policy_warnings, some_of
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, Strict, load_policy
 from .connection import try_store
 from .failures import Failure
 from .output import Cell, Remarks, conclude, print_facts, print_table, say
-from .wording import BAN_HEADINGS, ban_rules, counted, limit_facts, spell_denied, spell_limit
+from .wording import (
+    BAN_HEADINGS,
+    ban_rules,
+    counted,
+    limit_facts,
+    spell_denied,
+    spell_limit,
+    spell_share,
+)
 
 _LARGEST_CLOCK_CHANGE = 2 * HOUR
 _REACH = {
-    "default": "one server's workers, until it restarts",
+    "default": "this app's processes on this host",
     "memory": "one process",
     "file": "this host, until it reboots",
     "sqlite": "this host",
@@ -53,6 +61,7 @@ def check(
         "attrs": _attributes(policy),
         "deny": list(policy.identity.deny_texts),
         "rules": len({rule for _, rule in policy.rules.patterns}),
+        "optional_rules": [x.text for x, rule in policy.rules.patterns if rule.optional],
         "plans": [{"name": n, "limits": _bounded(limits)} for n, limits in policy.plans.items()],
         "overrides": [
             {"customers": ids, "limits": _bounded(limits)}
@@ -67,10 +76,24 @@ def check(
             "url": policy.store.url.shown,
             "prefix": policy.store.prefix,
             "reach": _REACH.get(policy.store.url.kind, "the fleet"),
+            "on_error": policy.store.on_error,
+            "fallback_share": policy.store.fallback_share,
+            "in_an_outage": _in_an_outage(policy.store),
             "found": found,
         },
     }
     conclude(answer, _show, remarks, as_json=as_json, strict=strict)
+
+
+def _in_an_outage(store: StoreSettings) -> str | None:
+    """None for a store that has no server to lose."""
+    if store.url.kind in _REACH:
+        return None
+    if store.on_error != "fallback":
+        return f"every request is {'admitted' if store.on_error == 'allow' else 'answered 503'}"
+    if store.fallback_share is None:
+        return "the hosts divide each limit among themselves"
+    return f"each host admits {spell_share(store.fallback_share)} of each limit"
 
 
 def _bounded(limits: Limits) -> list[dict[str, Any]]:
@@ -149,8 +172,14 @@ def _show(answer: Mapping[str, Any]) -> None:
     store = answer["store"]
     say("")
     found = ((name[:1].upper() + name[1:], value) for name, value in (store["found"] or {}).items())
-    denied = ("Denied", spell_denied(answer["deny"]) or None)
-    print_facts([denied, ("Store", store["url"]), ("Shared by", store["reach"]), *found])
+    facts = [
+        ("Optional rules", some_of(answer["optional_rules"]) or None),
+        ("Denied", spell_denied(answer["deny"]) or None),
+        ("Store", store["url"]),
+        ("Shared by", store["reach"]),
+        ("In an outage", store["in_an_outage"]),
+    ]
+    print_facts([*facts, *found])
 
 
 def _rows(owner: Mapping[str, Any], default_plan: str | None) -> Iterator[tuple[Cell, ...]]:

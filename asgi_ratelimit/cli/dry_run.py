@@ -22,7 +22,6 @@ from ..http.gate import Gate
 from ..identity.callers import Identities, Identity
 from ..identity.hooks import Hooks
 from ..identity.request import ASGIRequest, RequestView
-from ..policy.durability import FORGETFUL_WARNING
 from ..policy.model import Policy
 from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
@@ -195,8 +194,8 @@ class _Listener(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         first, *traceback = record.getMessage().splitlines()
-        # The reports count shadow refusals themselves, and a dry run's store is not the policy's.
-        if not first.startswith("shadow:") and record.msg != FORGETFUL_WARNING:
+        # The reports count shadow refusals themselves.
+        if not first.startswith("shadow:"):
             self._heard.append(": ".join([first, *traceback[-1:]]))
 
 

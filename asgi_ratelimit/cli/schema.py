@@ -11,7 +11,7 @@ from .output import print_json
 Schema = dict[str, Any]
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{[A-Za-z_]"}
-_NUMBER_AS_TEXT = {"type": "string", "pattern": r"^\s*[-+]?[0-9.][0-9._]*([eE][-+]?[0-9]+)?\s*$"}
+_NUMBER_AS_TEXT = {"type": "string", "pattern": r"^\s*[-+]?[0-9.][0-9._, ']*([eE][-+]?[0-9]+)?\s*$"}
 _FLAG_WORDS = ("true", "false", "yes", "no", "on", "off", "t", "f", "y", "n", "1", "0")
 _ANNOTATIONS = ("title", "description", "default")
 

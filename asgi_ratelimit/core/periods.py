@@ -1,9 +1,11 @@
 """Calendar periods: when each day, week, month or year of a quota begins, in Unix microseconds."""
 
+import re
 from calendar import monthrange
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import lru_cache
+from numbers import Number
 from typing import Final, NamedTuple
 from zlib import crc32
 from zoneinfo import ZoneInfo
@@ -25,6 +27,9 @@ _MICROSECOND: Final = timedelta(microseconds=1)
 # Midnight on a Monday that is also 1 January, so periods that count from it are the calendar's.
 _CALENDAR_ANCHOR: Final = datetime(2001, 1, 1)
 _LONGEST_ANCHOR_TEXT: Final = 64
+# From 1973 and 2001 to 2286. Eight digits are an ISO date, and other lengths could be anything.
+_UNIX_SECONDS: Final = re.compile(r"[0-9]{9,10}(?:\.[0-9]+)?")
+_UNIX_MILLISECONDS: Final = re.compile(r"[0-9]{13}(?:\.0+)?")
 
 
 class Boundaries(NamedTuple):
@@ -59,12 +64,13 @@ class Schedule:
         return found
 
     def anchored(self, anchor: object) -> "Schedule":
-        """The same kind of periods, counted from a date, a datetime or ISO text."""
+        """The same kind of periods, counted from a date, a datetime, ISO text or a Unix time."""
         try:
             local = _as_local(anchor, self.zone)
         except (ValueError, OverflowError):
             raise ValueError(
-                f"{anchor!r:.60} is not a date; give a date, a datetime or text like '2025-01-31'"
+                f"{anchor!r:.60} is not a date; give a date, a datetime, Unix seconds or text like "
+                "'2025-01-31'"
             ) from None
         return Schedule(self.period, self.zone, local, _id_of(self.zone, local))
 
@@ -106,14 +112,25 @@ def calendar_schedule(period: int, timezone: str, *, is_guess: bool = False) -> 
 
 
 def _as_local(anchor: object, zone: tzinfo) -> datetime:
-    if isinstance(anchor, str) and len(anchor) <= _LONGEST_ANCHOR_TEXT:
-        anchor = datetime.fromisoformat(anchor.strip().upper())
+    if isinstance(anchor, str | Number):
+        anchor = _parse_moment(str(anchor))
     if isinstance(anchor, datetime):
         moment = anchor if anchor.utcoffset() is None else anchor.astimezone(zone)
         return datetime.combine(moment.date(), moment.time().replace(fold=0))
     if isinstance(anchor, date):
         return datetime.combine(anchor, time())
     raise ValueError
+
+
+def _parse_moment(text: str) -> datetime:
+    if len(text) > _LONGEST_ANCHOR_TEXT:
+        raise ValueError
+    text = text.strip().upper()
+    if _UNIX_SECONDS.fullmatch(text):
+        return _EPOCH + timedelta(seconds=float(text))
+    if _UNIX_MILLISECONDS.fullmatch(text):
+        return _EPOCH + timedelta(milliseconds=float(text))
+    return datetime.fromisoformat(text.replace(" UTC", "Z"))
 
 
 def _month_number(moment: datetime) -> int:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
-from ..policy.model import Policy
+from ..policy.model import Policy, StoreSettings
 from ..policy.sizes import reload_obstacle
 from ..runtime.log import logger
 from .last_good import LastGood
@@ -38,6 +38,7 @@ class PolicyWatcher:
         self._handled: bytes | str = b""
         self._seen: bytes | str = b""
         self._stamp: tuple[int, ...] | None = None
+        self._running_store: StoreSettings | None = None
 
     def load(self) -> Policy:
         """The policy to start with."""
@@ -75,6 +76,7 @@ class PolicyWatcher:
     def poll(self, current: Policy, objections: Objections, *, at_once: bool = False) -> Policy:
         """The policy to use from now on. A change counts once two polls agree, since a file that
         is still being written may be valid so far."""
+        self._running_store = current.store
         stamp = self._source.stamp()
         if stamp is not None and stamp == self._stamp and self._seen == self._handled:
             return current
@@ -114,7 +116,7 @@ class PolicyWatcher:
     def _accept(self, content: bytes | str, objections: Objections) -> Policy:
         if isinstance(content, str):
             raise ConfigError(content)
-        policy = self._source.load(content)
+        policy = self._source.load(content, self._running_store)
         if problems := objections(policy):
             raise ConfigError(*problems)
         self._content = content

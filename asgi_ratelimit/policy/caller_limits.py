@@ -1,8 +1,7 @@
 """Compiling `Caller.limits`, which come from the program's database and may hold anything."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from decimal import Decimal
+from collections.abc import Hashable, Mapping, Set
 from sys import getsizeof
 from types import MappingProxyType
 from typing import Any, Final, NamedTuple, TypeVar
@@ -12,8 +11,9 @@ from ..core.errors import suggest
 from ..core.limit import Limit
 from ..runtime.log import Log
 from .durability import warn_if_forgetful
+from .expansion import Normalizer, decoded_json, plain_scalar
 from .limits import LimitCompiler
-from .model import Limits, NamedLimit, OwnLimits, Policy
+from .model import Limits, NamedLimit, OwnLimits, Policy, name_meant
 from .problems import Problems, inside
 from .rates import is_unlimited
 
@@ -22,6 +22,7 @@ T = TypeVar("T")
 _MOST_CACHED: Final = 16_384
 # Roughly in characters. It bounds the work of reading a value, and the bytes of the caches.
 _LARGEST_VALUE: Final = 8192
+_LONGEST_JSON: Final = 65_536
 _LONGEST_PROBLEM: Final = 400
 _KINDS: Final = ("concurrent", "quota", "rate")
 _NUMBERS: Final = frozenset({*_KINDS, "burst", "plans"})
@@ -41,6 +42,7 @@ class CallerLimits:
     def __init__(self, policy: Policy, log: Log) -> None:
         self._policy = policy
         self._log = log
+        self._names = {*policy.plans, *policy.limits}
         self._values: OrderedDict[Hashable, NamedLimit | str] = OrderedDict()
         self._mappings: OrderedDict[Hashable, Compiled] = OrderedDict()
 
@@ -53,21 +55,36 @@ class CallerLimits:
         return self._mappings.get(key) or _keep(self._mappings, key, self._compile(given))
 
     def _compile(self, given: object) -> Compiled:
+        if isinstance(given, str | bytes) and len(given) <= _LONGEST_JSON:
+            given = {} if _is_blank(given) else decoded_json(given)
+        if given is None:
+            given = {}
         if not isinstance(given, Mapping):
-            kind = type(given).__name__
-            problem = f"limits: expected a mapping such as {{'pro': '100/minute'}}, not {kind}"
+            problem = (
+                "limits: expected a mapping such as {'pro': '100/minute'}, or its JSON in up to "
+                f"{_LONGEST_JSON:,} characters, not this {type(given).__name__}"
+            )
             return Compiled(OwnLimits({}, problems={"": problem}), {"": problem})
-        policy, by_name, problems = self._policy, {}, {}
-        for name, value in given.items():
-            if name in policy.plans or name in policy.limits:
-                if isinstance(result := self._value(name, value), str):
-                    problems[name] = result
-                else:
-                    by_name[name] = result
-            elif "" not in problems:
-                word = name[:60] if isinstance(name, str) else type(name).__name__
-                fix = suggest(word, [*policy.plans, *policy.limits])
-                problems[""] = f"limits: no plan or named limit is called {word!r}; {fix}"
+        by_name: dict[str, NamedLimit] = {}
+        problems: dict[str, str] = {}
+        for key, value in given.items():
+            if _is_blank(value):
+                continue
+            key = plain_scalar(key)
+            word = key if isinstance(key, str) else type(key).__name__
+            name = name_meant(word, self._names) if word is key else None
+            if name is None:
+                problems[""] = (
+                    f"limits: no plan or named limit is called {word[:60]!r}; "
+                    f"{suggest(word, self._names)}"
+                )
+                break
+            if name in by_name or name in problems:
+                problems[name] = f"{inside('limits', name)}: duplicate key; keep one"
+            elif isinstance(result := self._value(name, value), str):
+                problems[name] = result
+            else:
+                by_name[name] = result
         return Compiled(OwnLimits(by_name, problems=problems), problems)
 
     def _value(self, name: str, value: Any) -> NamedLimit | str:
@@ -86,8 +103,9 @@ class CallerLimits:
 
     def _parse(self, name: str, value: Any) -> NamedLimit:
         policy, place, problems = self._policy, inside("limits", name), Problems("")
-        compiler = LimitCompiler(problems, policy.plans, policy.shadow)
-        items = [_without_nulls(item) for item in _listed(value)]
+        compiler = LimitCompiler(problems, policy.plans, policy.shadow, policy.store)
+        normalizer = Normalizer(problems, fills_variables=False)
+        items = _listed(normalizer.plain(value, ("limits", name)))
         if name in policy.plans:
             parsed = NamedLimit(compiler.plan(place, name, _unlisted(items)))
         else:
@@ -112,16 +130,14 @@ def _unlisted(items: list[Any]) -> Any:
     return items[0] if len(items) == 1 and not isinstance(items[0], list) else items
 
 
-def _without_nulls(item: Any) -> Any:
-    """As in a policy file, a key whose value is null counts as left out."""
-    if not isinstance(item, Mapping):
-        return item
-    return {key: value for key, value in item.items() if value is not None}
+def _is_blank(value: object) -> bool:
+    """As a database's column is for a customer who has no limit of their own."""
+    return value is None or (isinstance(value, str | bytes) and not value.strip())
 
 
 def _modelled_on(model: Any, item: Any) -> Any:
     """`item`, with the settings of the policy's own table wherever it gives none."""
-    if not isinstance(model, Mapping) or not isinstance(item, Mapping | str | int):
+    if not isinstance(model, Mapping) or not isinstance(item, Mapping | str | int | float):
         return item
     kind = next(each for each in _KINDS if each in model)
     if not isinstance(item, Mapping):
@@ -161,16 +177,16 @@ def _fingerprint(value: object) -> Hashable:
     parts: list[Hashable] = []
     unread, size_left = [value], _LARGEST_VALUE
     while unread:
-        item = unread.pop()
-        if isinstance(item, str):
+        item = plain_scalar(unread.pop())
+        if isinstance(item, str | bytes):
             parts.append(item)
             size_left -= len(item) + 1
-        elif isinstance(item, list | tuple | Mapping):
+        elif isinstance(item, list | tuple | Set | Mapping):
             is_table = isinstance(item, Mapping)
             parts.append((is_table, len(item)))
             if (size_left := size_left - len(item) - 1) >= 0:
                 unread += [*item, *item.values()] if isinstance(item, Mapping) else item
-        elif item is None or isinstance(item, int | float | Decimal):
+        elif item is None or isinstance(item, int | float):
             if (size_left := size_left - getsizeof(item)) >= 0:
                 parts.append((repr(item),))  # the number itself would do, but True == 1
         else:

@@ -2,15 +2,19 @@
 
 import re
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from ..core.errors import install_hint, suggest
 from .no_break_spaces import as_plain_spaces
-from .store_options import ENCODING_ADVICE
+from .store_options import ENCODING_ADVICE, located
+
+_POSTGRES_FILE = re.compile(
+    r"(?<=[?&])(sslrootcert|sslcert|sslkey|sslcrl|sslcrldir|passfile)=([^&@]+)(?=&|$)"
+)
 
 
 def sqlite_path(rest: str) -> str:
-    """The absolute path of the file. `rest` is what follows `sqlite://`."""
+    """The file's path. `rest` is what follows `sqlite://`."""
     path = unquote(rest[1:])
     if not rest or path in ("", ":memory:"):
         raise ValueError("name a file, as in 'sqlite:///limits.db', or else use 'memory://'")
@@ -23,7 +27,18 @@ def sqlite_path(rest: str) -> str:
         )
     if path.startswith("~"):
         raise ValueError("'~' is not expanded; write 'sqlite:///${HOME}/limits.db'")
-    return str(Path(path).absolute())
+    return path
+
+
+def with_located_files(conninfo: str, folder: Path | None) -> str:
+    """libpq would look for each file in whatever the working folder is when it connects."""
+
+    def absolute(found: re.Match[str]) -> str:
+        name, path = found[1], unquote(found[2])
+        is_keyword = path == "system" or (name == "sslkey" and ":" in path)  # OpenSSL's engine:key
+        return found[0] if is_keyword else f"{name}={quote(located(path, folder))}"
+
+    return _POSTGRES_FILE.sub(absolute, conninfo)
 
 
 def postgres_address(conninfo: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.address import Networks
-from ..core.algorithms import GCRA, SLIDING_WINDOW
+from ..core.algorithms import SLIDING_WINDOW
 from ..core.errors import suggest
 from ..core.limit import Limit
 from ..core.units import REQUESTS, SECOND
@@ -40,9 +40,9 @@ def compile_identity(
         problems.add("identity.ipv6_prefix", "must be from 1 to 128; 64 is one subscriber")
 
     def unknown_limit(text: str) -> Limits:
-        algorithm = GCRA if "burst" in text.lower() else SLIDING_WINDOW
-        base = Limit(UNKNOWN_LIMIT, 0, 0, 0, algorithm, "ip", REQUESTS, in_plan=False)
-        limits = with_numbers(replace(base, shadow=compiler.shadow_all), text)
+        base = Limit(UNKNOWN_LIMIT, 0, 0, 0, SLIDING_WINDOW, "ip", REQUESTS, in_plan=False)
+        base = replace(base, shadow=compiler.shadow_all, has_default_algorithm=True)
+        limits = with_numbers(base, text)
         if any(limit.algorithm.follows_calendar for limit in limits):
             raise ValueError("this cannot be a quota; write a rate such as '60/minute'")
         return limits

@@ -7,11 +7,12 @@ from typing import Any
 
 from ..core.algorithms import ALGORITHMS, CONCURRENT, QUOTA, SLIDING_WINDOW
 from ..core.errors import suggest
-from ..core.limit import Limit
+from ..core.limit import PER_CALLER, Limit
 from ..core.units import COST, REQUESTS, SECOND
 from .bans import with_ban_option
-from .model import Limits, NamedLimit
-from .numbers import with_numbers
+from .durability import durability_problem
+from .model import Limits, NamedLimit, StoreSettings
+from .numbers import apart_from_gcra_twins, with_numbers
 from .problems import Problems, inside
 from .quotas import check_quota_keys, with_quota_options
 from .rates import is_unlimited, parse_duration
@@ -30,6 +31,7 @@ class LimitCompiler:
     problems: Problems
     plan_names: Collection[str]
     shadow_all: bool
+    store: StoreSettings
     # Of all that it has compiled. An unlimited limit counts, as callers may have numbers for it.
     units: set[str] = field(default_factory=set)
 
@@ -56,7 +58,17 @@ class LimitCompiler:
         def on_plan(plan: str | None) -> Limits:
             return self._distinct(place, tuple(x for part in parts for x in part.on_plan(plan)))
 
-        return NamedLimit(on_plan(None), {p: on_plan(p) for part in parts for p in part.by_plan})
+        named = NamedLimit(on_plan(None), {p: on_plan(p) for part in parts for p in part.by_plan})
+        for limit in named.variants():
+            if problem := durability_problem(self.store, limit):
+                self.problems.add(place, problem)
+                break
+        # Callers on different plans meet in a budget that is not each caller's own.
+        shared = [limit for limit in named.variants() if limit.per != PER_CALLER]
+        return NamedLimit(
+            apart_from_gcra_twins(named.usual, shared),
+            {plan: apart_from_gcra_twins(each, shared) for plan, each in named.by_plan.items()},
+        )
 
     def _distinct(self, place: str, limits: Limits) -> Limits:
         seen: dict[str, Limit] = {}
@@ -142,7 +154,7 @@ class LimitCompiler:
             period=0,
             capacity=0,
             algorithm=ALGORITHMS[table.algorithm] if table.algorithm else SLIDING_WINDOW,
-            has_default_algorithm=table.algorithm is None,
+            has_default_algorithm=table.algorithm is None and table.concurrent is None,
             per=per,
             unit=parse(inside(place, "unit"), _parse_unit, unit, COST),
             refund_on=frozenset().union(*statuses),

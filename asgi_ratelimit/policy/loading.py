@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND
 from ..runtime.collector import no_full_collections
 from .customers import Customers
-from .expansion import expand
+from .durability import durability_problem
+from .expansion import Normalizer
 from .files import parse_file, read_bytes
 from .identity import UNKNOWN_LIMIT, compile_identity, parse_timeout
 from .limits import LimitCompiler
@@ -43,6 +45,7 @@ class PolicySource:
 
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()  # the program may change directory later
+        self._folder = _real_folder(self.path)
 
     def read(self) -> bytes:
         return read_bytes(self._absolute)
@@ -60,11 +63,31 @@ class PolicySource:
             else None
         )
 
-    def load(self, content: bytes) -> Policy:
+    def load(self, content: bytes, running_store: StoreSettings | None = None) -> Policy:
+        """At a reload, the limits must suit `running_store`, which changes only at a restart."""
+        policy = self._load(content)
+        if running_store is None or running_store == policy.store:
+            return policy
+        for limit in policy.all_limits():
+            if durability_problem(running_store, limit):
+                raise ConfigError(
+                    f"{self.path}: {limit.rate} needs the new store, but the default one is in "
+                    "use until a restart; restart the workers"
+                )
+        return policy
+
+    def _load(self, content: bytes) -> Policy:
         check_memory(self.path, content)
         with suppress(MemoryError), no_full_collections():
-            return _compile(parse_file(self.path, content), str(self.path), self.overrides)
+            data = parse_file(self.path, content)
+            return _compile(data, str(self.path), self.overrides, self._folder)
         raise ConfigError(f"{self.path}: too large for this process's memory; {USE_LOOKUP}")
+
+
+def _real_folder(path: Path) -> Path:
+    """The same folder, through whichever link a process reaches the file."""
+    # Kubernetes links a mounted file through a folder such as `..2025_01_31`, new at each update.
+    return Path(*(part for part in path.resolve().parent.parts if not part.startswith("..")))
 
 
 def load_value(value: Any, overrides: Overrides) -> Policy:
@@ -81,7 +104,7 @@ def load_value(value: Any, overrides: Overrides) -> Policy:
     return policy
 
 
-def _compile(data: Any, source: str, overrides: Overrides) -> Policy:
+def _compile(data: Any, source: str, overrides: Overrides, folder: Path | None = None) -> Policy:
     problems = Problems(source)
     if not isinstance(data, Mapping):
         raise ConfigError(f"{source}: expected a table at the top, with a key such as 'plans'")
@@ -89,12 +112,14 @@ def _compile(data: Any, source: str, overrides: Overrides) -> Policy:
         if isinstance(data.get(key), Mapping | list) and len(data[key]) > most:
             fix = USE_LOOKUP if key == "customers" else "remove some"
             raise ConfigError(f"{source}: {key}: more than the limit of {most:,}; {fix}")
-    file = problems.table("", PolicyFile, expand(_overridden(data, overrides), problems))
+    plain = Normalizer(problems, fills_variables=True).plain(_overridden(data, overrides))
+    file = problems.table("", PolicyFile, plain)
     _check_names(file, problems)
     if not data.get("plans") and not data.get("limits"):
         problems.add("plans", "there are no limits; add a plan such as default = '100/minute'")
 
-    compiler = LimitCompiler(problems, file.plans, file.shadow)
+    store = _store_settings(file, overrides, folder, problems)
+    compiler = LimitCompiler(problems, file.plans, file.shadow, store)
     plans = {n: compiler.plan(inside("plans", n), n, value) for n, value in file.plans.items()}
     limits = {n: compiler.named(inside("limits", n), n, value) for n, value in file.limits.items()}
     customers = Customers(file.customers, compiler)
@@ -105,7 +130,7 @@ def _compile(data: Any, source: str, overrides: Overrides) -> Policy:
 
     policy = Policy(
         source=source,
-        store=_store_settings(file, overrides, problems),
+        store=store,
         identity=compile_identity(file.identity, compiler, default_plan),
         plans=plans,
         default_plan=default_plan,
@@ -165,11 +190,17 @@ def _default_plan(file: PolicyFile, problems: Problems) -> str | None:
     return next(iter(file.plans), None)
 
 
-def _store_settings(file: PolicyFile, overrides: Overrides, problems: Problems) -> StoreSettings:
+def _store_settings(
+    file: PolicyFile, overrides: Overrides, folder: Path | None, problems: Problems
+) -> StoreSettings:
     if not re.fullmatch(r"[\w.:/-]{1,64}", file.prefix, re.ASCII):
         problems.add("prefix", "use 1 to 64 letters, digits and any of _ . : / -")
+    # A path that the program gives is the program's own, and starts at its working folder.
+    parse_url = partial(parse_store_url, folder=None if overrides.store else folder)
+    url = problems.parse("store", parse_url, file.store, StoreURL())
+    # A mistake in the URL must not also be reported as the lack of a store.
     return StoreSettings(
-        url=problems.parse("store", parse_store_url, file.store, StoreURL()),
+        url=StoreURL("memory") if problems.has("store") else url,
         prefix=file.prefix,
         timeout=problems.parse("store_timeout", parse_timeout, file.store_timeout, SECOND),
         on_error=file.on_store_error,

@@ -118,6 +118,13 @@ class Overrides:
     credentials: Credentials | None = None
     app: App | None = None
 
+    def __post_init__(self) -> None:
+        # As from `os.environ.get("STORE", "")`, which must not switch off the policy's store.
+        if self.store is not None and not self.store.strip():
+            object.__setattr__(self, "store", None)
+        if isinstance(self.trusted_proxies, Iterator):  # each reload reads it again
+            object.__setattr__(self, "trusted_proxies", list(self.trusted_proxies))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Policy:
@@ -153,6 +160,15 @@ class Policy:
     def plan_named(self, text: str) -> str | None:
         """The plan that a hook means, whatever its case and spaces."""
         return name_meant(text, self.plans)
+
+    def all_limits(self) -> Iterator[Limit]:
+        """Of the plans, the named limits and the customers' overrides."""
+        for limits in self.plans.values():
+            yield from limits
+        for named in self.limits.values():
+            yield from named.variants()
+        for override in self.overrides.values():
+            yield from override.limits
 
     def limits_named(self, name: str, *, with_overrides: bool = True) -> list[Limit]:
         """One limit for each budget under a plan's or a named limit's name."""

@@ -1,6 +1,7 @@
 """Giving a limit the numbers that a rate string spells."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..core.algorithms import GCRA, QUOTA
@@ -11,7 +12,7 @@ from .model import Limits
 from .rates import Rate, is_unlimited, parse_rates
 
 _MOST_SLOTS = 10_000
-_BARE_NUMBER = re.compile(r"[\d\s,_]*")
+_BARE_NUMBER = re.compile(r"[\d\s,._]*")
 
 
 def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
@@ -27,7 +28,20 @@ def with_numbers(base: Limit, text: str, burst: int | None = None) -> Limits:
     rates = parse_rates(text)
     if burst is not None and (len(rates) > 1 or rates[0].burst is not None):
         raise ValueError("the burst key goes with a single rate that has no burst of its own")
-    return tuple(_with_rate(base, rate, rate.burst if burst is None else burst) for rate in rates)
+    limits = (_with_rate(base, rate, rate.burst if burst is None else burst) for rate in rates)
+    return apart_from_gcra_twins(tuple(limits))
+
+
+def apart_from_gcra_twins(limits: Limits, others: Iterable[Limit] = ()) -> Limits:
+    """A plain rate takes over the `gcra` budget that an earlier release stored for it. It must
+    not where that budget is in use, by a `gcra` limit among `limits` or `others`."""
+    in_use = {limit.budget for limit in (*limits, *others) if limit.algorithm is GCRA}
+    return tuple(
+        replace(limit, has_default_algorithm=False)
+        if in_use and replace(limit, algorithm=GCRA).budget in in_use
+        else limit
+        for limit in limits
+    )
 
 
 def _with_rate(base: Limit, rate: Rate, burst: int | None) -> Limit:
@@ -35,7 +49,7 @@ def _with_rate(base: Limit, rate: Rate, burst: int | None) -> Limit:
         return _with_quota(base, rate, burst)
     if burst is not None:
         if base.has_default_algorithm:
-            base = replace(base, algorithm=GCRA)
+            base = replace(base, algorithm=GCRA, has_default_algorithm=False)
         if not base.algorithm.has_burst:
             kind = base.algorithm.name.replace("_", " ")
             raise ValueError(f"a {kind} has no burst; remove it, or use algorithm 'gcra'")
@@ -55,4 +69,5 @@ def _with_quota(base: Limit, rate: Rate, burst: int | None) -> Limit:
             "a quota is for one day, week, month or year, as in '1000/month'; for any other "
             "period, use rate"
         )
-    return replace(base, algorithm=QUOTA, count=rate.amount, period=period, capacity=rate.amount)
+    base = replace(base, algorithm=QUOTA, has_default_algorithm=False)
+    return replace(base, count=rate.amount, period=period, capacity=rate.amount)

@@ -36,15 +36,20 @@ class Problems:
     def __init__(self, source: str) -> None:
         self.source = source
         self._found: dict[str, None] = {}
+        self._places: set[str] = set()
         # Values whose mistake has been reported, so that what follows from it is not.
         self._spoiled: set[str] = set()
 
     def add(self, place: str, message: str) -> None:
         if place in self._spoiled or place.removesuffix("[0]") in self._spoiled:
             return
+        self._places.add(place)
         self._found[": ".join(filter(None, (self.source, place, message)))] = None
         if len(self._found) >= _MOST_PROBLEMS:
             raise ConfigError(*self._found, f"{self.source}: stopped after {_MOST_PROBLEMS}")
+
+    def has(self, place: str) -> bool:
+        return place in self._places
 
     def spoil(self, place: str) -> None:
         self._spoiled.add(place)

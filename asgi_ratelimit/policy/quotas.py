@@ -14,6 +14,9 @@ from .problems import Problems, inside
 from .schema import MOST_ALERTS, LimitTable
 
 _QUOTA_KEYS = frozenset({"timezone", "anchor", "alert_at"})
+_UTC_OFFSET = re.compile(
+    r"(?:gmt|utc)?(?P<sign>[-+\u2212])(?P<hours>[0-9]{1,2}):?(?P<minutes>[0-9]{2})?"
+)
 
 
 def with_quota_options(base: Limit, table: LimitTable, place: str, problems: Problems) -> Limit:
@@ -77,10 +80,23 @@ def _parse_timezone(text: str) -> str:
         return zones[name]
     if not zones:
         raise ValueError("this system has no time zone data; pip install tzdata")
+    if offset := _UTC_OFFSET.fullmatch(text.lower().replace(" ", "")):
+        raise ValueError(f"{text!r:.60} is an offset and not a time zone; {_offset_fix(offset)}")
     close = [zone for key, zone in zones.items() if key.endswith(f"/{name}")]
-    close += [zones[key] for key in get_close_matches(name[:80], zones, n=1, cutoff=0.75)]
+    # A name such as Etc/GMT+2 looks like many others, and means the opposite of what it says.
+    places = [key for key in zones if not re.search("[0-9]", key)]
+    close += [zones[key] for key in get_close_matches(name[:80], places, n=1, cutoff=0.75)]
     fix = f"did you mean {close[0]!r}?" if close else "write an IANA name like 'Europe/Paris'"
     raise ValueError(f"unknown time zone {text!r:.60}; {fix}")
+
+
+def _offset_fix(offset: re.Match[str]) -> str:
+    fix = "write an IANA name like 'Europe/Paris', which follows summer time"
+    is_ahead, hours = offset["sign"] == "+", int(offset["hours"])
+    fixed_zone = _zones().get(f"etc/gmt{'-' if is_ahead else '+'}{hours}")
+    if fixed_zone is None or int(offset["minutes"] or 0):
+        return fix
+    return f"{fix}, or {fixed_zone!r} for that offset all year (the sign is reversed in such names)"
 
 
 @cache

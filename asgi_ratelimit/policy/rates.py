@@ -30,19 +30,25 @@ _CALENDAR_UNITS = {
     **dict.fromkeys(("y", "yr", "year", "years", "yearly"), YEAR),
 }
 
-_NUMBER = r"[-+]?[0-9](?:[0-9,._' ]*[0-9])?"
+_NUMBER = r"[-+]?[0-9](?:[0-9,._' ]*[0-9])?(?:e\+[0-9]{1,2})?"
 _RATE = re.compile(
     rf"(?P<count>{_NUMBER}) ?(?:r|reqs?|requests?|calls?)? ?(?:/|per|every) ?"
     rf"(?P<period>[0-9.,_ ]*[a-z]+?)(?:,? ?burst ?[=:]? ?(?P<burst>{_NUMBER}))?"
 )
-_WHOLE = re.compile(r"[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}([, '])[0-9]{3}(?:\1[0-9]{3})*")
+# A count may end as a database's NUMERIC or a Decimal prints it: `5000.00` or `5e+3`.
+_COUNT = re.compile(
+    r"(?:[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}([, '])[0-9]{3}(?:\1[0-9]{3})*)"
+    r"(?:\.[0-9]+)?(?:e\+[0-9]{1,2})?"
+)
+# In much of the world, this dot separates thousands.
+_AMBIGUOUS_DOT = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _DURATION = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?)? ?([a-z]+)")
 # The `limits` package accepts a colon before any separator, so it is accepted here too.
 _SEPARATOR = re.compile(
     r":?[;|]"
     # A comma separates rates after a unit or a burst, but not inside a count such as 1,000.
     r"|(?<=[a-z]) ?:?,(?= ?[0-9])"
-    r"|(?<=[0-9]), (?=[0-9,]+ ?(?:/|per))"
+    r"|(?<=[0-9]), (?=[0-9,.]+ ?(?:/|per))"
 )
 
 
@@ -100,20 +106,23 @@ def _parse_rate(text: str) -> Rate:
     period = calendar_period or _parse_length(length)
     if period == 0 or period % MILLISECOND:
         raise ValueError(f"the period of {text!r} must be a whole number of milliseconds, from 1")
-    burst = _parse_count(match["burst"]) if match["burst"] else None
-    return Rate(_parse_count(match["count"]), period, burst, calendar_period is not None)
+    burst = parse_count(match["burst"]) if match["burst"] else None
+    return Rate(parse_count(match["count"]), period, burst, calendar_period is not None)
 
 
-def _parse_count(text: str) -> int:
-    if not _WHOLE.fullmatch(text):
+def parse_count(text: str) -> int:
+    """Read `1000`, `1,000`, `1_000` or `1000.00`."""
+    text = _tidy(text)
+    is_number = _COUNT.fullmatch(text) and not _AMBIGUOUS_DOT.fullmatch(text)
+    count = Fraction(re.sub("[, '_]", "", text)) if is_number else None
+    if count is None or count.denominator != 1:
         raise ValueError(
             f"the count {text!r} is not a plain whole number; write thousands as '1000' or "
             "'1,000', and a fraction with a longer period, as in '1/2 seconds'"
         )
-    count = int(re.sub(r"[^0-9]", "", text))
     if count > MAX_AMOUNT:
         raise ValueError(f"the count {text} is above {MAX_AMOUNT:,}; use 'unlimited' for no limit")
-    return count
+    return int(count)
 
 
 def _parse_length(text: str) -> int:
@@ -128,7 +137,7 @@ def _parse_length(text: str) -> int:
         )
     if unit not in _UNITS:
         raise ValueError(f"unknown unit of time {unit!r}; {suggest(unit, _FULL_NAMES)}")
-    if number and re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", number):
+    if number and _AMBIGUOUS_DOT.fullmatch(number):
         whole = number.replace(".", "")
         raise ValueError(f"{number!r} could be {whole} or {float(number):g}; write one of those")
     length = round(Fraction((number or "1").replace("_", "")) * _UNITS[unit])

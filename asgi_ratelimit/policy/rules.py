@@ -1,6 +1,7 @@
 """Compiling `[[routes]]`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..core.units import COST, checked_amount
 from .messages import missing_parameter, unknown_named_limit, unknown_unit
 from .model import NamedLimit
 from .problems import Problems, inside
+from .rates import parse_count
 from .routes import Pattern, Rule, RuleTable
 from .schema import RouteTable
 
@@ -81,6 +83,7 @@ class RuleCompiler:
 
 
 def _parse_amount(value: Any) -> int:
-    if isinstance(value, str) and value.strip().replace("_", "").isdecimal() and len(value) < 40:
-        value = int(value.replace("_", ""))
+    if isinstance(value, str):
+        with suppress(ValueError):  # the message below speaks of a cost
+            value = parse_count(value)
     return checked_amount(value, "a cost")

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidati
 
 from ..core.algorithms import ALGORITHMS
 from ..core.units import MAX_AMOUNT
+from .rates import parse_count
 
 MOST_CUSTOMERS = 1_000_000
 MOST_RULES = 20_000
@@ -23,6 +24,16 @@ def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
+
+
+def _whole(value: Any) -> Any:
+    """Text is read as a rate's count is. Pydantic would refuse '1,000', and read '1.000' as 1."""
+    if not isinstance(value, str):
+        return _not_boolean(value)
+    try:
+        return parse_count(value)
+    except ValueError:
+        raise ValueError("expected a whole number, such as 1000") from None
 
 
 def _stripped(value: Any) -> Any:
@@ -51,7 +62,7 @@ Text = Annotated[str, BeforeValidator(_stripped)]
 Texts = Annotated[list[Text], _lone_or_list(str | int)]
 Flag = Annotated[bool, BeforeValidator(_stripped)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)]
-Whole = Annotated[int, Field(ge=0, le=MAX_AMOUNT), BeforeValidator(_not_boolean)]
+Whole = Annotated[int, Field(ge=0, le=MAX_AMOUNT), BeforeValidator(_whole)]
 _RATE_ALGORITHMS = tuple(
     name for name, each in ALGORITHMS.items() if not (each.holds_slots or each.follows_calendar)
 )
@@ -148,7 +159,9 @@ class PolicyFile(Table):
     """An asgi_ratelimit policy."""
 
     json_schema: str = Field("", alias="$schema", description="For editors.")
-    store: Text = _about("A store URL. Empty: files that this app's processes share.", "")
+    store: Text = _about(
+        "A store URL. By default, files that this app's processes share; a quota needs another.", ""
+    )
     prefix: Text = _about("Separates apps that share a store.", "ratelimit")
     store_timeout: Text = "250ms"
     on_store_error: Annotated[Literal["fallback", "allow", "deny"], BeforeValidator(_keyword)] = (
@@ -157,7 +170,7 @@ class PolicyFile(Table):
     fallback_share: Share | None = _about(
         "Each host's part of a limit during an outage. By default the hosts work it out."
     )
-    max_keys: Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_not_boolean)] = _about(
+    max_keys: Annotated[int, Field(ge=1, le=10_000_000), BeforeValidator(_whole)] = _about(
         "The most budgets that an embedded store keeps.", 1_000_000
     )
     headers: Annotated[

@@ -58,7 +58,24 @@ class ConnectionOptions:
     ignored: tuple[str, ...] = ()
 
 
-def read_options(given: Mapping[str, str], *, tls: bool, sentinel: bool) -> ConnectionOptions:
+def located(path: str, folder: Path | None) -> str:
+    """The absolute path. A relative one starts at `folder`, or else at the working folder."""
+    in_working_folder = Path(path)
+    if folder is None or in_working_folder.is_absolute():
+        return str(in_working_folder.absolute())
+    meant = folder / path
+    if _exists(path) and not (_exists(str(meant)) and meant.samefile(path)):
+        raise ValueError(
+            f"a relative path starts at the policy file's folder, so this one means {meant}, but "
+            f"the working folder has {in_working_folder.absolute()}; move or remove one of them, "
+            "or write the absolute path of the one that you mean"
+        )
+    return str(meant)
+
+
+def read_options(
+    given: Mapping[str, str], folder: Path | None, *, tls: bool, sentinel: bool
+) -> ConnectionOptions:
     """`tls` is whether the scheme asks for it. No error repeats a value that may be a password."""
     # Not at the top: only a policy that names a server should pay for this import.
     import redis.asyncio
@@ -84,8 +101,10 @@ def read_options(given: Mapping[str, str], *, tls: bool, sentinel: bool) -> Conn
             raise ValueError(f"{name} is not supported, and is not safe to ignore; remove it")
         if name in tls_names and not tls:
             raise ValueError(f"{name} needs TLS; use 'rediss://' or 'hotkvs://', or add 'ssl=true'")
-        if name in _TLS_FILES and not _exists(text):
-            raise ValueError(f"{written} names {text!r}, which does not exist")
+        if name in _TLS_FILES:
+            text = located(text, folder)
+            if not _exists(text):
+                raise ValueError(f"{written} names {text!r}, which does not exist")
         texts[name] = text
 
     db = texts.get("db", "0")

@@ -1,13 +1,14 @@
 """Store URLs. No message here repeats a URL, since it may hold a password."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..core.errors import suggest
-from .database_url import postgres_address, sqlite_path
+from .database_url import postgres_address, sqlite_path, with_located_files
 from .no_break_spaces import as_plain_spaces
-from .store_options import ENCODING_ADVICE, ConnectionOptions, read_options
+from .store_options import ENCODING_ADVICE, ConnectionOptions, located, read_options
 
 Kind = Literal["default", "memory", "file", "redis", "hotkv", "sqlite", "postgres"]
 Layout = Literal["single", "cluster", "sentinel"]
@@ -43,7 +44,8 @@ class StoreURL:
     conninfo: str = field(default="", repr=False)
 
 
-def parse_store_url(text: str) -> StoreURL:
+def parse_store_url(text: str, folder: Path | None = None) -> StoreURL:
+    """`folder` is that of the policy file, if the URL is from one."""
     text = text.strip()
     if not text:
         return StoreURL()
@@ -56,25 +58,28 @@ def parse_store_url(text: str) -> StoreURL:
             raise ValueError("'memory://' takes no host, path or options")
         return StoreURL("memory", "memory://")
     if scheme == "file":
-        folder = unquote(rest.removeprefix("localhost"))
-        if not folder.startswith("/") or "?" in rest or "\0" in folder:
+        path = unquote(rest.removeprefix("localhost"))
+        if not path.startswith("/") or "?" in rest or "\0" in path:
             raise ValueError("write an absolute folder, with three slashes: 'file:///var/lib/app'")
-        return StoreURL("file", f"file://{folder}", path=folder)
+        return StoreURL("file", f"file://{path}", path=path)
     server, _, layout = scheme.partition("+")
     # SQLAlchemy names its driver after a plus. That is ignored, so that an app can reuse its URL.
     if server == "sqlite":
-        path = sqlite_path(rest)
+        path = located(sqlite_path(rest), folder)
         return StoreURL("sqlite", f"sqlite:///{path}", path=path)
     if server in ("postgresql", "postgres"):
         conninfo = f"postgresql://{rest}"
-        return StoreURL("postgres", f"{server}://{postgres_address(conninfo)}", conninfo=conninfo)
+        shown = f"{server}://{postgres_address(conninfo)}"
+        return StoreURL("postgres", shown, conninfo=with_located_files(conninfo, folder))
     if scheme not in _SOCKET_SCHEMES and (server not in _SERVERS or layout not in _LAYOUTS):
         raise ValueError(f"unknown scheme {scheme!r}; {suggest(scheme, _SCHEMES)}")
     kind, tls = _SERVERS.get(server, ("redis", False))
-    return _parse_server_url(scheme, rest, kind, _LAYOUTS.get(layout, "single"), tls)
+    return _parse_server_url(scheme, rest, kind, _LAYOUTS.get(layout, "single"), tls, folder)
 
 
-def _parse_server_url(scheme: str, rest: str, kind: Kind, layout: Layout, tls: bool) -> StoreURL:
+def _parse_server_url(
+    scheme: str, rest: str, kind: Kind, layout: Layout, tls: bool, folder: Path | None
+) -> StoreURL:
     authority_end = min((rest.index(mark) for mark in "/?#" if mark in rest), default=len(rest))
     credentials, _, host_list = rest[:authority_end].rpartition("@")
     path, _, query = rest[authority_end:].partition("?")
@@ -93,7 +98,7 @@ def _parse_server_url(scheme: str, rest: str, kind: Kind, layout: Layout, tls: b
     if scheme in _SOCKET_SCHEMES:
         if host_list or not path or "%00" in path:
             raise ValueError("write the socket's absolute path: 'unix:///run/redis.sock'")
-        checked = read_options(options, tls=False, sentinel=False)
+        checked = read_options(options, folder, tls=False, sentinel=False)
         if checked.tls:
             raise ValueError("a Unix socket has no TLS; remove its options from the URL")
         return StoreURL(kind, f"{scheme}://{path}", path=unquote(path), options=checked)
@@ -109,7 +114,7 @@ def _parse_server_url(scheme: str, rest: str, kind: Kind, layout: Layout, tls: b
         raise ValueError("several hosts need 'redis+cluster://' or 'redis+sentinel://'")
     if segments:
         options["db"] = "/".join(segments)
-    checked = read_options(options, tls=tls, sentinel=layout == "sentinel")
+    checked = read_options(options, folder, tls=tls, sentinel=layout == "sentinel")
     if checked.db and layout == "cluster":
         raise ValueError("a cluster has only database 0; remove the number")
     shown = f"{scheme}://{host_list}{path}"

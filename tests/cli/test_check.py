@@ -20,11 +20,11 @@ def test_a_missing_file_is_a_usage_error(cli, tmp_path):
 @pytest.mark.parametrize(
     ("plan", "most"),
     [
-        ("100/minute", 199),
+        ("100/minute", 100),
         ("100/minute burst 1", 100),
-        ({"rate": "100/minute", "algorithm": "sliding_window"}, 100),
+        ({"rate": "100/minute", "algorithm": "gcra"}, 199),
         (["100/minute", "1/second"], 60),
-        (["100/minute", {"rate": "1/second", "shadow": True}], 199),
+        (["100/minute", {"rate": "1/second", "shadow": True}], 100),
         ("0/minute", 0),
     ],
 )
@@ -49,13 +49,17 @@ def test_the_most_that_a_plan_admits_in_one_period(cli, write_policy, plan, most
             },
             "10 tokens can never fit the limit 'llm'",
         ),
-        ({"limits": {"login_ip": "5/minute"}}, "can admit 9 tries"),
+        ({"limits": {"login_ip": "5/minute burst 5"}}, "can admit 9 tries"),
         (
-            {"limits": {"x": "5/minute"}, "routes": [{"match": "/sign-in", "limits": ["x"]}]},
+            {
+                "limits": {"x": "5/minute burst 5"},
+                "routes": [{"match": "/sign-in", "limits": ["x"]}],
+            },
             "can admit 9 tries",
         ),
-        ({"limits": {"login": "5/minute burst 1", "authors": "5/minute"}}, None),
-        ({"limits": {"daily": "5/day"}}, "a restart empties"),
+        ({"limits": {"login": "5/minute", "authors": "5/minute burst 5"}}, None),
+        ({"limits": {"daily": "5/day"}}, None),
+        ({"limits": {"monthly": "5/month"}, "store": "memory://"}, None),
         ({"limits": {"daily": "5/day"}, "store": "file:///var/lib/app"}, None),
         ({"limits": {"monthly": "5/30 days"}, "store": "file:///var/lib/app"}, "a reboot empties"),
         ({"enabled": False}, "nothing is limited"),
@@ -67,6 +71,35 @@ def test_warnings_fail_only_a_strict_check(cli, write_policy, policy, warning):
     assert result.code == 0
     assert [warning in each for each in result.json["warnings"]] == ([True] if warning else [])
     assert cli("check", path, "--strict").code == (1 if warning else 0)
+
+
+def test_a_quota_with_no_store_fails(cli, write_policy):
+    policy = write_policy(plans={"p": "1000/month"})
+    result = cli("check", policy)
+    assert result.code == 1
+    assert "sqlite://" in result.err and "memory://" in result.err
+    assert cli("check", policy, "--store", "memory://").code == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "shown"),
+    [
+        ({}, "the hosts divide each limit among themselves"),
+        ({"fallback_share": 0.25}, "each host admits 25% of each limit"),
+        ({"on_store_error": "deny"}, "every request is answered 503"),
+    ],
+)
+def test_what_happens_in_an_outage(cli, write_policy, settings, shown):
+    policy = write_policy(plans={"p": "1/s"}, store="redis://h.invalid", **settings)
+    assert shown in cli("check", policy).out
+    assert "outage" not in cli("check", policy, "--store", "memory://").out
+
+
+def test_optional_rules_are_listed(cli, write_policy):
+    rules = [{"match": "/a", "cost": 2}, {"match": "GET /b", "cost": 2, "optional": True}]
+    policy = write_policy(plans={"p": "9/s"}, routes=rules)
+    assert cli("check", policy, "--json").json["optional_rules"] == ["GET /b"]
+    assert "GET /b" in cli("check", policy).out
 
 
 def test_connect_names_the_server_and_never_the_password(cli, write_policy):

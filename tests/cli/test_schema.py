@@ -32,6 +32,11 @@ def test_the_example_policy_fits(validator):
         {"limits": {"a": {"rate": "1/s", "algorithm": "${UNSET:-gcra}", "unit": None}}},
         {"routes": [{"match": "/a", "cost": "${UNSET:-2}"}, {"match": ["/b"], "exempt": "on"}]},
         {"limits": {"a": {"rate": "1/s", "ban": {"after": "3/s", "duration": "1h"}}}},
+        {
+            "routes": [{"match": "/a", "optional": True}],
+            "fallback_share": None,
+            "max_keys": "1,000",
+        },
         {"identity": {"deny": "192.0.2.0/24"}},
         {"routes": [{"match": "/a", "cost": {"cost": "2"}}, {"match": "/b", "cost": 2.0}]},
         {"customers": {"7": {"api_keys": 12345, "override": {"rate": "1/s", "burst": "3"}}}},
@@ -63,6 +68,13 @@ def test_what_loads_fits(cli, write_policy, validator, policy):
 )
 def test_unknown_keys_and_wrong_values_do_not_fit(validator, policy):
     assert not validator.is_valid({"plans": {"p": "1/s"}, **policy})
+
+
+def test_no_default_is_stated_where_the_limiter_works_one_out(validator):
+    schema = validator.schema
+    assert "default" not in schema["properties"]["fallback_share"]
+    assert "default" not in schema["$defs"]["LimitTable"]["properties"]["algorithm"]
+    assert schema["$defs"]["RouteTable"]["properties"]["optional"]["default"] is False
 
 
 def test_a_quota_fits(validator):

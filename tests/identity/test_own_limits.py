@@ -24,7 +24,7 @@ POLICY = {
         "pages": {"rate": "unlimited", "unit": "pages"},
     },
     "customers": {"acme": {"plan": "pro", "override": "20/minute", "attrs": {"org": "big"}}},
-    "routes": [{"match": "/public", "plan": "pro"}],
+    "routes": [{"match": "/public", "plan": "pro", "optional": True}],
     "identity": {"lookup_timeout": "5s"},
 }
 KEY = {"X-API-Key": "key"}
@@ -74,7 +74,7 @@ def test_limits_under_another_name_leave_the_rest_as_it_is(make, logged):
         "5/minute",
         ("5/minute", "90/day"),
         {"rate": "5/minute", "burst": None},
-        {"rate": "5/minute", "burst": Decimal(5)},
+        '{"rate": "5/minute"}',
         {"rate": "1/minute", "plans": {"pro": "5/minute"}},
     ],
 )
@@ -88,9 +88,10 @@ def test_a_named_limit_keeps_its_settings(make, value):
 def test_slots_take_a_number(make):
     limiter = make(POLICY)
     sizes = [
-        limiter.peek("exports", pro({"exports": x})).limit for x in (5, "6", "unlimited", True)
+        limiter.peek("exports", pro({"exports": x})).limit
+        for x in (5, "6.0", Decimal("7.00"), "unlimited")
     ]
-    assert sizes == [5, 6, None, 1]
+    assert sizes == [5, 6, 7, None]
 
 
 def endless():
@@ -101,8 +102,7 @@ def endless():
 
 BAD_VALUES = {
     "typo": "10/minuet",
-    "empty": "",
-    "null": None,
+    "half of some JSON": '["10/minute"',
     "number": 100,
     "true": True,
     "nan": Decimal("sNaN"),
@@ -127,11 +127,12 @@ BAD_VALUES = {
 
 
 @pytest.mark.parametrize("kind", BAD_VALUES)
-def test_a_bad_value_is_logged_and_the_policys_applies(make, logged, kind):
+def test_a_bad_value_is_logged_and_never_guessed_at(make, logged, kind):
     caller = pro({"pro": BAD_VALUES[kind], "search": "7/minute"})
     app = WsgiSite(make(POLICY, lookup=lambda _: caller))
-    assert app.get("/", KEY).headers["x-ratelimit-limit"] == "10"
-    assert app.limiter.check("pro", caller).limit == 10
+    assert app.get("/", KEY).status == 503
+    with pytest.raises(ConfigError, match=r"limits\.pro"):
+        app.limiter.check("pro", caller)
     assert app.limiter.check("search", caller).limit == 7
     [line] = logged("cannot be used")
     assert "id:ann" in line
@@ -140,10 +141,34 @@ def test_a_bad_value_is_logged_and_the_policys_applies(make, logged, kind):
     assert line.isprintable()
 
 
-@pytest.mark.parametrize("limits", ['{"pro": "5/s"}', ["5/s"], 5, {"por": "5/s"}, {5: "5/s"}])
-def test_bad_limits_as_a_whole_are_logged_too(make, logged, limits):
-    assert make(POLICY).check("pro", pro(limits, id="acme")).limit == 20
+def test_a_bad_cap_does_not_leave_the_caller_unlimited(site, make):
+    caller = pro({"pages": "5,00/month"})
+    app = site(make(POLICY, identify=lambda _: caller))
+    app.route("/print", cost(pages=1), limit("pages"))
+    assert [app.get(path).status for path in ("/print", "/")] == [503, 200]
+
+
+@pytest.mark.parametrize(
+    "limits",
+    ["5/s", '{"pro": "5/s"', ["5/s"], 5, {"por": "5/s"}, {5: "5/s"}, {"pro": "5/s", "Pro": "9/s"}],
+    ids=repr,
+)
+def test_bad_limits_as_a_whole_are_refused_too(make, logged, limits):
+    with pytest.raises(ConfigError, match="limits"):
+        make(POLICY).check("pro", pro(limits, id="acme"))
     assert len(logged("cannot be used")) == 1
+
+
+@pytest.mark.parametrize(
+    "limits", ['{"pro": "5/s"}\n', b'{"pro": ["5/s"], "search": null}', {" Pro\n": "5/s"}], ids=repr
+)
+def test_limits_as_a_database_gives_them(make, limits):
+    assert make(POLICY).check("pro", pro(limits)).limit == 5
+
+
+@pytest.mark.parametrize("limits", ["", "null", "{}", {"pro": None}, {"pro": " "}], ids=repr)
+def test_an_empty_column_leaves_the_policys_limits(make, limits):
+    assert make(POLICY).check("pro", pro(limits)).limit == 10
 
 
 def test_a_unit_that_the_policy_only_names(site, make):
@@ -166,7 +191,7 @@ def test_a_unit_that_only_the_caller_has(site, make, logged):
     assert not logged("uncounted")
 
     assert app.get("/draw").status == 200
-    assert app.limiter.check("pro", pro({"pro": "spoiled"}), images=30)
+    assert app.limiter.check("pro", pro({"pro": "9/minute"}), images=30)
     assert len(logged("uncounted")) == 1
     with pytest.raises(ConfigError, match="no limit uses the unit 'images'"):
         app.limiter.check("pro", "bob", images=30)
@@ -181,9 +206,9 @@ def test_each_distinct_value_is_parsed_once(make, monkeypatch):
     limiter, parsed, plan = make(POLICY), [], LimitCompiler.plan
     monkeypatch.setattr(LimitCompiler, "plan", lambda *a: parsed.append(a[-1]) or plan(*a))
     for n in range(1, 20):
-        for value in ("5/minute", {"rate": "6/minute"}, "bad"):
+        for value in ("5/minute", {"rate": "6/minute"}):
             limiter.check("pro", pro({"pro": value, "search": f"{n}/minute"}, id=n))
-    assert parsed == ["5/minute", {"rate": "6/minute"}, "bad"]
+    assert parsed == ["5/minute", {"rate": "6/minute"}]
 
 
 @only_on(EMBEDDED)
@@ -212,7 +237,8 @@ def test_hotkv_gets_no_named_limiter_for_each_caller(store):
 
 def test_a_cached_answer_follows_a_reloaded_policy(tmp_path):
     path = tmp_path / "policy.toml"
-    text = 'reload = true\nplans.pro = "{}/minute"\nidentity.lookup_timeout = "5s"'
+    text = 'reload = true\nplans.pro = "{}/minute"\nlimits.search = "1/s"\n'
+    text += 'identity.lookup_timeout = "5s"'
     path.write_text(text.format(10))
     app = WsgiSite(Limiter.from_file(path, lookup=lambda _: pro({"search": "7/minute"})))
     assert app.get("/", KEY).headers["x-ratelimit-limit"] == "10"

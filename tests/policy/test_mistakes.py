@@ -115,24 +115,6 @@ def test_a_mistake_is_reported_once_with_its_fix(changes, advice):
 
 
 @pytest.mark.parametrize(
-    "url",
-    [
-        "redis://:s3cret@host:port",
-        "redis://:s3/cret@host",
-        "redis://u:s3#cret@h",
-        "rdis://:s3cret@h",
-        "redis://:s3?cret@host",
-        "redis://:s3cret@host/x",
-        "redis://u:12/s3cret@host",
-    ],
-)
-def test_a_bad_url_never_shows_the_password(url):
-    text = message(store=url)
-    assert "store: " in text
-    assert "cret" not in text and "s3" not in text
-
-
-@pytest.mark.parametrize(
     ("earlier", "later", "hidden"),
     [
         (["/a"], "/a/", True),

@@ -3,7 +3,8 @@ import itertools
 import limits
 import pytest
 
-from asgi_ratelimit import ConfigError, Limiter
+from asgi_ratelimit import Caller, ConfigError, Limiter
+from tests.support.stores import only_on
 
 
 @pytest.mark.parametrize(
@@ -87,3 +88,56 @@ def test_anything_ambiguous_is_an_error_with_a_fix(typed, advice):
     with pytest.raises(ConfigError) as raised:
         Limiter(typed)
     assert advice in str(raised.value)
+
+
+@pytest.mark.parametrize("rate", ["10\xb3/day", "\u2460/day", "5/2\u2082 hours", "5/s burst 2\xb2"])
+def test_a_sign_that_only_resembles_a_digit_is_not_read_as_one(rate):
+    with pytest.raises(ConfigError, match="not a plain digit"):
+        Limiter(rate)
+
+
+@only_on(["memory", "redis"])
+@pytest.mark.parametrize(
+    "plan",
+    [
+        "30/minute; 10/minute burst 50",
+        ["30/minute", {"rate": "50/minute", "algorithm": "gcra"}],
+    ],
+)
+def test_a_plain_rate_takes_nothing_over_from_a_gcra_limit_beside_it(store, plan):
+    limiter = store.limiter(plan)
+    for _ in range(3):
+        decision = limiter.check("default", "ann", 5)
+    assert [each.remaining for each in decision.limits] == [15, 35]
+
+
+@only_on(["memory", "redis"])
+def test_a_plain_rate_takes_nothing_over_from_another_plans_gcra_limit_on_a_shared_budget(store):
+    shared = {"rate": "30/minute", "per": "all", "plans": {"pro": "30/minute burst 50"}}
+    plans = {"free": "unlimited", "pro": "unlimited"}
+    limiter = store.limiter({"default_plan": "free", "plans": plans, "limits": {"x": shared}})
+    callers = [Caller("ann", "pro"), Caller("bob", "free")] * 2
+    assert [limiter.check("x", each, 5).remaining for each in callers] == [45, 25, 40, 20]
+
+
+@pytest.mark.parametrize(
+    ("limit", "algorithm"),
+    [
+        ("5/minute", "sliding_window"),
+        ("5/minute burst 2", "gcra"),
+        ({"rate": "5/minute", "burst": 5}, "gcra"),
+        ({"rate": "5/minute burst 2", "algorithm": "token_bucket"}, "token_bucket"),
+    ],
+)
+def test_the_default_algorithm(make, limit, algorithm):
+    assert [each.algorithm for each in make([limit]).stats("default")] == [algorithm]
+
+
+def test_a_reload_can_change_the_algorithm(tmp_path, clock, tick):
+    (path := tmp_path / "policy.toml").write_text('reload = true\nplans.p = "5/minute burst 2"')
+    limiter = Limiter.from_file(path, clock=clock)
+    assert limiter.check("p", "ann").limit == 2
+    path.write_text('reload = true\nplans.p = "5/minute"')
+    tick()
+    tick()
+    assert [each.algorithm for each in limiter.stats("p")] == ["sliding_window"]

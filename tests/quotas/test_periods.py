@@ -2,13 +2,14 @@
 
 from calendar import monthrange
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asgi_ratelimit import Caller, Limiter
+from asgi_ratelimit import Caller, ConfigError, Limiter
 from asgi_ratelimit.testing import FakeClock
 
 # Among them: clocks that change at midnight, by half an hour or by two hours, and a skipped day.
@@ -90,13 +91,29 @@ def test_days_of_23_and_25_hours(month, day, hours):
         ("2024-03-15 09:30:00", "2025-01-15T09:30+01:00"),
         ("2024-03-15t23:30:00z", "2025-01-16T00:30+01:00"),
         (datetime(2024, 7, 15, 9, 30, tzinfo=UTC), "2025-01-15T11:30+01:00"),
-        ("9999-12-31T23:59Z", "2025-02-01T00:00+01:00"),  # out of range in Paris
+        ("2024-03-15 09:30:00 UTC", "2025-01-15T10:30+01:00"),
+        (1710495000, "2025-01-15T10:30+01:00"),
+        (1710495000.0, "2025-01-15T10:30+01:00"),
+        (Decimal("1710495000.000000"), "2025-01-15T10:30+01:00"),
+        ("1710495000\n", "2025-01-15T10:30+01:00"),
+        (1710495000000, "2025-01-15T10:30+01:00"),
+        (20240315, "2025-01-15T00:00+01:00"),
         ("", "2025-02-01T00:00+01:00"),
     ],
 )
 def test_ways_to_give_an_anchor(anchor, end):
     start = datetime(2025, 1, 10, tzinfo=UTC)
     assert period_ends("month", start, 1, "Europe/Paris", anchor) == [datetime.fromisoformat(end)]
+
+
+@pytest.mark.parametrize(
+    "anchor",
+    ["9999-12-31T23:59Z", "03/04/2024", 15, 0, True, float("nan"), 202403150930, 10**5000],
+    ids=lambda anchor: type(anchor).__name__,
+)
+def test_an_anchor_that_is_not_plainly_a_date_is_refused(anchor):
+    with pytest.raises(ConfigError, match="anchor"):
+        period_ends("month", datetime(2025, 1, 10, tzinfo=UTC), 1, "Europe/Paris", anchor)
 
 
 @pytest.mark.parametrize("start", [datetime(2025, 1, 1), date(2025, 1, 1), 1e9])

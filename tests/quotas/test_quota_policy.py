@@ -1,13 +1,11 @@
-"""Writing a quota: its spellings, its mistakes, the warning about a store, and reloading."""
+"""Writing a quota: its spellings, its mistakes, and reloading."""
 
 from datetime import UTC, datetime
 
 import pytest
 
-from asgi_ratelimit import Caller, ConfigError, Limiter
+from asgi_ratelimit import ConfigError, Limiter
 from asgi_ratelimit.testing import FakeClock
-from tests.support.stores import only_on
-from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize(
@@ -30,7 +28,7 @@ def test_spellings(make, written, read):
 
 def test_a_plain_day_stays_a_rate(make):
     found = make("5/day; 9/30 days; 50/month").stats("default")
-    assert [each.algorithm for each in found] == ["gcra", "gcra", "quota"]
+    assert [each.algorithm for each in found] == ["sliding_window", "sliding_window", "quota"]
 
 
 @pytest.mark.parametrize(
@@ -78,28 +76,7 @@ def test_on_threshold_must_take_three_arguments(make):
         make("5/month", on_threshold=lambda caller: None)
 
 
-@only_on(["memory", "file", "sqlite", "redis"])
-@pytest.mark.parametrize(
-    ("plan", "is_long"),
-    [([{"quota": "5/day"}, "9/month"], True), ("5/week", True), ("5/6 days", False)],
-)
-def test_a_store_that_forgets_is_one_warning(store, logged, plan, is_long):
-    limiter = store.limiter(plan)
-    assert all(limiter.check("default", key) for key in "ab")
-    warnings = logged("empties this store")
-    assert len(warnings) == (is_long and store.kind in ("memory", "file"))
-    assert all(name in line for line in warnings for name in ("Redis", "SQLite", "PostgreSQL"))
-
-
-def test_a_quota_from_a_database_gets_the_warning_too(make, logged):
-    limiter = make("5/minute")
-    assert all(
-        limiter.check("default", Caller(n, limits={"default": f"{n}/month"})) for n in (1, 2)
-    )
-    assert len(logged("empties this store")) == 1
-
-
-def test_a_reload_moves_the_end_and_keeps_the_usage(tmp_path):
+def test_a_reload_moves_the_end_and_keeps_the_usage(tmp_path, tick):
     def write(quota):
         path.write_text(f"reload = true\n[plans]\np = {{ {quota} }}\n")
 
@@ -109,7 +86,8 @@ def test_a_reload_moves_the_end_and_keeps_the_usage(tmp_path):
     limiter = Limiter.from_file(path, clock=clock, on_threshold=lambda *x: shares.append(x[-1]))
     assert limiter.check("p", "ann", 10).reset_after == 24 * 3600
     write('quota = "20/day", timezone = "Asia/Tokyo", alert_at = ["50%"]')
-    eventually(lambda: limiter.stats("p")[0].rate == "20/day")
+    tick()
+    tick()
     decision = limiter.check("p", "ann")
     limiter.close()
     assert (decision.remaining, decision.reset_after, shares) == (9, 15 * 3600, [0.5])

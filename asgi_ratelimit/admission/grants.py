@@ -23,7 +23,9 @@ from .keys import (
     follows_caller,
     is_in_use,
     known_caller,
+    looks_like_a_key,
     namesakes,
+    owner_of_key,
     spenders,
 )
 from .subject import Subject
@@ -57,6 +59,8 @@ async def _owner_of_id(io: IO, engine: Engine, name: str, bare: Subject) -> Subj
     found = await spenders(io, engine, namesakes(id, policy), limits_on_any_plan(bare))
     if found:
         return bare if type(found[0]) is Caller else subject_of(engine, name, found[0])
+    if looks_like_a_key(id) and (owner := await owner_of_key(io, engine, id)):
+        return subject_of(engine, name, owner)
     is_for_requests = bool(engine.dependants) and name in policy.plans
     if engine.identities.has_users or (is_for_requests and not engine.hooks.name_callers):
         raise ValueError(EITHER)

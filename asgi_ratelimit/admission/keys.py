@@ -5,12 +5,23 @@ customer's plan and attributes. So a bare id is given to `account`. Without that
 of that id the policy lists or the store has spending for. Where that leaves doubt, the call raises.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Final, TypeAlias
 from uuid import UUID
 
 from ..core.address import parse_address
-from ..core.caller import Caller, DigestCaller, UserCaller, api_key_digest, as_caller, secret_name
+from ..core.caller import (
+    EVERYONE,
+    Caller,
+    DigestCaller,
+    KeyCaller,
+    UserCaller,
+    api_key_digest,
+    as_caller,
+    secret_name,
+    short_digest,
+)
 from ..core.limit import PER_CALLER, Limit
 from ..core.step import Charge, Op, Placeholder, Verdict
 from ..engine.engine import Engine
@@ -18,6 +29,9 @@ from ..policy.model import Policy
 from ..runtime.io import IO
 
 Key: TypeAlias = str | int | UUID | Caller
+
+# Long, and not a number, an email address or an identity provider's `provider|id`.
+looks_like_a_key: Final = re.compile(r"(?![0-9]+$)[^@|]{12,}").fullmatch
 
 # No message repeats the id, which may be an API key.
 _NO_ACCOUNT: Final = "account found nobody with that id; check it, or pass a Caller"
@@ -37,14 +51,28 @@ async def known_caller(io: IO, engine: Engine, key: Key) -> Caller | None:
     if caller is key or type(caller) is not Caller:
         return caller
     listed = policy.customers.get(policy.who(caller))
-    listed = listed or policy.api_keys.get(api_key_digest(caller.id.strip()))
-    if (accounts := engine.started().accounts) is None:
+    if listed is None and (owner := policy.api_keys.get(api_key_digest(caller.id.strip()))):
+        return owner
+    if engine.hooks.account is None:
         return listed
-    if found := await accounts.find(io, caller.id, policy) or listed:
+    session = engine.started()
+    await session.hear_invalidations(io)
+    if found := await session.lookups.account_of(io, caller.id, policy) or listed:
         return found
+    if policy.who(caller) == EVERYONE:  # the key of a shared budget, and `throttle`'s default
+        return None
     if parse_address(caller.id):
         return Caller.from_ip(caller.id)
     raise ValueError(_NO_ACCOUNT)
+
+
+async def owner_of_key(io: IO, engine: Engine, text: str) -> Caller | None:
+    """For text that may be an API key and not an id: its owner, if `lookup` knows it."""
+    if engine.policy.who(Caller(text)) in engine.policy.customers:
+        return None
+    if owner := await engine.started().lookups.owner_of(io, text):
+        engine.identities.note_keys(owner, [text])
+    return owner
 
 
 async def through_account(io: IO, engine: Engine, name: str, key: Key) -> Key:
@@ -73,8 +101,15 @@ def namesakes(id: str, policy: Policy) -> list[Caller]:
     callers = [Caller(id), as_digest(Caller(id), policy), Caller.from_user(id)]
     if parse_address(id):
         callers.append(Caller.from_ip(id))
+    if plan := policy.identity.api_key_plan:
+        callers.append(KeyCaller(short_digest(api_key_digest(id)), plan))
     by_name = {policy.who(each): each for each in reversed(callers)}
     return [each for each in callers if by_name[policy.who(each)] is each]
+
+
+def in_plans(policy: Policy) -> list[Limit]:
+    """One limit for each budget of any plan."""
+    return list({x.budget: x for limits in policy.plans.values() for x in limits}.values())
 
 
 async def spenders(

@@ -1,6 +1,5 @@
 """`limiter.ban`, `unban` and `bans`."""
 
-import re
 from contextlib import suppress
 from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network, ip_network
@@ -17,12 +16,20 @@ from ..fleet.bans import log_ban, log_unban
 from ..policy.model import Policy
 from ..runtime.io import IO
 from ..stores.contract import StoreError
-from .keys import EITHER, Key, as_digest, known_caller
+from .keys import (
+    EITHER,
+    Key,
+    as_digest,
+    in_plans,
+    known_caller,
+    looks_like_a_key,
+    namesakes,
+    owner_of_key,
+    spenders,
+)
 
 _MOST_SECONDS: Final = 3660 * DAY // SECOND
 _LONGEST_REASON: Final = 500
-# Long, and not a number, an email address or an identity provider's `provider|id`.
-_LOOKS_LIKE_A_KEY: Final = re.compile(r"(?![0-9]+$)[^@|]{12,}").fullmatch
 
 
 async def ban(io: IO, engine: Engine, key: Key, seconds: object, reason: str | None) -> None:
@@ -36,6 +43,10 @@ async def ban(io: IO, engine: Engine, key: Key, seconds: object, reason: str | N
     is_bare = False
     if type(caller) is Caller and caller is not key:
         caller, is_bare = await _owner_of_text(io, engine, caller.id, isinstance(key, str))
+    elif type(caller) is Caller and not engine.identities.has_quotas:
+        # Another process may have found that the id holds an API key.
+        found = await spenders(io, engine, [caller, as_digest(caller, policy)], in_plans(policy))
+        caller = found[0] if found else caller
     who, name = _names_of(engine, caller)
     if is_bare:
         name = ANY_KIND + name.removeprefix("id:")
@@ -54,13 +65,13 @@ async def _owner_of_text(
 ) -> tuple[Caller, bool]:
     """Whose id or API key it is, and whether that is left for the app's workers to say."""
     hooks, policy = engine.hooks, engine.policy
-    is_listed = policy.who(Caller(text)) in policy.customers
-    if not is_listed and (owner := await engine.started().lookups.owner_of(io, text)):
-        engine.identities.note_keys(owner, [text])
+    owner = await owner_of_key(io, engine, text) if may_be_key else None
+    if owner := owner or await known_caller(io, engine, text):
         return owner, False
-    if (caller := await known_caller(io, engine, text)) is not None:
-        return caller, False
-    if may_be_key and hooks.lookup is None and _LOOKS_LIKE_A_KEY(text):
+    found = await spenders(io, engine, namesakes(text, policy), in_plans(policy))
+    if found and type(found[0]) is not Caller:
+        return found[0], False
+    if may_be_key and hooks.lookup is None and looks_like_a_key(text):
         raise ValueError(
             "that may be an API key, which a ban would not block; pass the Caller that owns it, or "
             "Caller(id) if it is an id"
@@ -82,9 +93,9 @@ async def unban(io: IO, engine: Engine, key: Key) -> bool:
     caller, bans = caller_of(key, policy), engine.started().bans
     callers = [caller]
     if type(caller) is Caller and caller is not key:
-        owner = await engine.started().lookups.owner_of(io, caller.id)
+        owner = await owner_of_key(io, engine, caller.id) if isinstance(key, str) else None
         owner = owner or await known_caller(io, engine, caller.id)
-        callers = [owner] if owner else [caller, Caller.from_user(caller.id)]
+        callers = [owner] if owner else namesakes(caller.id, policy)
     names = {name for x in callers for name in (policy.who(x), policy.who(as_digest(x, policy)))}
     try:
         await bans.load(io)
@@ -99,7 +110,7 @@ async def unban(io: IO, engine: Engine, key: Key) -> bool:
     if ended:
         log_unban(ended[0].shown_name)
     else:
-        log_unban(secret_name(callers[0], who) if _LOOKS_LIKE_A_KEY(callers[0].id) else name)
+        log_unban(secret_name(callers[0], who) if looks_like_a_key(callers[0].id) else name)
     return bool(ended)
 
 

@@ -1,30 +1,41 @@
 """`limiter.usage`: where a caller stands with each of their limits."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 
 from ..core.address import parse_address
 from ..core.caller import Caller, as_caller
 from ..core.decision import Usage, usages_of
-from ..core.limit import PER_CALLER
+from ..core.limit import PER_CALLER, Limit
 from ..core.step import NOTHING_COUNTED, Charge, Op, Outcome
 from ..engine.engine import Engine
 from ..identity.callers import Identity
 from ..runtime.io import IO
-from .keys import NEEDS_CALLER, Key, is_in_use, known_caller, namesakes, with_spending
+from .keys import (
+    NEEDS_CALLER,
+    Key,
+    as_digest,
+    in_plans,
+    is_in_use,
+    known_caller,
+    namesakes,
+    with_spending,
+)
 from .scope import Scope
 from .subject import Subject
 
 
 async def usage(io: IO, engine: Engine, key: Key) -> list[Usage]:
-    caller = await known_caller(io, engine, key)
+    caller, policy = await known_caller(io, engine, key), engine.policy
     if caller is None:
         return await _usage_of_id(io, engine, as_caller(key).id)
+    callers = [caller]
+    if type(caller) is Caller and not engine.identities.has_quotas:
+        # Another process may have found that the id holds an API key.
+        callers.append(as_digest(caller, policy))
     # As in `check`, a plain key stands in for what only a request could tell.
     given = None if isinstance(key, Caller) else {"api_key": str(key)}
-    identity = engine.identities.of(caller)
-    outcome = await peek_at_all(io, engine, identity, _on_routes(engine, identity), given)
-    return usages_of(outcome.verdicts)
+    return await _usage_of_one(io, engine, callers, given)
 
 
 async def peek_at_all(
@@ -39,25 +50,35 @@ async def peek_at_all(
 
 
 async def _usage_of_id(io: IO, engine: Engine, id: str) -> list[Usage]:
-    """Everybody of that id is looked at in one step, on every plan."""
     identities, hooks = engine.identities, engine.hooks
-    policy = identities.policy
-    in_plans = [limit for limits in policy.plans.values() for limit in limits]
-    varies = len(policy.plans) > 1 or any(x.anchor or x.per != PER_CALLER for x in in_plans)
-    if parse_address(id) is None and (hooks.lookup or (hooks.identify and varies)):
+    policy, limits = identities.policy, in_plans(identities.policy)
+    varies = len(policy.plans) > 1 or any(x.anchor or x.per != PER_CALLER for x in limits)
+    names_callers = hooks.identify or identities.seen.named_callers
+    if parse_address(id) is None and (hooks.lookup or (names_callers and varies)):
         raise ValueError(NEEDS_CALLER.format("the plan and limits that your hooks give a caller"))
+    given = {"ip": id, "api_key": id}
+    own = [limit for limit in limits if limit.per == PER_CALLER]
+    return await _usage_of_one(io, engine, namesakes(id, policy), given, own)
 
-    callers, given = namesakes(id, policy), {"ip": id, "api_key": id}
+
+async def _usage_of_one(
+    io: IO,
+    engine: Engine,
+    callers: Sequence[Caller],
+    given: Mapping[str, str] | None,
+    on_any_plan: Sequence[Limit] = (),
+) -> list[Usage]:
+    """Of whichever of these callers has spent anything, or else of the first, all in one step.
+
+    Raises ValueError if they have spent under a limit in `on_any_plan` that their plan lacks.
+    """
+    policy = engine.policy
     listed = {
-        x.caller: _budgets(engine, x, _on_routes(engine, x), given)
-        for x in map(identities.of, callers)
+        caller: _budgets(engine, identity, _on_routes(engine, identity), given)
+        for caller, identity in zip(callers, map(engine.identities.of, callers), strict=True)
     }
-    on_any_plan = [
-        Charge(limit, policy.who(caller))
-        for caller in callers
-        for limit in {x.budget: x for x in in_plans if x.per == PER_CALLER}.values()
-    ]
-    verdicts = (await _peek(io, engine, [*chain(*listed.values()), *on_any_plan])).verdicts
+    others = [Charge(limit, policy.who(caller)) for caller in callers for limit in on_any_plan]
+    verdicts = (await _peek(io, engine, [*chain(*listed.values()), *others])).verdicts
     meant, *_ = with_spending(callers, verdicts, policy) or callers
     spent = {
         x.charge.limit.budget

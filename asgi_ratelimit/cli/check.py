@@ -27,7 +27,7 @@ from .wording import (
 
 _LARGEST_CLOCK_CHANGE = 2 * HOUR
 _REACH = {
-    "default": "this app's processes on this host",
+    "default": "this app on this host, until it reboots",
     "memory": "one process",
     "file": "this host, until it reboots",
     "sqlite": "this host",

@@ -16,6 +16,7 @@ from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
+from ..stores.opening import place_of
 from .failures import Failure
 
 NO_ANSWER = "it stopped answering, or cannot run these limits; `check --connect` says which"
@@ -27,12 +28,11 @@ _SHORTEST_TIMEOUT = 2 * SECOND
 def live_engine(policy: Policy) -> Iterator[Engine]:
     """An engine on the store that the app's workers use. A StoreError becomes a Failure."""
     settings, url = policy.store, policy.store.url
-    if url.kind in ("default", "memory"):
-        owner = "one server run" if url.kind == "default" else "one process"
+    if url.kind in ("default", "memory") and place_of(settings) is None:
         raise Failure(
-            f"{policy.source} uses {url.shown}, which belongs to {owner}, so this command cannot "
-            'reach it; name a folder, as in store = "file:///var/lib/myapp/ratelimit", and restart '
-            "the server (if the app passes store= in code, give that URL as --store)"
+            f"{policy.source} uses {url.shown}, which belongs to one process, so this command "
+            "cannot reach it; name a store, as in store = 'sqlite:///limits.db', and restart the "
+            "server (if the app passes store= in code, give that URL as --store)"
         )
     settings = replace(settings, timeout=max(settings.timeout, _SHORTEST_TIMEOUT))
     with _reporting_faults(policy):
@@ -40,6 +40,12 @@ def live_engine(policy: Policy) -> Iterator[Engine]:
             raise Failure(
                 f"{url.path} does not exist; check the path, and run this on the server's host "
                 "(and in its working directory, if the path is relative)"
+            )
+        if _is_unused(policy) and url.kind == "default":
+            raise Failure(
+                f"no app has used {policy.source} with the default store and the prefix "
+                f"{settings.prefix!r}; run this on the server's host, as its user and with its "
+                "TMPDIR (if the app passes store= or prefix= in code, give --store or --prefix)"
             )
         if _is_unused(policy):
             raise Failure(
@@ -59,11 +65,13 @@ def try_store(policy: Policy) -> Mapping[str, str]:
                 found = _describe(engine)
                 _try_a_charge(engine)
                 return found
-        path = Path(policy.store.url.path)
+        place, url = place_of(policy.store), policy.store.url
+        if place and url.kind == "default":
+            url = replace(url, kind="file", path=str(place.root))
+        path = Path(url.path)
         nearest = next(each for each in (path, *path.parents) if each.exists())
         with TemporaryDirectory(dir=nearest) as trial:
-            url = replace(policy.store.url, path=str(Path(trial, "store")))
-            settings = replace(policy.store, url=url)
+            settings = replace(policy.store, url=replace(url, path=str(Path(trial, "store"))))
             with _engine(replace(policy, store=settings)) as engine:
                 return _describe(engine)
 
@@ -72,11 +80,8 @@ def _is_unused(policy: Policy) -> bool:
     """Opening it would create it as this user, which could lock the server's user out."""
     if policy.store.url.kind == "sqlite":
         return not Path(policy.store.url.path).exists()
-    if policy.store.url.kind != "file":
-        return False
-    from ..stores.file.places import named_place
-
-    return not named_place(policy.store.url.path, policy.store.prefix).path.exists()
+    place = place_of(policy.store) if policy.store.url.kind in ("default", "file") else None
+    return place is not None and not place.path.exists()
 
 
 @contextmanager

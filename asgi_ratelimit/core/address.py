@@ -21,7 +21,7 @@ def parse_address(text: str, *, may_have_port: bool = True) -> Address | None:
     """Read an address, with or without a port or zone."""
     if len(text) > _LONGEST_SPELLING:
         return None
-    text = text.strip(' \t\r\n\xa0"')
+    text = text.strip(' \t\r\n\xa0\ufeff"')
     try:
         if ":" not in text:
             return Address(text, _MAPPED | int.from_bytes(inet_pton(AF_INET, text)))

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from hashlib import sha256
 from ipaddress import IPv4Address, IPv6Address
-from types import MappingProxyType
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 from uuid import UUID
 
 from .address import ipv6_network, parse_address, split_last_hop
@@ -52,6 +51,21 @@ def key_safe(text: str) -> str:
     return text if _is_plain(text) else hashed(text)
 
 
+class _ReadOnly(dict[str, Any]):
+    """A dict that cannot be changed. `dataclasses.asdict`, `json` and `pickle` refuse a proxy."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a Caller's attrs and limits are read-only; make a new Caller")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
 @dataclass(frozen=True, slots=True, init=False)
 class Caller:
     """Who is charged for a request.
@@ -63,7 +77,7 @@ class Caller:
     id: str
     plan: str | None
     attrs: Mapping[str, Any] | None = field(hash=False)
-    # By the name of a plan or named limit. The limiter checks them, and logs what it cannot use.
+    # By the name of a plan or named limit. The limiter checks them when it first uses them.
     limits: Mapping[str, Any] | None = field(hash=False)
 
     def __init__(
@@ -81,14 +95,13 @@ class Caller:
             raise TypeError(f"a caller's plan must be a plan's name, not {type(plan).__name__}")
         _set(self, "id", id)
         _set(self, "plan", plan)
-        _set(self, "attrs", None if attrs is None else MappingProxyType(dict(attrs)))
+        _set(self, "attrs", None if attrs is None else _ReadOnly(attrs))
         if limits is not None and (type(limits) is dict or isinstance(limits, Mapping)):
-            limits = MappingProxyType(dict(limits))
+            limits = _ReadOnly(limits)
         _set(self, "limits", limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        mappings = (dict(x) if isinstance(x, Mapping) else x for x in (self.attrs, self.limits))
-        return type(self), (self.id, self.plan, *mappings)
+        return type(self), (self.id, self.plan, self.attrs, self.limits)
 
     @staticmethod
     def from_ip(address: str | IPv4Address | IPv6Address | None) -> "Caller":
@@ -97,7 +110,8 @@ class Caller:
         if "," in text:  # a whole forwarded header, where a client writes all but the last hop
             _, last = split_last_hop(text)
             text = last or NO_ADDRESS
-        parsed = parse_address(text)
+        # A database's address column may give one address as a network.
+        parsed = parse_address(text.removesuffix("/128" if ":" in text else "/32"))
         return AddressCaller(parsed.text if parsed else key_safe(text))
 
     @staticmethod

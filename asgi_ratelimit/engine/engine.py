@@ -125,7 +125,10 @@ class Engine:
 
     def _use(self, policy: Policy) -> None:
         if policy is not self.policy:
-            self.policy, self.identities = policy, Identities(policy, self.log)
+            self.policy, self.identities = (
+                policy,
+                Identities(policy, self.log, self.identities.seen),
+            )
             self._switch()
             if self._opened is not None:
                 self._opened.use(policy)

@@ -5,24 +5,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..runtime.log import logger
-from ..stores.server import can_share_files, server_pid
+from ..runtime.places import file_of_workers
 
 
 class LastGood:
-    """Outside a server, it keeps nothing."""
+    """It keeps nothing in a process that is not a worker, so a fresh start never reads it."""
 
     def __init__(self, policy_path: Path) -> None:
         self._name = f"policy:{policy_path.absolute()}"
 
     def read(self) -> bytes | None:
         with suppress(OSError):
-            if (file := self._file()) is not None:
+            if (file := file_of_workers(self._name)) is not None:
                 return file.read_bytes()
         return None
 
     def keep(self, content: bytes) -> None:
         try:
-            if self.read() != content and (file := self._file()) is not None:
+            if self.read() != content and (file := file_of_workers(self._name)) is not None:
                 partial = file.with_suffix(f".{os.getpid()}")
                 partial.touch(0o600)
                 try:
@@ -35,13 +35,5 @@ class LastGood:
 
     def forget(self) -> None:
         with suppress(OSError):
-            if (file := self._file()) is not None:
+            if (file := file_of_workers(self._name)) is not None:
                 file.unlink()
-
-    def _file(self) -> Path | None:
-        pid = server_pid()
-        if pid is None or not can_share_files():
-            return None
-        from ..stores.file.places import server_file
-
-        return server_file(pid, self._name)

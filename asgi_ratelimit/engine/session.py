@@ -21,7 +21,7 @@ from ..fleet.strikes import Refusals
 from ..identity.callers import Identity
 from ..identity.guesses import PassedCredentials, UnknownLimit
 from ..identity.hooks import Hooks
-from ..identity.lookups import EVERYTHING, INVALIDATE, Accounts, Lookups
+from ..identity.lookups import INVALIDATE, Lookups
 from ..identity.request import RequestView
 from ..policy.model import Policy
 from ..runtime.clock import Clock
@@ -59,10 +59,9 @@ class Session:
         self.passed_credentials = PassedCredentials(clock)
         self.quotas = Quotas(hooks.on_threshold, log)
         self.broadcast = Broadcast(shared.events, clock, log, is_shared=not self.is_private)
-        self.lookups = Lookups(hooks.lookup, self.unknown_limit, self.broadcast, clock, log)
-        self.accounts = hooks.account and Accounts(hooks.account, self.broadcast, clock, log)
+        self.lookups = Lookups(hooks, self.unknown_limit, clock, log)
         if hooks.lookup or hooks.account:
-            self.broadcast.subscribe(INVALIDATE, CacheSubscriber(self._invalidate))
+            self.broadcast.subscribe(INVALIDATE, CacheSubscriber(self.lookups.invalidate))
         self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
         self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
         self.pauses = Pauses(self.store, self.backend, self.broadcast, policy, clock)
@@ -123,7 +122,6 @@ class Session:
         self.refusal_log.clear()
         self.passed_credentials.clear()
         self.lookups.clear()
-        self._invalidate()
         await self._stores.clear(io)
         self.refusals.clear()
         await self.bans.clear(io)
@@ -143,10 +141,10 @@ class Session:
         _with_totals_to_send.discard(self)
         _inherited.append(self)
 
-    def _invalidate(self, payload: str = EVERYTHING) -> None:
-        self.lookups.invalidate(payload)
-        if self.accounts is not None:
-            self.accounts.invalidate(payload)
+    async def hear_invalidations(self, io: IO) -> None:
+        """Before using one of `lookups`' cached answers, which another process may have dropped."""
+        if not self.broadcast.is_current(self.clock.now()):
+            await self.broadcast.catch_up(io)
 
     def _keep_house(self) -> None:
         run_blocking(self._send_bans(BLOCKING))

@@ -112,11 +112,11 @@ class Exchange:
 
     async def _identify(self, io: IO) -> Identity:
         gate, request, identities = self.gate, self.request, self.identities
-        must_ask = gate.asks_hooks or identities.may_be_guessing(request)
-        if must_ask and not is_denied(request, identities.policy):
-            identity = await gate.ask_hooks(io, request, identities)
-        else:
+        identity = None if gate.asks_hooks else identities.of_plain_request(request)
+        if identity is None and is_denied(request, identities.policy):
             identity = identities.of_request(request)
+        elif identity is None:
+            identity = await gate.ask_hooks(io, request, identities)
         if self.origin is not None:
             identity = await inner_requests.or_origins(io, self, identity)
         return identity

@@ -15,7 +15,7 @@ from ..policy.model import Policy
 from ..routing.discovery import AppMap, import_table_readers
 from ..routing.route_policy import RoutePolicy
 from ..routing.router import Router
-from ..runtime.io import IO, Work
+from ..runtime.io import IO
 from .replies import Reply
 
 
@@ -48,10 +48,11 @@ class Gate:
             return False
         return route.exempt or (policy.identity.allow is not None and request.is_allow_listed())
 
-    def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Work[Identity]:
-        return identities.ask_hooks(
-            io, request, self.engine.hooks.identify, self.engine.started().lookups
-        )
+    async def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Identity:
+        session = self.engine.started()
+        if session.lookups.has_hook and request.presented_keys():
+            await session.hear_invalidations(io)
+        return await identities.ask_hooks(io, request, self.engine.hooks.identify, session.lookups)
 
     async def amounts(self, io: IO, request: RequestView, route: RoutePolicy) -> dict[str, int]:
         """The route's cost in each unit, with any `@cost` function called."""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ..core.caller import Caller
 from ..core.decision import Decision, Usage
 from ..core.errors import ConfigError
-from ..runtime.io import IO, run_in_thread
+from ..runtime.io import IO
 from .request import Request
 
 Identify: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | None]
@@ -103,15 +103,6 @@ async def awaited(io: IO, name: str, result: Any) -> Any:
             result.close()
         raise ConfigError(needs_sync(name))
     return await result
-
-
-async def call_outside_request(io: IO, name: str, hook: Callable[[str], Any], text: str) -> Any:
-    """A plain hook may block, so an async caller runs it on a thread."""
-    result = hook(text) if io.blocking or is_async(hook) else await run_in_thread(hook, text)
-    if io.blocking and inspect.iscoroutine(result):
-        result.close()
-        raise ConfigError(f"{name} is async, so await the method's twin, such as ausage or aban")
-    return await awaited(io, name, result)
 
 
 def checked_caller(name: str, result: object) -> Caller | None:

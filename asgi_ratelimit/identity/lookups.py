@@ -1,26 +1,31 @@
-"""Calling `lookup` as seldom as possible: cached, once at a time for a key, and rationed."""
+"""Asking the program's database who somebody is, through the `lookup` and `account` hooks.
+
+`lookup` is called as seldom as possible: cached, once at a time for a key, and rationed. Before it
+asks for a cached answer, the caller must have applied other processes' invalidations.
+"""
 
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Final, Protocol
+from inspect import iscoroutine
+from typing import Any, Final
 
 from ..core.caller import Caller, hashed, key_name
-from ..core.errors import CannotDecide
+from ..core.errors import CannotDecide, ConfigError
 from ..core.step import Verdict
 from ..core.units import SECOND
 from ..policy.model import Policy
 from ..runtime.cache import BoundedCache
-from ..runtime.clock import Clock
+from ..runtime.clock import Clock, Stopwatch
 from ..runtime.io import (
     BLOCKING,
     IO,
     Loop,
+    result_of,
     run_blocking,
     running_loop,
     spawn,
@@ -30,28 +35,24 @@ from ..runtime.io import (
 from ..runtime.log import Log
 from ..runtime.threads import ThreadPool
 from .guesses import TurnedAway, UnknownLimit
-from .hooks import Account, Lookup, awaited, call_outside_request, checked_caller, is_async
+from .hooks import Hooks, awaited, checked_caller, is_async
 from .request import RequestView, key_text
-
-if TYPE_CHECKING:
-    from .callers import Identity
 
 # The kind of the event. Its payload is EVERYTHING, or the names of callers and API keys with
 # spaces between. They are sent as digests, since a program may pass a key where an id belongs.
 INVALIDATE: Final = "invalidate"
 EVERYTHING: Final = "*"
 
-_MOST_CALLERS: Final = 100_000
-_MOST_HITS = 100_000
-_MOST_MISSES = 10_000
-_MOST_IN_FLIGHT = 1_000
-_POLL_SECONDS = 0.005
+MOST_ANSWERS: Final = 100_000
+_MOST_MISSES: Final = 10_000
+_MOST_IN_FLIGHT: Final = 1_000
+_POLL_SECONDS: Final = 0.005
 # How long after its time-out a key whose call hangs is asked again. The pause doubles each time.
-_FIRST_PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 60.0
+_FIRST_PAUSE: Final = SECOND
+_LONGEST_PAUSE: Final = 60 * SECOND
 
 
-class Invalidations:
+class _Invalidations:
     """Which answers `invalidate` has overtaken.
 
     Each invalidation starts a new generation, and an answer has the one in which it was asked for.
@@ -75,7 +76,7 @@ class Invalidations:
             for name in map(_digest_of, payload.split()):
                 self._by_caller[name] = generation
                 self._by_caller.move_to_end(name)
-                if len(self._by_caller) > _MOST_CALLERS:
+                if len(self._by_caller) > MOST_ANSWERS:
                     self._floor = next(iter(self._by_caller.values()))
                     self._by_caller.popitem(last=False)
         self.generation = generation
@@ -97,74 +98,68 @@ def _digest_of(name: str) -> str:
     return name if name.startswith("#") else hashed(name)
 
 
-class News(Protocol):
-    """Brings other processes' invalidations. See `fleet.broadcast`."""
-
-    def is_current(self, now: int) -> bool: ...
-
-    async def catch_up(self, io: IO) -> None: ...
-
-
-@dataclass(slots=True)
-class Answer:
+@dataclass(frozen=True, slots=True)
+class _Answer:
     # None if the key is nobody's.
     caller: Caller | None
-    # By which it can be invalidated.
+    # The digests of the names by which it can be invalidated.
     names: Sequence[str]
     stale_at: int
-    # Of `Invalidations`, when the call began.
+    # Of `_Invalidations`, when the hook was called.
     generation: int
-    # Kept here by `Identities`, which would otherwise work it out for each request.
-    identity: "Identity | None" = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Call:
-    """A look-up in flight, which every request with that key waits for."""
+class _PendingLookup:
+    """A call of `lookup` that is in flight, which every request with that key waits for."""
 
     key: bytes = field(repr=False)
     digest: bytes
     address: str
     generation: int
-    deadline: float
-    # How long after the deadline another call may take its place.
-    pause: float
+    stopwatch: Stopwatch
+    timeout: int
+    # How long after the time-out another call may take its place.
+    pause: int
     finished: Future[None] = field(default_factory=Future)
+
+    def time_left(self) -> int:
+        """Until it times out, and negative afterwards."""
+        return self.timeout - self.stopwatch.elapsed()
 
 
 class Lookups:
-    def __init__(
-        self, lookup: Lookup | None, unknown: UnknownLimit, news: News, clock: Clock, log: Log
-    ) -> None:
-        self._lookup = lookup
-        self.has_hook = lookup is not None
-        self._is_async = is_async(lookup)
+    def __init__(self, hooks: Hooks, unknown: UnknownLimit, clock: Clock, log: Log) -> None:
+        self.has_hook = hooks.lookup is not None
+        self._lookup = hooks.lookup
+        self._account = hooks.account
+        self._is_async = is_async(hooks.lookup)
         self._unknown = unknown
-        self._news = news
-        self._invalidations = Invalidations()
         self._clock = clock
         self._log = log
-        # Answers by the key's digest. Misses are kept apart, so that they cannot push hits out.
-        self._hits: BoundedCache[bytes, Answer] = BoundedCache(_MOST_HITS)
-        self._misses: BoundedCache[bytes, Answer] = BoundedCache(_MOST_MISSES)
-        self._calls: dict[bytes, _Call] = {}
-        self._calls_from: dict[str, set[_Call]] = {}
+        self._invalidations = _Invalidations()
+        # _Answers by the key's digest. Misses are kept apart, so that they cannot push hits out.
+        self._hits: BoundedCache[bytes, _Answer] = BoundedCache(MOST_ANSWERS)
+        self._misses: BoundedCache[bytes, _Answer] = BoundedCache(_MOST_MISSES)
+        self._accounts: BoundedCache[str, _Answer] = BoundedCache(MOST_ANSWERS)
+        self._calls: dict[bytes, _PendingLookup] = {}
+        self._calls_from: dict[str, set[_PendingLookup]] = {}
         self._lock = threading.Lock()
         self._threads = ThreadPool("lookup")
 
-    async def answer(
+    async def find(
         self, io: IO, key: bytes, digest: bytes, request: RequestView, policy: Policy
-    ) -> Answer:
-        """Raises TurnedAway or CannotDecide if there is none."""
-        if self._lookup is None:
-            return await self._nobody(io, digest, request, policy)
-        now, invalidations = self._clock.now(), self._invalidations
-        if not self._news.is_current(now):
-            await self._news.catch_up(io)
-        generation = invalidations.generation
+    ) -> Caller | None:
+        """The owner of a key that the policy does not list. Raises TurnedAway or CannotDecide."""
+        if self._lookup is None:  # then the key is a wrong guess, which counts once
+            if digest not in self._misses:
+                await self._ration(io, request, "", policy)
+                self._misses.put(digest, _Answer(None, (), 0, 0))
+            return None
+        generation = self._invalidations.generation
         cached = self._standing(digest, generation)
-        if cached is not None and now < cached.stale_at:
-            return cached
+        if cached is not None and self._clock.now() < cached.stale_at:
+            return cached.caller
 
         call = self._calls.get(digest)
         if call is None or self._should_replace(call, generation):
@@ -173,13 +168,13 @@ class Lookups:
             except TurnedAway:
                 if cached is None:
                     raise
-                return cached
+                return cached.caller
         if call is not None:
-            await self._wait(io, call, policy)
+            await self._wait(io, call)
         # Stale or not: when lookup fails, the last answer stands, unless it was invalidated.
         if (last := self._standing(digest, generation)) is None:
             raise CannotDecide("lookup gave no answer for an API key")
-        return last
+        return last.caller
 
     async def check_ration(self, io: IO, request: RequestView, policy: Policy) -> None:
         """Before trying a key that the policy lists. A right guess must not stand out."""
@@ -187,18 +182,44 @@ class Lookups:
         if not outcome.allowed:
             raise TurnedAway(outcome)
 
-    async def owner_of(self, io: IO, key: str) -> Caller | None:
-        """For a call that may have been given an API key in place of an id. It is not cached."""
+    async def owner_of(self, io: IO, text: str) -> Caller | None:
+        """For a direct call that may have been given an API key in place of an id. Not cached."""
         if self._lookup is None:
             return None
-        return checked_caller("lookup", await call_outside_request(io, "lookup", self._lookup, key))
+        try:
+            return await self._call_directly(io, "lookup", self._lookup, text)
+        except ConfigError:
+            raise
+        except Exception as error:  # its message may hold the key
+            self._log.failure("lookup", error, text)
+            raise ValueError(
+                "lookup failed, so it is not known whether that is an id or an API key; pass a "
+                "Caller, such as Caller(id)"
+            ) from None
 
-    async def _nobody(self, io: IO, digest: bytes, request: RequestView, policy: Policy) -> Answer:
-        """With no hook, a key that the policy does not list is a guess, which counts once."""
-        if (answer := self._misses.get(digest)) is None:
-            await self._ration(io, request, "", policy)
-            answer = self._misses.put(digest, Answer(None, (), 0, 0))
-        return answer
+    async def account_of(self, io: IO, id: str, policy: Policy) -> Caller | None:
+        """An id that is nobody's is asked about again, since its account may be about to open."""
+        assert self._account is not None
+        now, generation = self._clock.now(), self._invalidations.generation
+        last = self._accounts.get(id)
+        if last is not None and not self._invalidations.spares(last.names, last.generation):
+            last = None
+        if last is not None and now < last.stale_at:
+            return last.caller
+        try:
+            caller = await self._call_directly(io, "account", self._account, id)
+        except Exception as error:
+            if last is None:
+                raise
+            self._log.failure("account", error, id)
+            return last.caller
+        if caller is None:
+            self._accounts.pop(id, None)
+        else:
+            names = digests_of(policy.who(caller), policy.who(Caller(id)))
+            stale_at = now + policy.identity.lookup_ttl
+            self._accounts.put(id, _Answer(caller, names, stale_at, generation))
+        return caller
 
     def invalidate(self, payload: str = EVERYTHING) -> None:
         """The answers stay in the cache, unused, so that their keys are not rationed as unknown."""
@@ -207,33 +228,53 @@ class Lookups:
 
     def clear(self) -> None:
         with self._lock:
+            self._invalidations.add(EVERYTHING)
             self._hits.clear()
             self._misses.clear()
 
-    def _standing(self, digest: bytes, generation: int) -> Answer | None:
+    async def _call_directly(
+        self, io: IO, name: str, hook: Callable[[str], Any], text: str
+    ) -> Caller | None:
+        """Call a hook outside any request. A plain one may block, so not on an event loop."""
+        if io.blocking or is_async(hook):
+            result = hook(text)
+        else:
+            future = self._threads.submit(hook, text)
+            self._threads.grow()  # past any look-ups that hang
+            result = await result_of(io, future)
+        if io.blocking and iscoroutine(result):
+            result.close()
+            raise ConfigError(
+                f"{name} is async, so await the method's twin, such as ausage or aban, or pass a "
+                "Caller"
+            )
+        return checked_caller(name, await awaited(io, name, result))
+
+    def _standing(self, digest: bytes, generation: int) -> _Answer | None:
         """The last answer, unless it was invalidated before a request of this generation came."""
         last = self._hits.get(digest) or self._misses.get(digest)
         if last is None or last.generation >= generation:
             return last
         return last if self._invalidations.spares(last.names, last.generation) else None
 
-    def _should_replace(self, call: _Call, generation: int) -> bool:
+    def _should_replace(self, call: _PendingLookup, generation: int) -> bool:
         """Whether it has hung for long enough, or may have read what has been invalidated since."""
-        now = monotonic()
-        is_hung = call.finished.running() and now > call.deadline + call.pause
-        is_overtaken = call.generation < generation and now < call.deadline
+        left = call.time_left()
+        is_hung = call.finished.running() and left < -call.pause
+        is_overtaken = call.generation < generation and left > 0
         return (is_hung or is_overtaken) and self._threads.has_room_for_a_retry()
 
-    async def _wait(self, io: IO, call: _Call, policy: Policy) -> None:
+    async def _wait(self, io: IO, call: _PendingLookup) -> None:
         """Until the call ends or times out. While it is stuck in the queue, threads are added."""
-        finished, interval = call.finished, policy.identity.lookup_timeout / SECOND / 10
+        finished = call.finished
         while not finished.done():
-            if (left := call.deadline - monotonic()) <= 0:
+            if (left := call.time_left()) <= 0:
                 self._log.sparingly(
                     "slow lookup", logging.ERROR, "lookup took longer than identity.lookup_timeout"
                 )
                 return
-            await io.wait_for(finished, left if finished.running() else min(left, interval))
+            wait = left if finished.running() else min(left, call.timeout / 10)
+            await io.wait_for(finished, wait / SECOND)
             if not (finished.running() or finished.done()):
                 self._threads.grow()
 
@@ -242,19 +283,19 @@ class Lookups:
         io: IO,
         key: bytes,
         digest: bytes,
-        replaced: _Call | None,
+        replaced: _PendingLookup | None,
         request: RequestView,
         policy: Policy,
-    ) -> _Call | None:
+    ) -> _PendingLookup | None:
         address = policy.who(request.client_address().caller)
-        timeout = policy.identity.lookup_timeout / SECOND
+        timeout = policy.identity.lookup_timeout
         # Charged first and refunded later, or made-up keys sent in parallel would all get through.
         refund = () if digest in self._hits else await self._ration(io, request, address, policy)
-        pause = min(
-            2 * replaced.pause if replaced else _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS
-        )
+        pause = min(2 * replaced.pause if replaced else _FIRST_PAUSE, _LONGEST_PAUSE)
         generation = self._invalidations.generation
-        mine = _Call(key, digest, address, generation, monotonic() + timeout, pause)
+        mine = _PendingLookup(
+            key, digest, address, generation, Stopwatch(self._clock), timeout, pause
+        )
         with self._lock:
             call = self._calls.get(digest)
             if call is replaced or call is None:
@@ -279,23 +320,23 @@ class Lookups:
         self, io: IO, request: RequestView, address: str, policy: Policy
     ) -> Sequence[Verdict]:
         """Charge `unknown_limit`, and return the verdicts. Raises TurnedAway if it is spent."""
-        deadline = monotonic() + policy.identity.lookup_timeout / SECOND
+        stopwatch = Stopwatch(self._clock)
         while True:
             # Look-ups in flight may yet find someone and give their charge back.
             with self._lock:
-                now, calls = monotonic(), self._calls_from.get(address, ())
-                may_be_refunded = any(now < call.deadline for call in calls)
+                calls = self._calls_from.get(address, ())
+                may_be_refunded = any(call.time_left() > 0 for call in calls)
             outcome = await self._unknown.charge(io, request, policy)
             if outcome.allowed:
                 return outcome.verdicts
-            if not may_be_refunded or monotonic() > deadline:
+            if not may_be_refunded or stopwatch.elapsed() > policy.identity.lookup_timeout:
                 raise TurnedAway(outcome)
             await io.sleep(_POLL_SECONDS)
 
     async def _run(
         self,
         request: RequestView,
-        call: _Call,
+        call: _PendingLookup,
         refund: Sequence[Verdict],
         policy: Policy,
         io: IO,
@@ -316,14 +357,14 @@ class Lookups:
                         if caller is None
                         else digests_of(policy.who(caller), key_name(call.digest))
                     )
-                    self._remember(call.digest, Answer(caller, names, stale_at, call.generation))
+                    self._remember(call.digest, _Answer(caller, names, stale_at, call.generation))
                 if caller is None:
                     return
             await self._unknown.refund(io, refund)
         finally:
             self._finish(call)
 
-    def _finish(self, call: _Call) -> None:
+    def _finish(self, call: _PendingLookup) -> None:
         with self._lock:
             if self._calls.get(call.digest) is call:
                 del self._calls[call.digest]
@@ -345,7 +386,7 @@ class Lookups:
             return spawn_on(loop, answer).result()
         return await answer
 
-    def _remember(self, digest: bytes, answer: Answer) -> None:
+    def _remember(self, digest: bytes, answer: _Answer) -> None:
         hits, misses = self._hits, self._misses
         kept_in, other = (misses, hits) if answer.caller is None else (hits, misses)
         with self._lock:
@@ -353,45 +394,3 @@ class Lookups:
             if last is None or last.generation <= answer.generation:
                 kept_in.put(digest, answer)
                 other.pop(digest, None)
-
-
-class Accounts:
-    """The `account` hook, whose answers are cached and invalidated as `lookup`'s are."""
-
-    def __init__(self, account: Account, news: News, clock: Clock, log: Log) -> None:
-        self._account = account
-        self._news = news
-        self._clock = clock
-        self._log = log
-        self._answers: BoundedCache[str, Answer] = BoundedCache(_MOST_HITS)
-        self._invalidations = Invalidations()
-
-    async def find(self, io: IO, id: str, policy: Policy) -> Caller | None:
-        """An id that is nobody's is asked about again, since its account may be about to open."""
-        now, invalidations = self._clock.now(), self._invalidations
-        if not self._news.is_current(now):
-            await self._news.catch_up(io)
-        generation, last = invalidations.generation, self._answers.get(id)
-        if last is not None and not invalidations.spares(last.names, last.generation):
-            last = None
-        if last is not None and now < last.stale_at:
-            return last.caller
-        try:
-            answer = await call_outside_request(io, "account", self._account, id)
-            caller = checked_caller("account", answer)
-        except Exception as error:
-            if last is None:
-                raise
-            self._log.failure("account", error, id)
-            return last.caller
-        if caller is None:
-            self._answers.pop(id, None)
-        else:
-            names = digests_of(policy.who(caller), policy.who(Caller(id)))
-            self._answers.put(
-                id, Answer(caller, names, now + policy.identity.lookup_ttl, generation)
-            )
-        return caller
-
-    def invalidate(self, payload: str = EVERYTHING) -> None:
-        self._invalidations.add(payload)

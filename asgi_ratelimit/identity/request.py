@@ -6,12 +6,13 @@ key is the same key under both protocols.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, ClassVar, Final
 from urllib.parse import parse_qsl
+from uuid import UUID
 
 from starlette.datastructures import Headers, QueryParams
 from starlette.requests import cookie_parser
@@ -24,6 +25,8 @@ from ..runtime.log import Log
 from .addresses import ClientAddress, find_client, may_be_proxy
 from .body import keeping_wsgi_body
 
+# The kinds of source in `identity.api_key` that read a header.
+HEADER_SOURCES: Final = ("header", "bearer")
 # A longer query string or Cookie header reads as empty.
 _LONGEST_PARSED: Final = 64 * 1024
 # Never `display_name`, which two people may share.
@@ -96,7 +99,7 @@ class Request(ABC):
 class RequestView(Request):
     """A `Request`, with what the rest of this package needs from it."""
 
-    __slots__ = ("_client", "log", "rules")
+    __slots__ = ("_client", "_keys", "log", "rules")
 
     # Whether a plain `lookup` runs on the request's own thread, and not in the limiter's pool.
     hosts_lookup: ClassVar[bool] = False
@@ -104,6 +107,7 @@ class RequestView(Request):
     rules: IdentityRules
     log: Log
     _client: ClientAddress | None
+    _keys: Sequence[bytes] | None
 
     @property
     def query(self) -> QueryParams:
@@ -126,16 +130,24 @@ class RequestView(Request):
         """Every key that the request presents."""
         return [key_text(key) for key in self.presented_keys()]
 
-    def presented_keys(self) -> Iterator[bytes]:
-        tried: tuple[bytes, ...] = ()
-        while key := self.presented_key(tried):
-            yield key
-            tried += (key,)
+    def presented_key(self) -> bytes | None:
+        return keys[0] if (keys := self.presented_keys()) else None
+
+    def presented_keys(self) -> Sequence[bytes]:
+        """In the order of `identity.api_key`, and each only once."""
+        if self._keys is None:
+            found: list[bytes] = []
+            for kind, name in self.rules.key_sources:
+                for value in self._first_and_last(kind, name):
+                    if (key := key_in(kind, value)) and key not in found:
+                        found.append(key)
+            self._keys = found
+        return self._keys
 
     def check_is_anonymous(self) -> None:
         """For a request with no `user`. Raises CannotDecide if somebody is signed in after all."""
-        user = self.raw.get("user")
-        if user is not None and getattr(user, "is_authenticated", None) is True:
+        user = self._raw.get("user")
+        if user is not None and _is_signed_in(user):
             self.log.sparingly(_NO_USER_ID, logging.ERROR, _NO_USER_ID, type(user).__name__)
             raise CannotDecide(_NO_USER_ID % type(user).__name__)
 
@@ -163,20 +175,6 @@ class RequestView(Request):
         number, allow = self.client_address().number, self.rules.allow
         return number is not None and allow is not None and allow.holds(number)
 
-    def presented_key(self, tried: tuple[bytes, ...] = ()) -> bytes | None:
-        """The first key in the order of `identity.api_key`, apart from those already `tried`."""
-        for kind, name in self.rules.key_sources:
-            if kind == "header":
-                key = self.header(name)
-            elif kind == "bearer":
-                key = self.header(name)
-                key = key[7:] if key and key[:7].lower() == b"bearer " else None
-            else:
-                key = self._query_bytes(name) if kind == "query" else self._cookie_bytes(name)
-            if key and len(key) <= LONGEST_API_KEY and (key := key.strip()) and key not in tried:
-                return key
-        return None
-
     @abstractmethod
     def header(self, name: bytes) -> bytes | None:
         """The first line of a header, which is the one that frameworks read."""
@@ -185,15 +183,23 @@ class RequestView(Request):
     def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
         """All the lines of a header, as one."""
 
-    def _query_bytes(self, name: bytes) -> bytes:
-        pairs = parse_qsl(self._bounded_query_string(), keep_blank_values=True, encoding="latin-1")
-        return _bytes_of(dict(pairs).get(name.decode("latin-1"), ""))
+    def last_header(self, name: bytes) -> bytes | None:
+        """The last line of a header that has several."""
+        return None
 
-    def _cookie_bytes(self, name: bytes) -> bytes:
-        # Read as Latin-1, the last byte of a character such as "à" would be stripped as a space.
-        cookies = cookie_parser(self._bounded_cookie_line().decode("ascii", "surrogateescape"))
-        value = cookies.get(name.decode("ascii", "surrogateescape"), "")
-        return value.encode("latin-1", "surrogateescape")
+    def _first_and_last(self, kind: str, name: bytes) -> Sequence[bytes]:
+        """Of a repeated value, one framework reads the first and another the last. The app may act
+        for the owner of either, so neither may be hidden from the limiter."""
+        if kind == "query":
+            text, wanted = self._bounded_query_string(), name.decode("latin-1")
+            pairs = parse_qsl(text, keep_blank_values=True, encoding="latin-1")
+            values = [_bytes_of(value) for each, value in pairs if each == wanted]
+            return values[-1:] + values[:1]
+        if kind == "cookie":
+            line = self._bounded_cookie_line()
+            return _last_cookie(line, name), _last_cookie(b";".join(line.split(b";")[::-1]), name)
+        first = self.header(name)
+        return () if first is None else (first, self.last_header(name) or b"")
 
     def _bounded_cookie_line(self) -> bytes:
         line = self.joined_header(b"cookie", b"; ") or b""
@@ -221,7 +227,7 @@ class ASGIRequest(RequestView):
         self._raw = scope
         self.rules = rules
         self.log = log
-        self._client = None
+        self._client = self._keys = None
         self._method = scope.get("method", WEBSOCKET).upper()
         path = scope["path"]
         # Some servers include root_path in the path, and some do not.
@@ -250,6 +256,10 @@ class ASGIRequest(RequestView):
             return self._first_lines.get(name)
         return separator.join([value for key, value in lines if key == name])
 
+    def last_header(self, name: bytes) -> bytes | None:
+        lines = self._raw["headers"]
+        return None if len(lines) == len(self._first_lines) else dict(lines).get(name)
+
     def _query_string(self) -> str:
         return _query_string_of(self._raw)
 
@@ -265,7 +275,7 @@ class WSGIRequest(RequestView):
         self._raw = self._environ = environ
         self.rules = rules
         self.log = log
-        self._client = None
+        self._client = self._keys = None
         self._method = environ.get("REQUEST_METHOD", "GET").upper()
         self._path = _bytes_of(environ.get("PATH_INFO") or "/").decode("utf-8", "replace")
 
@@ -314,6 +324,13 @@ class WSGIRequest(RequestView):
         return self._environ.get("REMOTE_ADDR")
 
 
+def key_in(kind: str, value: bytes) -> bytes:
+    """The API key in what a source of this kind has read. Empty if there is none."""
+    if kind == "bearer":
+        value = value[7:] if value[:7].lower() == b"bearer " else b""
+    return value.strip() if len(value) <= LONGEST_API_KEY else b""
+
+
 def key_text(key: bytes) -> str:
     """An API key for hooks. Bytes that are not UTF-8 are spelled out, so no two keys merge."""
     return key.decode("utf-8", "backslashreplace")
@@ -323,16 +340,32 @@ def user_id(user: Any) -> str | None:
     """The id of a Starlette, Django or Litestar user, unless it is the anonymous one."""
     if user is None or isinstance(user, str):
         return user or None
-    # These are other libraries' properties: some are lazy, and some only raise.
-    with suppress(Exception):
-        if not getattr(user, "is_authenticated", True):
-            return None
-        for name in _USER_ID_ATTRIBUTES:
-            with suppress(Exception):
-                value = user[name] if isinstance(user, Mapping) else getattr(user, name)
-                if value not in (None, ""):
-                    return str(value)
+    if not _is_signed_in(user):
+        return None
+    if type(user) is int or isinstance(user, UUID):
+        return str(user)
+    for name in _USER_ID_ATTRIBUTES:
+        with suppress(Exception):  # these are other libraries' properties, and some only raise
+            value = user[name] if isinstance(user, Mapping) else getattr(user, name)
+            if value not in (None, ""):
+                return str(value)
     return None
+
+
+def _is_signed_in(user: Any) -> bool:
+    """Starlette's and Django's users say so. Litestar sets a user only for one who is."""
+    with suppress(Exception):  # a lazy user may raise
+        if isinstance(user, Mapping):
+            return bool(user and user.get("is_authenticated", True))
+        return bool(user and getattr(user, "is_authenticated", True))
+    return False
+
+
+def _last_cookie(line: bytes, name: bytes) -> bytes:
+    # Read as Latin-1, the last byte of a character such as "à" would be stripped as a space.
+    cookies = cookie_parser(line.decode("ascii", "surrogateescape"))
+    value = cookies.get(name.decode("ascii", "surrogateescape"), "")
+    return value.encode("latin-1", "surrogateescape")
 
 
 def _query_string_of(scope: Mapping[str, Any]) -> str:

@@ -139,13 +139,6 @@ async def result_of(io: IO, future: Future[T]) -> T:
     return future.result()
 
 
-async def run_in_thread(function: Callable[..., T], *arguments: object) -> T:
-    if trio := _trio():
-        result: T = await trio.to_thread.run_sync(function, *arguments)
-        return result
-    return await asyncio.to_thread(function, *arguments)
-
-
 def spawn(work: Work[Any]) -> None:
     """Run `work` in the background, on this thread's event loop."""
     if trio := _trio():

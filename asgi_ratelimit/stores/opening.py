@@ -2,15 +2,19 @@
 
 import logging
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
 from ..policy.model import StoreSettings
+from ..policy.store_url import StoreURL
 from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
+from ..runtime.places import CAN_SHARE_FILES, Place, default_place, fallback_place, named_place
 from .contract import Backend, Recoverable, Store
 from .embedded import Embedded
 from .layers.fallback import Fallback, OnError
@@ -21,10 +25,8 @@ from .layers.refusals import RefusalCache
 from .layers.sharding import Sharding
 from .layers.standby import Standby
 from .memory import MemoryStore
-from .server import can_share_files, name_limiter, server_pid
 
 if TYPE_CHECKING:
-    from .file.places import Place
     from .file.store import FileStore
     from .redis.store import RedisStore
     from .sql.postgres.store import PostgresStore
@@ -36,6 +38,8 @@ _MODULES = {
     "sqlite": ".sql.sqlite.store",
     "postgres": ".sql.postgres.store",
 }
+# What libpq takes from the environment, where a URL does not say which database it means.
+_POSTGRES_VARIABLES = ("PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE")
 
 
 @dataclass(frozen=True)
@@ -77,20 +81,19 @@ class StoreOpener:
     log: Log
 
     def __post_init__(self) -> None:
-        self._limiter_name = name_limiter(self.settings.url.shown, self.settings.prefix)
         kind = self.settings.url.kind
-        if kind == "file" and not can_share_files():
+        if kind == "file" and not CAN_SHARE_FILES:
             raise ConfigError(
-                "store: 'file://' needs a POSIX system; use 'memory://' or 'redis://'"
+                "store: 'file://' needs a POSIX system; use 'sqlite://', 'redis://' or 'memory://'"
             )
         # The rest is not left for the first request, which may find no descriptor free.
         if kind in _MODULES:
             import_module(_MODULES[kind], __package__)
-        if kind != "memory" and can_share_files():
-            from .file.places import read_host_facts
-
+        if (place := place_of(self.settings)) is not None:
             import_module(".file.store", __package__)
-            read_host_facts(server_pid() or os.getpid())  # this process may become the server
+            if kind == "default":  # so that the command finds an app that has had no request yet
+                with suppress(OSError):  # opening the store will fail too, and say why
+                    place.create()
 
     def open(self) -> Stores:
         """`stores.layers` says what each layer is for."""
@@ -100,6 +103,13 @@ class StoreOpener:
         if settings.url.kind in ("redis", "hotkv", "postgres"):
             return self._open_server()
         files = self._files(settings)
+        if files is None and settings.url.kind == "default" and settings.app is not None:
+            log.once(
+                "unshared",
+                logging.WARNING,
+                "processes cannot share the default store on this system, so each counts in its "
+                "own memory; set store to a 'sqlite://' or 'redis://' URL to hold one limit",
+            )
         # Alone, memory cannot outlive a slot's holder. As a standby, it may miss a slot's release.
         on_error = "fallback" if files else settings.on_error
         memory = MemoryStore(
@@ -153,35 +163,40 @@ class StoreOpener:
         return Fallback(recovery, standby), recovery
 
     def _standby(self, share: float) -> Standby:
-        """The files that this server's workers share, if there are any, and then memory."""
+        """The files that this app's processes share, if there are any, and then memory."""
         files = self._files(replace(self.settings, on_error="fallback"))
         memory = MemoryStore(self.settings.max_keys, self.clock, self.log, leases_end=True)
         copies: list[Embedded] = [files, memory] if files else [memory]
         return Standby(copies, files.recall if files else None, share, self.clock, self.log)
 
     def _files(self, settings: StoreSettings) -> "FileStore | None":
-        place = self._place()
+        place = place_of(settings)
         if place is None:
             return None
         from .file.store import FileStore
 
         return FileStore(place, settings, self.clock, self.log)
 
-    def _place(self) -> "Place | None":
-        url = self.settings.url
-        pid = None if url.kind in ("memory", "file") else server_pid()
-        if url.kind != "file" and pid is None:
-            return None
-        if not can_share_files():
-            self.log.once(
-                "unshared",
-                logging.WARNING,
-                "workers cannot share the embedded store on this system, so each counts in its "
-                "own memory; set store to a 'redis://' URL to hold one limit across them",
-            )
-            return None
-        from .file.places import named_place, server_place
 
-        if pid is None:
-            return named_place(url.path, self.settings.prefix)
-        return server_place(pid, self._limiter_name)
+def place_of(settings: StoreSettings) -> Place | None:
+    """The folder of the store if that is embedded, or else of its fallback. None means memory."""
+    url, app, prefix = settings.url, settings.app, settings.prefix
+    if url.kind == "file":
+        return named_place(url.path, prefix)
+    if url.kind == "memory" or app is None or not CAN_SHARE_FILES:
+        return None
+    if url.kind == "default":
+        return default_place(app, prefix)
+    return fallback_place(app, prefix, _identity_of(url))
+
+
+def _identity_of(url: StoreURL) -> str:
+    """Differs between two stores, and outlasts a change of password.
+
+    The user is part of it, since some hosted databases are told apart by nothing else.
+    """
+    if url.kind == "postgres":
+        without_password = re.sub(r"(//[^:@/]*):[^@/]*(?=@)|password=[^&]*", r"\1", url.conninfo)
+        return repr((without_password, *map(os.getenv, _POSTGRES_VARIABLES)))
+    options = url.options
+    return repr((url.kind, url.path, url.hosts, url.service, options.db, options.username))

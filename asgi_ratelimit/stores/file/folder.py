@@ -28,8 +28,8 @@ from weakref import WeakValueDictionary
 import lmdb
 
 from ...runtime.threads import pause_during_forks
+from ...runtime.places import Place
 from . import lock_table
-from .places import Place
 
 # The first release always maps this much, and so could not read a larger database.
 _LARGEST_MAP = 8 * 2**30
@@ -123,7 +123,7 @@ class Folder:
 
     def _open_lock_file(self) -> None:
         with ExitStack() as opened:
-            opened.callback(os.close, self.place.prepare())
+            opened.callback(os.close, self.place.claim())
             descriptor = _open_allocated(self.place.path / _LOCK_FILE, _PAGE)
             opened.callback(os.close, descriptor)
             self._signals = opened.enter_context(mmap.mmap(descriptor, _PAGE))
@@ -188,7 +188,7 @@ class Folder:
     def _put_back(self, env: lmdb.Environment) -> None:
         """Write the open database to its path again, unless a new worker has started one."""
         with suppress(OSError, lmdb.Error):
-            os.close(self.place.prepare())
+            self.place.create()
             with tempfile.TemporaryDirectory(dir=self.place.path) as scratch:
                 env.copy(scratch)
                 os.link(Path(scratch, "data.mdb"), self.place.path / "data.mdb")

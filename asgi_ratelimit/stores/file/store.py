@@ -1,4 +1,4 @@
-"""`file:///dir`, and the default store under a server with several workers."""
+"""`file:///dir`, the default store, and a server's fallback."""
 
 import os
 from collections import deque
@@ -17,6 +17,7 @@ from ...runtime.clock import Clock
 from ...runtime.io import IO, Work
 from ...runtime.locks import TIME_OUTS_WHILE_BUSY
 from ...runtime.log import Log
+from ...runtime.places import FORMAT, Place
 from ..contract import Missed, Shared, Status, StoreError, Totals
 from ..embedded import T, Transaction
 from ..eviction import Eviction
@@ -24,7 +25,6 @@ from ..ledger import Ledger
 from ..outage import Outage
 from ..shared import shared_in_embedded
 from .folder import shared_folder
-from .places import FORMAT, Place
 from .table import FileTable
 
 # The lock is held for microseconds, so yielding the processor usually beats sleeping.
@@ -55,7 +55,7 @@ class FileStore:
 
     def reach(self) -> str:
         place = self._folder.place
-        who = "this server until restart" if place.temporary else "this host"
+        who = "this app on this host" if place.is_temporary else "this host"
         return f"the files in {place.path}, which hold limits for {who}"
 
     def can_peek(self, limit: Limit) -> bool:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from asgi_ratelimit import Caller, Limiter, RateLimitMiddleware
-from asgi_ratelimit.identity import invalidations
+from asgi_ratelimit.identity import lookups as invalidations
 from tests.support.asgi_calls import Call, ok
 from tests.support.hotkv_standin import HotKVStandIn
 from tests.support.redis_servers import RedisServer

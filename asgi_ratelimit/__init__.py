@@ -4,15 +4,18 @@ The public API is these names, and those of the modules `django`, `fastapi`, `ht
 `opentelemetry`, `prometheus` and `testing`. Everything else is private.
 """
 
+import sys
+
+from .admission.costs import add_cost, set_cost
+from .admission.work import RateLimitExceeded
 from .core.caller import Caller
 from .core.decision import Decision, Stats, Usage
-from .core.errors import ConfigError, RateLimitExceeded, StoreUnavailable
-from .fleet.ban_records import Ban
+from .core.errors import ConfigError, StoreUnavailable
+from .django_check import register_check
+from .fleet.ban_list import Ban
 from .fleet.counters import Activity
 from .http.asgi import RateLimitMiddleware
-from .http.charging import acharge, charge
-from .http.costs import add_cost, set_cost
-from .http.current import current_decision
+from .http.further import acharge, charge, current_decision
 from .http.wsgi import WSGIRateLimitMiddleware
 from .identity.request import Request
 from .limiter import Limiter
@@ -41,3 +44,6 @@ __all__ = [
     "limit",
     "set_cost",
 ]
+
+if "django.conf" in sys.modules:
+    register_check()

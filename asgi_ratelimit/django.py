@@ -6,21 +6,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from .core.errors import CURRENT_REQUEST, ConfigError, needs_extra
-from .http.bridges import outer_exchange
-from .http.exchange import Exchange
+from .admission.work import CURRENT, RateLimitExceeded, Resumption
+from .core.errors import needs_extra
+from .http.exchange import Exchange, current_exchange, outer_exchange
 from .http.gate import Gate
 from .http.headers import cors_headers
-from .http.raised import refusal_in
-from .http.rewrites import warn_if_rerouted
-from .http.text_headers import as_bytes, as_text, with_our_headers
+from .http.raised import refusal_in, swallowed_refusal
+from .http.rewrites import route_that_adds
+from .http.wsgi import as_bytes, as_text, with_our_headers
 from .identity.body import keeping_django_body
 from .identity.hooks import awaited, is_async
 from .identity.request import WSGIRequest, user_id
 from .limiter import engine_of
 from .policy.model import IdentityRules
 from .routing.discovery import AppMap
-from .routing.django import REQUEST_KEY, DjangoTable
+from .routing.django import REQUEST_KEY, DjangoTable, configured_limiter, django_order_warnings
 from .routing.marks import ViewReader
 from .routing.router import report_bad_marks
 from .routing.table import RouteMatch
@@ -29,16 +29,18 @@ from .runtime.log import Log
 
 with needs_extra("django"):
     import asgiref.sync
-    from django.conf import settings
     from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
     from django.urls import get_resolver
     from django.utils.functional import SimpleLazyObject
-    from django.utils.module_loading import import_string
 
 __all__ = ["RateLimitMiddleware"]
 
 # The attribute of an HttpRequest that holds its exchange until that has been admitted.
 _UNADMITTED = "_ratelimit_unadmitted"
+_LISTED_TOO_EARLY = (
+    "MIDDLEWARE: a later entry changes a request's method in its process_view, so the view runs "
+    "before its limits can refuse it; list the limiter after that entry"
+)
 
 
 class _DjangoRequest(WSGIRequest):
@@ -100,9 +102,10 @@ class RateLimitMiddleware:
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self._get_response = get_response
-        self._engine = engine_of(_configured_limiter())
+        self._engine = engine_of(configured_limiter())
         self._gate = Gate(self._engine)
         self._table: DjangoTable | None = None
+        self._attached = False
         self._io = BLOCKING
         self.process_view: Callable[..., Any] = self._process_view_blocking
         if asgiref.sync.iscoroutinefunction(get_response):
@@ -110,7 +113,8 @@ class RateLimitMiddleware:
             self._io, self.process_view = ASYNCIO, self._process_view
         else:
             self._engine.hooks.require_sync()
-        self._warn_of_order()
+        for warning in django_order_warnings():
+            self._engine.log.once(warning, logging.WARNING, "%s", warning)
 
     def __call__(self, request: HttpRequest) -> HttpResponseBase | Awaitable[HttpResponseBase]:
         serving = self._serve(request)
@@ -118,8 +122,8 @@ class RateLimitMiddleware:
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         """Spares Django from logging a refusal as an error. `_serve` sends the real response."""
-        refusal, exchange = refusal_in(error), CURRENT_REQUEST.get(None)
-        if refusal is None or not isinstance(exchange, Exchange):
+        refusal, exchange = refusal_in(error), current_exchange()
+        if refusal is None or exchange is None:
             return None
         exchange.refuse(refusal.decision)
         return HttpResponse(status=429)
@@ -130,17 +134,17 @@ class RateLimitMiddleware:
         exchange = Exchange(self._gate, view, identities, outer_exchange(view.raw))
         vars(request)[_UNADMITTED] = exchange
         exchange.request.raw[REQUEST_KEY] = request
-        token = CURRENT_REQUEST.set(exchange)
+        token = CURRENT.set(exchange)
         streaming = False
         try:
             answer = self._get_response(request)
             response: HttpResponseBase = answer if io.blocking else await answer
             if request.method != view.method and request.resolver_match:
-                self._check_late_method_change(exchange, request)
+                await self._charge_late_method_change(exchange, request)
             # No view was reached: a 404, or another middleware answered. Those are charged too.
             if not _is_answered_preflight(request, response):
                 await self._admit(request, None)
-            if refusal := exchange.swallowed_refusal(response.status_code):
+            if refusal := swallowed_refusal(exchange, response.status_code):
                 exchange.refuse(refusal.decision)
             if exchange.reply is not None:
                 response = await self._reply(exchange, response)
@@ -151,17 +155,23 @@ class RateLimitMiddleware:
                 streaming = True
             return response
         finally:
-            CURRENT_REQUEST.reset(token)
+            CURRENT.reset(token)
             exchange.request.raw.pop(REQUEST_KEY, None)  # or the request would hold itself
             if not streaming:
                 await exchange.end(io)
 
-    def _check_late_method_change(self, exchange: Exchange, request: HttpRequest) -> None:
-        """Later middleware may change the method in its own `process_view`, after the charge."""
+    async def _charge_late_method_change(self, exchange: Exchange, request: HttpRequest) -> None:
+        """Later middleware may change the method in its own `process_view`. Django has no hook
+        between that and the view, so this charge comes after the view has run."""
         served = _DjangoRequest(request, exchange.request.rules, self._engine.log, self._io)
         served.refresh()
         match = self._routes().match(request.resolver_match, served.method)
-        warn_if_rerouted(exchange, served, match)
+        if exchange.reply is None and route_that_adds(exchange, served, match):
+            self._engine.log.once(_LISTED_TOO_EARLY, logging.ERROR, _LISTED_TOO_EARLY)
+            try:
+                await exchange.admit(self._io, match, served)
+            except RateLimitExceeded as refusal:
+                exchange.refuse(refusal.decision)
 
     def _process_view_blocking(self, *arguments: Any) -> HttpResponse | None:
         return run_blocking(self._process_view(*arguments))
@@ -207,34 +217,16 @@ class RateLimitMiddleware:
 
     def _routes(self) -> DjangoTable:
         """Read at the first request, since the URLconf may not be importable any sooner."""
-        if self._table is None:
+        if not self._attached:
             problems = self._gate.attach(lambda: AppMap(self._read_urls))
             report_bad_marks(problems, self._engine.log)
+            self._attached = True
         assert self._table is not None
         return self._table
 
     def _read_urls(self, reader: ViewReader) -> DjangoTable:
         self._table = DjangoTable(get_resolver(), reader)
         return self._table
-
-    def _warn_of_order(self) -> None:
-        names = list(settings.MIDDLEWARE)
-        ours = f"{type(self).__module__}.{type(self).__name__}"
-        for name in names[names.index(ours) + 1 :] if ours in names else ():
-            if name.endswith("CorsMiddleware"):
-                message = "MIDDLEWARE: put %s before %s, or browsers may not be able to read a 429"
-                self._engine.log.once(name, logging.WARNING, message, name, ours)
-
-
-def _configured_limiter() -> Any:
-    limiter = getattr(settings, "RATELIMIT_LIMITER", None)
-    fix = "set RATELIMIT_LIMITER to a Limiter or its dotted path, such as 'mysite.limits.limiter'"
-    if limiter is None:
-        raise ConfigError(f"settings: {fix}")
-    try:
-        return import_string(limiter) if isinstance(limiter, str) else limiter
-    except ImportError as error:
-        raise ConfigError(f"settings: {error}; {fix}") from error
 
 
 def _is_answered_preflight(request: HttpRequest, response: HttpResponseBase) -> bool:
@@ -247,13 +239,12 @@ def _is_answered_preflight(request: HttpRequest, response: HttpResponseBase) -> 
 def _settle_after_stream(exchange: Exchange, request: Any, response: Any) -> None:
     """Make the exchange current for each chunk, and close it however the stream ends."""
 
+    in_context = Resumption(exchange)
+
     def chunks(content: Iterator[bytes]) -> Iterator[bytes]:
         while True:
-            token = CURRENT_REQUEST.set(exchange)
-            try:
+            with in_context:
                 chunk = next(content, None)
-            finally:
-                CURRENT_REQUEST.reset(token)
             if chunk is None:
                 return run_blocking(exchange.end(BLOCKING))
             yield chunk
@@ -261,11 +252,8 @@ def _settle_after_stream(exchange: Exchange, request: Any, response: Any) -> Non
     async def async_chunks(content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         try:
             while True:
-                token = CURRENT_REQUEST.set(exchange)
-                try:
+                with in_context:
                     chunk = await anext(content, None)
-                finally:
-                    CURRENT_REQUEST.reset(token)
                 if chunk is None:
                     return
                 yield chunk
@@ -280,14 +268,11 @@ def _settle_after_stream(exchange: Exchange, request: Any, response: Any) -> Non
     closers = list(own_closers)
 
     def close() -> None:
-        token = CURRENT_REQUEST.set(exchange)
-        try:
+        with in_context:
             for closer in closers:
                 with suppress(Exception):  # as Django does
                     closer()
-        finally:
-            CURRENT_REQUEST.reset(token)
-            run_soon(exchange.end)
+        run_soon(exchange.end)
 
     own_closers[:] = [close]
 

@@ -6,11 +6,11 @@ from operator import is_not
 from typing import Any
 
 from .core.caller import Caller
-from .core.errors import CURRENT_REQUEST, CannotDecide, ConfigError, RateLimitExceeded, needs_extra
-from .http.exchange import Exchange
-from .http.nesting import outside_in
+from .core.errors import CannotDecide, ConfigError, needs_extra
+from .http.exchange import Exchange, current_exchange
+from .http.further import charge_named_caller
 from .http.openapi import add_limits
-from .http.replies import undecided
+from .identity.callers import Identity
 from .identity.guesses import Sources
 from .identity.hooks import awaited, checked_caller
 from .identity.request import RequestView
@@ -42,38 +42,22 @@ def limit_by(
     sources = cache(lambda: _credential_sources(dependency))
 
     async def charge_caller(ratelimit_subject: Any = authenticated) -> None:
-        exchange = CURRENT_REQUEST.get(None)
-        if not isinstance(exchange, Exchange):
+        exchange = current_exchange()
+        if exchange is None:
             raise ConfigError(
                 "limit_by limits nothing without RateLimitMiddleware; add it to the app"
             )
-        deferred = [
-            (x, x.deferral) for x in outside_in(exchange) if x.deferral and x.deferral.claim()
-        ]
-        if not deferred:
-            return
-        try:
-            caller = await _caller_of(to_caller, ratelimit_subject, exchange.request)
-            for each, deferral in deferred:
-                if caller is None:
-                    identity = each.identities.of_address(each.request)
-                else:
-                    identity = each.identities.of_hooks_answer(caller, each.request)
-                    each.gate.engine.started().passed_credentials.remember(each.request, sources())
-                await deferral.finish(ASYNCIO, each, identity)
-                if (refusal := each.take_refusal()) is not None:
-                    break
-        except CannotDecide as error:
-            refusal = (
-                None if exchange.identities.policy.shadow else undecided(error.status).decision()
-            )
-        for each, deferral in deferred:
-            if each.receipt is None:
-                await deferral.withdraw(ASYNCIO)
-        if refusal is not None:
-            raised = RateLimitExceeded(refusal)
-            exchange.note_unhandled(raised)  # a 429, even through middleware that catches all
-            raise raised
+        callers: list[Caller | None] = []
+
+        async def identify(each: Exchange) -> Identity:
+            if not callers:  # once, however many limiters the request has passed
+                callers.append(await _caller_of(to_caller, ratelimit_subject, each.request))
+            if (caller := callers[0]) is None:
+                return each.identities.of_address(each.request)
+            each.engine.started().passed_credentials.remember(each.request, sources())
+            return each.identities.of_hooks_answer(caller, each.request)
+
+        await charge_named_caller(ASYNCIO, exchange, identify)
 
     setattr(charge_caller, DEFERS, True)
     registry.made += 1

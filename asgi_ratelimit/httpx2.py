@@ -2,7 +2,7 @@
 
 from .core.decision import Decision, explain_refusal
 from .core.errors import needs_extra
-from .http.transports import AsyncTransport, SyncTransport
+from .transports import AsyncTransport, SyncTransport
 
 with needs_extra("httpx2"):
     import httpx2

@@ -3,24 +3,22 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 from uuid import UUID
 
-from .admission import direct, manual_bans, pausing
-from .admission.attempt import Attempt
-from .admission.call import Call
-from .admission.grants import grant
-from .admission.hold import Hold
-from .admission.keys import Key, through_account
-from .admission.reporting import note_limiter
-from .admission.throttle import Throttle
-from .admission.usage import usage
+from .admission.costs import note_limiter
+from .admission.engine import Engine
+from .calls.accounts import grant, invalidate, pause, pause_duration, peek, reset, usage
+from .calls.bans import ban, bans_in_force, unban
+from .calls.budgets import Key
+from .calls.call import Call, allowed_or_raise, max_wait_of
+from .calls.hold import Attempt, Hold
+from .calls.throttle import Throttle
 from .core.decision import Decision, Stats, Usage
 from .core.errors import ConfigError
-from .engine.engine import Engine
-from .engine.reloading import PolicyWatcher
-from .fleet.ban_records import Ban
+from .fleet.ban_list import Ban
 from .fleet.counters import Activity
 from .identity.hooks import (
     Account,
@@ -33,6 +31,7 @@ from .identity.hooks import (
     is_async,
 )
 from .policy.model import Credentials, Overrides
+from .policy.reloading import PolicyWatcher
 from .routing.discovery import import_table_readers
 from .routing.validation import validate_app
 from .runtime.apps import app_of_file, app_of_source, is_test_run
@@ -131,23 +130,21 @@ class Limiter:
     def validate(self, app: object) -> None:
         """Raise ConfigError for the marks of `app`, and the rules, that cannot take effect."""
         engine = self._engine
-        validate_app(app, engine.policy, engine.log, is_installed=bool(engine.dependants))
+        validate_app(app, engine.policy, engine.log, is_installed=bool(engine.routers))
 
     def check(self, name: str, key: Key, cost: int = 1, **units: int) -> Decision:
         """Charge the plan or named limit `name` for `key`. Never waits."""
-        return run_blocking(
-            direct.charge(BLOCKING, self._engine, name, key, cost, units)
-        ).decision()
+        return run_blocking(Call(self._engine, name, key, cost, units).charge(BLOCKING)).decision()
 
     async def acheck(self, name: str, key: Key, cost: int = 1, **units: int) -> Decision:
-        return (await direct.charge(ASYNCIO, self._engine, name, key, cost, units)).decision()
+        return (await Call(self._engine, name, key, cost, units).charge(ASYNCIO)).decision()
 
     def peek(self, name: str, key: Key) -> Decision:
         """What `key` has left, and whether a cost of 1 would pass. Charges nothing."""
-        return run_blocking(self._peek(BLOCKING, name, key))
+        return run_blocking(peek(BLOCKING, self._engine, name, key))
 
     async def apeek(self, name: str, key: Key) -> Decision:
-        return await self._peek(ASYNCIO, name, key)
+        return await peek(ASYNCIO, self._engine, name, key)
 
     def usage(self, key: Key) -> list[Usage]:
         """Where `key` stands with their plan and their named limits. Charges nothing."""
@@ -181,17 +178,17 @@ class Limiter:
 
     def reset(self, name: str, key: Key) -> None:
         """Forget what `key` has spent."""
-        run_blocking(direct.reset(BLOCKING, self._engine, name, key))
+        run_blocking(reset(BLOCKING, self._engine, name, key))
 
     async def areset(self, name: str, key: Key) -> None:
-        await direct.reset(ASYNCIO, self._engine, name, key)
+        await reset(ASYNCIO, self._engine, name, key)
 
     def invalidate(self, key: Key | None = None) -> None:
         """Drop what `lookup` has cached for a caller, or all, wherever the store is shared."""
-        run_blocking(direct.invalidate(BLOCKING, self._engine, key))
+        run_blocking(invalidate(BLOCKING, self._engine, key))
 
     async def ainvalidate(self, key: Key | None = None) -> None:
-        await direct.invalidate(ASYNCIO, self._engine, key)
+        await invalidate(ASYNCIO, self._engine, key)
 
     def stats(self, name: str) -> list[Stats]:
         """Totals for each limit under `name`, from everyone who shares the store."""
@@ -226,7 +223,8 @@ class Limiter:
         self, name: str, key: Key, cost: int = 1, *, timeout: Seconds | None = None, **units: int
     ) -> Hold:
         """For `with` or `async with`: wait as `acquire` does, take slots, and settle on exit."""
-        return Hold(Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout)))
+        new_call = partial(Call, self._engine, name, key, cost, units, has_end=True)
+        return Hold(new_call, max_wait_of(timeout))
 
     def throttle(
         self,
@@ -241,37 +239,37 @@ class Limiter:
 
         `key` and each amount may be a function, which is given the call's arguments.
         """
-        return Throttle(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
+        return Throttle(self._engine, name, key, cost, units, max_wait_of(timeout))
 
     def pause(self, name: str, key: Key, seconds: Seconds) -> None:
         """Stop everyone who shares the store from spending this budget for `seconds`."""
-        run_blocking(self._pause(BLOCKING, name, key, seconds))
+        run_blocking(pause(BLOCKING, self._engine, name, key, pause_duration(seconds)))
 
     async def apause(self, name: str, key: Key, seconds: Seconds) -> None:
-        await self._pause(ASYNCIO, name, key, seconds)
+        await pause(ASYNCIO, self._engine, name, key, pause_duration(seconds))
 
     def ban(self, key: Key, seconds: Seconds | None = None, *, reason: str | None = None) -> None:
         """Refuse a caller on every route that is not exempt, for `seconds` or with no end."""
-        run_blocking(manual_bans.ban(BLOCKING, self._engine, key, seconds, reason))
+        run_blocking(ban(BLOCKING, self._engine, key, seconds, reason))
 
     async def aban(
         self, key: Key, seconds: Seconds | None = None, *, reason: str | None = None
     ) -> None:
-        await manual_bans.ban(ASYNCIO, self._engine, key, seconds, reason)
+        await ban(ASYNCIO, self._engine, key, seconds, reason)
 
     def unban(self, key: Key) -> None:
         """End a caller's ban, and forget their refusals and earlier bans."""
-        run_blocking(manual_bans.unban(BLOCKING, self._engine, key))
+        run_blocking(unban(BLOCKING, self._engine, key))
 
     async def aunban(self, key: Key) -> None:
-        await manual_bans.unban(ASYNCIO, self._engine, key)
+        await unban(ASYNCIO, self._engine, key)
 
     def bans(self) -> list[Ban]:
         """The bans in force, newest first."""
-        return run_blocking(manual_bans.bans(BLOCKING, self._engine))
+        return run_blocking(bans_in_force(BLOCKING, self._engine))
 
     async def abans(self) -> list[Ban]:
-        return await manual_bans.bans(ASYNCIO, self._engine)
+        return await bans_in_force(ASYNCIO, self._engine)
 
     def close(self) -> None:
         """Let go of connections, files and threads. Optional; a later use opens them again."""
@@ -283,16 +281,8 @@ class Limiter:
     async def _acquire(
         self, io: IO, name: str, key: Key, cost: int, timeout: Seconds | None, units: dict[str, int]
     ) -> Decision:
-        call = Call(self._engine, name, key, cost, units, direct.max_wait_of(timeout))
-        return (await call.wait_and_charge(io)).decision_or_raise()
-
-    async def _pause(self, io: IO, name: str, key: Key, seconds: Seconds) -> None:
-        key = await through_account(io, self._engine, name, key)
-        subject = direct.subject_of(self._engine, name, key)
-        await pausing.pause(io, self._engine, subject, pausing.duration_of(seconds))
-
-    async def _peek(self, io: IO, name: str, key: Key) -> Decision:
-        return await direct.peek_by_key(io, self._engine, name, key)
+        call = Call(self._engine, name, key, cost, units)
+        return allowed_or_raise(await call.wait_and_charge(io, max_wait_of(timeout)))
 
     async def _top(self, io: IO, n: int, by: str) -> list[Activity]:
         return await self._engine.started().activity.top(io, n, by)

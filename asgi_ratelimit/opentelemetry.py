@@ -1,8 +1,8 @@
 """OpenTelemetry metrics: `Limiter(..., on_decision=Metrics())`."""
 
+from . import metrics
 from .core.decision import Decision, details_of
 from .core.errors import needs_extra
-from .engine import metrics
 from .identity.request import Request
 
 with needs_extra("opentelemetry"):

@@ -4,9 +4,9 @@ from functools import cache
 from time import monotonic
 from weakref import WeakKeyDictionary
 
+from . import metrics
 from .core.decision import Decision, details_of
 from .core.errors import needs_extra
-from .engine import metrics
 from .identity.request import Request
 
 with needs_extra("prometheus"):

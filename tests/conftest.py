@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from asgi_ratelimit import Limiter
-from asgi_ratelimit.engine.engine import Engine
+from asgi_ratelimit.admission.engine import Engine
 from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
 from asgi_ratelimit.runtime.threads import ticked_by_hand
 from asgi_ratelimit.testing import FakeClock

@@ -1,1 +1,1 @@
-"""Admitting one request or call, whatever it came by: `Subject` -> `admit` -> `Receipt`."""
+"""Admitting one request or call, whatever it came by: `Demand` -> `admit` -> `Receipt`."""

@@ -3,82 +3,91 @@
 from dataclasses import replace
 from time import perf_counter
 
-from ..core.limit import PER_CALLER
-from ..core.step import CHARGE, NOTHING_COUNTED, Charge, Outcome, one_slot_each
-from ..core.units import COST, REQUESTS
-from ..engine.engine import Engine
-from ..engine.observers import observe
-from ..engine.quotas import with_alerts
-from ..engine.waiter import Client
+from ..core.restriction import Banned
+from ..core.step import CHARGE, NOTHING_COUNTED, Outcome
+from ..fleet.bans import lasting_until
+from ..identity.callers import Identity
 from ..runtime.io import IO
-from .banning import count_refusal
-from .receipt import Receipt
-from .restrictions import refusal_if_restricted
-from .subject import Subject
+from .demand import Demand
+from .disconnects import Connection
+from .observers import observe
+from .receipt import Admission
+from .work import Work
 
 
-async def admit(io: IO, engine: Engine, subject: Subject, client: Client | None = None) -> Receipt:
-    """Charge all the limits that apply, in one store step, or none of them.
+async def admit(
+    io: IO, work: Work, identity: Identity, demand: Demand, connection: Connection | None = None
+) -> Admission:
+    """Take all the demand's charges, in one store step, or none of them.
 
-    If the subject may wait and has to, this returns when the wait is over or the `client` has left.
-    Whoever gets an allowed receipt must settle it in the end, if it `needs_settling` or costs
-    were reported.
+    What is taken goes on the work's receipt at once, so it can be given back even if this is
+    cancelled. A demand that has to wait is refused as soon as the client's `connection` closes.
     """
-    session = engine.session or engine.start()  # `engine.started()`, without the call
-    identity, amounts, max_wait = subject.identity, subject.amounts, subject.max_wait
-    applicable = subject.scope.limits_for(identity)
-    charges = []
-    for limit in applicable.charged if amounts[COST] else applicable.charged_when_free:
-        amount = amounts.get(limit.unit)
-        if amount is not None and subject.paid and limit.budget in subject.paid:
-            amount = max(0, amount - subject.paid[limit.budget]) or None
-        if amount is not None:
-            who = identity.who if limit.per == PER_CALLER else subject.who(limit.per)
-            charges.append(
-                Charge(limit, who, amount, limit.max_wait if max_wait is None else max_wait)
-            )
+    engine, checklist, charges = work.engine, demand.checklist, demand.charges
+    session = engine.session or engine.start()
+    observers = engine.hooks.on_decision
+    started = perf_counter() if observers else 0.0
 
-    started = 0.0
-    if has_hooks := engine.hooks.on_decision or applicable.needs_terms:
-        if applicable.needs_terms:
-            session.quotas.set_terms(charges, identity)
-        started = perf_counter()
     if session.broadcast.needs_check and (
-        refusal := await refusal_if_restricted(io, engine, subject, charges)
+        refusal := await _restriction(io, work, identity, demand)
     ):
         outcome = refusal
     elif not charges:
         outcome = NOTHING_COUNTED
-    elif applicable.needs_settling or max_wait:
-        if amounts[REQUESTS] != 1:  # slots are counted in requests, but any cost takes one
-            charges = one_slot_each(charges)
-        max_waiters = None if subject.request is None else subject.scope.policy.max_waiters
-        outcome = await session.waiting.charge(io, charges, max_waiters, client)
+    elif checklist.needs_settling or demand.max_wait:
+        max_threads = None if work.request is None else work.policy.max_waiters
+        outcome = await session.waiting.charge(io, charges, max_threads, connection)
     else:
         outcome = await session.store.step(io, CHARGE, charges)
+
+    admission = Admission(identity, demand, outcome)
+    if outcome.allowed:
+        work.receipt.add(admission)
+    else:
+        admission.refused_at = engine.clock.epoch()
     if session.stats.count(outcome.verdicts):
-        session.refusal_log.note(subject.name_to_log(), outcome.verdicts)
-        if applicable.can_ban:
-            outcome = await count_refusal(io, engine, subject, outcome)
-    is_last_word = not (subject.awaits_caller and outcome.allowed)
-    if subject.request is not None and not subject.is_further_charge and is_last_word:
-        session.activity.count(identity.name, outcome.allowed)
-    if max_wait and charges and not outcome.allowed:
-        outcome = _with_whole_waits(outcome, charges)
+        await _after_refusal(io, work, admission)
 
-    receipt = Receipt(session, subject, applicable, charges, outcome)
-    if has_hooks:
-        store_seconds = perf_counter() - started if charges and not outcome.delay else None
-        request = subject.request
-        if applicable.needs_terms and (due := with_alerts(outcome.verdicts)):
-            alerting = session.quotas.alert(io, due, identity.caller, request)
-            await receipt.withdrawn_on_error(io, alerting)
-        if is_last_word and (observers := engine.hooks.on_decision):
-            observing = observe(io, observers, request, receipt.decision(store_seconds), engine.log)
-            await receipt.withdrawn_on_error(io, observing)
-    return receipt
+    store_seconds = None
+    if observers and charges and not outcome.delay:
+        store_seconds = perf_counter() - started
+    if checklist.has_alerts:
+        await engine.quotas.alert(io, outcome.verdicts, identity.caller, work.request)
+    if observers and not (checklist.awaits_caller and outcome.allowed):
+        await observe(io, observers, work.request, admission.decision(store_seconds), engine.log)
+    return admission
 
 
-def _with_whole_waits(outcome: Outcome, charges: list[Charge]) -> Outcome:
-    """A request is told when it could be held. A call that timed out is told when it would pass."""
-    return outcome.answering([replace(charge, max_wait=0) for charge in charges])
+async def ban_on(io: IO, work: Work, identity: Identity, demand: Demand) -> Banned | None:
+    """Only requests are banned, and never direct calls."""
+    engine, request = work.engine, work.request
+    if request is None:
+        return None
+    bans = engine.started().bans
+    return await bans.refusal(io, request, engine.identities, identity, demand.checklist)
+
+
+async def _restriction(io: IO, work: Work, identity: Identity, demand: Demand) -> Outcome | None:
+    """What refuses work before any budget is asked: `identity.deny`, a ban or a pause."""
+    session = work.engine.started()
+    await session.broadcast.check(io)
+    if ban := await ban_on(io, work, identity, demand):
+        return ban
+    if not session.pauses.restricts():
+        return None
+    return await session.pauses.refusal(io, identity, demand.checklist, demand.charges)
+
+
+async def _after_refusal(io: IO, work: Work, admission: Admission) -> None:
+    """A limit has refused, or would have if it were not a shadow."""
+    session, request = work.engine.started(), work.request
+    identity, demand, outcome = admission.identity, admission.demand, admission.outcome
+    session.refusal_log.note(demand.logged_as, outcome.verdicts)
+    if demand.checklist.can_ban and request is not None:
+        is_counted = await session.bans.count_refusal(io, request, identity, outcome)
+        if is_counted and not outcome.allowed and (ban := await ban_on(io, work, identity, demand)):
+            admission.outcome = lasting_until(ban, outcome)
+    if demand.max_wait and demand.charges and not admission.outcome.allowed:
+        # A request is told when it could be held. A call that timed out is told when it would pass.
+        at_once = [replace(charge, max_wait=0) for charge in demand.charges]
+        admission.outcome = admission.outcome.answering(at_once)

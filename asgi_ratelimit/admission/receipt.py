@@ -1,115 +1,171 @@
-"""What one admission charged, kept until the work is done and it is settled."""
+"""What one piece of work was charged, what it reported, and what is due when it ends.
+
+The receipt only keeps the books. It gives the store steps that would settle them, and from then on
+counts those as made, so settling twice sends nothing twice.
+"""
 
 import threading
-from collections.abc import Awaitable, Sequence
-from dataclasses import replace
-from typing import Final, TypeVar
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from types import MappingProxyType
+from typing import Final, TypeAlias
 
 from ..core.decision import Decision, make_decision
-from ..core.errors import RateLimitExceeded
-from ..core.step import Charge, Outcome
-from ..engine.session import Session
-from ..runtime.io import IO
-from .scope import Applicable
-from .settlement import ReportedCosts, Settlement
-from .subject import Subject
+from ..core.limit import Limit
+from ..core.step import NEWEST_TICKET, Charge, Outcome
+from ..core.units import checked_amount
+from ..identity.callers import Identity
+from .demand import Amounts, Demand
 
-T = TypeVar("T")
+# Adjustments for the store. No step names a budget twice.
+Steps: TypeAlias = list[list[Charge]]
 
-# Several threads of one request may settle. One lock serves all receipts, as it is held so briefly.
-_settling: Final = threading.Lock()
+_NOTHING: Final[Amounts] = MappingProxyType({})
+
+
+@dataclass(slots=True)
+class Admission:
+    """The answer to one demand, which may be a refusal."""
+
+    identity: Identity
+    demand: Demand
+    outcome: Outcome
+    # The Unix time of a refusal.
+    refused_at: int | None = None
+
+    def decision(self, store_seconds: float | None = None) -> Decision:
+        """The public form. It is built only for someone who will read it."""
+        checklist, caller = self.demand.checklist, self.identity.caller
+        name, plan = checklist.name or checklist.plan, checklist.plan
+        return make_decision(self.outcome, name, caller, plan, store_seconds, self.refused_at)
+
+
+@dataclass(slots=True)
+class _Line:
+    """The account with one limit."""
+
+    # Names the budget, for a cost beyond what was charged.
+    budget: Charge
+    estimate: int = 0
+    # What stands charged, oldest first. With no ticket, nothing was really taken: the store was
+    # down, or a shadow limit would have refused.
+    standing: list[Charge] = field(default_factory=list)
+
+    def total(self) -> int:
+        return sum(charge.amount for charge in self.standing)
+
+    def bring_to(self, owed: int) -> list[Charge]:
+        more = owed - self.total()
+        return self._take(more) if more > 0 else self._refund(-more)
+
+    def _take(self, amount: int) -> list[Charge]:
+        standing = self.standing
+        if standing and self.budget.limit.shadow and not standing[-1].ticket:
+            return []
+        last = standing.pop() if standing else replace(self.budget, amount=0)
+        ticket = last.ticket or NEWEST_TICKET
+        standing.append(replace(last, amount=last.amount + amount, ticket=ticket))
+        return [replace(self.budget, amount=amount)]
+
+    def _refund(self, amount: int) -> list[Charge]:
+        """From the newest charge back, each under its own ticket."""
+        refunds = []
+        for position, charge in reversed(list(enumerate(self.standing))):
+            part = min(amount, charge.amount)
+            amount -= part
+            if part and charge.ticket:
+                refunds.append(replace(charge, amount=-part))
+                self.standing[position] = replace(charge, amount=charge.amount - part)
+        return refunds
 
 
 class Receipt:
-    __slots__ = ("_session", "_settlement", "applicable", "charges", "outcome", "subject")
+    """Any thread of the work may use it. Costs may be reported before anything is charged."""
 
-    def __init__(
-        self,
-        session: Session,
-        subject: Subject,
-        applicable: Applicable,
-        charges: Sequence[Charge],
-        outcome: Outcome,
-    ) -> None:
-        self.subject = subject
-        self.applicable = applicable
-        self.charges = charges
-        self.outcome = outcome
-        self._session = session
-        self._settlement: Settlement | None = None
+    # Whether `settle` may have anything to send.
+    needs_settling = False
+    # Most work is never settled, so the lines are made from the admissions only when needed.
+    _lines: dict[Limit, _Line] | None = None
+    _entered = 0
+    # What `set_cost` last said, and what `add_cost` has said since.
+    _set: Amounts = _NOTHING
+    _added: Amounts = _NOTHING
 
-    def decision(self, store_seconds: float | None = None) -> Decision:
-        """The public form of the outcome. It is built only for someone who will read it."""
-        subject, plan = self.subject, self.applicable.plan
-        name = subject.scope.name or plan
-        outcome, caller = self.outcome, subject.identity.caller
-        refused_at = None if outcome.allowed else self._session.clock.epoch()
-        return make_decision(outcome, name, caller, plan, store_seconds, refused_at)
+    def __init__(self) -> None:
+        # Those that were allowed, oldest first.
+        self.admissions: list[Admission] = []
+        self._lock = threading.Lock()
 
-    def decision_or_raise(self) -> Decision:
-        """Raises RateLimitExceeded for a refusal."""
-        decision = self.decision()
-        if not decision:
-            raise RateLimitExceeded(decision)
-        return decision
+    def add(self, admission: Admission) -> None:
+        self.admissions.append(admission)
+        if admission.demand.checklist.needs_settling:
+            self.needs_settling = True
 
-    async def settle(self, io: IO, costs: ReportedCosts | None = None, status: int = 0) -> None:
-        """Release slots, refund by the response's `status`, and charge the real `costs`.
+    def report(self, amounts: Amounts, *, add: bool) -> None:
+        with self._lock:
+            added = self._added
+            if add:
+                sums = {u: checked_amount(added.get(u, 0) + n, u) for u, n in amounts.items()}
+                self._added = {**added, **sums}
+            else:
+                self._set = {**self._set, **amounts}
+                self._added = {unit: n for unit, n in added.items() if unit not in amounts}
+            self.needs_settling = True
 
-        It may be called again, and then sends only what has changed.
-        """
-        if not self.outcome.allowed:
-            return
-        with _settling:
-            steps = self._balance().due(self.applicable.limits, costs, status)
-        if len(steps) > 1:  # a cancellation between two steps would lose the rest
-            await io.shielded(self._adjust(io, steps))
-        else:
-            await self._adjust(io, steps)
+    def limits(self) -> list[Limit]:
+        """All that apply to the work, whether or not they were charged."""
+        return [limit for each in self.admissions for limit in each.demand.checklist.limits]
 
-    async def refund(self, io: IO) -> None:
-        """Give back all that was charged on admission."""
-        free = ReportedCosts()
-        free.set(dict.fromkeys(self.subject.amounts, 0))
-        await self.settle(io, free)
+    def paid(self) -> Mapping[str, int]:
+        """What admission has taken, by budget."""
+        paid: Counter[str] = Counter()
+        for admission in self.admissions:
+            for charge in admission.demand.charges:
+                paid[charge.limit.budget] += charge.amount
+        return paid
 
-    async def withdraw(self, io: IO) -> None:
-        """For work that will not begin after all. A reservation for a later time stays spent,
-        since later reservations count on it."""
-        await (self.settle(io) if self.outcome.delay else self.refund(io))
+    def outcome(self) -> Outcome:
+        """The latest verdict on each limit, as if all had been charged in one step."""
+        outcomes = [each.outcome for each in self.admissions]
+        latest = {x.charge.limit: x for outcome in outcomes for x in outcome.verdicts}
+        return Outcome(True, [*latest.values()], degraded=any(x.degraded for x in outcomes))
 
-    async def withdrawn_on_error(self, io: IO, work: Awaitable[T]) -> T:
-        """Await `work` before handing the receipt on, which a cancellation would strand."""
-        try:
-            return await work
-        except BaseException:
-            await self.withdraw(io)
-            raise
+    def settle(self, status: int, *, with_costs: bool) -> Steps:
+        """Release slots, refund by the response's `status`, and charge the real costs."""
+        with self._lock:
+            self.needs_settling = not with_costs and bool(self._set or self._added)
+            adjustments = []
+            for limit, line in self._all_lines().items():
+                if limit.algorithm.holds_slots or status in limit.refund_on:
+                    adjustments.append(line.bring_to(0))
+                elif with_costs and (limit.unit in self._set or limit.unit in self._added):
+                    cost = self._set.get(limit.unit, line.estimate) + self._added.get(limit.unit, 0)
+                    adjustments.append(line.bring_to(cost))
+            return _in_steps(adjustments)
 
-    def join(self, later: "Receipt") -> None:
-        """Take over a later admission of the same request, to report and settle the two as one."""
-        with _settling:
-            self._balance().add(later.charges, later.outcome.verdicts)
-            ours, theirs = self.applicable, later.applicable
-            self.applicable = replace(
-                ours,
-                limits=tuple(dict.fromkeys(ours.limits + theirs.limits)),
-                needs_settling=ours.needs_settling or theirs.needs_settling,
-            )
-            self.charges = [*self.charges, *later.charges]
-            amounts = {**later.subject.amounts, **self.subject.amounts}
-            self.subject = replace(self.subject, amounts=amounts)
-            latest = {x.charge.limit: x for each in (self, later) for x in each.outcome.verdicts}
-            degraded = self.outcome.degraded or later.outcome.degraded
-            self.outcome = replace(self.outcome, verdicts=[*latest.values()], degraded=degraded)
+    def cancel(self, *, only_slots: bool = False) -> Steps:
+        """Give back what was charged, and go on as if nothing had been."""
+        with self._lock:
+            lines = self._all_lines()
+            self.admissions, self._lines, self._entered = [], None, 0
+            due = (line for x, line in lines.items() if x.algorithm.holds_slots or not only_slots)
+            return _in_steps([line.bring_to(0) for line in due])
 
-    def _balance(self) -> Settlement:
-        if self._settlement is None:
-            self._settlement = Settlement(self.subject)
-            self._settlement.add(self.charges, self.outcome.verdicts)
-        return self._settlement
+    def _all_lines(self) -> dict[Limit, _Line]:
+        lines = self._lines = self._lines or {}
+        for admission in self.admissions[self._entered :]:
+            self._entered += 1
+            demand, verdicts = admission.demand, admission.outcome.verdicts
+            for charge in (*demand.charges, *demand.uncharged):
+                lines.setdefault(charge.limit, _Line(replace(charge, max_wait=0)))
+            taken = {each.charge.limit: each.amendment(each.charge.amount) for each in verdicts}
+            for charge in demand.charges:
+                lines[charge.limit].standing.append(taken.get(charge.limit, charge))
+                lines[charge.limit].estimate += charge.amount
+        return lines
 
-    async def _adjust(self, io: IO, steps: list[list[Charge]]) -> None:
-        subject = self.subject
-        for due in steps:
-            await self._session.adjust(io, due, subject.identity, subject.request)
+
+def _in_steps(by_limit: list[list[Charge]]) -> Steps:
+    return [[each for each in step if each is not None] for step in zip_longest(*by_limit)]

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..admission import manual_bans
+from ..admission.engine import Engine
+from ..calls import bans as manual_bans
 from ..core.address import parse_address
 from ..core.caller import AddressCaller, Caller, KeyCaller, key_safe, short_digest
 from ..core.errors import StoreUnavailable
 from ..core.units import SECOND
-from ..engine.engine import Engine
-from ..fleet.ban_records import Ban
+from ..fleet.ban_list import Ban
 from ..policy.model import Policy
 from ..policy.rates import parse_duration
 from ..runtime.io import BLOCKING, run_blocking
@@ -43,7 +43,7 @@ def bans(
     """List the bans in force, newest first."""
     policy = load_policy(path, store, prefix)
     with live_engine(policy) as engine:
-        found = run_blocking(manual_bans.bans(BLOCKING, engine, insist=True))
+        found = run_blocking(manual_bans.bans_in_force(BLOCKING, engine, insist=True))
     remarks = Remarks(warnings=_switch_warnings(policy))
     if denied := policy.identity.deny_texts:
         remarks.notes.append(f"identity.deny also blocks {counted(len(denied), 'network')}")
@@ -129,7 +129,7 @@ def unban(
 def ban_warnings(engine: Engine, owner: Owner) -> list[str]:
     """For a command on a caller's budgets, which would otherwise show no cause for a refusal."""
     policy, who = engine.policy, owner.identity(engine).who
-    in_force = run_blocking(manual_bans.bans(BLOCKING, engine))
+    in_force = run_blocking(manual_bans.bans_in_force(BLOCKING, engine))
     if any(policy.who(each.caller) == who for each in in_force):
         return ["this caller is banned, whatever they have left; `unban` ends that"]
     return []

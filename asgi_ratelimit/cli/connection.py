@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..admission.engine import Engine
 from ..core.algorithms import GCRA
 from ..core.limit import Limit
 from ..core.step import CHARGE, Charge
 from ..core.units import SECOND
-from ..engine.engine import Engine
 from ..identity.hooks import Hooks
 from ..policy.model import Policy
 from ..runtime.clock import Clock

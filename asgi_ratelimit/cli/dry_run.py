@@ -12,12 +12,14 @@ from importlib import import_module
 from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import unquote
 
+from ..admission.engine import Engine
+from ..admission.work import RateLimitExceeded
 from ..core.caller import Caller, KeyCaller, short_digest
 from ..core.decision import Usage
 from ..core.errors import ConfigError
-from ..engine.engine import Engine
-from ..fleet.ban_records import Record
+from ..fleet.ban_list import Record
 from ..http.exchange import Exchange
+from ..http.further import charge_named_caller
 from ..http.gate import Gate
 from ..identity.callers import Identities, Identity
 from ..identity.hooks import Hooks
@@ -27,7 +29,7 @@ from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
 from ..routing.table import RouteMatch, has_cors
 from ..runtime.clock import Clock
-from ..runtime.io import ASYNCIO, IO, Work
+from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
 from .account import Account
@@ -64,7 +66,7 @@ class StillClock(Clock):
         pass
 
 
-class _ToldGate(Gate):
+class _GateWithoutHooks(Gate):
     """A policy file has no hooks, so the command line says what the app's would answer."""
 
     caller_id: str | None = None
@@ -106,8 +108,8 @@ class DryRun:
         hooks = Hooks(None, None, None, (), self._count_alert)
         self._engine = Engine(self.policy, None, hooks, self.clock)
         self.store = cast(MemoryStore, self._engine.start().store)
-        self._engine.start().refusals.report = on_ban
-        self._gate = _ToldGate(self._engine)
+        self._engine.start().bans.strikes.report = on_ban
+        self._gate = _GateWithoutHooks(self._engine)
         self._gate.account = account
         self._django: DjangoTable | None = None
         # What the limiter would have logged about its set-up.
@@ -115,7 +117,7 @@ class DryRun:
         if app is not None:
             self._attach(app)
 
-    def run(self, work: Work[T]) -> T:
+    def run(self, work: Coro[T]) -> T:
         """Not `asyncio.run`, whose Ctrl-C waits for an `await` that here never comes."""
         listener = _Listener(self.warnings)
         logger.addHandler(listener)
@@ -151,8 +153,11 @@ class DryRun:
         request = ASGIRequest(scope, self.policy.identity, self._engine.log)
         exchange = Exchange(self._gate, request, self._engine.identities, None)
         await exchange.admit(ASYNCIO, self._django_view(request) if self._django else None)
-        if exchange.deferral is not None:  # the app's `limit_by` dependency cannot run here
-            await exchange.deferral.finish(ASYNCIO, exchange, await self.identify(request))
+        if exchange.deferred is not None:  # the app's `limit_by` dependency cannot run here
+            try:
+                await charge_named_caller(ASYNCIO, exchange, lambda _: self.identify(request))
+            except RateLimitExceeded as refusal:
+                exchange.refuse(refusal.decision)
         return exchange
 
     async def identify(self, request: RequestView) -> Identity:

@@ -7,12 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ..admission.restrictions import is_denied, refusal_if_banned
+from ..admission.admit import ban_on
+from ..admission.work import Work
 from ..core.caller import AddressCaller, Caller, KeyCaller, UserCaller
 from ..core.decision import explain_refusal
 from ..core.restriction import Banned
 from ..core.step import Charge, Verdict
 from ..core.units import NEVER, SECOND
+from ..fleet.bans import is_denied
 from ..http.exchange import Exchange
 from ..identity.callers import Identity
 from ..policy.limits import HEADER_NAME
@@ -95,7 +97,7 @@ def explain(
     dry_run.clock.time = now = Clock().epoch()
     exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, caller, plan))
     request = exchange.request
-    verdicts = exchange.receipt.outcome.verdicts if exchange.receipt else ()
+    verdicts = exchange.admission.outcome.verdicts if exchange.admission else ()
     identity = dry_run.run(dry_run.identify(request))
     charged = tuple(each.charge.limit for each in verdicts)
     if attrs:
@@ -162,8 +164,8 @@ def _route_facts(dry_run: DryRun, exchange: Exchange, identity: Identity) -> dic
     rule, _ = exchange.gate.router.find_rule(request, policy, match) or (None, None)
     endpoint, _ = match or (None, None)
     facts = route_facts(route_policy_for(policy, rule, endpoint), rule, endpoint, policy)
-    if exchange.receipt is not None:  # with what any @cost function returned
-        facts["cost"] = {unit: exchange.receipt.subject.amounts[unit] for unit in facts["cost"]}
+    if exchange.admission is not None:  # with what any @cost function returned
+        facts["cost"] = {unit: exchange.admission.demand.amounts[unit] for unit in facts["cost"]}
     plan = facts["plan"] or identity.plan
     override = None if facts["plan"] else policy.overrides.get(identity.who)
     return {
@@ -182,11 +184,11 @@ def _result(exchange: Exchange) -> str:
         return "refused with 403: the address is in identity.deny"
     if exchange.reply is not None:
         return f"refused with {exchange.reply.status}. {explain_refusal(exchange.reply.decision())}"
-    if exchange.receipt is not None and exchange.receipt.charges:
+    if exchange.admission is not None and exchange.admission.outcome.verdicts:
         return "admitted while each budget below has room"
     if not exchange.identities.policy.enabled:
         return "not limited: the limiter is switched off"
-    if exchange.receipt is not None:
+    if exchange.admission is not None:
         return "not limited: no limit applies"
     if exchange.request.is_allow_listed():
         return "not limited: the address is in identity.allow"
@@ -196,10 +198,11 @@ def _result(exchange: Exchange) -> str:
 
 def _live_ban(policy: Policy, exchange: Exchange) -> Banned | None:
     with live_engine(policy) as engine:
-        run_blocking(engine.start().bans.load(BLOCKING))
-        if exchange.receipt is None or is_denied(exchange.request, policy):
+        run_blocking(engine.start().bans.list.load(BLOCKING))
+        if exchange.admission is None or is_denied(exchange.request, policy):
             return None
-        return run_blocking(refusal_if_banned(BLOCKING, engine, exchange.receipt.subject))
+        work, admission = Work(engine, policy, exchange.request, None), exchange.admission
+        return run_blocking(ban_on(BLOCKING, work, admission.identity, admission.demand))
 
 
 def _refused_by(ban: Banned) -> dict[str, Any]:

@@ -7,15 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ..admission import direct
-from ..admission.grants import send_top_ups, top_ups
-from ..admission.subject import Subject
+from ..admission.engine import Engine
+from ..calls.accounts import peek_at, send_top_ups, top_ups
+from ..calls.budgets import Budgets
 from ..core.decision import details_of
 from ..core.errors import ConfigError, StoreUnavailable
 from ..core.limit import PER_ALL
 from ..core.step import Charge, Verdict
 from ..core.units import BUILT_IN_UNITS, COST
-from ..engine.engine import Engine
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from .account import Attrs, OwnLimitTexts, check_anchors, read_account
@@ -64,16 +63,16 @@ def grant(
     account = read_account(policy, attrs, limits)
     owner = choose_owner(policy, name, key, ip, user, by_api_key, account)
     with live_engine(policy) as engine:
-        subject = owner.subject_of_call(engine, name, plan)
-        charges = _checked_top_ups(subject, amounts, id)
-        before = _look(engine, subject, charges)
+        budgets = owner.budgets_of_call(engine, name, plan)
+        charges = _checked_top_ups(budgets, amounts, id)
+        before = _look(engine, budgets, charges)
         try:
-            run_blocking(send_top_ups(BLOCKING, engine, subject, charges))
+            run_blocking(send_top_ups(BLOCKING, engine, charges))
         except StoreUnavailable as error:
             unsafe = "" if id else ". This one had no --id, so look at `usage` first"
             raise Failure(f"{error}{unsafe}") from None
         try:
-            after = _look(engine, subject, charges)
+            after = _look(engine, budgets, charges)
         except StoreError:
             raise StoreError("it took the grant, and then stopped answering") from None
 
@@ -115,52 +114,48 @@ def _amounts(texts: Sequence[str | None]) -> dict[str, int]:
     return amounts
 
 
-def _checked_top_ups(subject: Subject, amounts: Mapping[str, int], id: str | None) -> list[Charge]:
+def _checked_top_ups(budgets: Budgets, amounts: Mapping[str, int], id: str | None) -> list[Charge]:
     units = {unit: amount for unit, amount in amounts.items() if unit != COST}
-    quotas = [
-        limit
-        for limit in subject.scope.limits_for(subject.identity).limits
-        if limit.algorithm.follows_calendar
-    ]
+    quotas = [limit for limit in budgets.checklist.limits if limit.algorithm.follows_calendar]
     if not quotas:
         raise Misuse(
-            f"{subject.scope.name!r} has no quota for this caller, so there is nothing to top up; "
+            f"{budgets.checklist.name!r} has no quota for this caller, so there is nothing to top up; "
             "if their plan or limits from a hook have one, give --plan or --limit"
         )
     counted = {COST if limit.unit in BUILT_IN_UNITS else limit.unit for limit in quotas}
     if unknown := amounts.keys() - counted:
         ways = " or ".join("N" if unit == COST else f"{unit}=N" for unit in sorted(counted))
-        raise Misuse(f"{subject.scope.name!r} has no quota in {min(unknown):.60}; give {ways}")
+        raise Misuse(f"{budgets.checklist.name!r} has no quota in {min(unknown):.60}; give {ways}")
     try:
-        charges = top_ups(subject, amounts.get(COST, 0), id, units)
+        charges = top_ups(budgets, amounts.get(COST, 0), id, units)
     except (ConfigError, ValueError) as error:
         raise Misuse(*error.args) from None
-    check_anchors(subject.identity.caller, tuple(charge.limit for charge in charges))
+    check_anchors(budgets.identity.caller, tuple(charge.limit for charge in charges))
     for charge in charges:
-        _check_owner(subject, charge)
+        _check_owner(budgets, charge)
     return charges
 
 
-def _check_owner(subject: Subject, charge: Charge) -> None:
+def _check_owner(budgets: Budgets, charge: Charge) -> None:
     """A quota that is kept for each team, say, must be topped up for the caller's team."""
-    limit, caller = charge.limit, subject.identity.caller
+    limit, caller = charge.limit, budgets.identity.caller
     kind, _, attribute = limit.per.partition(".")
     if kind != "caller" or not attribute:
         return
     # KEY stands for the attribute's value, unless it is the id of a customer who has one.
     is_misread = attribute in (caller.attrs or {}) and (
-        charge.who != replace(subject, given=None).who(limit.per)
+        charge.who != replace(budgets, values=None).who(limit.per)
     )
-    if is_misread or charge.who == subject.identity.who:
+    if is_misread or charge.who == budgets.identity.who:
         raise Misuse(
             f"{limit.rate} is kept for each {limit.per}; give --attr {attribute}=VALUE, or this "
             "caller's top-up would reach nobody"
         )
 
 
-def _look(engine: Engine, subject: Subject, charges: Sequence[Charge]) -> Sequence[Verdict]:
+def _look(engine: Engine, budgets: Budgets, charges: Sequence[Charge]) -> Sequence[Verdict]:
     limits = tuple(charge.limit for charge in charges)
-    decision = run_blocking(direct.peek(BLOCKING, engine, subject, limits))
+    decision = run_blocking(peek_at(BLOCKING, budgets, limits))
     if decision.degraded:
         raise StoreError(NO_ANSWER)
     return details_of(decision).verdicts

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..admission import direct
+from ..calls import accounts
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_policy
@@ -36,7 +36,7 @@ def invalidate(
         remarks.warnings += owner.doubts(())
         remarks.notes += owner.notes()
     with live_engine(policy) as engine:
-        if not run_blocking(direct.invalidate(BLOCKING, engine, owner.key if owner else None)):
+        if not run_blocking(accounts.invalidate(BLOCKING, engine, owner.key if owner else None)):
             raise StoreError(
                 "it did not take the invalidation; check that it accepts writes and runs scripts"
             )

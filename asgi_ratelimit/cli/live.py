@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..admission import direct
-from ..admission.subject import Subject
+from ..admission.engine import Engine
+from ..calls.accounts import peek_at
+from ..calls.budgets import Budgets
 from ..core.decision import details_of
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL, Limit
 from ..core.units import NEVER, SECOND
-from ..engine.engine import Engine
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from .account import Attrs, OwnLimitTexts, check_anchors, read_account
@@ -43,11 +43,11 @@ def peek(
     account = read_account(policy, attrs, own_limits)
     owner = choose_literal_owner(policy, name, key, ip, user, by_api_key, account)
     with live_engine(policy) as engine:
-        subject = owner.subject(engine, name, plan)
-        applicable = subject.scope.limits_for(subject.identity)
-        check_anchors(subject.identity.caller, applicable.limits)
+        budgets = owner.budgets(engine, name, plan)
+        applicable = budgets.checklist
+        check_anchors(budgets.identity.caller, applicable.limits)
         remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts(applicable.limits)])
-        limits = [_look(engine, subject, limit, remarks) for limit in applicable.limits]
+        limits = [_look(engine, budgets, limit, remarks) for limit in applicable.limits]
     if plan is None and name in policy.limits and policy.limits[name].by_plan:
         remarks.notes.append(
             f"{name!r} varies by plan, and this is for {applicable.plan!r}; "
@@ -81,13 +81,13 @@ def stats(
     conclude(answer, _show_stats, Remarks(warnings=switch_warnings(policy)), as_json=as_json)
 
 
-def _look(engine: Engine, subject: Subject, limit: Limit, remarks: Remarks) -> dict[str, Any]:
+def _look(engine: Engine, budgets: Budgets, limit: Limit, remarks: Remarks) -> dict[str, Any]:
     facts = limit_facts(limit) | dict.fromkeys(("remaining", "retry_after", "reset_after"))
     facts["limit"] = limit.capacity
     if limit.per == PER_ALL:  # whatever the KEY, show the budget that everyone shares
-        subject = replace(subject, given=None)
+        budgets = replace(budgets, values=None)
     try:
-        decision = run_blocking(direct.peek(BLOCKING, engine, subject, (limit,)))
+        decision = run_blocking(peek_at(BLOCKING, budgets, (limit,)))
     except ConfigError as error:  # a native HotKV limit: the others can still be shown
         remarks.errors += error.args
         return facts

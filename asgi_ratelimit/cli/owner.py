@@ -7,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from ..admission.direct import subject_of, with_any_per
-from ..admission.subject import Subject
+from ..admission.engine import Engine
+from ..calls.budgets import Budgets, budgets_of
 from ..core.address import parse_address
 from ..core.caller import AddressCaller, Caller, DigestCaller, KeyCaller, short_digest
 from ..core.limit import PER_ALL, PER_CALLER
-from ..engine.engine import Engine
 from ..identity.callers import Identity
 from ..policy.model import Limits, Policy
 from .account import Account
@@ -69,21 +68,25 @@ class Owner:
         identity = engine.started_identities().of(self.account.applied_to(caller), self.key_digest)
         return replace(identity, plan=plan or identity.plan)
 
-    def subject(self, engine: Engine, name: str, plan: str | None = None) -> Subject:
+    def budgets(self, engine: Engine, name: str, plan: str | None = None) -> Budgets:
         """Reaches the budgets that the owner's requests are charged to."""
-        subject = self.subject_of_call(engine, name, plan)
+        budgets = self.budgets_of_call(engine, name, plan)
         if isinstance(self.key, str) and self.account.attrs is None:
-            return with_any_per(subject)
-        return subject
+            return budgets.with_any_per()
+        return budgets
 
-    def subject_of_call(self, engine: Engine, name: str, plan: str | None) -> Subject:
+    def budgets_of_call(self, engine: Engine, name: str, plan: str | None) -> Budgets:
         """As a direct call has it. With attributes, KEY is a caller and no `per`'s value."""
         check_plan(plan, engine.policy)
         if plan is not None and name in engine.policy.plans:
             raise Misuse(f"--plan is for a named limit, and {name!r} is a plan itself")
-        subject = subject_of(engine, name, self.key)
-        given = subject.given if self.account.attrs is None else None
-        return replace(subject, identity=self.identity(engine, plan), given=given)
+        budgets = budgets_of(engine, name, self.key)
+        identity = self.identity(engine, plan)
+        checklist = engine.limit_set(budgets.policy, name, False).checklist(
+            identity.plan, identity.own
+        )
+        values = budgets.values if self.account.attrs is None else None
+        return Budgets(engine, budgets.policy, identity, checklist, values)
 
     def doubts_of_caller(self, identity: Identity, limits: Limits) -> Iterator[str]:
         """As `doubts`, where KEY can only be a caller's id."""

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..admission import direct
-from ..admission.subject import Subject
+from ..admission.engine import Engine
+from ..calls.accounts import forget, peek_at
+from ..calls.budgets import Budgets
 from ..core.caller import EVERYONE
 from ..core.decision import details_of
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL, PER_CALLER, Limit
-from ..engine.engine import Engine
 from ..policy.model import Limits
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
@@ -66,15 +66,15 @@ def reset(
 
 
 def _reset_one(engine: Engine, owner: Owner, name: str, remarks: Remarks) -> None:
-    subject = owner.subject(engine, name)
-    limits = subject.scope.limits_for(subject.identity).limits
+    budgets = owner.budgets(engine, name)
+    limits = budgets.checklist.limits
     remarks.warnings += owner.doubts(limits)
-    if not _forget(engine, subject, direct.limits_on_any_plan(subject), remarks):
+    if not _forget(engine, budgets, budgets.checklist.on_any_plan, remarks):
         remarks.warnings.append("nothing had been spent; check the caller, the name and the prefix")
     for limit in limits:
         if limit.algorithm.holds_slots:
             remarks.notes.append(f"the slots of {limit.rate} stay taken until their requests end")
-        elif limit.per == PER_ALL and subject.identity.who != EVERYONE:
+        elif limit.per == PER_ALL and budgets.identity.who != EVERYONE:
             remarks.notes.append(
                 f"everyone shares {limit.rate}, so it was left alone; to reset it, give the KEY all"
             )
@@ -85,11 +85,11 @@ def _reset_all(engine: Engine, owner: Owner, remarks: Remarks) -> None:
     policy, had_spent = engine.policy, False
     shared: dict[str, None] = {}
     for name in (*policy.plans, *policy.limits):
-        subject = replace(owner.subject(engine, name), given=None)
-        limits = direct.limits_on_any_plan(subject)
-        own = tuple(limit for limit in limits if _is_own(limit, subject))
+        budgets = replace(owner.budgets(engine, name), values=None)
+        limits = budgets.checklist.on_any_plan
+        own = tuple(limit for limit in limits if _is_own(limit, budgets))
         shared |= {f"{name} (per {x.per})": None for x in limits if x not in own}
-        had_spent |= _forget(engine, subject, own, remarks)
+        had_spent |= _forget(engine, budgets, own, remarks)
     remarks.warnings += owner.doubts(())
     if not had_spent:
         remarks.warnings.append("nothing had been spent; check the caller and the prefix")
@@ -100,8 +100,8 @@ def _reset_all(engine: Engine, owner: Owner, remarks: Remarks) -> None:
         )
 
 
-def _is_own(limit: Limit, subject: Subject) -> bool:
-    identity = subject.identity
+def _is_own(limit: Limit, budgets: Budgets) -> bool:
+    identity = budgets.identity
     return (
         limit.per == PER_CALLER
         or (limit.per == "ip" and identity.who.startswith("ip:"))
@@ -110,12 +110,12 @@ def _is_own(limit: Limit, subject: Subject) -> bool:
     )
 
 
-def _forget(engine: Engine, subject: Subject, limits: Limits, remarks: Remarks) -> bool:
+def _forget(engine: Engine, budgets: Budgets, limits: Limits, remarks: Remarks) -> bool:
     """False if there was certainly nothing to forget."""
     had_spent = False
     for limit in limits:
         try:
-            decision = run_blocking(direct.peek(BLOCKING, engine, subject, (limit,)))
+            decision = run_blocking(peek_at(BLOCKING, budgets, (limit,)))
         except ConfigError:  # a native HotKV limit cannot say
             had_spent = True
             continue
@@ -123,11 +123,11 @@ def _forget(engine: Engine, subject: Subject, limits: Limits, remarks: Remarks) 
             granted = verdict.size - limit.capacity
             is_quota = limit.algorithm.follows_calendar
             had_spent |= bool(verdict.used or granted if is_quota else verdict.reset_after)
-            if granted and (verdict.charge.who != EVERYONE or subject.identity.who == EVERYONE):
+            if granted and (verdict.charge.who != EVERYONE or budgets.identity.who == EVERYONE):
                 remarks.warnings.append(
                     f"top-ups of {granted:,} went with the usage; `grant` gives them back"
                 )
-    if limits and not run_blocking(direct.forget(BLOCKING, engine, subject, limits)):
+    if limits and not run_blocking(forget(BLOCKING, budgets, limits)):
         raise StoreError("it did not take the reset; check that it accepts writes")
     return had_spent
 

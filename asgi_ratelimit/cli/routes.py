@@ -29,10 +29,10 @@ from .failures import Failure
 from .output import Cell, Remarks, conclude, print_table, say
 from .provenance import route_facts
 from .user_app import (
-    django_order_warnings,
     engines_in,
     import_app,
     marks_before_importing,
+    order_warnings,
     read_routes,
 )
 from .wording import BAN_HEADINGS, ban_rules, counted, spell_costs, spell_denied, spell_limit
@@ -64,7 +64,7 @@ def routes(
         )
     remarks = Remarks(
         errors=mark_problems(app_map, policy) + rule_problems(app_map, policy),
-        warnings=placement_warnings(app) + django_order_warnings(app) + switch_warnings(policy),
+        warnings=placement_warnings(app) + order_warnings(app) + switch_warnings(policy),
     )
     remarks.warnings += unused_marks(app_map, ignoring=unrelated_marks)
     if len(engines) > 1:

@@ -14,8 +14,8 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from ..admission.engine import Engine
 from ..core.caller import escaped, readable_name
-from ..engine.engine import Engine
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.activity import MINUTES
 from ..stores.contract import StoreError

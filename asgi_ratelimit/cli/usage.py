@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..admission.usage import peek_at_all
+from ..calls.accounts import peek_at_all
 from ..core.step import Placeholder, Verdict
 from ..core.units import SECOND
 from ..runtime.io import BLOCKING, run_blocking

@@ -10,11 +10,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from ..admission.engine import Engine
 from ..core.errors import ConfigError, suggest
-from ..engine.engine import Engine
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
-from ..routing.django import is_django, limiter_position
+from ..routing.django import configured_limiter, django_order_warnings, is_django, limiter_position
 from ..routing.marks import alive, registry
 from ..routing.table import IS_LIMITER, inwards
 from .failures import Failure, Misuse
@@ -65,29 +65,16 @@ def engines_in(app: Any) -> list[Engine]:
             given = (*added.args, *added.kwargs.values()) if hasattr(added.cls, IS_LIMITER) else ()
             found += [engine_of(value) for value in given if isinstance(value, Limiter)]
     if _position_in_django(app) is not None:
-        limiter = sys.modules["django.conf"].settings.RATELIMIT_LIMITER
-        found.append(engine_of(_django_import(limiter) if isinstance(limiter, str) else limiter))
+        found.append(engine_of(configured_limiter()))
     return list(dict.fromkeys(found))
 
 
-def django_order_warnings(app: Any) -> list[str]:
-    position = _position_in_django(app)
-    if position is None:
-        return []
-    ours, *later = sys.modules["django.conf"].settings.MIDDLEWARE[position:]
-    return [
-        f"MIDDLEWARE: put {name} before {ours}, or browsers may not be able to read a 429"
-        for name in later
-        if name.endswith("CorsMiddleware")
-    ]
+def order_warnings(app: Any) -> list[str]:
+    return [] if _position_in_django(app) is None else django_order_warnings()
 
 
 def _position_in_django(app: Any) -> int | None:
     return limiter_position() if any(map(is_django, inwards(app))) else None
-
-
-def _django_import(dotted_path: str) -> Any:
-    return import_module("django.utils.module_loading").import_string(dotted_path)
 
 
 @contextmanager

@@ -2,11 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from difflib import get_close_matches
-from typing import Any, Protocol
-
-from .decision import Decision, explain_refusal
 
 
 class ConfigError(ValueError):
@@ -37,36 +33,6 @@ class StoreUnavailable(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-
-
-class Refusal(Exception):
-    """What the limiter registers its own error handlers for. A handler that an app has registered
-    for RateLimitExceeded is then neither replaced nor passed over."""
-
-
-class RateLimitExceeded(Refusal):
-    """A refusal, described by `decision`. Raised inside a request, it becomes the usual 429."""
-
-    def __init__(self, decision: Decision) -> None:
-        super().__init__(explain_refusal(decision))
-        self.decision = decision
-        # A framework may turn this into a 500 before the middleware can catch it.
-        if (request := CURRENT_REQUEST.get(None)) is not None:
-            request.note_raised(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.decision,)
-
-
-class RequestInFlight(Protocol):
-    def note_raised(self, error: RateLimitExceeded) -> None: ...
-
-    def note_unhandled(self, error: RateLimitExceeded | None) -> None: ...
-
-    def change_costs(self, amounts: dict[str, int], *, add: bool) -> None: ...
-
-
-CURRENT_REQUEST: ContextVar[RequestInFlight | None] = ContextVar("asgi_ratelimit.request")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,1 +1,1 @@
-"""What processes share besides budgets: events, counters, pauses and bans. See `fleet.py`."""
+"""What processes share besides budgets: the broadcast, counters, pauses and bans."""

@@ -109,7 +109,7 @@ class Broadcast:
         self._log = log
         self.is_shared = is_shared
         # Bans use it for their notes too, which are of no use without events.
-        self.feature = OptionalFeature(_UNSUPPORTED, log)
+        self.feature = OptionalFeature(_UNSUPPORTED, clock, log)
         self._subscribers: dict[str, Subscriber] = {}
         self._lock = threading.Lock()
         # Begins the id of each of this process's events, which it has applied already.
@@ -230,7 +230,7 @@ class Broadcast:
         try:
             has_failed = True
             try:
-                if self.feature.may_try():
+                if not self.feature.blocks_calls:
                     await self._read(io)
                     has_failed = False
             except StoreError as error:

@@ -1,4 +1,4 @@
-"""Counting each caller's requests, for `Limiter.top`.
+"""Counting requests: each caller's for `Limiter.top`, and each limit's for `Limiter.stats`.
 
 A request only adds 1 to a dict. The dicts are folded into the counts of their minute, and those are
 added to the store's once a second. Wherever there are too many callers, those with the lowest
@@ -9,27 +9,27 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from time import monotonic
+from functools import partial
 from typing import Any, Final
 
 from ..core.caller import Caller, caller_named
 from ..core.decision import Stats
 from ..core.limit import Limit
 from ..core.step import Verdict
+from ..core.units import SECOND
 from ..policy.model import Policy
 from ..policy.names import check_name
-from ..runtime.clock import Clock
+from ..runtime.clock import Clock, Stopwatch
 from ..runtime.io import IO
-from ..runtime.locks import PolledLock
 from ..runtime.log import Log
-from ..stores.activity import MINUTES, MOST_CALLERS, NO_COUNTS, added, highest
+from ..stores.activity import MINUTES, MOST_CALLERS, added, highest
 from ..stores.contract import Backend, Counts, Rankings, StoreError, Totals
-from .outbox import OptionalFeature
+from .outbox import OptionalFeature, Outbox
 
 _SECONDS_A_MINUTE: Final = 60
 # Well above what is kept, since each fold has a cost for every caller who survives it.
 _MOST_UNFOLDED: Final = 8 * MOST_CALLERS
-_SEND_SECONDS: Final = 0.9
+_SEND_EVERY: Final = SECOND * 9 // 10
 _UNSUPPORTED: Final = (
     "the store will not count callers' requests (%s), so top shows only its own process; that "
     "needs scripts, the commands zincrby, zrange and zremrangebyrank, and the keys "
@@ -50,16 +50,16 @@ class ActivityBuffer:
     def __init__(self, rankings: Rankings, clock: Clock, log: Log) -> None:
         self._rankings = rankings
         self._unix_seconds = clock.unix_seconds
-        self._feature = OptionalFeature(_UNSUPPORTED, log)
+        self._feature = OptionalFeature(_UNSUPPORTED, clock, log)
         # The open minute's requests that have yet to be folded, by the caller's readable name.
         self._allowed: dict[str, int] = {}
         self._denied: dict[str, int] = {}
         self._minute_starts_at = self._minute_ends_at = 0.0
-        # By minute. Only the holder of the lock touches it.
-        self._unsent: dict[int, Counts] = {}
+        # By minute.
+        self._outbox: Outbox[int, Counts] = Outbox(added, rankings.add, self._feature)
         self._lock = threading.Lock()
-        self._sending = PolledLock()
-        self._send_at = 0.0
+        self._clock = clock
+        self._since_sent: Stopwatch | None = None
 
     def count(self, name: str, allowed: bool) -> None:
         """Count one request, by its caller's readable name."""
@@ -97,47 +97,26 @@ class ActivityBuffer:
                 raise
             self._feature.note_failure(error)
             stored = []
-        with self._lock:
-            unsent = list(self._unsent.values())
-        return _ranked([*stored, *unsent], n, by)
+        return _ranked([*stored, *self._outbox.unsent().values()], n, by)
 
     async def flush_if_due(self, io: IO) -> None:
-        if monotonic() >= self._send_at:
+        if self._since_sent is None or self._since_sent.elapsed() >= _SEND_EVERY:
             await self.flush(io)
 
     async def flush(self, io: IO) -> None:
         """Sends nothing unless there have been requests."""
-        await self._sending.run(io, self._send)
+        is_idle = not (self._allowed or self._denied)
+        self._fold()
+        if self._outbox.unsent():
+            self._since_sent = Stopwatch(self._clock)
+        # An idle process does not go on asking a store that has refused.
+        if not (is_idle and self._feature.is_open):
+            await self._outbox.flush(io)
 
     def clear(self) -> None:
         with self._lock:
-            self._allowed, self._denied, self._unsent = {}, {}, {}
-
-    async def _send(self, io: IO) -> None:
-        is_idle = not (self._allowed or self._denied)
-        self._fold()
-        with self._lock:
-            minutes = list(self._unsent)
-        for minute in minutes:
-            # An idle process does not go on asking a store that has refused.
-            if not self._feature.may_try() or (is_idle and self._feature.was_refused):
-                return
-            await self._send_minute(io, minute)
-
-    async def _send_minute(self, io: IO, minute: int) -> None:
-        with self._lock:
-            counts = self._unsent.pop(minute, None)
-        if counts is None:  # it has grown too old meanwhile
-            return
-        self._send_at = monotonic() + _SEND_SECONDS
-        try:
-            await self._rankings.add(io, minute, counts)
-            self._feature.note_success()
-        except StoreError as error:
-            self._feature.note_failure(error)
-            if not error.maybe_applied:
-                with self._lock:
-                    self._keep(minute, counts)
+            self._allowed, self._denied = {}, {}
+            self._outbox.drop()
 
     def _fold(self) -> None:
         """Move the dicts into the open minute's counts, and open the present minute."""
@@ -147,14 +126,11 @@ class ActivityBuffer:
             if allowed or denied:
                 # Copies, in case a thread still holds a dict, as it may under a debugger.
                 counts = Counts(highest(allowed.copy()), highest(denied.copy()))
-                self._keep(int(self._minute_starts_at // _SECONDS_A_MINUTE), counts)
+                self._outbox.add(int(self._minute_starts_at // _SECONDS_A_MINUTE), counts)
             minutes = self._last_minutes()
             self._minute_starts_at = float(minutes[-1] * _SECONDS_A_MINUTE)
             self._minute_ends_at = self._minute_starts_at + _SECONDS_A_MINUTE
-            self._unsent = {x: counts for x, counts in self._unsent.items() if x in minutes}
-
-    def _keep(self, minute: int, counts: Counts) -> None:
-        self._unsent[minute] = added(counts, self._unsent.get(minute, NO_COUNTS))
+            self._outbox.drop(lambda minute: minute not in minutes)
 
     def _last_minutes(self) -> range:
         present = int(self._unix_seconds() // _SECONDS_A_MINUTE)
@@ -176,12 +152,13 @@ def _ranked(minutes: list[Counts], n: int, by: str) -> list[Activity]:
 class StatsBuffer:
     def __init__(self, store: Backend) -> None:
         self._store = store
-        self._flushing = PolledLock()
-        self.clear()
-
-    def clear(self) -> None:
         self._allowed: defaultdict[Limit, int] = defaultdict(int)
         self._denied: defaultdict[Limit, int] = defaultdict(int)
+        self._outbox: Outbox[Limit, Totals] = Outbox(_sum, partial(_add_totals, store))
+
+    def clear(self) -> None:
+        self._fold()
+        self._outbox.drop()
 
     def count(self, verdicts: Sequence[Verdict]) -> bool:
         """True if any of them refuses, even as a shadow."""
@@ -212,32 +189,27 @@ class StatsBuffer:
             found.append(Stats(name, limit.rate, limit.algorithm.name, *totals))
         return found
 
-    def _unsent(self, limit: Limit) -> Totals:
-        allowed, denied = (
-            sum(
-                count
-                for each, count in list(counts.items())
-                if (each.name, each.budget) == (limit.name, limit.budget)
-            )
-            for counts in (self._allowed, self._denied)
-        )
-        return Totals(allowed, denied, None)
-
     async def flush(self, io: IO) -> None:
-        """Returns only once a flush that is under way has ended, so that totals read true."""
-        await self._flushing.run(io, self._send)
+        self._fold()
+        await self._outbox.flush(io)
 
-    async def _send(self, io: IO) -> None:
-        all_allowed, self._allowed = self._allowed, defaultdict(int)
-        all_denied, self._denied = self._denied, defaultdict(int)
-        for limit in {*all_allowed, *all_denied}:
-            allowed, denied = all_allowed[limit], all_denied[limit]
-            try:
-                await self._store.add_totals(io, _counted_as(limit), allowed, denied)
-            except StoreError as error:
-                if not error.maybe_applied:
-                    self._allowed[limit] += allowed
-                    self._denied[limit] += denied
+    def _unsent(self, limit: Limit) -> Totals:
+        unsent = self._outbox.unsent().items()
+        return _sum(*(its for x, its in unsent if (x.name, x.budget) == (limit.name, limit.budget)))
+
+    def _fold(self) -> None:
+        allowed, self._allowed = self._allowed, defaultdict(int)
+        denied, self._denied = self._denied, defaultdict(int)
+        for limit in {*allowed, *denied}:
+            self._outbox.add(limit, Totals(allowed[limit], denied[limit], None))
+
+
+def _sum(*totals: Totals) -> Totals:
+    return Totals(sum(x.allowed for x in totals), sum(x.denied for x in totals), None)
+
+
+async def _add_totals(store: Backend, io: IO, limit: Limit, totals: Totals) -> None:
+    await store.add_totals(io, _counted_as(limit), totals.allowed, totals.denied)
 
 
 def _counted_as(limit: Limit) -> Limit:

@@ -7,15 +7,19 @@ something under their name is paused. Each poll of the broadcast then looks whet
 """
 
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Final, NamedTuple, Protocol, runtime_checkable
 
 from ..core.algorithms import GCRA
 from ..core.caller import EVERYONE
 from ..core.limit import Limit
-from ..core.step import Charge, Op
+from ..core.restriction import Paused
+from ..core.step import Charge, Op, Verdict
 from ..core.units import MILLISECOND, REQUESTS, SECOND, ceil_div
+from ..identity.callers import Identity
+from ..policy.checklist import Checklist
 from ..policy.model import Policy
 from ..runtime.clock import Clock, Stopwatch
 from ..runtime.io import IO
@@ -75,18 +79,48 @@ class Pauses(Subscriber):
         await self._store.step(io, Op.RAISE, [Charge(_timer(x.name), x.who, debt) for x in budgets])
         await self._broadcast.publish(io, _PAUSED, name)
 
-    async def time_left(self, io: IO, budgets: Collection[Budget]) -> dict[Budget, int]:
-        """Of those that are paused, as the store has it now."""
+    async def time_left(
+        self, io: IO, identity: Identity, checklist: Checklist, charges: Sequence[Charge]
+    ) -> int:
+        """How long these charges are paused for, as the store has it now."""
+        charges = charges or self._stand_in(identity, checklist)
+        budgets = {budget for each in charges for budget in _pausable(identity, checklist, each)}
+        return max((await self._times_left(io, budgets)).values(), default=0)
+
+    async def refusal(
+        self, io: IO, identity: Identity, checklist: Checklist, charges: Sequence[Charge]
+    ) -> Paused | None:
+        """It charges nothing. Each wait is the pause's or the limit's own, whichever is longer."""
+        await self._broadcast.check(io)
+        if self._names and self._since_read.elapsed() > _TRUSTED_FOR:  # memory is never polled
+            await self._read_names(io)
+        if not (names := self._names):
+            return None
+        asked = [replace(x, max_wait=0) for x in charges] or self._stand_in(identity, checklist)
+        budgets = {x for each in asked for x in _pausable(identity, checklist, each)}
+        if not (left := await self._times_left(io, [x for x in budgets if x.name in names])):
+            return None
+        looked = (await self._store.step(io, Op.PEEK, asked)).verdicts if charges else ()
+        verdicts = []
+        for verdict in looked or [Verdict(charge, 0, charge.limit.capacity, 0) for charge in asked]:
+            pausable = _pausable(identity, checklist, verdict.charge)
+            if wait := max((left.get(x, 0) for x in pausable), default=0):
+                wait, reset_after = max(wait, verdict.wait), max(wait, verdict.reset_after)
+                verdict = replace(verdict, wait=wait, remaining=0, reset_after=reset_after)
+            verdicts.append(verdict)
+        return Paused(False, verdicts)
+
+    async def _times_left(self, io: IO, budgets: Collection[Budget]) -> dict[Budget, int]:
         left = await self._read(io, budgets)
         self._add(budget.name for budget in left)
         return left
 
-    async def paused_names(self, io: IO) -> frozenset[str]:
-        """The names under which somebody may be paused."""
-        await self._broadcast.check(io)
-        if self._names and self._since_read.elapsed() > _TRUSTED_FOR:  # memory is never polled
-            await self._read_names(io)
-        return self._names
+    def _stand_in(self, identity: Identity, checklist: Checklist) -> list[Charge]:
+        """For a direct call that no limit counts, which can still be paused."""
+        if checklist.name is None:
+            return []
+        nothing = Limit(checklist.name, 0, SECOND, 0, GCRA, shadow=self._policy.shadow)
+        return [Charge(nothing, identity.who)]
 
     def on_event(self, payload: str) -> None:
         self._add([payload])
@@ -142,5 +176,12 @@ class Pauses(Subscriber):
 
 @lru_cache(maxsize=1024)
 def _timer(name: str) -> Limit:
-    """Earlier releases' transports read and write this same budget."""
     return Limit(f"{name} (pause)", 1, MILLISECOND, 1, GCRA, unit=REQUESTS, refundable=True)
+
+
+def _pausable(identity: Identity, checklist: Checklist, charge: Charge) -> set[Budget]:
+    """A direct call may have no budget of its own, so its caller can be paused by name."""
+    if charge.limit.shadow:
+        return set()
+    owners = {charge.who} if checklist.name is None else {charge.who, identity.who}
+    return {Budget(charge.limit.name, who) for who in owners}

@@ -1,23 +1,27 @@
-"""Counting refusals towards a ban, here and in the store."""
+"""Counting refusals towards a ban, here and in the store.
+
+Format 1: each of the notes `refusals:v1:0` to `refusals:v1:255` is a JSON object, from the key of a
+count to its batches.
+"""
 
 import json
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from heapq import nlargest
 from typing import Final, NamedTuple, TypeAlias
 
 from ..core.limit import BanRule, Limit
 from ..core.units import MINUTE, SECOND
+from ..runtime.cache import BoundedCache
 from ..runtime.clock import Clock, Stopwatch
 from ..runtime.io import IO
-from ..stores.contract import Note, Notes, StoreError
-from .ban_list import BanList
-from .ban_records import SHADOW, Record
-from .bans import log_ban
+from ..stores.contract import Note, Notes
+from .ban_list import SHADOW, BanList, Record, log_ban
 from .broadcast import Broadcast
+from .outbox import Outbox
 
 # Counts are kept for so many callers who were refused once, and so many who were refused again.
 _MOST_COUNTS: Final = 2500
@@ -47,7 +51,7 @@ def count_key(who: str, limit_name: str, period: int, since: int) -> str:
     return blake2b(text.encode("utf-8", "replace"), digest_size=8).hexdigest()
 
 
-def page_name(key: str) -> str:
+def _page_name(key: str) -> str:
     return f"refusals:v1:{int(key[:2], 16)}"
 
 
@@ -67,7 +71,7 @@ def combined(batches: Iterable[Batch], now: int) -> Batches:
     return live
 
 
-def read_page(text: str) -> dict[str, Batches]:
+def _read_page(text: str) -> dict[str, Batches]:
     """What the limiter could not have written is read as no counts."""
     with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         page = json.loads(text)
@@ -77,7 +81,7 @@ def read_page(text: str) -> dict[str, Batches]:
 
 def with_added(text: str, added: Mapping[str, Batches], now: int) -> Note:
     """A full page keeps the highest counts in one half, and the newest of the rest in the other."""
-    page = read_page(text)
+    page = _read_page(text)
     for key, batches in added.items():
         page[key] = page.pop(key, []) + batches
     page = {key: live for key, batches in page.items() if (live := combined(batches, now))}
@@ -99,14 +103,22 @@ class _Count:
     # The key of the caller's record, and its `changed_at` when this count began.
     record_key: str
     since: int
-    # All the refusals that this process knows of, and those of them that the store does not.
+    # All the refusals that this process knows of.
     known: Batches = field(default_factory=list)
-    unsent: Batches = field(default_factory=list)
     last_refused_at: int = 0
     in_a_row: int = 0
 
+    @property
+    def nearness(self) -> float:
+        """1 when a ban is due."""
+        return total(self.known) / self.rule.refusals
 
-class Refusals:
+
+# The refusals of one page that the store has yet to be told of.
+_Unsent: TypeAlias = dict[_Count, Batches]
+
+
+class Strikes:
     def __init__(self, notes: Notes, broadcast: Broadcast, bans: BanList, clock: Clock) -> None:
         # Is told of each ban that this process makes. A dry run puts its own in place of the log.
         self.report: Callable[[Record], None] = log_ban
@@ -116,9 +128,9 @@ class Refusals:
         self._clock = clock
         self._lock = threading.Lock()
         # Least recent first. They are apart so that new addresses cannot push a repeater out.
-        self._once: OrderedDict[str, _Count] = OrderedDict()
-        self._repeated: OrderedDict[str, _Count] = OrderedDict()
-        self._has_unsent = False
+        self._once: BoundedCache[str, _Count] = BoundedCache(_MOST_COUNTS)
+        self._repeated: BoundedCache[str, _Count] = BoundedCache(_MOST_COUNTS)
+        self._outbox: Outbox[str, _Unsent] = Outbox(self._merge, self._send, broadcast.feature)
         self._this_second, self._sends = Stopwatch(clock), 0
 
     async def add(self, io: IO, who: str, name: str, limit: Limit, rule: BanRule) -> None:
@@ -138,11 +150,12 @@ class Refusals:
             count.known = combined([*count.known, batch], now)
             count.in_a_row = count.in_a_row + 1 if now - count.last_refused_at < _FLOOD_GAP else 1
             count.last_refused_at = now
-            if self._broadcast.is_shared:
-                count.unsent, self._has_unsent = combined([*count.unsent, batch], now), True
-        if self._broadcast.is_shared and not self._is_due(count):
+        is_shared = self._broadcast.is_shared
+        if is_shared:
+            self._outbox.add(_page_name(key), {count: [batch]})
+        if is_shared and count.nearness < 1:
             if count.in_a_row <= _FLOOD_REFUSALS and self._may_send():
-                await io.shielded(self._send(io, [count]))
+                await io.shielded(self._outbox.send(io, _page_name(key)))
         elif (ban := self._ban_if_due(count)) is not None:
             await io.shielded(self._confirm(io, ban, at_once=self._may_send()))
 
@@ -150,23 +163,16 @@ class Refusals:
         with self._lock:
             self._once.clear()
             self._repeated.clear()
+        self._outbox.drop()
 
     async def flush(self, io: IO) -> None:
         """Send some pages' worth. Those who are closest to a ban go first."""
-        if not self._has_unsent or not self._broadcast.feature.may_try():
-            return
-        with self._lock:
-            self._has_unsent = False
-            waiting = [count for count in reversed(self._repeated.values()) if count.unsent]
-            newcomers = [count for count in reversed(self._once.values()) if count.unsent]
-        waiting.sort(key=lambda count: total(count.known) / count.rule.refusals, reverse=True)
-        waiting += newcomers
-        pages: dict[str, list[_Count]] = {}
-        for count in waiting:
-            pages.setdefault(page_name(count.key), []).append(count)
-        for position, in_page in enumerate(pages.values()):
-            if position == _MOST_PAGES_AT_A_TIME or not await self._send(io, in_page):
-                self._has_unsent = True
+        pages = self._outbox.unsent()
+        nearest = nlargest(
+            _MOST_PAGES_AT_A_TIME, pages, key=lambda name: max(x.nearness for x in pages[name])
+        )
+        for name in nearest:
+            if not await self._outbox.send(io, name):
                 return
 
     def _find(self, key: str) -> _Count | None:
@@ -174,49 +180,36 @@ class Refusals:
         return count and self._keep(count)
 
     def _keep(self, count: _Count) -> _Count:
-        counts = self._repeated if count.known else self._once
-        counts[count.key] = count
-        if len(counts) > _MOST_COUNTS:
-            counts.popitem(last=False)
-        return count
+        return (self._repeated if count.known else self._once).put(count.key, count)
+
+    def _merge(self, earlier: _Unsent, later: _Unsent) -> _Unsent:
+        """The store would keep no more than a page of them."""
+        now, merged = self._clock.epoch(), dict(earlier)
+        for count, batches in later.items():
+            merged[count] = combined(merged.pop(count, []) + batches, now)
+        while len(merged) > _MOST_IN_A_PAGE:
+            del merged[min(merged, key=lambda count: count.nearness)]
+        return merged
 
     def _may_send(self) -> bool:
         if self._this_second.elapsed() >= SECOND:
             self._this_second, self._sends = Stopwatch(self._clock), 0
         self._sends += 1
-        return self._sends <= _MOST_SENDS_A_SECOND and self._broadcast.feature.may_try()
+        return self._sends <= _MOST_SENDS_A_SECOND and not self._broadcast.feature.blocks_calls
 
-    async def _send(self, io: IO, counts: Sequence[_Count]) -> bool:
-        """For counts of one page. False if the store failed."""
-        now, added = self._clock.epoch(), {}
-        with self._lock:
-            for count in counts:
-                added[count.key], count.unsent = count.unsent, []
-        try:
-            name = page_name(counts[0].key)
-            text = await self._notes.update(io, name, lambda x: with_added(x, added, now))
-        except StoreError as error:
-            self._broadcast.feature.note_failure(error)
-            if not error.maybe_applied:  # a refusal that counted twice would bring a ban early
-                with self._lock:
-                    for count in counts:
-                        count.unsent = combined(added[count.key] + count.unsent, now)
-                    self._has_unsent = True
-            return False
-        page = read_page(text)
-        for count in counts:
+    async def _send(self, io: IO, name: str, unsent: _Unsent) -> None:
+        now, added = self._clock.epoch(), {count.key: its for count, its in unsent.items()}
+        page = _read_page(await self._notes.update(io, name, lambda x: with_added(x, added, now)))
+        since_sent = self._outbox.unsent().get(name, {})
+        for count in unsent:
             with self._lock:
-                fleets = combined(page.get(count.key, []) + count.unsent, now)
+                fleets = combined(page.get(count.key, []) + since_sent.get(count, []), now)
                 count.known = max(fleets, combined(count.known, now), key=total)
             if (ban := self._ban_if_due(count)) is not None:
                 await self._confirm(io, ban, at_once=self._may_send())
-        return True
-
-    def _is_due(self, count: _Count) -> bool:
-        return total(count.known) >= count.rule.refusals
 
     def _ban_if_due(self, count: _Count) -> Record | None:
-        if not self._is_due(count):
+        if count.nearness < 1:
             return None
         with self._lock:
             self._once.pop(count.key, None)

@@ -1,330 +1,380 @@
-"""The state of one request, from its admission until its response ends and it is settled.
+"""One request, from its admission until its response ends and it is settled.
 
 Nothing here knows a protocol. An adapter calls `admit`, sends the `reply` if there is one, passes
 the app's headers through `response_headers`, and calls `end`.
 
-Three rarer ways in have modules of their own: `nesting`, `deferral` and `inner_requests`.
+A request may be charged more than once: when it passes two of our middlewares, when middleware
+sends it to another route, by `limit_by`, and by `charge`. Each of those goes through
+`Exchange.charge`, and onto the one receipt.
 """
 
 import logging
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Final
 
 from ..admission.admit import admit
-from ..admission.receipt import Receipt
-from ..admission.restrictions import is_denied
-from ..admission.scope import Scope
-from ..admission.settlement import ReportedCosts
-from ..admission.subject import Subject
+from ..admission.demand import Amounts, Demand, make_demand, owner_from_request
+from ..admission.disconnects import Connection, polled_connection
+from ..admission.observers import observe
+from ..admission.receipt import Admission
+from ..admission.work import CURRENT, RateLimitExceeded, Work, work_in_reach
 from ..core.decision import Decision, details_of, make_decision
-from ..core.errors import CURRENT_REQUEST, CannotDecide, RateLimitExceeded
-from ..core.step import Outcome
-from ..engine.observers import observe
+from ..core.errors import CannotDecide
+from ..core.step import Outcome, tightest
+from ..core.units import NEVER
+from ..fleet.bans import is_denied
 from ..identity.callers import Identities, Identity
 from ..identity.guesses import TurnedAway
-from ..identity.request import RequestView
+from ..identity.request import ASGIRequest, RequestView
+from ..policy.checklist import LimitSet
 from ..routing.route_policy import RoutePolicy
 from ..routing.table import RouteMatch
-from ..runtime.io import IO, run_soon
-from . import inner_requests, nesting
-from .deferral import Deferral
-from .disconnects import disconnect_check
+from ..runtime.io import IO
 from .gate import Gate
 from .headers import AppHeaders, Headers, describe, merged, overridden
-from .raised import left_endpoint, watch_running_framework
+from .inner_requests import is_made_by, under_policy
 from .replies import MISCONFIGURED, Reply, refusal, undecided
 
 # Where an exchange is kept in the scope or environ, for a limiter further in to find.
 EXCHANGE_KEY: Final = "asgi_ratelimit.exchange"
 
+# How many routes a caller's demand is kept for.
+_MOST_DEMANDS: Final = 16
 _REFUSAL_AS_SUCCESS: Final = (
     "on_refused gave the status %d, so clients take a refusal for success; give it 429"
 )
-_UNDECLARED_UNIT: Final = (
-    "%r settled %s that its route does not declare, so it is charged for them but never refused; "
-    "mark the route with @cost(%s=0)"
-)
-# Several threads of one request may be the first to report a cost.
-_creating_costs: Final = threading.Lock()
 
 
-class Exchange:
+class Exchange(Work):
+    request: RequestView
+    outer: "Exchange | None"
     # The request whose endpoint made this one, in this process.
-    origin: "Exchange | None" = None
+    made_by: "Exchange | None" = None
     route: RoutePolicy | None = None
-    parameters: Mapping[str, str] | None = None
-    # None while the request has not been charged, and if it is exempt.
-    receipt: Receipt | None = None
+    parameters: Mapping[str, str] = {}
     # What to send in place of the app's response.
     reply: Reply | None = None
-    # Set if the charge is left to `limit_by`.
-    deferral: Deferral | None = None
-    # Of the response, once that has started.
-    status: int = 0
-    # The last refusal that was raised inside the app, and the one that reached its framework.
-    raised: RateLimitExceeded | None = None
+    # The admission of the request's address, while the rest of the charge waits for `limit_by`.
+    deferred: Admission | None = None
+    # The refusal that has reached the app's framework, which nothing in the app has caught.
     unhandled: RateLimitExceeded | None = None
-    needs_settling: bool = False
-    is_closed: bool = False
-    _is_counted_as_denied: bool = False
-    _headers: Headers | None = None
-    _costs: ReportedCosts | None = None
+    # The reply that is due once the exception from `interrupt` has come back out of the app.
+    _interruption: tuple[Decision, Reply] | None = None
+    # Whether `top` has counted the request as allowed. None until it has counted it at all.
+    counted_as_allowed: bool | None = None
+    # Ours, for the app's response.
+    headers: Headers | None = None
 
     def __init__(
         self, gate: Gate, request: RequestView, identities: Identities, outer: "Exchange | None"
     ) -> None:
+        super().__init__(gate.engine, identities.policy, request, outer)
         self.gate = gate
-        self.request = request
-        # With them comes the policy, which a reload must not change in the middle of a request.
         self.identities = identities
-        # The same request in another middleware of ours, further out.
-        self.outer = outer
-        running = CURRENT_REQUEST.get(None)
-        if running is not None and isinstance(running, Exchange):
-            self.origin = inner_requests.find_origin(self, running)
+        if CURRENT.get() is not None:
+            self._find_maker()
 
-    async def admit(self, io: IO, match: RouteMatch | None = None) -> None:
-        """Route the request and charge it. Django gives the `match` that it has found itself."""
-        gate, request, identities = self.gate, self.request, self.identities
-        if not gate.engine.is_enabled:
+    # Admission
+
+    async def admit(
+        self, io: IO, match: RouteMatch | None = None, served: RequestView | None = None
+    ) -> None:
+        """Route the request and charge it. Django gives the `match` that it has found itself.
+
+        If middleware then sends it to another route, call this again with the request as it is
+        `served` there, to charge what that route adds. A refusal is then raised, to stop the app.
+        """
+        gate, request, policy = self.gate, self.request, self.policy
+        if not self.engine.is_enabled:
             return
-        route, parameters = gate.router.route(request, identities.policy, match)
-        self.route, self.parameters = route, parameters
+        route, parameters = gate.router.route(served or request, policy, match)
+        self.route = route
+        self.parameters = {**self.parameters, **parameters} if served else parameters
         may_be_exempt = route.may_be_exempt or request.method == "OPTIONS"
-        if may_be_exempt and gate.is_exempt(request, route, identities.policy):
+        if may_be_exempt and gate.is_exempt(request, route, policy):
             return
         try:
             if route.problems:
-                self._answer_with(MISCONFIGURED)
-            elif self.outer is not None and (earlier := nesting.earlier_passes(self)):
-                await nesting.charge_the_rest(io, self, route, earlier)
+                reply: Reply | None = MISCONFIGURED
+            elif self.outer is not None and (earlier := self._earlier_passes()):
+                reply = await self._charge_the_rest(io, route, earlier)
             elif route.deferred:
-                await self.defer(io, route)
+                reply = await self._defer(io, route, served or request)
+            elif served is not None:
+                reply = await self._charge_again(io, route, served)
             else:
                 identity = await self._identify(io)
-                amounts = route.fixed_amounts or await gate.amounts(io, request, route)
-                subject = Subject(identity, route.scope, amounts, request, parameters)
-                self._accept(await admit(io, gate.engine, subject, self))
-        except (CannotDecide, TurnedAway) as error:
-            await self._give_up(io, error)
+                demand = identity.demands.get(route.limit_set.token)
+                reply = await self.charge(
+                    io, identity, demand or await self._first_demand(io, identity, route)
+                )
+        except TurnedAway as error:
+            reply = await self._turn_away(io, error.outcome)
+        except CannotDecide as error:
+            reply = self.undecided(error)
+        except BaseException:
+            await self.withdraw(io)
+            raise
+        if reply is None:
+            return
+        if self.receipt.admissions:
+            await self.withdraw(io)
+        if served is not None:
+            raise self.interrupt(reply)
+        self._answer_with(reply)
 
     async def _identify(self, io: IO) -> Identity:
         gate, request, identities = self.gate, self.request, self.identities
         identity = None if gate.asks_hooks else identities.of_plain_request(request)
-        if identity is None and is_denied(request, identities.policy):
+        if identity is None and is_denied(request, self.policy):
             identity = identities.of_request(request)
         elif identity is None:
             identity = await gate.ask_hooks(io, request, identities)
-        if self.origin is not None:
-            identity = await inner_requests.or_origins(io, self, identity)
-        return identity
+        return identity if self.made_by is None else await self._or_makers(io, identity)
 
-    async def _give_up(self, io: IO, error: CannotDecide | TurnedAway) -> None:
-        if isinstance(error, TurnedAway):
-            self.refuse(await self.turn_away(io, error.outcome))
-        elif not self.identities.policy.shadow:  # in which nothing is refused
-            self._answer_with(undecided(error.status))
+    async def _first_demand(self, io: IO, identity: Identity, route: RoutePolicy) -> Demand:
+        """It is kept with the caller, if it will be the same for their next request."""
+        amounts = route.fixed_amounts or await self.gate.amounts(io, self.request, route)
+        demand = self.demand(identity, route.limit_set, amounts)
+        if route.fixed_amounts and demand.checklist.follows_caller:
+            if len(identity.demands) >= _MOST_DEMANDS:
+                identity.demands.clear()
+            identity.demands[route.limit_set.token] = demand
+        return demand
 
-    async def turn_away(self, io: IO, outcome: Outcome) -> Decision:
-        """Report a refusal by `unknown_limit`, which is charged apart from any admission."""
-        engine, request = self.gate.engine, self.request
-        session, identity = engine.started(), self.identities.of_address(request)
-        session.refusal_log.note(identity.name, outcome.verdicts)
-        session.activity.count(identity.name, allowed=False)
-        decision = make_decision(outcome, None, identity.caller, None)
-        await observe(io, engine.hooks.on_decision, request, decision, request.log)
-        return decision
-
-    async def reroute(
-        self, io: IO, served: RequestView, route: RoutePolicy, parameters: Mapping[str, str]
-    ) -> None:
-        """Middleware has sent the request to another route, so charge what that one adds.
-
-        `served` is the request as it reached the router. A refusal is left in `reply`.
-        """
-        if self.gate.is_exempt(self.request, route, self.identities.policy):
-            return
-        self.route, self.parameters = route, {**(self.parameters or {}), **parameters}
-        try:
-            await self._charge_for_reroute(io, served, route)
-        except (CannotDecide, TurnedAway) as error:
-            await self._give_up(io, error)
-
-    async def _charge_for_reroute(self, io: IO, served: RequestView, route: RoutePolicy) -> None:
-        first = self.receipt
-        if self.deferral is not None and self.deferral.claim():
-            await self.deferral.withdraw(io)
-        if route.problems:
-            self._answer_with(MISCONFIGURED)
-        elif first is None or route.deferred:
-            if first is not None:
-                await first.refund(io)
-            self.receipt = self.deferral = None
-            if route.deferred:
-                await self.defer(io, route)
-            else:
-                identity = await self._identify(io)
-                amounts = await self.gate.amounts(io, served, route)
-                await self.charge(io, identity, route.scope, amounts)
-        else:
-            subject = replace(
-                first.subject,
-                scope=route.scope,
-                amounts=await self.gate.amounts(io, served, route),
-                parameters=self.parameters,
-                is_further_charge=True,
-                paid={charge.limit.budget: charge.amount for charge in first.charges},
-            )
-            later = await admit(io, self.gate.engine, subject)
-            if later.outcome.allowed:
-                await self.join(io, later)
-            else:
-                self.count_as_denied()
-                await first.refund(io)
-                self._accept(later)
+    def demand(
+        self,
+        identity: Identity,
+        limit_set: LimitSet,
+        amounts: Amounts,
+        paid: Mapping[str, int] | None = None,
+    ) -> Demand:
+        """`paid` is left out of it. Raises CannotDecide."""
+        checklist = limit_set.checklist(identity.plan, identity.own)
+        owner_of = partial(
+            owner_from_request,
+            identity=identity,
+            request=self.request,
+            parameters=self.parameters,
+            policy=self.policy,
+        )
+        quotas, name = self.engine.quotas, identity.name
+        return make_demand(
+            identity, checklist, amounts, owner_of, quotas, logged_as=name, paid=paid
+        )
 
     async def charge(
-        self,
-        io: IO,
-        identity: Identity,
-        scope: Scope,
-        amounts: dict[str, int],
-        *,
-        is_further: bool = False,
-        paid: Mapping[str, int] | None = None,
-    ) -> None:
-        """The admission itself, for the rarer ways in."""
-        subject = Subject(
-            identity,
-            scope,
-            amounts,
-            self.request,
-            self.parameters,
-            is_further_charge=is_further,
-            paid=paid,
-        )
-        self._accept(await admit(io, self.gate.engine, subject, self))
-
-    async def join(self, io: IO, later: Receipt) -> None:
-        """Add what `charge` has taken to an admitted request's headers, and to what it settles."""
-        assert self.receipt is not None
-        self.receipt.join(later)
-        self._accept(self.receipt)
+        self, io: IO, identity: Identity, demand: Demand, *, watches_client: bool = True
+    ) -> Reply | None:
+        """The one way in which a request is charged, first or further. Returns any refusal."""
+        checklist = demand.checklist
+        connection = self.connection() if checklist.may_wait and watches_client else None
+        admission = await admit(io, self, identity, demand, connection)
+        outcome, clock = admission.outcome, self.engine.clock
+        if outcome.allowed and checklist.awaits_caller:
+            self.deferred = admission
+            return None
+        self._count_in_top(identity, outcome.allowed)
+        if not outcome.allowed:
+            self.admission = self.admission or admission
+            return refusal(outcome.verdicts, admission.decision, self.policy, clock)
+        if len(self.receipt.admissions) > 1:
+            admission = replace(self.admission or admission, outcome=self.receipt.outcome())
+        self.admission = admission
+        self.headers = describe(admission.outcome.verdicts, False, self.policy, clock)
         if self.is_closed:  # the caller is a task that has outlived its request
             await self.settle(io)
+        return None
 
-    def count_as_denied(self) -> None:
-        """For `top`: a further charge has refused this request, which was counted as allowed."""
-        if self.receipt is not None and not self._is_counted_as_denied:
-            self._is_counted_as_denied = True
-            self.gate.engine.started().activity.count_as_denied(self.receipt.subject.identity.name)
+    def connection(self) -> Connection | None:
+        """What shows whether the client has left, for a request that may have to wait."""
+        return polled_connection(self.request.raw)
 
-    def _accept(self, receipt: Receipt) -> None:
-        self.receipt = receipt
-        outcome, policy, clock = receipt.outcome, self.identities.policy, self.gate.engine.clock
-        if outcome.allowed:
-            self._headers = describe(outcome.verdicts, False, policy, clock)
-            if receipt.applicable.needs_settling:
-                self.needs_settling = True
-        else:
-            self._answer_with(refusal(outcome.verdicts, receipt.decision, policy, clock))
+    def _count_in_top(self, identity: Identity, allowed: bool) -> None:
+        """A request counts once, and as denied if any of its charges is refused."""
+        first = (self._earlier_passes() or [self])[0] if self.outer else self
+        activity = self.engine.started().activity
+        if first.counted_as_allowed is None:
+            activity.count(identity.name, allowed)
+            first.counted_as_allowed = allowed
+        elif first.counted_as_allowed and not allowed:
+            activity.count_as_denied(identity.name)
+            first.counted_as_allowed = False
+
+    async def _charge_again(self, io: IO, route: RoutePolicy, served: RequestView) -> Reply | None:
+        self.deferred = None
+        identity = self.admission.identity if self.admission else await self._identify(io)
+        amounts = await self.gate.amounts(io, served, route)
+        demand = self.demand(identity, route.limit_set, amounts, self.receipt.paid())
+        return await self.charge(io, identity, demand, watches_client=False)
+
+    async def _turn_away(self, io: IO, outcome: Outcome) -> Reply:
+        """Report a refusal by `unknown_limit`, which is charged apart from any admission."""
+        engine, request = self.engine, self.request
+        identity = self.identities.of_address(request)
+        engine.started().refusal_log.note(identity.name, outcome.verdicts)
+        self._count_in_top(identity, allowed=False)
+        decision = make_decision(outcome, None, identity.caller, None)
+        await observe(io, engine.hooks.on_decision, request, decision, request.log)
+        return self._reply_to(decision)
+
+    def undecided(self, error: CannotDecide) -> Reply | None:
+        """None under a shadow policy, which refuses nothing."""
+        return None if self.policy.shadow else undecided(error.status)
+
+    # A charge that waits for `limit_by`, since only the app can say who is calling
+
+    async def _defer(self, io: IO, route: RoutePolicy, served: RequestView) -> Reply | None:
+        """Charge the limits that need no caller, which must also hold for bad credentials."""
+        request, session = self.request, self.engine.started()
+        await self.refund(io)  # for the route from which middleware has sent it here, if any
+        self.admission, self.is_named_by_app = None, True
+        outcome = await session.unknown_limit.peek(io, request, self.policy)
+        if not outcome.allowed and not session.passed_credentials.are_in(request):
+            return await self._turn_away(io, outcome)
+        self.connection()  # the rest may have to wait, and by then the app has its `receive`
+        self.receipt.needs_settling = True  # so that `settle` sees whether a caller was named
+        identity = self.identities.of_address(request)
+        amounts = await self.gate.amounts(io, served, route)
+        demand = self.demand(identity, route.limit_set.for_anybody, amounts)
+        return await self.charge(io, identity, demand)
+
+    async def finish_deferred(self, io: IO, identity: Identity) -> Reply | None:
+        """Charge the rest to the caller whom the app has named. Raises CannotDecide."""
+        early, self.deferred = self.deferred, None
+        assert early is not None and self.route is not None
+        identity = await self._or_makers(io, identity)
+        amounts, paid = early.demand.amounts, self.receipt.paid()
+        demand = self.demand(identity, self.route.limit_set, amounts, paid)
+        return await self.charge(io, identity, demand)
+
+    async def settle(self, io: IO, *, with_costs: bool = True) -> None:
+        """A request whose caller was never named, as with a bad token, spends `unknown_limit`."""
+        if self.deferred is not None:
+            session, self.deferred = self.engine.started(), None
+            session.passed_credentials.forget(self.request)
+            await session.unknown_limit.charge(io, self.request, self.policy)
+        await super().settle(io, with_costs=with_costs)
+
+    # A request that passes several of our middlewares
+
+    def passes(self) -> list["Exchange"]:
+        """The request's exchange in each middleware, from the outermost to this one."""
+        return [self] if self.outer is None else [*self.outer.passes(), self]
+
+    def _earlier_passes(self) -> list["Exchange"]:
+        """Those further out that have the same limiter."""
+        return [each for each in self.passes()[:-1] if each.engine is self.engine]
+
+    async def _charge_the_rest(
+        self, io: IO, route: RoutePolicy, earlier: list["Exchange"]
+    ) -> Reply | None:
+        """Charge the limits and costs of a route that the earlier passes could not see."""
+        first = earlier[0]
+        if first.admission is None or first.route is None:  # exempt, or left to `limit_by`
+            return None
+        identity, plan = first.admission.identity, first.admission.demand.checklist.plan
+        limits = (limit for each in (*earlier, self) for limit in each.receipt.limits())
+        paid = {limit.budget: NEVER for limit in limits}
+        rest = LimitSet(self.policy, route.limits, plan=plan, charges_plan=False)
+        is_unpaid = any(x.budget not in paid for x in rest.checklist(plan, identity.own).limits)
+        unseen = route.costs.keys() - first.route.costs.keys()
+        if not (is_unpaid or unseen):
+            return None
+        amounts = await self.gate.amounts(io, self.request, route)
+        if unseen:
+            first.receipt.report({unit: amounts[unit] for unit in unseen}, add=False)
+        if not is_unpaid:
+            return None
+        return await self.charge(io, identity, self.demand(identity, rest, amounts, paid))
+
+    def _is_tighter_than(self, outer: "Exchange") -> bool:
+        """Whether this limiter has less left than the outer, or as much."""
+        ours, theirs = (x.admission.outcome.verdicts if x.admission else () for x in (self, outer))
+        deciding = tightest([*ours, *theirs])
+        return any(verdict is deciding for verdict in ours)
+
+    # A request that an endpoint makes to an app in its own process
+
+    def _find_maker(self) -> None:
+        """Such a request starts in its maker's context, and takes its address."""
+        running, request = current_exchange(), self.request
+        if running is None or running.is_closed:
+            return
+        if running is self.outer and request.peer() == running.request.peer():
+            self.made_by = running.made_by  # it is the same request, in a second middleware
+        elif is_made_by(request, running.request, has_responded=bool(running.status)):
+            self.made_by = running
+        if self.made_by is not None:
+            request.take_address_of(self.made_by.request)
+
+    async def _or_makers(self, io: IO, identity: Identity) -> Identity:
+        """`identity`, unless that is only an address and another request made this one."""
+        if self.made_by is None or identity.caller != self.request.client_address().caller:
+            return identity
+        return under_policy(self.identities, await self.made_by.identity(io))
+
+    async def identity(self, io: IO) -> Identity:
+        """Who was charged or, where nobody has been, who would be."""
+        if self.admission is not None:
+            return self.admission.identity
+        token = CURRENT.set(None)  # or a hook that calls the app would come back here
+        try:
+            identity = await self.gate.ask_hooks(io, self.request, self.identities)
+        finally:
+            CURRENT.reset(token)
+        return await self._or_makers(io, identity)
+
+    # The response
+
+    def refuse(self, decision: Decision) -> Reply:
+        """Answer with a refusal that was raised inside the app."""
+        cause, reply = self._interruption or (None, None)
+        return self._answer_with(reply if reply and cause is decision else self._reply_to(decision))
+
+    def interrupt(self, reply: Reply) -> RateLimitExceeded:
+        """An exception to raise inside the app, which is answered with this reply."""
+        # Noted as unhandled, so that it is answered even through middleware that catches all.
+        self.raised = self.unhandled = error = RateLimitExceeded(reply.decision())
+        self._interruption = error.decision, reply
+        return error
+
+    def _reply_to(self, decision: Decision) -> Reply:
+        verdicts = details_of(decision).verdicts
+        return refusal(verdicts, lambda: decision, self.policy, self.engine.clock)
 
     def _answer_with(self, reply: Reply) -> Reply:
         self.reply = reply.as_accepted(self.request.header(b"accept"))
         return self.reply
 
-    async def defer(self, io: IO, route: RoutePolicy) -> None:
-        deferral = Deferral(route)
-        if (refused := await deferral.begin(io, self)) is None:
-            self.deferral, self.needs_settling = deferral, True
-        else:
-            self.refuse(refused)
-
-    def refuse(self, decision: Decision) -> Reply:
-        verdicts, policy = details_of(decision).verdicts, self.identities.policy
-        return self._answer_with(
-            refusal(verdicts, lambda: decision, policy, self.gate.engine.clock)
-        )
-
-    def take_refusal(self) -> Decision | None:
-        """For a charge made inside the app, where a refusal has to be raised and not sent."""
-        reply, self.reply = self.reply, None
-        return reply.decision() if reply else None
-
     def response_headers(self, status: int, theirs: AppHeaders) -> list[Any]:
         """Note the status, and add our headers to the response's."""
         self.status = status
-        ours = self._headers
+        ours = self.headers
         if self.reply is not None:
             ours = self.reply.headers
-            if self.gate.engine.hooks.on_refused is not None:
+            if self.engine.hooks.on_refused is not None:
                 ours = overridden(ours, theirs := list(theirs))
                 if status < 300:
                     self.request.log.once(status, logging.WARNING, _REFUSAL_AS_SUCCESS, status)
         if not ours:
             return list(theirs)
-        if self.outer is not None and (self.reply or nesting.is_tighter(self, self.outer)):
-            self.outer.withhold_headers()
+        # Of two limiters, the headers describe the one that refused, or else the tighter.
+        if self.outer is not None and (self.reply or self._is_tighter_than(self.outer)):
+            self.outer.headers = None
         return merged(theirs, ours, status, self.request.header(b"origin") is not None)
 
-    def withhold_headers(self) -> None:
-        """Of two limiters, the headers describe the one that refused, or else the tighter."""
-        self._headers = None
 
-    def change_costs(self, amounts: dict[str, int], *, add: bool) -> None:
-        nesting.change_all_costs(self, amounts, add=add)
+def current_exchange() -> Exchange | None:
+    """The request that is being served in this context, in the innermost of our middlewares."""
+    return next((work for work in work_in_reach() if isinstance(work, Exchange)), None)
 
-    def change_own_costs(self, amounts: Mapping[str, int], *, add: bool) -> None:
-        if self.receipt is not None:
-            undeclared = amounts.keys() - self.receipt.subject.amounts
-            for unit in undeclared & {limit.unit for limit in self.receipt.applicable.limits}:
-                topic = (_UNDECLARED_UNIT, unit, self.route)
-                self.request.log.once(
-                    topic, logging.ERROR, _UNDECLARED_UNIT, self.request, unit, unit
-                )
-        with _creating_costs:
-            self._costs = self._costs or ReportedCosts()
-        (self._costs.add if add else self._costs.set)(amounts)
-        self.needs_settling = True
-        if self.is_closed:  # the caller is a task that has outlived its request
-            run_soon(self.settle)
 
-    async def settle(self, io: IO, *, with_costs: bool = True) -> None:
-        """Settle the receipt. Leave out the costs while the app may still report more."""
-        if self.deferral is not None and self.deferral.claim():
-            await self.deferral.abandon(io, self)
-        self.needs_settling = self._costs is not None and not with_costs
-        if self.receipt is not None:
-            await self.receipt.settle(io, self._costs if with_costs else None, self.status)
-
-    def mark_closed(self) -> bool:
-        """Note that the response has ended. True if it must now be settled."""
-        self.is_closed = True
-        return self.needs_settling
-
-    async def end(self, io: IO) -> None:
-        if self.mark_closed():
-            await self.settle(io)
-
-    def note_raised(self, error: RateLimitExceeded) -> None:
-        self.raised = error
-        watch_running_framework()
-
-    def note_unhandled(self, error: RateLimitExceeded | None) -> None:
-        self.raised = self.unhandled = error
-
-    def swallowed_refusal(self, status: int) -> RateLimitExceeded | None:
-        """The refusal that the framework has turned into a response with this status, if any."""
-        if status != 500 or self.raised is None:
-            return None
-        return self.unhandled or (self.raised if left_endpoint(self.raised) else None)
-
-    def has_left(self) -> bool:
-        check = disconnect_check(self.request.raw)
-        return check is not None and check()
-
-    def on_leaving(self, callback: Callable[[], None]) -> bool:
-        """See `Client`. A WSGI server never says when a client leaves, but some can be asked."""
-        return disconnect_check(self.request.raw) is not None
+def outer_exchange(environ: Mapping[str, Any]) -> Exchange | None:
+    """For WSGI. A bridge from ASGI builds a new environ, but keeps the request's context."""
+    outer: Exchange | None = environ.get(EXCHANGE_KEY)
+    if outer is None and CURRENT.get() is not None and (current := current_exchange()):
+        return current if type(current.request) is ASGIRequest and not current.is_closed else None
+    return outer

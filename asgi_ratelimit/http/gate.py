@@ -6,8 +6,9 @@ ASGI, WSGI, Django and the command's dry runs all ask it, so they cannot disagre
 from collections.abc import Callable
 from typing import Any
 
+from ..admission.engine import Engine
+from ..core.errors import CannotDecide, ConfigError
 from ..core.units import COST, REQUESTS, checked_amount
-from ..engine.engine import Engine
 from ..identity.callers import Identities, Identity
 from ..identity.hooks import awaited
 from ..identity.request import RequestView
@@ -27,14 +28,20 @@ class Gate:
         self._has_cors_inside = False
         # Whether middleware between the limiter and the app passes responses on from another task.
         self.changes_task = False
-        engine.dependants.add(self.router)
+        engine.routers.add(self.router)
         import_table_readers()
 
     def attach(self, read_app: Callable[[], AppMap]) -> list[str]:
-        """Read the app, and return what is wrong with its marks."""
-        problems = self.router.attach(read_app, self.engine.policy)
-        if self.engine.review_policy(problems):
-            problems = self.router.attach(read_app, self.engine.policy)
+        """Read the app, and return what is wrong with single marks, whose routes answer 503.
+
+        Raises ConfigError if a limit would not apply, and no route can be blamed for that.
+        """
+        engine, router = self.engine, self.router
+        problems = router.attach(read_app, engine.policy)
+        if engine.review_policy(problems + engine.misspelt_rules(engine.policy)):
+            problems = router.attach(read_app, engine.policy)
+        if misspelt := engine.misspelt_rules(engine.policy):
+            raise ConfigError(*misspelt, *problems)
         return problems
 
     def note_cors_inside(self, is_inside: bool) -> None:
@@ -55,7 +62,7 @@ class Gate:
         return await identities.ask_hooks(io, request, self.engine.hooks.identify, session.lookups)
 
     async def amounts(self, io: IO, request: RequestView, route: RoutePolicy) -> dict[str, int]:
-        """The route's cost in each unit, with any `@cost` function called."""
+        """The route's cost by unit, with any `@cost` function called. Raises CannotDecide."""
         amounts = {COST: 1, REQUESTS: 1}
         for unit, amount in route.costs.items():
             if callable(amount):
@@ -63,9 +70,9 @@ class Gate:
                     answer = await awaited(io, "@cost", request.call_hook(amount, request))
                     amount = checked_amount(answer, unit)
                 except Exception as error:
-                    what = "a @cost function, which then counts as 1,"
+                    what = "a @cost function, whose request gets 500,"
                     self.engine.log.failure(what, error, *request.api_keys())
-                    amount = 1
+                    raise CannotDecide("a @cost function failed", 500) from None
             amounts[unit] = amount
         return amounts
 

@@ -14,9 +14,10 @@ from contextlib import suppress
 from traceback import walk_tb
 from typing import Any
 
-from ..core.errors import CURRENT_REQUEST, RateLimitExceeded, Refusal
+from ..admission.work import RateLimitExceeded, Refused
 from ..routing.marks import is_flask
 from ..routing.table import Layer, inwards
+from .exchange import Exchange, current_exchange
 
 _REPORTS = "_reports_refusals"
 # The modules that call endpoints. Those that endpoints call, such as thread pools, are left out.
@@ -25,8 +26,10 @@ _DISPATCHERS = (
     "falcon.app",
     "falcon.asgi.app",
     "fastapi.routing",
+    "flask.app",
     "litestar.routes",
     "ninja.operation",
+    "quart.app",
     "rest_framework.views",
     "starlette.middleware",
     "starlette.routing",
@@ -41,7 +44,14 @@ def refusal_in(error: BaseException | None) -> RateLimitExceeded | None:
     return error if isinstance(error, RateLimitExceeded) else None
 
 
-def left_endpoint(error: RateLimitExceeded) -> bool:
+def swallowed_refusal(exchange: Exchange, status: int) -> RateLimitExceeded | None:
+    """The refusal that the framework has turned into a response with this status, if any."""
+    if status != 500 or exchange.raised is None:
+        return None
+    return exchange.unhandled or (exchange.raised if _left_endpoint(exchange.raised) else None)
+
+
+def _left_endpoint(error: RateLimitExceeded) -> bool:
     """False if the endpoint caught it, in which case a 500 that follows has another cause."""
     modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
     return any(str(module).startswith(_DISPATCHERS) for module in modules)
@@ -49,10 +59,10 @@ def left_endpoint(error: RateLimitExceeded) -> bool:
 
 def report_unhandled(error: BaseException | None) -> bool:
     """Tell the request in flight what its 500 stands for. True if that is a refusal."""
-    request, refusal = CURRENT_REQUEST.get(None), refusal_in(error)
-    if request is not None:
-        request.note_unhandled(refusal)
-    return request is not None and refusal is not None
+    exchange, refusal = current_exchange(), refusal_in(error)
+    if exchange is not None:
+        exchange.raised = exchange.unhandled = refusal
+    return exchange is not None and refusal is not None
 
 
 def watch_apps(*apps: Any) -> bool:
@@ -72,15 +82,11 @@ def watch_apps(*apps: Any) -> bool:
             _watch_litestar(app)
         added = [Layer(each.cls, {}) for each in _list_in(app, "user_middleware")]
         changes_task |= any(each.is_a("BaseHTTPMiddleware") for each in (layer, *added))
-    watch_running_framework()
+    _watch_django()
     return changes_task
 
 
-def watch_running_framework() -> None:
-    """Flask, Quart and Django can be found from inside a request, however they are mounted."""
-    for module in filter(None, map(sys.modules.get, ("flask", "quart"))):
-        if module.has_app_context():
-            _watch_flask(module.current_app.app_context().app)  # the app itself, not its proxy
+def _watch_django() -> None:
     if signals := sys.modules.get("django.core.signals"):
         signals.got_request_exception.connect(_report_from_django)
         logging.getLogger("django.request").addFilter(_is_no_refusal)
@@ -149,7 +155,7 @@ def _watch_falcon(app: Any) -> None:
         report(req, resp, error, params)
 
     is_asgi = inspect.iscoroutinefunction(type(app).__call__)
-    app.add_error_handler(Refusal, report_async if is_asgi else report)
+    app.add_error_handler(Refused, report_async if is_asgi else report)
 
 
 def _watch_litestar(app: Any) -> None:
@@ -174,4 +180,4 @@ def _is_no_refusal(record: logging.LogRecord) -> bool:
 
 def _is_answered(error: BaseException | None) -> bool:
     """Whether the error is a refusal that an adapter of ours will turn into a 429."""
-    return refusal_in(error) is not None and CURRENT_REQUEST.get(None) is not None
+    return refusal_in(error) is not None and current_exchange() is not None

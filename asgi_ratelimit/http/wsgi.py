@@ -1,20 +1,29 @@
-"""The WSGI middleware."""
+"""The WSGI middleware, and one request's response: the app's with our headers, or ours."""
 
-from collections.abc import Iterable
-from functools import partial
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from http import HTTPStatus
+from typing import Any, Final, TypeAlias
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from ..admission.work import CURRENT, Resumption
 from ..core.errors import ConfigError
 from ..identity.hooks import is_async
+from ..identity.request import WSGIRequest
 from ..limiter import Limiter, engine_of
 from ..routing.discovery import AppMap
+from ..routing.marks import registry
 from ..routing.router import report_bad_marks
-from ..routing.validation import warn_of_setup
+from ..routing.validation import check_setup
 from ..runtime.io import BLOCKING, run_blocking
+from .exchange import EXCHANGE_KEY, Exchange, outer_exchange
+from .further import REDIRECTS, refund_if_respelt
 from .gate import Gate
-from .raised import watch_apps
-from .rewrites import check_for_rewrite, watch_for_rewrites
-from .wsgi_exchange import WSGIExchange
+from .headers import OUR_NAMES, AppHeaders, Headers, cors_headers, lacking, spelled
+from .raised import refusal_in, swallowed_refusal, watch_apps
+from .rewrites import warn_of_rewrite, watch_for_rewrites
 
 
 class WSGIRateLimitMiddleware:
@@ -31,6 +40,7 @@ class WSGIRateLimitMiddleware:
         self._engine.hooks.require_sync()
         self._gate = Gate(self._engine)
         self._attached = self._checks_rewrites = False
+        registry.apps.add(self)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if not self._attached:
@@ -41,7 +51,7 @@ class WSGIRateLimitMiddleware:
         body = exchange.run(self.app)
         is_changed = environ.get("REQUEST_METHOD") != method or environ.get("PATH_INFO") != path
         if is_changed and self._checks_rewrites:
-            check_for_rewrite(exchange, environ, is_mounted=True)
+            warn_of_rewrite(exchange, environ)
         return body
 
     def _attach(self) -> None:
@@ -49,7 +59,203 @@ class WSGIRateLimitMiddleware:
             raise ConfigError("app: the app would call itself; wrap app.wsgi_app, and not app")
         router, log = self._gate.router, self._engine.log
         report_bad_marks(self._gate.attach(partial(AppMap.of, self.app)), log)
-        warn_of_setup(self, router.app_map, log)
+        check_setup(self, router.app_map, self._engine.policy, log)
         self._checks_rewrites = watch_for_rewrites(self, router)
         watch_apps(self.app)
         self._attached = True
+
+
+class WSGIExchange(Exchange):
+    """It wraps the app's iterable, so that `set_cost` works in a stream and its end is seen."""
+
+    def __init__(self, gate: Gate, environ: WSGIEnvironment, start_response: StartResponse) -> None:
+        identities = gate.engine.started_identities()
+        request = WSGIRequest(environ, identities.policy.identity, gate.engine.log)
+        super().__init__(gate, request, identities, outer_exchange(environ))
+        self._start_response = start_response
+        self._body: Iterable[bytes] = ()
+        self._chunks: Iterator[Any] | None = None
+        self._app_headers: AppHeaders = ()
+        # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
+        self._kept: Headers | None = None
+
+    def run(self, app: WSGIApplication) -> Iterable[bytes]:
+        if self.reply is not None:
+            return self._send_reply()
+        environ: Any = self.request.raw
+        environ[EXCHANGE_KEY] = self
+        token = CURRENT.set(self)
+        try:
+            body = self._body = app(environ, self._start)
+        except BaseException as error:
+            return self._recover(error)
+        finally:
+            CURRENT.reset(token)
+            if self.status:  # else the app is a generator, and has yet to run
+                environ[EXCHANGE_KEY] = self.outer
+        if self._kept is not None:
+            return self._replace()
+        if type(body) is list or type(body) is tuple:
+            self._finish()
+            return body
+        wrapper = environ.get("wsgi.file_wrapper")
+        return body if wrapper is not None and self._left_to_the_server(body, wrapper) else self
+
+    def _send_reply(self, exc_info: Any = None) -> Iterable[bytes]:
+        reply = self.reply
+        assert reply is not None
+        started = False
+
+        def start(status: str, headers: AppHeaders, error: Any = exc_info, /) -> Any:
+            nonlocal started
+            started = True
+            kept = lacking(self._kept or (), (name.encode() for name, _ in headers))
+            return self._send_start(status, [*headers, *as_text(kept)], error)
+
+        if (
+            response := run_blocking(self.gate.own_response(BLOCKING, self.request, reply))
+        ) is not None:
+            try:
+                body: Iterable[bytes] = response(self.request.raw, start)
+                return body
+            except Exception as error:
+                if started:
+                    raise
+                self.request.log.failure(
+                    "the response from on_refused", error, *self.request.api_keys()
+                )
+        start(f"{reply.status} {HTTPStatus(reply.status).phrase}", as_text(reply.content_headers))
+        return [] if self.request.method == "HEAD" else [reply.body]
+
+    def __iter__(self) -> Iterator[bytes]:
+        sent = 0
+        while True:
+            try:
+                chunk = self._next_chunk()
+            except BaseException as error:
+                if sent:
+                    self._finish()
+                    raise
+                self._body = self._recover(error)
+                break
+            if self._kept is not None:  # start_response came late
+                self._body = self._replace()
+                break
+            if chunk is None:
+                self._finish()
+                return
+            sent += len(chunk)
+            # Settle before the last chunk: a client that has it may at once ask for a slot.
+            if self.receipt.needs_settling and self._is_all(sent):
+                self._finish()
+            yield chunk
+        yield from self._body
+
+    def _next_chunk(self) -> Any:
+        with self._in_context:
+            if self._chunks is None:
+                self._chunks = iter(self._body)
+            return next(self._chunks, None)
+
+    def close(self) -> None:
+        self._close(getattr(self._body, "close", None))
+
+    def _close(self, close_body: Callable[[], object] | None) -> None:
+        self._body, self._chunks = (), None
+        try:
+            if close_body is not None:
+                with self._in_context:
+                    close_body()
+        finally:
+            self._finish()
+            vars(self).pop("_in_context", None)  # or the exchange would hold itself
+
+    @cached_property
+    def _in_context(self) -> Resumption:
+        return Resumption(self)
+
+    def _start(self, status: str, headers: AppHeaders, exc_info: Any = None, /) -> Any:
+        if self.raised and not self.status and (cause := swallowed_refusal(self, int(status[:3]))):
+            self.refuse(cause.decision)
+            self._kept = cors_headers(as_bytes(headers))
+            return lambda data: None
+        self._app_headers = headers
+        return self._send_start(status, headers, exc_info)
+
+    def _send_start(self, status: str, headers: AppHeaders, exc_info: Any) -> Any:
+        headers = with_our_headers(self, int(status[:3]), headers)
+        if self.status in REDIRECTS:
+            run_blocking(refund_if_respelt(BLOCKING, self, as_bytes(headers)))
+        if exc_info is None:
+            return self._start_response(status, headers)
+        return self._start_response(status, headers, exc_info)
+
+    def _recover(self, error: BaseException) -> Iterable[bytes]:
+        """Answer a refusal that the app raised before its first chunk. Raise anything else."""
+        refusal = refusal_in(error)
+        if refusal is None:
+            if isinstance(error, Exception):
+                self.status = 500
+            self._finish()
+            raise error
+        self.refuse(refusal.decision)
+        return self._replace(sys.exc_info() if self.status else None)
+
+    def _replace(self, exc_info: Any = None) -> Iterable[bytes]:
+        try:
+            return self._send_reply(exc_info)
+        finally:
+            self.close()
+
+    def _left_to_the_server(self, body: Any, wrapper: object) -> bool:
+        """A server sends a file faster if it gets its own wrapper back, so hook its `close`."""
+        # uWSGI's wrapper is a function, which returns the file itself.
+        if not (
+            isinstance(body, wrapper) if isinstance(wrapper, type) else hasattr(body, "fileno")
+        ):
+            return False
+        if not self.receipt.needs_settling:
+            self._finish()
+            return True
+        with suppress(AttributeError):
+            body.close = partial(self._close, getattr(body, "close", None))
+            return True
+        return False
+
+    def _is_all(self, sent: int) -> bool:
+        lengths = (value for name, value in self._app_headers if name.lower() == "content-length")
+        return next(lengths, None) == str(sent)
+
+    def _finish(self) -> None:
+        self.request.raw[EXCHANGE_KEY] = self.outer
+        self.is_closed = True
+        if self.receipt.needs_settling:
+            run_blocking(self.settle(BLOCKING))
+
+
+# Headers as text, which is how WSGI and Django have them.
+TextHeaders: TypeAlias = list[tuple[str, str]]
+
+_SPELLINGS: Final = {name: spelled(name).decode() for name in OUR_NAMES}
+_OUR_NAMES: Final = frozenset(name.decode() for name in OUR_NAMES)
+
+
+def with_our_headers(exchange: Exchange, status: int, theirs: AppHeaders) -> list[Any]:
+    """Only those of the app's headers that could clash with ours are looked into."""
+    headers: list[Any] = []
+    clashing: Headers = []
+    for name, value in theirs:
+        if name.lower() in _OUR_NAMES:
+            clashing += as_bytes([(name, value)])
+        else:
+            headers.append((name, value))
+    return headers + as_text(exchange.response_headers(status, clashing))
+
+
+def as_bytes(headers: AppHeaders) -> Headers:
+    """UTF-8, so that whatever the app gave comes back from `as_text` unchanged."""
+    return [(name.encode(), str(value).encode()) for name, value in headers]
+
+
+def as_text(headers: Headers) -> TextHeaders:
+    return [(_SPELLINGS.get(name) or name.decode(), value.decode()) for name, value in headers]

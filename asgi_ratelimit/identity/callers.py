@@ -5,11 +5,11 @@ through `lookup`, then as a gateway's), the signed-in user, and last the client'
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import sha256
-from typing import Final
+from typing import Any, Final
 
 from ..core.caller import (
     NO_ADDRESS,
@@ -53,6 +53,8 @@ class Identity:
     own: OwnLimits | None
     # The SHA-256 of the API key, if a customer, `lookup` or a gateway has vouched for it.
     key_digest: bytes | None
+    # What admission has worked out for this caller's routes, kept for as long as the caller is.
+    demands: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
 
 @dataclass(slots=True)
@@ -186,7 +188,7 @@ class Identities:
         customer = policy.customers.get(who)
         if customer is not None:
             if (override := policy.overrides.get(who)) is not None:
-                own = replace(own or OwnLimits({}), override=override, chosen={})
+                own = replace(own or OwnLimits({}), override=override)
             if customer.attrs and caller is not customer:
                 caller = replace(caller, attrs={**customer.attrs, **(caller.attrs or {})})
         elif is_secret and who != name:

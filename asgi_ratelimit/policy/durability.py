@@ -10,8 +10,8 @@ from ..runtime.log import Log
 from .model import Policy, StoreSettings
 
 _LOST_AT_REBOOT: Final = (
-    "allows {}, but a reboot empties a file store and so refills it; 'sqlite://', 'postgresql://' and "
-    "'redis://' with persistence keep it"
+    "allows {}, but a reboot empties a file store and so refills it; 'sqlite://', 'postgresql://' "
+    "and 'redis://' with persistence keep it"
 )
 
 

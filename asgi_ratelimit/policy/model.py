@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from ..core.address import Networks
 from ..core.caller import Caller, stored_name
 from ..core.limit import Limit
 from ..runtime.apps import App
+from ..runtime.cache import BoundedCache
 from .store_url import StoreURL
 
 if TYPE_CHECKING:
     from .routes import RuleTable
 
 Limits = tuple[Limit, ...]
+
+# Of one caller's own limits.
+_MOST_CHECKLISTS: Final = 32
 
 
 def name_meant(text: str, names: Collection[str]) -> str | None:
@@ -65,8 +69,10 @@ class OwnLimits:
     # What is wrong with the caller's limits, by the name that each was for, or under "" if it
     # concerns them all.
     problems: Mapping[str, str] = field(default_factory=dict)
-    # Where `Scope` keeps what it has worked out from them, so that it is dropped with them.
-    chosen: dict[Hashable, Any] = field(default_factory=dict)
+    # Where `LimitSet` keeps what it has worked out from them, so that it is dropped with them.
+    checklists: BoundedCache[Hashable, Any] = field(
+        default_factory=lambda: BoundedCache(_MOST_CHECKLISTS), init=False
+    )
 
 
 @dataclass(frozen=True, slots=True, eq=False)

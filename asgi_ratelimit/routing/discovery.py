@@ -10,21 +10,23 @@ from types import ModuleType
 from typing import Any
 
 from ..identity.request import Request
-from .django import read_every_urlconf
+from .django import read_urlconf
 from .marks import ViewReader, alive, registry
 from .table import (
+    AppRoute,
     Reading,
     RedirectablePaths,
     RouteTable,
     has_foreign_middleware,
+    has_limiter,
     inwards,
-    limited_apps,
 )
 
 # For each framework: a module that is imported wherever it is in use, and our module whose
 # `read(app, reading)` gives the RouteTable of an app of that framework, or None for any other app.
 _FRAMEWORKS = (
-    ("starlette.routing", "starlette"),
+    ("starlette", "starlette"),
+    ("litestar", "litestar"),
     ("werkzeug", "flask"),
     ("django.core.handlers", "django"),
 )
@@ -52,6 +54,7 @@ class AppMap:
         self._size = sum(map(len, self._sources))
         self._copies = [(each, each[:]) for each in self._sources if type(each) is list]
         self._redirectable = RedirectablePaths(self.routes)
+        _name_rates(self.routes if self.has_marks else [])
 
     @classmethod
     def of(cls, *apps: Any) -> "AppMap":
@@ -85,13 +88,27 @@ class AppMap:
         return list(filter(self._survey.serves, alive(registry.unaccounted)))
 
 
+def _name_rates(routes: list[AppRoute]) -> None:
+    """Name each mark's budget after the first route that is charged to it, as in `POST /login`."""
+    names: dict[str, str] = {}
+    for route in routes:
+        view = route.view
+        endpoints = {x: view.on(x) for x in route.methods or ("", *view.by_method)}
+        for endpoint in endpoints.values():
+            for text, owner in endpoint.owners.items():
+                methods = {x for x, its in endpoints.items() if its.owners.get(text) == owner}
+                method, *others = methods - {"HEAD"} or methods
+                name = route.template if others else f"{method} {route.template}".strip()
+                endpoint.route_names[text] = names.setdefault(owner, name)
+
+
 def read_every_limited_app() -> None:
     """Account for the marks of all the apps in the process, also those that have not started."""
-    for app in limited_apps():
+    for app in filter(has_limiter, list(registry.apps)):
         with suppress(Exception):  # that app's own start-up will report it
             AppMap.of(app)
     with suppress(Exception):
-        AppMap(read_every_urlconf)
+        AppMap(read_urlconf)
 
 
 def import_table_readers() -> list[ModuleType]:

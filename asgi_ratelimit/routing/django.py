@@ -1,15 +1,15 @@
 """The routes of a Django project. Django itself tells the middleware which view it has chosen."""
 
-import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.paths import PARAMETER
-from .marks import View, ViewReader, closure_of, unwrapped
+from .marks import View, ViewReader, class_of, closure_of, unwrapped
 from .table import AppRoute, Reading, RouteMatch, RouteTable, from_angle_brackets
 
 _NAMED_GROUP = re.compile(r"\(\?P<(?P<name>\w+)>(?P<body>[^()]*)\)")
@@ -111,17 +111,13 @@ def read(app: Any, reading: Reading) -> RouteTable | None:
     return table
 
 
-def read_every_urlconf(reader: ViewReader) -> RouteTable | None:
-    """For a limited project: its URLconf, and the others that `request.urlconf` may name."""
-    if "django.core.handlers" not in sys.modules or limiter_position() is None:
+def read_urlconf(reader: ViewReader) -> RouteTable | None:
+    """The routes of this process's Django project, if it has one that is limited."""
+    if "django.conf" not in sys.modules or limiter_position() is None:
         return None
     from django.urls import get_resolver
 
-    table = DjangoTable(get_resolver(), reader)
-    for module in list(sys.modules.values()):
-        if isinstance(patterns := inspect.getattr_static(module, "urlpatterns", None), list):
-            table.add_routes(patterns)
-    return table
+    return DjangoTable(get_resolver(), reader)
 
 
 def is_django(app: object) -> bool:
@@ -140,6 +136,32 @@ def limiter_position() -> int | None:
     return None
 
 
+def configured_limiter() -> Any:
+    from django.conf import settings
+    from django.utils.module_loading import import_string
+
+    limiter = getattr(settings, "RATELIMIT_LIMITER", None)
+    fix = "set RATELIMIT_LIMITER to a Limiter or its dotted path, such as 'mysite.limits.limiter'"
+    if limiter is None:
+        raise ConfigError(f"settings: {fix}")
+    try:
+        return import_string(limiter) if isinstance(limiter, str) else limiter
+    except ImportError as error:
+        raise ConfigError(f"settings: {error}; {fix}") from error
+
+
+def django_order_warnings() -> list[str]:
+    from django.conf import settings
+
+    position = limiter_position()
+    ours, *later = [""] if position is None else settings.MIDDLEWARE[position:]
+    return [
+        f"MIDDLEWARE: put {name} before {ours}, or browsers may not be able to read a 429"
+        for name in later
+        if name.endswith("CorsMiddleware")
+    ]
+
+
 class DjangoTable(RouteTable):
     has_aliases = True
 
@@ -152,13 +174,13 @@ class DjangoTable(RouteTable):
         self._views: dict[int, tuple[object, View]] = {}
         self._forms: dict[tuple[Any, ...], PathForms] = {}
         self.sources, self.routes = [], []
-        self.add_routes(resolver.url_patterns)
+        self._add_routes(resolver.url_patterns)
         forms = self._forms.values()
         self._locale = next((each.locale for each in forms if each.locale), None)
         self._has_suffixes = any(each.suffix for each in forms)
         self._has_other_aliases = any(each.locale or each.is_unanchored for each in forms)
 
-    def add_routes(self, patterns: list[Any]) -> None:
+    def _add_routes(self, patterns: list[Any]) -> None:
         """A pattern with a format suffix is an alias of the one without, if there is that too."""
         positions: dict[tuple[str, int], int] = {}
         for chain in _chains(patterns):
@@ -173,6 +195,13 @@ class DjangoTable(RouteTable):
                 self.routes.append(
                     AppRoute(forms.template, None, view, forms.aliases, may_redirect)
                 )
+
+    def may_serve(self, target: object) -> bool:
+        """Middleware may set `request.urlconf` to one that nothing else names."""
+        *_, innermost = layers = list(unwrapped(target))
+        code = getattr(innermost, "__code__", None)
+        arguments = code.co_varnames[: min(code.co_argcount, 2)] if code else ()
+        return "request" in arguments or hasattr(class_of(layers), "as_view")
 
     def match(self, resolved: Any, method: str) -> RouteMatch:
         """From Django's own `ResolverMatch`."""

@@ -12,6 +12,7 @@ from werkzeug.sansio.request import Request as WerkzeugRequest
 
 from ..identity.request import Request
 from ..policy.paths import WEBSOCKET
+from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
 from .marks import ViewReader, is_flask
 from .table import AppRoute, Observer, Reading, RouteMatch, RouteTable, from_angle_brackets, inwards
 
@@ -179,7 +180,7 @@ class FlaskTable(WerkzeugTable):
         import flask
 
         preprocessors = self.app.url_value_preprocessors.setdefault(None, [])
-        preprocessors.append(lambda endpoint, values: observer(flask.request.environ))
+        preprocessors.append(lambda *_: run_blocking(observer(BLOCKING, flask.request.environ)))
 
 
 def read(app: Any, reading: Reading) -> RouteTable | None:
@@ -219,8 +220,9 @@ class QuartTable(WerkzeugTable):
     def observe(self, observer: Observer) -> None:
         import quart
 
-        def report(endpoint: object, values: object) -> None:
+        async def report() -> None:
             connection = quart.request if quart.has_request_context() else quart.websocket
-            observer(cast(dict[str, Any], connection.scope))
+            await observer(ASYNCIO, cast(dict[str, Any], connection.scope))
 
-        self.app.url_value_preprocessors.setdefault(None, []).append(report)
+        for functions in (self.app.before_request_funcs, self.app.before_websocket_funcs):
+            functions.setdefault(None, []).insert(0, report)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
-from ..core.errors import CURRENT_REQUEST, ConfigError
+from ..core.errors import ConfigError
 from ..core.units import COST, checked_amount
 from ..identity.request import Request
 from ..policy.rates import parse_rates
+from ..runtime.io import UNDER_WAY
 
 _MOST_LAYERS = 20
 
@@ -44,6 +45,16 @@ def closure_of(function: Any) -> dict[str, Any]:
         except ValueError:  # not assigned yet
             continue
     return variables
+
+
+def litestar_function(handler: Any) -> Any:
+    """The function that a Litestar route handler calls. None for anything else."""
+    if not any(base.__module__ == "litestar.handlers.base" for base in type(handler).__mro__):
+        return None
+    function = handler.fn
+    while type(function).__module__.startswith("litestar."):  # for a thread, or a listener
+        function = getattr(function, "func", None) or getattr(function, "_fn", None)
+    return function
 
 
 def is_flask(app: object) -> bool:
@@ -108,25 +119,24 @@ class MarkRegistry:
         # What no route of a limited app is known to serve, and of that, what is not yet logged.
         self.unaccounted: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.unreported: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        # Also counts what has since been freed: a framework may serve a copy of what was marked.
-        self.unaccounted_count = 0
         # Keeps what a request has marked, by name, alive until the next request can report it.
         self.marked_in_requests: dict[str, object] = {}
         # The signatures of marks that a framework applies again at each call of a view.
         self.per_call: set[tuple[str, str]] = set()
+        # Whatever may be a limited app, started or not: our middleware, and Starlette's apps.
+        self.apps: WeakSet[Any] = WeakSet()
 
     def add(self, target: object) -> None:
         self.made += 1
-        self.unaccounted_count += id(target) not in self.unaccounted
         with suppress(TypeError):  # it takes no weak reference
             for group in (self.unaccounted, self.unreported):
                 group[id(target)] = target
-        if CURRENT_REQUEST.get(None) is not None:
+        if UNDER_WAY.get() is not None:
             self.marked_in_requests[dotted_name(target)] = target
 
     def account_for(self, ids: Iterable[int]) -> None:
         for each in ids:
-            self.unaccounted_count -= self.unaccounted.pop(each, None) is not None
+            self.unaccounted.pop(each, None)
             self.unreported.pop(each, None)
 
 
@@ -146,6 +156,9 @@ class Marker:
         self._signature = marks.signature
 
     def __call__(self, endpoint: Marked) -> Marked:
+        if (function := litestar_function(endpoint)) is not None:  # Litestar copies its handlers
+            self(function)
+            return endpoint
         # Flask-RESTful decorates a bound method at each request. That takes no attribute, and
         # raising would answer the request with a 500.
         if not (inspect.ismethod(endpoint) and hasattr(endpoint.__self__, "method_decorators")):
@@ -358,6 +371,8 @@ class Endpoint:
     marks: Marks = field(default_factory=Marks)
     # For each of `marks.limits`, the name of the budget if it turns out to be a rate.
     owners: Mapping[str, str] = field(default_factory=dict)
+    # For each of those, the name of the route, which is what callers are shown. See `AppMap`.
+    route_names: dict[str, str] = field(default_factory=dict)
     # Whether `limit_by` will charge the request.
     deferred: bool = False
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..admission.scope import Scope
 from ..core.algorithms import SLIDING_WINDOW
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
+from ..policy.checklist import LimitSet
+from ..policy.durability import durability_problems
 from ..policy.messages import unknown_named_limit, unknown_unit
 from ..policy.model import Limits, NamedLimit, Policy
 from ..policy.numbers import with_numbers
@@ -27,7 +28,7 @@ class RoutePolicy:
     # The whole cost, by unit. None if part of it is a function of the request.
     fixed_amounts: dict[str, int] | None
     limits: tuple[NamedLimit, ...]
-    scope: Scope
+    limit_set: LimitSet
     # Whether the charge waits for `limit_by` to name the caller.
     deferred: bool
     # Why the endpoint's marks cannot take effect under this policy.
@@ -70,7 +71,7 @@ def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | N
         costs=costs,
         fixed_amounts={COST: 1, REQUESTS: 1, **fixed} if len(fixed) == len(costs) else None,
         limits=tuple(limits.values()),
-        scope=Scope(policy, tuple(limits.values()), plan=plan),
+        limit_set=LimitSet(policy, tuple(limits.values()), plan=plan),
         deferred=endpoint is not None and endpoint.deferred,
         problems=tuple(problems),
     )
@@ -91,7 +92,7 @@ def _read_marks(policy: Policy, endpoint: Endpoint) -> tuple[dict[str, NamedLimi
     limits = {}
     for text in marks.limits:
         try:
-            limits[text] = policy.limits.get(text) or _inline(policy, text, endpoint.owners[text])
+            limits[text] = policy.limits.get(text) or _inline(policy, text, endpoint)
         except ValueError as error:
             problems.append(f"@limit: {error}")
     budgets = [limit.budget for named in limits.values() for limit in named.usual]
@@ -100,11 +101,12 @@ def _read_marks(policy: Policy, endpoint: Endpoint) -> tuple[dict[str, NamedLimi
     return limits, [f"{endpoint.label}: {problem}" for problem in problems]
 
 
-def _inline(policy: Policy, text: str, owner: str) -> NamedLimit:
+def _inline(policy: Policy, text: str, endpoint: Endpoint) -> NamedLimit:
     if not text.strip()[:1].isdigit():
         raise ValueError(unknown_named_limit(text, policy.limits, policy.plans))
+    owner = endpoint.owners[text]
     base = Limit(
-        owner,
+        endpoint.route_names.get(text, owner),
         0,
         0,
         0,
@@ -113,5 +115,9 @@ def _inline(policy: Policy, text: str, owner: str) -> NamedLimit:
         shadow=policy.shadow,
         in_plan=False,
         has_default_algorithm=True,
+        stored_as=owner,
     )
-    return NamedLimit(with_numbers(base, text))
+    limits = with_numbers(base, text)
+    for problem in durability_problems(policy, limits):
+        raise ValueError(problem)
+    return NamedLimit(limits)

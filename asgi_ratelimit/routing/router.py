@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from itertools import count
 from typing import TYPE_CHECKING, Final
 
 from ..core.errors import ConfigError
@@ -17,7 +16,13 @@ from .discovery import AppMap
 from .marks import Endpoint, registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import RouteMatch
-from .validation import mark_problems, report_unused_marks, rule_problems, unaffordable_routes
+from .validation import (
+    mark_problems,
+    report_unused_marks,
+    rule_problems,
+    unaffordable_routes,
+    unmatched_rules,
+)
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule
@@ -26,8 +31,6 @@ _NO_PARAMETERS: Mapping[str, str] = {}
 # A route added late is seen at once if its path matched nothing or its marks are new, else within
 # this many requests.
 _RECHECK_EVERY: Final = 64
-# After this many changed paths, only one in `_RECHECK_EVERY` is checked.
-_REWRITES_CHECKED_IN_FULL: Final = 1000
 
 
 class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):
@@ -53,18 +56,18 @@ class Router:
         self._marks_seen = 0
         # False where middleware may serve a path that the framework alone would redirect.
         self.expects_redirects = True
-        self._rewrites = count(-_REWRITES_CHECKED_IN_FULL)
+        self.is_attached = False
         self.app_map = AppMap.of()
 
     def attach(self, read_app: Callable[[], AppMap], policy: Policy) -> list[str]:
-        """Read the app, warn of rules that match nothing, and return what is wrong with marks."""
+        """Read the app, warn of rules that do nothing, and return what is wrong with marks."""
         with self._lock:
             self._read_app = read_app
             try:
                 self.app_map = read_app()
             except ConfigError as error:
                 return list(error.args)
-            self._route_policies = _RoutePolicies(policy)
+            self._route_policies, self.is_attached = _RoutePolicies(policy), True
         self._warn_of_rules(policy)
         report_unused_marks(self.app_map, self._log)
         return mark_problems(self.app_map, policy)
@@ -129,11 +132,6 @@ class Router:
         """From now on every spelling of a path pays for its rule, until it is redirected."""
         self.expects_redirects = False
 
-    def samples_rewrite(self) -> bool:
-        """Whether to check this changed path. Some middleware changes every one."""
-        number = next(self._rewrites)
-        return number < 0 or number % _RECHECK_EVERY == 0
-
     def answers_preflight(self, request: Request, policy: Policy) -> bool:
         if self.app_map.is_stale():
             self._read_again(policy)
@@ -167,7 +165,11 @@ class Router:
 
     def _warn_of_rules(self, policy: Policy) -> None:
         app_map = self.app_map
-        if problems := rule_problems(app_map, policy) + unaffordable_routes(app_map, policy):
+        misspelt = unmatched_rules(
+            [app_map], policy, only_limiting=True
+        )  # the gate raises for these
+        problems = [each for each in rule_problems(app_map, policy) if each not in misspelt]
+        if problems := problems + unaffordable_routes(app_map, policy):
             self._log.once(tuple(problems), logging.WARNING, "%s", ConfigError(*problems))
 
 

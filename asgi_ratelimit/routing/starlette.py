@@ -2,18 +2,35 @@
 
 import re
 import sys
-from collections.abc import Awaitable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.applications import Starlette
 from starlette.routing import Host, Match, Mount, Router, WebSocketRoute, compile_path
 from starlette.types import Receive, Scope, Send
 
 from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.paths import WEBSOCKET, PathIndex
-from .marks import View, marks_on
+from ..runtime.io import ASYNCIO
+from .marks import View, marks_on, registry
 from .table import ANY_PATH, AppRoute, Observer, Reading, RouteMatch, RouteTable, has_cors, inwards
+
+
+def _middleware_of(app: Starlette) -> Any:
+    registry.apps.add(app)
+    return app.__dict__["user_middleware"]
+
+
+def _set_middleware(app: Starlette, middleware: Any) -> None:
+    registry.apps.add(app)
+    app.__dict__["user_middleware"] = middleware
+
+
+# Starlette builds its middleware only when it starts, so ours cannot register the app. Without
+# this, the marks of an app that has yet to start would look like mistakes to one that has.
+setattr(Starlette, "user_middleware", property(_middleware_of, _set_middleware))  # noqa: B010
 
 
 def read(app: Any, reading: Reading) -> RouteTable | None:
@@ -80,11 +97,11 @@ class StarletteTable(RouteTable):
     def observe(self, observer: Observer) -> None:
         route_request = self._router.middleware_stack
 
-        def observed(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-            observer(scope)
-            return route_request(scope, receive, send)
+        async def observed(scope: Scope, receive: Receive, send: Send) -> None:
+            await observer(ASYNCIO, scope)
+            await route_request(scope, receive, send)
 
-        self._router.middleware_stack = observed  # type: ignore[assignment]
+        self._router.middleware_stack = observed
 
     def _add_route(self, route: Any, original: Any, reading: Reading) -> None:
         view = reading.views.read(route.endpoint, getattr(route, "dependant", None))

@@ -1,7 +1,5 @@
 """What the limiter needs to know of an app, whichever framework it belongs to."""
 
-import gc
-import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
 from types import MethodType
@@ -9,14 +7,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..identity.request import Request
 from ..policy.paths import PathIndex, may_span_segments
+from ..runtime.io import IO, Coro
 from .marks import Endpoint, View, ViewReader
 
 # A class attribute that identifies our own middleware, which this layer may not import.
 IS_LIMITER = "_is_rate_limiter"
 
 _DEEPEST = 100
+_PUT_INSIDE = "put the limiter inside it (in Starlette, add the limiter first)"
 # Their own middleware never changes a request's method or path.
-_KNOWN_PACKAGES = frozenset({"asgi_ratelimit", "django", "fastapi", "flask", "quart", "starlette"})
+_KNOWN_PACKAGES = frozenset(
+    {"asgi_ratelimit", "django", "fastapi", "flask", "litestar", "quart", "starlette"}
+)
 # The attributes in which middleware keeps the app that it wraps.
 _WRAPPED_IN = (
     "app",
@@ -55,23 +57,12 @@ def layers(app: Any) -> list[Layer]:
         found.append(Layer(type(each), {}))
         if isinstance(added := getattr(each, "user_middleware", None), list):
             found += [Layer(m.cls, getattr(m, "kwargs", {})) for m in added]
+        elif found[-1].is_a("Litestar"):
+            found += [
+                Layer(getattr(m, "middleware", m), getattr(m, "kwargs", {}))
+                for m in each.middleware
+            ]
     return found
-
-
-def limited_apps() -> list[Any]:
-    """Every app in the process that has our middleware. Slow, since it looks at every object.
-
-    Starlette builds its middleware at the first request, so until then nothing of ours has run
-    that could have registered the app.
-    """
-    objects = gc.get_objects()
-    classes = {id(cls): cls for cls in map(type, objects)}
-    wanted = {
-        key
-        for key, cls in classes.items()
-        if inspect.getattr_static(cls, IS_LIMITER, False) or Layer(cls, {}).is_a("Starlette")
-    }
-    return [each for each in objects if id(type(each)) in wanted and has_limiter(each)]
 
 
 def has_cors(app: Any) -> bool:
@@ -106,23 +97,31 @@ def has_foreign_middleware(app: Any) -> bool:
     return False
 
 
-def placement_warnings(app: Any) -> list[str]:
+def _around_limiter(app: Any) -> tuple[list[Layer], list[Layer]]:
+    """The layers outside our middleware, and those inside it."""
     stack = layers(app)
     position = next((i for i, layer in enumerate(stack) if hasattr(layer.cls, IS_LIMITER)), None)
-    if position is None:
-        return []
-    fix = "put the limiter inside it (in Starlette, add the limiter first)"
-    warnings = []
-    for layer in stack[position + 1 :]:
-        if layer.is_a("CORSMiddleware"):
-            warnings.append(
-                f"the limiter is outside CORSMiddleware, so browsers cannot read a 429; {fix}"
-            )
-        elif layer.is_a("AuthenticationMiddleware"):
-            warnings.append(
-                f"the limiter is outside AuthenticationMiddleware, so it sees no user; {fix}"
-            )
-    for layer in stack[:position]:
+    return ([], []) if position is None else (stack[:position], stack[position + 1 :])
+
+
+def hidden_users(app: Any) -> list[str]:
+    """A problem if the limiter runs before the middleware that signs users in."""
+    _, inside = _around_limiter(app)
+    return [
+        f"the limiter is outside {layer.cls.__name__}, so it sees no user; {_PUT_INSIDE}"
+        for layer in inside
+        if layer.is_a("AuthenticationMiddleware") or layer.is_a("AbstractAuthenticationMiddleware")
+    ]
+
+
+def placement_warnings(app: Any) -> list[str]:
+    outside, inside = _around_limiter(app)
+    warnings = hidden_users(app)
+    if any(layer.is_a("CORSMiddleware") for layer in inside):
+        warnings.append(
+            f"the limiter is outside CORSMiddleware, so browsers cannot read a 429; {_PUT_INSIDE}"
+        )
+    for layer in outside:
         exposed = {name.lower() for name in layer.options.get("expose_headers") or ()}
         if layer.is_a("CORSMiddleware") and exposed and not exposed & {"retry-after", "*"}:
             warnings.append(
@@ -132,8 +131,8 @@ def placement_warnings(app: Any) -> list[str]:
     return warnings
 
 
-# Is given the ASGI scope or WSGI environ with which a request has reached a router.
-Observer: TypeAlias = Callable[[MutableMapping[str, Any]], None]
+# Is given the ASGI scope or WSGI environ with which a request has reached a router. It may raise.
+Observer: TypeAlias = Callable[[IO, MutableMapping[str, Any]], Coro[None]]
 
 ANY_PATH = "/{path:path}"
 
@@ -190,6 +189,10 @@ class RouteTable:
 
     def answers_preflight(self, request: Request, path: str) -> bool:
         """Whether a CORS preflight will be answered without calling an endpoint."""
+        return False
+
+    def may_serve(self, target: object) -> bool:
+        """Whether it may be an endpoint of routes that only a request will reveal."""
         return False
 
     def observe(self, observer: Observer) -> None:

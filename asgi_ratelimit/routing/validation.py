@@ -1,9 +1,12 @@
 """Finding the marks and rules that cannot take effect in an app."""
 
+import asyncio
 import gc
 import logging
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from ..core.errors import ConfigError
 from ..core.units import BUILT_IN_UNITS
@@ -12,9 +15,13 @@ from ..policy.model import Policy
 from ..policy.paths import PARAMETER, PathIndex, canonical_path
 from ..runtime.log import Log
 from .discovery import AppMap, read_every_limited_app
-from .marks import Endpoint, Marks, Misplaced, alive, dotted_name, marks_on, registry
+from .marks import Endpoint, Marks, Misplaced, alive, closure_of, dotted_name, marks_on, registry
 from .route_policy import RoutePolicy, route_policy_for
-from .table import AppRoute, has_limiter, placement_warnings
+from .table import AppRoute, has_limiter, hidden_users, inwards, placement_warnings
+
+# Bounds the search for marks in an app of an unknown framework.
+_MOST_LOOKED_AT: Final = 50_000
+_LEAD_EVERYWHERE: Final = (ModuleType, FrameType, logging.Logger, asyncio.AbstractEventLoop)
 
 
 def misplaced_marks(app_map: AppMap) -> list[Misplaced]:
@@ -27,38 +34,46 @@ def misplaced_marks(app_map: AppMap) -> list[Misplaced]:
 def unused_marks(app_map: AppMap, ignoring: Iterable[object]) -> list[str]:
     """A warning for each, whether or not it has been logged."""
     if registry.unaccounted:
-        _search_the_process()
-    skipped = _carriers_in_error(app_map) | set(map(id, ignoring))
-    return [_warning(each) for each in alive(registry.unaccounted) if id(each) not in skipped]
+        read_every_limited_app()
+    skipped = set(map(id, ignoring))
+    unused = _unused(app_map, alive(registry.unaccounted))
+    return [_warning(each) for each in unused if id(each) not in skipped]
 
 
 def report_unused_marks(app_map: AppMap, log: Log) -> None:
     """Log each once in the process, however many apps it has."""
-    if _has_news(app_map, log):
-        _search_the_process()
-    errors = _carriers_in_error(app_map)
-    for each in alive(registry.unreported):
-        if registry.unreported.pop(id(each), None) is not None and id(each) not in errors:
-            warning = _warning(each)
-            log.once(warning, logging.WARNING, "%s", warning)
+    # A function that each request defines and marks anew must not have every app read each time.
+    if not all(log.has_said(_warning(x)) for x in _unused(app_map, alive(registry.unreported))):
+        read_every_limited_app()
+    unreported = [x for x in alive(registry.unreported) if registry.unreported.pop(id(x), None)]
+    for warning in map(_warning, _unused(app_map, unreported)):
+        log.once(warning, logging.WARNING, "%s", warning)
     registry.marked_in_requests.clear()
 
 
-def _has_news(app_map: AppMap, log: Log) -> bool:
-    """A function that each request defines and marks anew must not start a search each time."""
-    errors = _carriers_in_error(app_map)
-    unreported = (each for each in alive(registry.unreported) if id(each) not in errors)
-    return not all(log.has_said(_warning(each)) for each in unreported)
+def _unused(app_map: AppMap, marked: list[object]) -> list[object]:
+    """Without the misplaced, which are errors, and those that the app may yet serve."""
+    misplaced, table = {id(each.carrier) for each in app_map.misplaced}, app_map.table
+    return [x for x in marked if id(x) not in misplaced and not (table and table.may_serve(x))]
 
 
-def _search_the_process() -> None:
-    """Slow, so it runs only when some mark belongs to no app that has been read so far."""
-    gc.collect()  # what an app that has been thrown away leaves behind is no mistake
-    read_every_limited_app()
-
-
-def _carriers_in_error(app_map: AppMap) -> set[int]:
-    return {id(each.carrier) for each in app_map.misplaced}
+def _marks_held_by(app: object) -> list[object]:
+    """For an app whose routes cannot be read: what it refers to, of all that has unused marks."""
+    found: list[object] = []
+    seen, queue = {id(app)}, deque([app])
+    while registry.unaccounted and queue and len(seen) < _MOST_LOOKED_AT:
+        each = queue.popleft()
+        if id(each) in registry.unaccounted:
+            found.append(each)
+        held = gc.get_referents(each)
+        if type(each) is FunctionType:  # whose globals would lead to the whole program
+            names = each.__code__.co_names if each in inwards(app) else ()
+            held = [*closure_of(each).values(), *map(each.__globals__.get, names)]
+        for other in held[:_MOST_LOOKED_AT]:
+            if id(other) not in seen and not issubclass(type(other), _LEAD_EVERYWHERE):
+                seen.add(id(other))
+                queue.append(other)
+    return found
 
 
 def _warning(target: object) -> str:
@@ -141,16 +156,23 @@ def mark_problems(app_map: AppMap, policy: Policy) -> list[str]:
 
 
 def rule_problems(app_map: AppMap, policy: Policy) -> list[str]:
-    if app_map.table is None:
+    return unmatched_rules([app_map], policy) + _limits_without_units(app_map, policy)
+
+
+def unmatched_rules(
+    app_maps: Sequence[AppMap], policy: Policy, *, only_limiting: bool = False
+) -> list[str]:
+    """Those that match no route of any of these apps, if all the apps' routes can be read."""
+    if not app_maps or any(each.table is None for each in app_maps):
         return []
-    index = RouteIndex(app_map)
-    problems = [
+    indexes = list(map(RouteIndex, app_maps))
+    return [
         f"{policy.source}: {rule.place}: {pattern.text!r} matches no route of the app; check its "
-        "method and path, which is relative to the app"
+        "method and path, which is relative to the app, or give the rule optional = true"
         for pattern, rule in policy.rules.patterns
-        if next(index.matched_by(pattern), None) is None
+        if not rule.optional and (rule.limits or rule.cost or rule.plan or not only_limiting)
+        if all(next(index.matched_by(pattern), None) is None for index in indexes)
     ]
-    return problems + _limits_without_units(app_map, policy)
 
 
 def _limits_without_units(app_map: AppMap, policy: Policy) -> list[str]:
@@ -192,17 +214,28 @@ def _undeclared_unit(name: str, each: Served, policy: Policy) -> str | None:
     return f"{name!r} counts only {unit}, which the route does not declare; add a cost in {unit}"
 
 
-def warn_of_setup(app: Any, app_map: AppMap, log: Log) -> None:
-    report_unused_marks(app_map, log)
-    warnings = placement_warnings(app)
-    if not app_map.applies_marks and registry.unaccounted_count:
-        warnings.append(
-            "no Starlette, FastAPI, Flask or Quart router was found inside the middleware, so any "
-            "@cost, @limit and @exempt in this app are ignored; use route rules, or for Django "
-            "asgi_ratelimit.django.RateLimitMiddleware"
+def check_setup(app: Any, app_map: AppMap, policy: Policy, log: Log) -> None:
+    """Raises ConfigError if the middleware cannot see the app's marks, or its users."""
+    problems = hidden_users(app) if policy.identity.has_user_plan else []
+    if not app_map.applies_marks and (names := _ignored_marks(app, app_map)):
+        problems.append(
+            f"the marks on {', '.join(names[:5])} would be ignored, since the middleware finds no "
+            "Starlette, FastAPI, Litestar, Flask or Quart router inside it; wrap the app directly "
+            "or use route rules, or for Django use asgi_ratelimit.django.RateLimitMiddleware"
         )
-    for warning in warnings:
+    if problems:
+        raise ConfigError(*problems)
+    report_unused_marks(app_map, log)
+    for warning in placement_warnings(app):
         log.once(warning, logging.WARNING, "%s", warning)
+
+
+def _ignored_marks(app: Any, app_map: AppMap) -> list[str]:
+    if app_map.table is not None:
+        return [route.template for route in app_map.routes if route.view.is_marked]
+    if registry.unaccounted:
+        read_every_limited_app()
+    return sorted(map(dotted_name, _marks_held_by(app)))
 
 
 def validate_app(app: Any, policy: Policy, log: Log, *, is_installed: bool) -> None:
@@ -211,6 +244,6 @@ def validate_app(app: Any, policy: Policy, log: Log, *, is_installed: bool) -> N
     if not is_installed and not has_limiter(app):
         message = "the app has no rate-limiting middleware so far, so nothing in it is limited"
         log.once(message, logging.WARNING, message)
-    warn_of_setup(app, app_map, log)
+    check_setup(app, app_map, policy, log)
     if problems := mark_problems(app_map, policy) + rule_problems(app_map, policy):
         raise ConfigError(*problems)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, Final, Protocol, TypeAlias, TypeVar
 
@@ -20,11 +20,14 @@ from .log import logger
 from .threads import call_in_thread
 
 T = TypeVar("T")
-Work: TypeAlias = Coroutine[Any, Any, T]
+Coro: TypeAlias = Coroutine[Any, Any, T]
 # Identifies a running event loop to any thread: asyncio's loop itself, or trio's token.
 Loop: TypeAlias = Hashable
 
 _MOST_GREENLETS: Final = 64
+
+# The request or direct call that this context is serving. `admission.work` gives it its type.
+UNDER_WAY: Final[ContextVar[Any]] = ContextVar("asgi_ratelimit.work", default=None)
 
 
 class IO(Protocol):
@@ -35,7 +38,7 @@ class IO(Protocol):
     async def wait_for(self, future: Future[Any], seconds: float | None) -> None:
         """Return when `future` is done or the time is up, and leave it running."""
 
-    async def shielded(self, work: Work[T], undo: Callable[[T], Work[None]] | None = None) -> T:
+    async def shielded(self, work: Coro[T], undo: Callable[[T], Coro[None]] | None = None) -> T:
         """Finish `work` even if the caller is cancelled, and in that case `undo` its result."""
 
 
@@ -48,7 +51,7 @@ class _Blocking:
     async def wait_for(self, future: Future[Any], seconds: float | None) -> None:
         wait([future], seconds)
 
-    async def shielded(self, work: Work[T], undo: Callable[[T], Work[None]] | None = None) -> T:
+    async def shielded(self, work: Coro[T], undo: Callable[[T], Coro[None]] | None = None) -> T:
         return await work
 
 
@@ -69,7 +72,7 @@ class _Async:
         with suppress(TimeoutError):
             await with_timeout(done.wait(), seconds)
 
-    async def shielded(self, work: Work[T], undo: Callable[[T], Work[None]] | None = None) -> T:
+    async def shielded(self, work: Coro[T], undo: Callable[[T], Coro[None]] | None = None) -> T:
         if _trio():
             return await _shielded_on_trio(work, undo)
         task = _start_task(work)
@@ -85,11 +88,11 @@ BLOCKING: Final[IO] = _Blocking()
 ASYNCIO: Final[IO] = _Async()
 
 
-async def _undo_when_done(task: asyncio.Task[T], undo: Callable[[T], Work[None]]) -> None:
+async def _undo_when_done(task: asyncio.Task[T], undo: Callable[[T], Coro[None]]) -> None:
     await undo(await task)
 
 
-async def _shielded_on_trio(work: Work[T], undo: Callable[[T], Work[None]] | None) -> T:
+async def _shielded_on_trio(work: Coro[T], undo: Callable[[T], Coro[None]] | None) -> T:
     import trio
 
     with trio.CancelScope(shield=True):
@@ -139,7 +142,7 @@ async def result_of(io: IO, future: Future[T]) -> T:
     return future.result()
 
 
-def spawn(work: Work[Any]) -> None:
+def spawn(work: Coro[Any]) -> None:
     """Run `work` in the background, on this thread's event loop."""
     if trio := _trio():
         trio.lowlevel.spawn_system_task(_logging_errors, work, context=copy_context())
@@ -147,7 +150,7 @@ def spawn(work: Work[Any]) -> None:
         _start_task(work)
 
 
-def spawn_cancellable(work: Work[Any]) -> Callable[[], object]:
+def spawn_cancellable(work: Coro[Any]) -> Callable[[], object]:
     """As `spawn`. Returns a function that cancels the work, for use on the same loop."""
     if not (trio := _trio()):
         return _start_task(work).cancel
@@ -162,7 +165,7 @@ def spawn_cancellable(work: Work[Any]) -> Callable[[], object]:
     return cancel
 
 
-async def _logging_errors(work: Work[Any]) -> None:
+async def _logging_errors(work: Coro[Any]) -> None:
     """An exception that leaves one of trio's system tasks would end the whole program."""
     try:
         await work
@@ -174,14 +177,14 @@ async def _logging_errors(work: Work[Any]) -> None:
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def _start_task(work: Work[T]) -> asyncio.Task[T]:
+def _start_task(work: Coro[T]) -> asyncio.Task[T]:
     task = asyncio.get_running_loop().create_task(work)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
 
 
-def spawn_on(loop: Loop, work: Work[T]) -> Future[T]:
+def spawn_on(loop: Loop, work: Coro[T]) -> Future[T]:
     """From any thread, run `work` on `loop`, with this thread's context variables."""
     future: Future[T] = Future()
 
@@ -209,12 +212,12 @@ def on_selector_loop() -> bool:
     return isinstance(running_loop(), kind)
 
 
-async def run_on_selector_loop(work: Work[T]) -> T:
+async def run_on_selector_loop(work: Coro[T]) -> T:
     """Await `work` that needs `add_reader`, by running it on a background thread's loop."""
     return await run_on_background_loop(ASYNCIO, work)
 
 
-async def run_on_background_loop(io: IO, work: Work[T]) -> T:
+async def run_on_background_loop(io: IO, work: Coro[T]) -> T:
     return await result_of(io, spawn_on(_background_loop(os.getpid()), work))
 
 
@@ -226,7 +229,7 @@ def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-async def run_together(io: IO, jobs: Sequence[Callable[[IO], Work[T]]]) -> list[T]:
+async def run_together(io: IO, jobs: Sequence[Callable[[IO], Coro[T]]]) -> list[T]:
     """The jobs' results, in order. They run on one event loop, which pipelines their commands."""
     if io.blocking and "gevent.monkey" in sys.modules:
         # Here threads are greenlets: they are cheap, and each would take the loop for its own.
@@ -239,7 +242,7 @@ async def run_together(io: IO, jobs: Sequence[Callable[[IO], Work[T]]]) -> list[
     return await run_on_background_loop(io, gather())
 
 
-def run_blocking(work: Work[T]) -> T:
+def run_blocking(work: Coro[T]) -> T:
     try:
         work.send(None)
     except StopIteration as finished:
@@ -249,7 +252,7 @@ def run_blocking(work: Work[T]) -> T:
     raise RuntimeError("a blocking call tried to use the event loop")
 
 
-def run_soon(work: Callable[[IO], Work[None]]) -> None:
+def run_soon(work: Callable[[IO], Coro[None]]) -> None:
     """Do `work` from sync code, without blocking this thread's event loop if it has one."""
     if running_loop():
         spawn(work(ASYNCIO))
@@ -257,7 +260,7 @@ def run_soon(work: Callable[[IO], Work[None]]) -> None:
         run_blocking(work(BLOCKING))
 
 
-def run_on_a_loop(work: Work[None]) -> None:
+def run_on_a_loop(work: Coro[None]) -> None:
     """Do async `work` from sync code: later on this thread's event loop, or now on a new one."""
     if running_loop():
         spawn(work)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Final, TypeVar
 
-from .io import IO, Work
+from .io import IO, Coro
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class PolledLock:
         self._lock = threading.Lock()
         self._wait = LockWait(_SHARED_LOCK_SECONDS)
 
-    async def run(self, io: IO, work: Callable[[IO], Work[None]]) -> None:
+    async def run(self, io: IO, work: Callable[[IO], Coro[None]]) -> None:
         """Do the work with the lock held, or leave it undone if that is busy for a second."""
         try:
             await self._wait.until_free(io, self._take)

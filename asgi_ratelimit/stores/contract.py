@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from ..core.limit import Limit
 from ..core.step import Charge, Op, Outcome, Verdict
-from ..runtime.io import IO, Work
+from ..runtime.io import IO, Coro
 
 
 class StoreError(Exception):
@@ -54,7 +54,7 @@ class NewRun(StartAgain):
 class Store(Protocol):
     """All that a request needs, and all that a layer wraps."""
 
-    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Coro[Outcome]:
         """Apply `op` to all the charges, on the store's clock.
 
         Reading the records, deciding and writing them is one atomic act for everyone who shares

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from ..runtime.io import IO, Work
+from ..runtime.io import IO, Coro
 from .contract import Backend
 from .ledger import Ledger
 
@@ -13,5 +13,5 @@ Transaction: TypeAlias = Callable[[Ledger[Any], int], T]
 
 
 class Embedded(Backend, Protocol):
-    def transact(self, io: IO, transaction: Transaction[T]) -> Work[T]:
+    def transact(self, io: IO, transaction: Transaction[T]) -> Coro[T]:
         """Run it with the store locked."""

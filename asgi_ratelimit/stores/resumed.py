@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from ..runtime.io import IO, Work
+from ..runtime.io import IO, Coro
 
 T = TypeVar("T")
 
@@ -23,5 +23,5 @@ class Resumed:
     async def wait_for(self, future: Future[Any], seconds: float | None) -> None:
         await self._io.wait_for(future, seconds)
 
-    async def shielded(self, work: Work[T], undo: Callable[[T], Work[None]] | None = None) -> T:
+    async def shielded(self, work: Coro[T], undo: Callable[[T], Coro[None]] | None = None) -> T:
         return await self._io.shielded(work, undo)

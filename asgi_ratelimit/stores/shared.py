@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..runtime.io import IO, Work
+from ..runtime.io import IO, Coro
 from .activity import TableRankings
 from .contract import Shared
 from .embedded import Embedded
@@ -21,7 +21,7 @@ def shared_in_embedded(store: Embedded) -> Shared:
 
     def with_notes(
         io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
-    ) -> Work[T]:
+    ) -> Coro[T]:
         return store.transact(io, lambda ledger, _: work(ledger.table))
 
     return shared_in_table(with_notes)

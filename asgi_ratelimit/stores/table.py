@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from ..runtime.io import IO, Work
+from ..runtime.io import IO, Coro
 
 Key = TypeVar("Key")
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class WithNotes(Protocol):
 
     def __call__(
         self, io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
-    ) -> Work[T]:
+    ) -> Coro[T]:
         """`work` touches only the notes with these names, and changes them only if `writes`."""
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from asgi_ratelimit import RateLimitMiddleware
-from asgi_ratelimit.engine import leases
+from asgi_ratelimit.admission import leases
 from tests.support.asgi_calls import Call, ok
 from tests.support.proxy import Proxy
 from tests.support.stores import only_on

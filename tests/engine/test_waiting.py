@@ -10,7 +10,7 @@ import fastapi
 import pytest
 
 from asgi_ratelimit import Caller, RateLimitExceeded, RateLimitMiddleware, WSGIRateLimitMiddleware
-from asgi_ratelimit.engine.waiting import Waiting
+from asgi_ratelimit.admission.waiting import Waiting
 from asgi_ratelimit.fastapi import limit_by
 from tests.support.asgi_calls import Call, let_others_run, ok, scope_for
 from tests.support.proxy import Proxy

@@ -13,7 +13,7 @@ import lmdb
 import pytest
 
 from asgi_ratelimit import Activity, Caller
-from asgi_ratelimit.stores.file.places import _boot
+from asgi_ratelimit.runtime.places import _boot
 from tests.support.databases import open_database
 from tests.support.quick_site import QuickSite
 from tests.support.stores import SQL, only_on

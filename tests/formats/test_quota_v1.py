@@ -14,7 +14,7 @@ import lmdb
 import pytest
 
 from asgi_ratelimit import Caller, Limiter
-from asgi_ratelimit.stores.file.places import _boot
+from asgi_ratelimit.runtime.places import _boot
 from asgi_ratelimit.testing import FakeClock
 from tests.support.stores import only_on
 

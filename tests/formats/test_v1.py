@@ -18,7 +18,7 @@ import lmdb
 import pytest
 
 from asgi_ratelimit import Caller, Limiter
-from asgi_ratelimit.stores.file.places import _boot
+from asgi_ratelimit.runtime.places import _boot
 from tests.support.databases import open_database
 from tests.support.hotkv_standin import HotKVStandIn
 from tests.support.stores import SQL, only_on

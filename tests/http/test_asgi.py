@@ -163,7 +163,7 @@ async def test_a_request_may_wait_for_a_slot(store):
 
 @only_on(["file", "redis"])
 async def test_a_long_stream_keeps_its_slot(store, monkeypatch):
-    monkeypatch.setattr("asgi_ratelimit.engine.leases._RENEW_AFTER", 0)
+    monkeypatch.setattr("asgi_ratelimit.admission.leases._RENEW_AFTER", 0)
     app = endless(store.limiter([{"concurrent": 1}]))
     stream = Call(app, "/stream")
     await stream.streaming.wait()

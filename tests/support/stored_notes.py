@@ -2,7 +2,7 @@
 
 import lmdb
 
-from asgi_ratelimit.stores.file.places import _boot
+from asgi_ratelimit.runtime.places import _boot
 from tests.support.databases import open_database
 
 

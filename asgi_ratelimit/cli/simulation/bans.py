@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from heapq import nlargest
 
-from ...fleet.ban_records import Record
+from ...fleet.ban_list import Record
 from .callers import MOST_CALLERS
 
 

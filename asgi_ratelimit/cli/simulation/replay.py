@@ -85,8 +85,8 @@ class Replay:
                 self.without_status += 1
             if time % SECOND:
                 self.has_fractions = True
-            if exchange.needs_settling and exchange.receipt is not None:
-                await exchange.receipt.settle(ASYNCIO, status=status)
+            exchange.status = status
+            await exchange.end(ASYNCIO)
 
     def _with_key(self, key: str, target: str, headers: Headers) -> tuple[str, Headers]:
         """Put a logged API key where the policy looks for one."""
@@ -117,17 +117,17 @@ class Replay:
         self.callers.count_refusal(who, decision.plan, time, [name], shadow=False)
 
     def _count(self, exchange: Exchange, time: int) -> None:
-        receipt = exchange.receipt
+        admission = exchange.admission
         self.requests += 1
-        is_unjudged = receipt is None or not receipt.outcome.verdicts
+        is_unjudged = admission is None or not admission.outcome.verdicts
         if is_unjudged and exchange.reply and (decision := exchange.reply.decision()).banned:
             self._count_banned(decision, time)
             return
-        if receipt is None or not receipt.charges:
+        if admission is None or not (admission.demand.charges or admission.outcome.verdicts):
             self.not_limited += 1
             self.timeline.count(time, ADMITTED)
             return
-        identity, outcome = receipt.subject.identity, receipt.outcome
+        identity, outcome = admission.identity, admission.outcome
         self.callers.count_request(identity.who)
         if identity.key_digest is None and exchange.request.presented_key():
             self.unknown_keys += 1

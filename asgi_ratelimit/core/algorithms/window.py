@@ -107,7 +107,7 @@ class SlidingWindow(Algorithm):
         if len(record) <= _HEAD_SIZE:
             return record
         *_, total = _unpack_head(record)
-        return record[: _HEAD_SIZE] + _pack_item(_last_time(record), total)
+        return record[:_HEAD_SIZE] + _pack_item(_last_time(record), total)
 
 
 def _add(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes:
@@ -126,7 +126,7 @@ def _read(record: bytes | None, limit: Limit, now: int) -> tuple[bytes, int]:
     _, expires_at, written_at, total = _unpack_head(record)
     if now >= expires_at:
         return b"", 0
-    log = record[_HEAD_SIZE :]
+    log = record[_HEAD_SIZE:]
     if now < written_at:  # the clock stepped back: carry on as if no time had passed
         step = written_at - now
         log = b"".join(_pack_item(at - step, amount) for at, amount in _ITEM.iter_unpack(log))

@@ -27,8 +27,8 @@ from weakref import WeakValueDictionary
 
 import lmdb
 
-from ...runtime.threads import pause_during_forks
 from ...runtime.places import Place
+from ...runtime.threads import pause_during_forks
 from . import lock_table
 
 # The first release always maps this much, and so could not read a larger database.

@@ -14,7 +14,7 @@ from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
-from ...runtime.io import IO, Work
+from ...runtime.io import IO, Coro
 from ...runtime.locks import TIME_OUTS_WHILE_BUSY
 from ...runtime.log import Log
 from ...runtime.places import FORMAT, Place
@@ -61,7 +61,7 @@ class FileStore:
     def can_peek(self, limit: Limit) -> bool:
         return True
 
-    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Coro[Outcome]:
         return self.transact(io, lambda ledger, now: ledger.step(op, charges, now))
 
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:

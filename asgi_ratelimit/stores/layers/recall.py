@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...core.step import Charge, Op, Outcome, Verdict
-from ...runtime.io import IO, Work
+from ...runtime.io import IO, Coro
 from ..contract import Store, StoreError
 from .standby import Standby
 
@@ -14,7 +14,7 @@ class Recall:
     def __init__(
         self,
         store: Store,
-        read: Callable[[IO, Sequence[Charge]], Work[Sequence[Verdict]]],
+        read: Callable[[IO, Sequence[Charge]], Coro[Sequence[Verdict]]],
         standby: Standby,
     ) -> None:
         self._store = store

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Final
 
 from ...core.step import CHARGE, Charge, Op, Outcome
-from ...runtime.io import BLOCKING, IO, Work, run_blocking, run_together
+from ...runtime.io import BLOCKING, IO, Coro, run_blocking, run_together
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
 from ..contract import Missed, NewRun, Recoverable, Regroup, Store, StoreError
@@ -29,7 +29,7 @@ class Recovery:
         self._standby = standby
         self.background = PeriodicTask("replay", _REPLAY_SECONDS, self._replay_all, log)
 
-    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Coro[Outcome]:
         if self._standby.is_level:
             return self._store.step(io, op, charges)
         return self._catch_up_and_step(io, op, charges)

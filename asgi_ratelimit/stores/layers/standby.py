@@ -11,7 +11,7 @@ from ...core.limit import Limit
 from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import MINUTE
 from ...runtime.clock import Clock
-from ...runtime.io import IO, Work
+from ...runtime.io import IO, Coro
 from ...runtime.log import Log
 from ..contract import Missed, NewRun, Status, StoreError
 from ..embedded import Embedded
@@ -146,7 +146,7 @@ class Standby:
                 continue
         return await self._run_on(self.copies[-1], io, in_memory or work, is_in_use=True)
 
-    def _run_on(self, copy: Embedded, io: IO, work: _Work[T], is_in_use: bool) -> Work[T]:
+    def _run_on(self, copy: Embedded, io: IO, work: _Work[T], is_in_use: bool) -> Coro[T]:
         def transaction(ledger: Ledger[Any], now: int) -> T:
             offline = Offline(ledger, now, self._share)
             if not is_in_use:

@@ -14,7 +14,7 @@ from ...core.step import NOTHING_COUNTED, Charge, Op, Outcome, Verdict
 from ...core.units import DAY, MILLISECOND
 from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
-from ...runtime.io import IO, Work
+from ...runtime.io import IO, Coro
 from ...runtime.log import Log
 from ..contract import Missed, NewRun, Regroup, Shared, Status, StoreError, Totals
 from .activity import RedisRankings
@@ -89,7 +89,7 @@ class RedisStore:
     def can_refund(self, limit: Limit) -> bool:
         return True
 
-    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Coro[Outcome]:
         if op is Op.RESET:
             return self._delete(io, charges)
         return self._run(io, charges, step_arguments(op, charges, self._epoch))

@@ -8,7 +8,7 @@ from typing import Any, Final, TypeAlias, TypeVar
 from ...core.limit import Limit
 from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import DAY
-from ...runtime.io import IO, Work
+from ...runtime.io import IO, Coro
 from ..contract import Missed, Shared, Totals
 from ..eviction import NoEviction
 from ..ledger import Ledger
@@ -40,7 +40,7 @@ class SQLStore(ABC):
         *,
         writes: Sequence[bytes] = (),
         reads: Sequence[bytes] = (),
-    ) -> Work[T]:
+    ) -> Coro[T]:
         """Run it atomically. It may change the rows in `writes`, and read those in `reads` too."""
 
     def can_peek(self, limit: Limit) -> bool:
@@ -52,7 +52,7 @@ class SQLStore(ABC):
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
         return [list(charges)]
 
-    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Work[Outcome]:
+    def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Coro[Outcome]:
         def step(ledger: Ledger[Rows], now: int) -> Outcome:
             return ledger.step(op, charges, now)
 
@@ -103,7 +103,7 @@ class SQLStore(ABC):
 
     def _with_notes(
         self, io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
-    ) -> Work[T]:
+    ) -> Coro[T]:
         keys = [note_key(name) for name in names]
         changed = keys if writes else ()
         return self.transact(io, lambda ledger, _: work(ledger.table), writes=changed, reads=keys)

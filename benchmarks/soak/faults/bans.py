@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 
 from asgi_ratelimit import Ban, Caller, Limiter
-from asgi_ratelimit.fleet.ban_records import MOST_OTHERS, PAGES
+from asgi_ratelimit.fleet.ban_list import MOST_OTHERS, PAGES
 from tests.support.redis_servers import RedisServer
 
 from ..plans import ALGORITHMS, LIMIT

@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 
 from asgi_ratelimit import Activity, Caller, Limiter
-from asgi_ratelimit.engine.refusal_log import MOST_NAMED
+from asgi_ratelimit.admission.observers import MOST_NAMED
 from asgi_ratelimit.stores.activity import MINUTES, MOST_CALLERS
 from tests.support.redis_servers import RedisServer
 

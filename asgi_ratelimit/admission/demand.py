@@ -1,0 +1,142 @@
+"""What one caller is to be charged for one piece of work, and whose budget each `per` means."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Final, TypeAlias
+from uuid import UUID
+
+from ..core.caller import EVERYONE, hashed, key_name, key_safe
+from ..core.limit import PER_ALL
+from ..core.step import Charge
+from ..core.units import COST
+from ..identity.callers import Identity
+from ..identity.request import RequestView
+from ..policy.checklist import Checklist
+from ..policy.model import Policy
+from .quotas import Quotas
+
+# By unit.
+Amounts: TypeAlias = Mapping[str, int]
+
+_NUMBER: Final = re.compile(r"\s*[-+]?\d[\d_]{0,40}(?:\.0*)?\s*")
+_NO_SUCH_ATTRIBUTE: Final = (
+    "per = %r names none of a caller's attrs (%.200s), so that caller has a budget of their own; "
+    "check the spelling, or give the attribute as None"
+)
+
+
+@dataclass(slots=True)
+class Demand:
+    """Many requests of one caller may share a demand, so nothing changes it or its charges."""
+
+    checklist: Checklist
+    amounts: Amounts
+    # What admission takes: all of them or none.
+    charges: list[Charge]
+    # Of amount 0, for the other limits, which only a cost that is reported later can reach.
+    uncharged: list[Charge]
+    # The caller's name in the log. None if it may be an API key or a client's own text.
+    logged_as: str | None
+    # How long a direct call will wait. None leaves that to each limit's own `max_wait`.
+    max_wait: int | None
+
+
+def make_demand(
+    identity: Identity,
+    checklist: Checklist,
+    amounts: Amounts,
+    owner_of: Callable[[str], str],
+    quotas: Quotas,
+    *,
+    logged_as: str | None,
+    max_wait: int | None = None,
+    paid: Mapping[str, int] | None = None,
+) -> Demand:
+    """`paid` is what the same work has been charged already, by budget. Raises CannotDecide."""
+    charged = checklist.charged if amounts[COST] else checklist.charged_when_free
+    charges: list[Charge] = []
+    uncharged: list[Charge] = []
+    for limit in checklist.limits:
+        amount = amounts.get(limit.unit) if limit in charged else None
+        if amount is not None and limit.algorithm.holds_slots:
+            amount = 1  # whatever the cost
+        if paid and limit.budget in paid:
+            if amount is None or amount <= paid[limit.budget]:
+                continue
+            amount -= paid[limit.budget]
+        wait = limit.max_wait if max_wait is None else max_wait
+        terms = quotas.terms(limit, identity)
+        charge = Charge(limit, owner_of(limit.per), amount or 0, wait, terms=terms)
+        (uncharged if amount is None else charges).append(charge)
+    return Demand(checklist, amounts, charges, uncharged, logged_as, max_wait)
+
+
+def owner_from_caller(per: str, identity: Identity) -> str:
+    """The name of the budget's owner. Where the caller has no value for `per`, it is theirs."""
+    if per == PER_ALL:
+        return EVERYONE
+    if per == "api_key" and identity.key_digest:
+        return key_name(identity.key_digest)
+    if (value := attribute_of(per, identity)) is not None:
+        return "attr:" + key_safe(value)
+    return identity.who
+
+
+def owner_from_request(
+    per: str,
+    identity: Identity,
+    request: RequestView,
+    parameters: Mapping[str, str],
+    policy: Policy,
+) -> str:
+    """`parameters` are those of the request's path."""
+    if per == "ip":
+        return policy.who(request.client_address().caller)
+    if per.startswith("caller."):
+        attrs = identity.caller.attrs
+        if attrs and per.removeprefix("caller.") not in attrs:
+            request.log.once(per, logging.WARNING, _NO_SUCH_ATTRIBUTE, per, list(attrs))
+    elif (value := _chosen_by_client(per, request, parameters)) is not None:
+        return owner_from_value(value)
+    return owner_from_caller(per, identity)
+
+
+def owner_from_value(value: str) -> str:
+    """For a header, query or path value. It is a digest, since a client may send a secret."""
+    return "value:" + hashed(_canonical(value))
+
+
+def attribute_of(per: str, identity: Identity) -> str | None:
+    """The caller's value for a `per` such as "caller.team", if they have one."""
+    kind, _, name = per.partition(".")
+    value = (identity.caller.attrs or {}).get(name) if kind == "caller" and name else None
+    return None if value is None or value == "" else str(value)
+
+
+def _chosen_by_client(per: str, request: RequestView, parameters: Mapping[str, str]) -> str | None:
+    """None if the value is missing, empty or repeated, or if `per` is not of this kind."""
+    kind, _, name = per.partition(":")
+    if kind == "path":
+        return parameters.get(name) or None
+    if kind == "header":
+        value = (request.joined_header(name.encode()) or b"").decode("latin-1").strip()
+        # A WSGI server joins repeated lines with a comma, so only a comma shows them.
+        return value if value and "," not in value else None
+    if kind == "query":
+        value, *repeats = request.query.getlist(name) or [""]
+        return value if value and not repeats else None
+    return None
+
+
+def _canonical(value: str) -> str:
+    """One spelling for what an app would read as one number or UUID, such as 7 and 007."""
+    with suppress(ValueError):
+        if _NUMBER.fullmatch(value):
+            whole, _, _ = value.partition(".")
+            return str(int(whole))
+        if 32 <= len(value) <= 45:
+            return str(UUID(value))
+    return value

@@ -1,0 +1,180 @@
+"""What only watches decisions: the `on_decision` hooks, and the log of refusals."""
+
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Awaitable, Hashable, Sequence
+from typing import Any, Final
+
+from ..core.decision import Decision
+from ..core.limit import Limit
+from ..core.step import Verdict
+from ..core.units import MINUTE
+from ..identity.request import RequestView
+from ..runtime.clock import Clock
+from ..runtime.io import IO, Coro, run_on_a_loop
+from ..runtime.log import Log, logger
+
+
+async def observe(
+    io: IO, observers: Sequence[Any], request: RequestView | None, decision: Decision, log: Log
+) -> None:
+    """Give the decision to each `on_decision` hook."""
+    for observer in observers:
+        if rest := notify(io, "on_decision", observer, (request, decision), request, log):
+            await rest
+
+
+def notify(
+    io: IO,
+    name: str,
+    hook: Any,
+    arguments: tuple[object, ...],
+    request: RequestView | None,
+    log: Log,
+) -> Coro[None] | None:
+    """Call the hook. If it is async, this may return the rest of its work, to be awaited."""
+    try:
+        result = hook(*arguments) if request is None else request.call_here(hook, *arguments)
+    except Exception as error:
+        log.failure(name, error, *(request.api_keys() if request else ()))
+        return None
+    if not hasattr(result, "__await__"):
+        return None
+    rest = _finish(name, result, request, log)
+    if not io.blocking:
+        return rest
+    run_on_a_loop(rest)
+    return None
+
+
+async def _finish(
+    name: str, result: Awaitable[object], request: RequestView | None, log: Log
+) -> None:
+    try:
+        await result
+    except Exception as error:
+        log.failure(name, error, *(request.api_keys() if request else ()))
+
+
+# Within any one minute.
+MOST_NAMED: Final = 100
+
+
+class RefusalLog:
+    """Shadow limits have lines of their own, so that trying one hides no real refusal."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._real = _Lines(clock, logging.INFO, "%r refused %s", "", "refused")
+        self._shadow = _Lines(
+            clock, logging.WARNING, "shadow: %r would have refused %s", "shadow: ", "would_refuse"
+        )
+
+    def note(self, name: str | None, verdicts: Sequence[Verdict]) -> None:
+        """Log one admission's refusals. Callers without a name share a line for each limit."""
+        is_noted = False
+        for verdict in verdicts:
+            if verdict.wait and verdict.refuses:
+                limit = verdict.charge.limit
+                if limit.shadow:  # each may be on trial for a different reason
+                    self._shadow.note((limit.name, name), name, limit)
+                elif not is_noted:
+                    self._real.note(name or (limit.name, None), name, limit)
+                    is_noted = True
+
+    def flush(self, *, only_if_due: bool = False) -> None:
+        """Log the number of refusals that had no line."""
+        self._real.flush(only_if_due)
+        self._shadow.flush(only_if_due)
+
+    def clear(self) -> None:
+        self._real.clear()
+        self._shadow.clear()
+
+
+class _Lines:
+    def __init__(self, clock: Clock, level: int, message: str, label: str, event: str) -> None:
+        self._now = clock.now
+        self._level = level
+        self._message = message
+        self._label = label
+        self._event = event
+        self._lock = threading.Lock()
+        # When each topic of the last minute had its line, oldest first.
+        self._named_at: OrderedDict[Hashable, int] = OrderedDict()
+        self._oldest_named_at = 0
+        # Refusals without a line: of callers who have had one, and of those beyond MOST_NAMED.
+        self._repeated = self._unnamed = 0
+        self._counting_since = 0
+
+    def note(self, topic: Hashable, name: str | None, limit: Limit) -> None:
+        if not logger.isEnabledFor(self._level):
+            return
+        now = self._now()
+        if not _within_a_minute(self._counting_since, now):
+            self._summarise()
+        if self._take_line(topic, now):
+            fields = {
+                "ratelimit_event": self._event,
+                "ratelimit_caller": name,
+                "ratelimit_limit": limit.name,
+                "ratelimit_rate": limit.rate,
+            }
+            logger.log(
+                self._level, self._message, limit.name, name or "a direct call", extra=fields
+            )
+
+    def _take_line(self, topic: Hashable, now: int) -> bool:
+        """True if the topic may have a line now. If not, the refusal is counted."""
+        with self._lock:
+            named_at = self._named_at
+            if not _within_a_minute(self._oldest_named_at, now):
+                self._forget_old_topics()
+            if topic not in named_at and len(named_at) < MOST_NAMED:
+                named_at[topic] = now
+                return True
+            if not (self._repeated or self._unnamed):
+                self._counting_since = now
+            if topic in named_at:
+                self._repeated += 1
+            else:
+                self._unnamed += 1
+            return False
+
+    def _forget_old_topics(self) -> None:
+        # The time is read under the lock, so that no topic is dated later than it.
+        now, named_at = self._now(), self._named_at
+        while named_at and not _within_a_minute(next(iter(named_at.values())), now):
+            named_at.popitem(last=False)
+        self._oldest_named_at = next(iter(named_at.values()), now)
+
+    def flush(self, only_if_due: bool) -> None:
+        if not (only_if_due and _within_a_minute(self._counting_since, self._now())):
+            self._summarise()
+
+    def _summarise(self) -> None:
+        with self._lock:
+            repeated, unnamed = self._repeated, self._unnamed
+            self._repeated = self._unnamed = 0
+        if repeated or unnamed:
+            logger.log(
+                self._level,
+                "%srefusals without a line of their own: %d of callers who were named, and %d of "
+                "callers beyond the %d that are named in a minute",
+                *(self._label, repeated, unnamed, MOST_NAMED),
+                extra={
+                    "ratelimit_event": f"{self._event}_summary",
+                    "ratelimit_repeated": repeated,
+                    "ratelimit_unnamed": unnamed,
+                },
+            )
+
+    def clear(self) -> None:
+        with self._lock:
+            self._named_at.clear()
+            self._repeated = self._unnamed = 0
+
+
+def _within_a_minute(then: int, now: int) -> bool:
+    """False too if a clock that was given to the limiter has stepped back."""
+    return 0 <= now - then < MINUTE

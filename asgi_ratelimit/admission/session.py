@@ -1,0 +1,160 @@
+"""Everything that a limiter holds in one process. A forked child starts a new one."""
+
+import atexit
+import logging
+import os
+from functools import cache
+from multiprocessing import current_process
+from multiprocessing.util import Finalize
+from weakref import WeakSet
+
+from ..core.caller import Caller
+from ..core.step import Op
+from ..fleet.bans import Bans
+from ..fleet.broadcast import Broadcast, CacheSubscriber
+from ..fleet.counters import ActivityBuffer, StatsBuffer
+from ..fleet.pauses import Pauses
+from ..identity.guesses import PassedCredentials, UnknownLimit
+from ..identity.hooks import Hooks
+from ..identity.lookups import INVALIDATE, Lookups
+from ..identity.request import RequestView
+from ..policy.model import Policy
+from ..runtime.clock import Clock
+from ..runtime.io import BLOCKING, IO, run_blocking
+from ..runtime.log import Log
+from ..runtime.threads import PeriodicTask
+from ..stores.memory import MemoryStore
+from ..stores.opening import Stores
+from .leases import Leases
+from .observers import RefusalLog
+from .quotas import Quotas
+from .receipt import Steps
+from .waiting import Waiting
+
+_HOUSEKEEPING_SECONDS = 0.5
+
+_with_totals_to_send: WeakSet["Session"] = WeakSet()
+
+
+class Session:
+    def __init__(
+        self, stores: Stores, policy: Policy, hooks: Hooks, quotas: Quotas, clock: Clock, log: Log
+    ) -> None:
+        self._stores = stores
+        self.clock = clock
+        self.store, self.backend, local = stores.main, stores.backend, stores.local
+        # Whether the store is this process's own memory.
+        self.is_private = isinstance(self.store, MemoryStore)
+        shared = self.backend.shared()
+        self.stats = StatsBuffer(self.backend)
+        self.activity = ActivityBuffer(shared.rankings, clock, log)
+        self.refusal_log = RefusalLog(clock)
+        # A pool may end its daemon workers without running any exit handler.
+        self.may_end_unannounced = not self.is_private and current_process().daemon
+        self.unknown_limit = UnknownLimit(local)
+        self.passed_credentials = PassedCredentials(clock)
+        self._quotas = quotas
+        self.broadcast = Broadcast(shared.events, clock, log, is_shared=not self.is_private)
+        self.lookups = Lookups(hooks, self.unknown_limit, clock, log)
+        if hooks.lookup or hooks.account:
+            self.broadcast.subscribe(INVALIDATE, CacheSubscriber(self.lookups.invalidate))
+        self._leases = Leases(self.store, clock, log, can_end=not self.is_private)
+        self.waiting = Waiting(self.store, self._leases, clock, is_remote=self.store is not local)
+        self.pauses = Pauses(self.store, self.backend, self.broadcast, policy, clock)
+        self.bans = Bans(shared.notes, self.broadcast, hooks, self.lookups, policy, clock)
+        self._housekeeping = PeriodicTask(
+            "housekeeping", _HOUSEKEEPING_SECONDS, self._keep_house, log
+        )
+        log.once("reach", logging.INFO, "the store is %s", self.backend.reach())
+
+    def use(self, policy: Policy) -> None:
+        """After a reload."""
+        self.pauses.use(policy)
+        self.bans.list.use(policy)
+
+    def resume(self) -> None:
+        """Memory needs no thread: nobody else reads its totals, and its leases never end."""
+        if not self.is_private:
+            self._housekeeping.start()
+            self._leases.resume()
+            self._stores.resume()
+            _with_totals_to_send.add(self)
+            _send_totals_at_exit(os.getpid())
+
+    async def adjust(
+        self, io: IO, steps: Steps, caller: Caller | None, request: RequestView | None
+    ) -> None:
+        """Finishes even if the request has been cancelled."""
+        for charges in steps:
+            self._leases.stop_renewing(charges)
+        work = self._adjust(io, steps, caller, request)
+        await (work if self.is_private else io.shielded(work))
+
+    async def _adjust(
+        self, io: IO, steps: Steps, caller: Caller | None, request: RequestView | None
+    ) -> None:
+        for charges in steps:
+            outcome = await self.store.step(io, Op.ADJUST, charges)
+            if outcome.degraded:
+                self._leases.release_later(charges)
+            self.waiting.queues.note_released(charges)
+            if caller is not None:
+                await self._quotas.alert(io, outcome.verdicts, caller, request)
+
+    async def send_counts(self, io: IO) -> None:
+        await self.bans.flush(io)
+        await self.stats.flush(io)
+        await self.activity.flush(io)
+
+    async def clear(self, io: IO) -> None:
+        await self.send_counts(io)
+        self.stats.clear()
+        self.activity.clear()
+        self.refusal_log.clear()
+        self.passed_credentials.clear()
+        self.lookups.clear()
+        await self._stores.clear(io)
+        await self.bans.clear(io)
+        self.broadcast.expire()
+
+    async def close(self, io: IO) -> None:
+        self._housekeeping.stop()
+        self._leases.stop()
+        _with_totals_to_send.discard(self)
+        await self.send_counts(io)
+        self.refusal_log.flush()
+        await self.broadcast.close(io)
+        await self._stores.close(io)
+
+    def disown(self) -> None:
+        """Leave the totals and the connections to the parent process, whose they are."""
+        _with_totals_to_send.discard(self)
+        _inherited.append(self)
+
+    async def hear_invalidations(self, io: IO) -> None:
+        """Before using one of `lookups`' cached answers, which another process may have dropped."""
+        if not self.broadcast.is_current(self.clock.now()):
+            await self.broadcast.catch_up(io)
+
+    def _keep_house(self) -> None:
+        run_blocking(self.bans.flush(BLOCKING))
+        run_blocking(self.stats.flush(BLOCKING))
+        run_blocking(self.activity.flush_if_due(BLOCKING))
+        self.refusal_log.flush(only_if_due=True)
+
+
+# Kept alive on purpose: closing an inherited connection would disturb the parent's event loop.
+_inherited: list[Session] = []
+
+
+@cache
+def _send_totals_at_exit(pid: int) -> None:
+    """Once a process. A child of multiprocessing or billiard runs finalizers, but not `atexit`."""
+    Finalize(None, _send_last_totals, exitpriority=0)
+
+
+@atexit.register
+def _send_last_totals() -> None:
+    for session in list(_with_totals_to_send):
+        run_blocking(session.send_counts(BLOCKING))
+        run_blocking(session.broadcast.close(BLOCKING))

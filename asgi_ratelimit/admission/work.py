@@ -1,0 +1,118 @@
+"""A piece of work that is charged for: a request or a direct call.
+
+A context variable names the innermost one that is under way, and each names the one around it.
+That is how `set_cost` finds its receipt, and how a refusal that an app raises finds its request.
+Tasks copy the variable when they start, so concurrent tasks never see each other's work.
+"""
+
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, Final
+
+from ..core.decision import Decision, explain_refusal
+from ..identity.request import RequestView
+from ..policy.model import Policy
+from ..runtime.io import IO, UNDER_WAY
+from .engine import Engine
+from .receipt import Admission, Receipt, Steps
+
+CURRENT: Final[ContextVar["Work | None"]] = UNDER_WAY
+
+
+class Refused(Exception):
+    """What the limiter registers its own error handlers for. A handler that an app has registered
+    for RateLimitExceeded is then neither replaced nor passed over."""
+
+
+class RateLimitExceeded(Refused):
+    """A refusal, described by `decision`. Raised inside a request, it becomes the usual 429."""
+
+    # Celery stores an exception's module and name, and imports it from there again.
+    __module__ = "asgi_ratelimit"
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(explain_refusal(decision))
+        self.decision = decision
+        # A framework may turn this into a 500 before the middleware can catch it.
+        if request := next((x for x in work_in_reach() if x.request is not None), None):
+            request.raised = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.decision,)
+
+
+class Work:
+    """Whoever has it admitted must `settle` it in the end, or `withdraw` it if it never begins."""
+
+    # The admission that says who is charged and how they stand. None until there is one.
+    admission: Admission | None = None
+    # Of a request's response, once that has started.
+    status = 0
+    # The last refusal that was raised inside a request.
+    raised: RateLimitExceeded | None = None
+    # Whether the app names a request's caller itself, by `limit_by`.
+    is_named_by_app = False
+    is_closed = False
+    # Whether its block has ended, though the context in which it began still names it.
+    is_left_behind = False
+
+    def __init__(
+        self, engine: Engine, policy: Policy, request: RequestView | None, outer: "Work | None"
+    ) -> None:
+        self.engine = engine
+        # A reload must not change this in the middle of the work.
+        self.policy = policy
+        self.request = request
+        # For a hold, the work in which it began. For a request, the same request in another
+        # middleware of ours, so that a request hides whatever it was made in.
+        self.outer = outer
+        self.receipt = Receipt()
+
+    async def settle(self, io: IO, *, with_costs: bool = True) -> None:
+        """Leave out the costs while more may be reported. It may be called again."""
+        await self._adjust(io, self.receipt.settle(self.status, with_costs=with_costs))
+
+    async def end(self, io: IO) -> None:
+        self.is_closed = True
+        if self.receipt.needs_settling:
+            await self.settle(io)
+
+    async def refund(self, io: IO) -> None:
+        """Give back all that was charged."""
+        await self._adjust(io, self.receipt.cancel())
+
+    async def withdraw(self, io: IO) -> None:
+        """For work that will not begin after all. A turn that was reserved for a later time stays
+        spent, since later turns count on it."""
+        has_waited = any(each.outcome.delay for each in self.receipt.admissions)
+        await self._adjust(io, self.receipt.cancel(only_slots=has_waited))
+
+    async def _adjust(self, io: IO, steps: Steps) -> None:
+        if steps:
+            caller = self.admission.identity.caller if self.admission else None
+            await self.engine.started().adjust(io, steps, caller, self.request)
+
+
+class Resumption:
+    """For `with`, around each step of a stream or a generator, which may each run in another
+    context. Its work, and any hold that it has opened, is in reach only during the step."""
+
+    def __init__(self, work: Work) -> None:
+        self._innermost: Work | None = work
+
+    def __enter__(self) -> None:
+        self._consumers = CURRENT.get()
+        CURRENT.set(self._innermost)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._innermost = CURRENT.get()
+        CURRENT.set(self._consumers)
+
+
+def work_in_reach() -> Iterator[Work]:
+    """Innermost first: any holds, and then the request in each middleware that it has passed."""
+    work = CURRENT.get()
+    while work is not None:
+        if not work.is_left_behind:
+            yield work
+        work = work.outer

@@ -1,0 +1,158 @@
+"""`limiter.ban`, `unban` and `bans`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Final
+
+from ..admission.engine import Engine
+from ..core.address import parse_address
+from ..core.caller import Caller, KeyCaller, api_key_digest, secret_name, short_digest
+from ..core.errors import StoreUnavailable
+from ..core.units import DAY, NEVER, SECOND, seconds_in
+from ..fleet.ban_list import ANY_KIND, Ban, ListFull, log_ban, log_unban
+from ..policy.model import Policy
+from ..runtime.io import IO
+from ..stores.contract import StoreError
+from .budgets import (
+    EITHER,
+    Key,
+    as_digest,
+    in_plans,
+    known_caller,
+    looks_like_a_key,
+    namesakes,
+    owner_of_key,
+    spenders,
+)
+
+_MOST_SECONDS: Final = 3660 * DAY // SECOND
+_LONGEST_REASON: Final = 500
+
+
+async def ban(io: IO, engine: Engine, key: Key, seconds: object, reason: str | None) -> None:
+    duration = duration_of(seconds)
+    if reason is not None and (not isinstance(reason, str) or len(reason) > _LONGEST_REASON):
+        raise ValueError(
+            f"reason must be text of at most {_LONGEST_REASON} characters, not {reason!r:.40}"
+        )
+    policy = engine.started_identities().policy
+    caller, bans = caller_of(key, policy), engine.started().bans.list
+    is_bare = False
+    if type(caller) is Caller and caller is not key:
+        caller, is_bare = await _owner_of_text(io, engine, caller.id, isinstance(key, str))
+    elif type(caller) is Caller and not engine.identities.has_quotas:
+        # Another process may have found that the id holds an API key.
+        found = await spenders(io, engine, [caller, as_digest(caller, policy)], in_plans(policy))
+        caller = found[0] if found else caller
+    who, name = _names_of(engine, caller)
+    if is_bare:
+        name = ANY_KIND + name.removeprefix("id:")
+    try:
+        log_ban(await bans.ban(io, who, name, duration, reason or ""))
+    except StoreError as error:
+        raise StoreUnavailable(f"the store did not confirm the ban: {error}. Try again") from None
+    except ListFull:
+        raise StoreUnavailable(
+            "the list of bans by hand is full; unban some, or put networks in identity.deny"
+        ) from None
+
+
+async def _owner_of_text(
+    io: IO, engine: Engine, text: str, may_be_key: bool
+) -> tuple[Caller, bool]:
+    """Whose id or API key it is, and whether that is left for the app's workers to say."""
+    hooks, policy = engine.hooks, engine.policy
+    owner = await owner_of_key(io, engine, text) if may_be_key else None
+    if owner := owner or await known_caller(io, engine, text):
+        return owner, False
+    found = await spenders(io, engine, namesakes(text, policy), in_plans(policy))
+    if found and type(found[0]) is not Caller:
+        return found[0], False
+    if may_be_key and hooks.lookup is None and looks_like_a_key(text):
+        raise ValueError(
+            "that may be an API key, which a ban would not block; pass the Caller that owns it, or "
+            "Caller(id) if it is an id"
+        )
+    if engine.identities.has_users and (hooks.name_callers or not engine.routers):
+        raise ValueError(EITHER)
+    return Caller(text), not hooks.name_callers
+
+
+def _names_of(engine: Engine, caller: Caller) -> tuple[str, str]:
+    """The key of the caller's ban, and their name in it. Both hide an id that holds an API key."""
+    identity = engine.identities.of(replace(caller, plan=None, limits=None))
+    return identity.name if ":#" in identity.name else identity.who, identity.name
+
+
+async def unban(io: IO, engine: Engine, key: Key) -> bool:
+    """False if the caller was not banned. Their count is forgotten all the same."""
+    policy = engine.started_identities().policy
+    caller, bans = caller_of(key, policy), engine.started().bans.list
+    callers = [caller]
+    if type(caller) is Caller and caller is not key:
+        owner = await owner_of_key(io, engine, caller.id) if isinstance(key, str) else None
+        owner = owner or await known_caller(io, engine, caller.id)
+        callers = [owner] if owner else namesakes(caller.id, policy)
+    names = {name for x in callers for name in (policy.who(x), policy.who(as_digest(x, policy)))}
+    try:
+        await bans.load(io)
+        ended = [each for each in bans.in_force() if names & {each.key, each.name}]
+        if len({each.key.partition(":")[0] for each in ended}) > 1:
+            raise ValueError(EITHER)
+        who, name = _names_of(engine, callers[0])
+        for each in [record.key for record in ended] or [who]:
+            await bans.unban(io, each)
+    except StoreError as error:
+        raise StoreUnavailable(f"the store did not confirm the unban: {error}. Try again") from None
+    if ended:
+        log_unban(ended[0].shown_name)
+    else:
+        log_unban(secret_name(callers[0], who) if looks_like_a_key(callers[0].id) else name)
+    return bool(ended)
+
+
+async def bans_in_force(io: IO, engine: Engine, *, insist: bool = False) -> list[Ban]:
+    """Newest first. In an outage: those that this process knows, or with `insist` a StoreError."""
+    ban_list = engine.started().bans.list
+    try:
+        await ban_list.load(io)
+    except StoreError:
+        if insist:
+            raise
+    now = engine.clock.epoch()
+    records = sorted(ban_list.in_force(), key=lambda each: (-each.changed_at, each.key))
+    return [each.as_ban(now) for each in records]
+
+
+def caller_of(key: Key, policy: Policy) -> Caller:
+    """As with a limit's `per`, a key may spell an address or one of the policy's API keys."""
+    if isinstance(key, Caller):
+        return key
+    caller = Caller(str(key).strip() if isinstance(key, str | IPv4Network | IPv6Network) else key)
+    if not caller.id:
+        raise ValueError("key is empty; give a caller's id, an address or a Caller")
+    digest = api_key_digest(caller.id)
+    if digest in policy.api_keys and policy.who(caller) not in policy.customers:
+        return KeyCaller(short_digest(digest))
+    if parse_address(caller.id):
+        return Caller.from_ip(caller.id)
+    network = None
+    with suppress(ValueError):
+        network = ip_network(caller.id, strict=False) if "/" in caller.id else None
+    if network is None:
+        return caller
+    if network.prefixlen >= (32 if network.version == 4 else policy.identity.ipv6_prefix):
+        return Caller.from_ip(str(network.network_address))
+    raise ValueError(f"{network} is a network, and a ban is for one caller; use identity.deny")
+
+
+def duration_of(given: object) -> int:
+    if given is None:
+        return NEVER
+    if (seconds := seconds_in(given)) is None or not 0 < seconds <= _MOST_SECONDS:
+        raise ValueError(
+            f"seconds must be a number above 0 and up to {_MOST_SECONDS:,} (ten years), or None "
+            f"for a ban with no end; not {given!r:.40}"
+        )
+    return max(1, round(seconds * SECOND))

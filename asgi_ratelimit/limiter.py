@@ -31,6 +31,7 @@ from .identity.hooks import (
     is_async,
 )
 from .policy.model import Credentials, Overrides
+from .policy.names import check_name
 from .policy.reloading import PolicyWatcher
 from .routing.discovery import import_table_readers
 from .routing.validation import validate_app
@@ -223,6 +224,7 @@ class Limiter:
         self, name: str, key: Key, cost: int = 1, *, timeout: Seconds | None = None, **units: int
     ) -> Hold:
         """For `with` or `async with`: wait as `acquire` does, take slots, and settle on exit."""
+        check_name(self._engine.policy, name)  # a mistake is an error here, and not only on entry
         new_call = partial(Call, self._engine, name, key, cost, units, has_end=True)
         return Hold(new_call, max_wait_of(timeout))
 

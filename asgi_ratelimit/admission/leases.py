@@ -34,11 +34,11 @@ class _Slot(NamedTuple):
     limit: Limit
     who: str
     ticket: int
-    tier: int
+    by_standby: bool
 
     @classmethod
     def of(cls, charge: Charge) -> "_Slot":
-        return cls(charge.limit, charge.who, charge.ticket, charge.tier)
+        return cls(charge.limit, charge.who, charge.ticket, charge.by_standby)
 
 
 @dataclass(slots=True)
@@ -127,13 +127,15 @@ class Leases:
         if not batch:
             return ()
         charges = [
-            Charge(x.limit, x.who, amount, 0, x.ticket, x.tier, [each.ticket for each in others])
+            Charge(
+                x.limit, x.who, amount, 0, x.ticket, x.by_standby, [each.ticket for each in others]
+            )
             for x, *others in batch
         ]
         outcome = run_blocking(self._store.step(BLOCKING, Op.ADJUST, charges))
         if len(outcome.verdicts) != len(charges):
             return [None] * len(charges)
-        return [each if each.ticket and not each.tier else None for each in outcome.verdicts]
+        return [each if each.ticket and not each.by_standby else None for each in outcome.verdicts]
 
     def _log_loss(self, slot: _Slot) -> None:
         name = slot.limit.name
@@ -147,10 +149,10 @@ def _size_of(verdict: Verdict) -> int:
 def _batches(leases: dict[_Slot, _Lease]) -> Iterator[list[list[_Slot]]]:
     """What to send in each step: a list of budgets, each a list of its slots."""
     # A step may name a budget only once, and one budget can have slots from several tiers.
-    for tier in {slot.tier for slot in leases}:
+    for by_standby in {slot.by_standby for slot in leases}:
         batch: list[list[_Slot]] = []
         total = 0
-        for slots in _by_budget(slot for slot in leases if slot.tier == tier):
+        for slots in _by_budget(slot for slot in leases if slot.by_standby == by_standby):
             size = max(len(slots), *(leases[slot].budget_size for slot in slots))
             if batch and (len(batch) == _BUDGETS_IN_A_STEP or total + size > _SLOTS_IN_A_STEP):
                 yield batch

@@ -119,8 +119,8 @@ def _checked_top_ups(budgets: Budgets, amounts: Mapping[str, int], id: str | Non
     quotas = [limit for limit in budgets.checklist.limits if limit.algorithm.follows_calendar]
     if not quotas:
         raise Misuse(
-            f"{budgets.checklist.name!r} has no quota for this caller, so there is nothing to top up; "
-            "if their plan or limits from a hook have one, give --plan or --limit"
+            f"{budgets.checklist.name!r} has no quota for this caller, so there is nothing to top "
+            "up; if their plan or limits from a hook have one, give --plan or --limit"
         )
     counted = {COST if limit.unit in BUILT_IN_UNITS else limit.unit for limit in quotas}
     if unknown := amounts.keys() - counted:

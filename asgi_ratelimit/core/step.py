@@ -55,7 +55,7 @@ class Charge:
     max_wait: int = 0
     # To adjust or cancel an earlier charge: these two fields of its verdict.
     ticket: int = 0
-    tier: int = 0
+    by_standby: bool = False
     # To adjust many slots of one budget at once: the tickets of the rest.
     other_tickets: Sequence[int] = ()
     # Only a quota reads these.
@@ -78,8 +78,8 @@ class Verdict:
     reset_after: int
     # Names what the step did to the budget, for a later refund. 0 if it did nothing.
     ticket: int = 0
-    # Who answered: 0 for the store, 1 for its standby.
-    tier: int = 0
+    # Whether the standby answered, in the store's place.
+    by_standby: bool = False
 
     @property
     def size(self) -> int:
@@ -108,7 +108,9 @@ class Verdict:
     def amendment(self, amount: int) -> Charge:
         """For ADJUST or CANCEL: an amount that refers to what this verdict charged."""
         charge = self.charge
-        return Charge(charge.limit, charge.who, amount, 0, self.ticket, self.tier, (), charge.terms)
+        return Charge(
+            charge.limit, charge.who, amount, 0, self.ticket, self.by_standby, (), charge.terms
+        )
 
 
 @dataclass(slots=True)
@@ -175,6 +177,11 @@ def level_of(charge: Charge) -> Verdict:
 def cancellations(verdicts: Iterable[Verdict]) -> list[Charge]:
     """What to CANCEL to undo whatever these verdicts charged."""
     return [verdict.amendment(verdict.charge.amount) for verdict in verdicts if verdict.ticket]
+
+
+def rates_among(charges: Iterable[Charge]) -> list[Charge]:
+    """Those that are spent, as of rates and quotas, and not held, as slots are."""
+    return [charge for charge in charges if not charge.limit.algorithm.holds_slots]
 
 
 def one_slot_each(charges: Iterable[Charge]) -> list[Charge]:

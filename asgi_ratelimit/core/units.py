@@ -45,7 +45,8 @@ def whole_number(value: Any) -> int | None:
     if hasattr(value, "__index__"):
         return operator.index(value)
     if isinstance(value, Real | Decimal) and abs(float(value)) < _LARGEST_WHOLE:
-        return int(floor(value)) if floor(value) == value else None
+        whole: int = floor(value)
+        return whole if whole == value else None
     return None
 
 

@@ -21,12 +21,15 @@ _BUDGET: Final = _IETF | {b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ra
 # These speak to a CDN alone, which then passes over Cache-Control.
 _CDN_CONTROLS: Final = frozenset(
     {b"surrogate-control", b"cdn-cache-control", b"cloudflare-cdn-cache-control"}
-    | {b"vercel-cdn-cache-control", b"netlify-cdn-cache-control", b"x-accel-expires"}
+    | {b"vercel-cdn-cache-control", b"netlify-cdn-cache-control"}
 )
+_LIFETIMES: Final = frozenset({b"cache-control", b"expires", b"x-accel-expires"})
 _RETRY: Final = frozenset({b"retry-after", b"retry-after-ms", b"x-should-retry"})
 # The headers that we send, and those of the app's that change what we send.
-OUR_NAMES: Final = _BUDGET | _RETRY | _CDN_CONTROLS | {_EXPOSE, b"cache-control", b"expires"}
-_INVITES_CACHING: Final = re.compile(rb"\bpublic\b|\bs-maxage\b|(?:\bmax-age=\"?|^\s*@?)0*[1-9]")
+OUR_NAMES: Final = _BUDGET | _RETRY | _CDN_CONTROLS | _LIFETIMES | {_EXPOSE}
+_INVITES_CACHING: Final = re.compile(rb"\bpublic\b|\bs-maxage\b|\bmax-age=\"?0*[1-9]")
+# nginx's X-Accel-Expires is a number of seconds, or a Unix time after an @.
+_CACHED_BY_NGINX: Final = re.compile(rb"\s*@?0*[1-9]")
 _FORBIDS_SHARING: Final = re.compile(rb"\bno-store\b|\bprivate\b(?!=)")
 _LARGEST_IETF_INTEGER: Final = 10**15 - 1
 
@@ -116,6 +119,8 @@ def _may_be_shared(headers: AppHeaders) -> bool:
         values[name.lower()] = values.get(name.lower(), b"") + bytes(value).lower() + b","
     controls = [values[name] for name in values.keys() & {b"cache-control", *_CDN_CONTROLS}]
     if any(_INVITES_CACHING.search(x) and not _FORBIDS_SHARING.search(x) for x in controls):
+        return True
+    if _CACHED_BY_NGINX.match(values.get(b"x-accel-expires", b"")):
         return True
     return b"gmt" in values.get(b"expires", b"") and b"cache-control" not in values
 

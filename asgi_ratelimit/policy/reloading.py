@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.errors import ConfigError
-from ..policy.model import Policy, StoreSettings
-from ..policy.sizes import reload_obstacle
 from ..runtime.log import logger
 from ..runtime.places import file_of_workers
 from .loading import PolicySource
+from .model import Policy, StoreSettings
+from .sizes import reload_obstacle
 
 POLL_SECONDS = 0.25
 

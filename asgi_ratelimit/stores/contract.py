@@ -144,8 +144,7 @@ class Backend(Store, Protocol):
 
     async def totals(self, io: IO, limit: Limit) -> Totals: ...
 
-    def shared(self) -> Shared:
-        """Asked for once in each process."""
+    def shared(self) -> Shared: ...
 
     async def clear(self, io: IO) -> None:
         """Forget every budget and total under this store's prefix."""

@@ -15,16 +15,14 @@ from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
 from ..runtime.places import CAN_SHARE_FILES, Place, default_place, fallback_place, named_place
-from .contract import Backend, Recoverable, Store
+from .contract import Backend, Store
 from .embedded import Embedded
-from .layers.fallback import Fallback, OnError
-from .layers.mirror import Mirror
-from .layers.recall import Recall
-from .layers.recovery import Recovery
-from .layers.refusals import RefusalCache
-from .layers.sharding import Sharding
-from .layers.standby import Standby
+from .failover.layer import Failover, OnError
+from .failover.shares import Census
+from .failover.standby import Standby
 from .memory import MemoryStore
+from .refusal_cache import RefusalCache
+from .sharding import Sharding
 
 if TYPE_CHECKING:
     from .file.store import FileStore
@@ -50,12 +48,12 @@ class Stores:
     local: Store
     backend: Backend
     standby: Standby | None = None
-    recovery: Recovery | None = None
+    failover: Failover | None = None
     refusals: RefusalCache | None = None
 
     def resume(self) -> None:
-        if self.recovery is not None:
-            self.recovery.background.start()
+        if self.failover is not None:
+            self.failover.background.start()
 
     async def clear(self, io: IO) -> None:
         if self.standby is not None:
@@ -65,8 +63,8 @@ class Stores:
             self.refusals.clear()
 
     async def close(self, io: IO) -> None:
-        if self.recovery is not None:
-            self.recovery.background.stop()
+        if self.failover is not None:
+            self.failover.background.stop()
         await self.backend.close(io)
         for copy in self.standby.copies if self.standby else ():
             await copy.close(io)
@@ -96,7 +94,6 @@ class StoreOpener:
                     place.create()
 
     def open(self) -> Stores:
-        """`stores.layers` says what each layer is for."""
         settings, clock, log = self.settings, self.clock, self.log
         if settings.url.kind == "sqlite":
             return self._open_sqlite()
@@ -118,8 +115,8 @@ class StoreOpener:
         if files is None:
             return Stores(memory, memory, memory)
         standby = Standby([memory], files.recall, 1.0, clock, log)
-        main, recovery = self._failover(files, files, standby)
-        return Stores(main, main, files, standby, recovery)
+        main, failover = self._guarded(files, Failover(files, standby, log))
+        return Stores(main, main, files, standby, failover)
 
     def external(self) -> "SQLiteStore | PostgresStore | RedisStore":
         """The backend, for a store that is not embedded. It connects at its first use."""
@@ -142,30 +139,34 @@ class StoreOpener:
 
     def _open_sqlite(self) -> Stores:
         backend, standby = self._sqlite(), self._standby(share=1.0)
-        main, recovery = self._failover(backend, backend, standby)
-        if recovery is not None:
-            main = Fallback(Recall(recovery, backend.recall, standby), standby)
-        return Stores(main, main, backend, standby, recovery)
+        layer = Failover(backend, standby, self.log, read_anyway=backend.recall)
+        main, failover = self._guarded(backend, layer)
+        return Stores(main, main, backend, standby, failover)
 
     def _open_server(self) -> Stores:
-        backend, standby = self.external(), self._standby(self.settings.fallback_share or 1.0)
-        main, recovery = self._failover(Mirror(backend, standby), backend, standby)
+        """A step goes through the refusal cache, then sharding, then failover, to the server."""
+        share = self.settings.fallback_share
+        backend, standby = self.external(), self._standby(share)
+        census = None
+        if share is None:
+            census = Census(backend.shared().notes, standby.with_notes, self.clock, self.log)
+        layer = Failover(backend, standby, self.log, copies_answers=True, census=census)
+        main, failover = self._guarded(backend, layer)
         refusals = RefusalCache(Sharding(main, backend), self.clock)
-        return Stores(refusals, standby, backend, standby, recovery, refusals)
+        return Stores(refusals, standby, backend, standby, failover, refusals)
 
-    def _failover(
-        self, store: Store, backend: Recoverable, standby: Standby
-    ) -> tuple[Store, Recovery | None]:
-        """`store` is the backend, with any layer that only a fallback needs."""
-        if self.settings.on_error != "fallback":
-            return OnError(backend, allow=self.settings.on_error == "allow"), None
-        recovery = Recovery(store, backend, standby, self.log)
-        return Fallback(recovery, standby), recovery
+    def _guarded(self, backend: Backend, failover: Failover) -> tuple[Store, Failover | None]:
+        """The layer that `on_store_error` asks for, and the failover if that is it."""
+        if self.settings.on_error == "fallback":
+            return failover, failover
+        return OnError(backend, allow=self.settings.on_error == "allow"), None
 
-    def _standby(self, share: float) -> Standby:
+    def _standby(self, share: float | None) -> Standby:
         """The files that this app's processes share, if there are any, and then memory."""
-        files = self._files(replace(self.settings, on_error="fallback"))
-        memory = MemoryStore(self.settings.max_keys, self.clock, self.log, leases_end=True)
+        # To work out a share, the standby keeps this host's own use beside each budget.
+        max_keys = self.settings.max_keys * (2 if share is None else 1)
+        files = self._files(replace(self.settings, on_error="fallback", max_keys=max_keys))
+        memory = MemoryStore(max_keys, self.clock, self.log, leases_end=True)
         copies: list[Embedded] = [files, memory] if files else [memory]
         return Standby(copies, files.recall if files else None, share, self.clock, self.log)
 

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from asgi_ratelimit import Ban, Caller, ConfigError, StoreUnavailable, opentelemetry, prometheus
 from asgi_ratelimit.fastapi import limit_by
 from asgi_ratelimit.fleet import ban_list
+from asgi_ratelimit.fleet import ban_list as records
 from asgi_ratelimit.testing import clear, disabled
 from tests.support.sites import PEER, AsgiSite
 

@@ -132,7 +132,7 @@ def test_what_has_refilled_during_the_outage_is_not_added(fleet, clock):
 
 def test_entries_that_have_refilled_do_not_hold_up_the_rest(fleet, clock, monkeypatch):
     # At one page for each round of the background task, this journal would take a minute.
-    monkeypatch.setattr("asgi_ratelimit.stores.layers.recovery._SMALL_PAGE", 2)
+    monkeypatch.setattr("asgi_ratelimit.stores.failover.layer._SMALL_PAGE", 2)
     host = fleet.host(clock=clock)
     fleet.cut()
     assert all(host.check("p", number) for number in range(600))
@@ -286,7 +286,7 @@ def test_thousands_of_callers_reach_a_distant_server(fleet):
 
 
 def test_a_full_journal_says_so_and_still_limits(fleet, monkeypatch, logged):
-    monkeypatch.setattr("asgi_ratelimit.stores.layers.offline.MOST_ENTRIES", 2)
+    monkeypatch.setattr("asgi_ratelimit.stores.failover.offline.MOST_ENTRIES", 2)
     host = fleet.host("5/day")
     fleet.cut()
     assert [admitted(host, key, 9) for key in "abc"] == [5, 5, 5]

@@ -25,7 +25,7 @@ from ..redis.endpoint import Command, TimeLeft
 from ..redis.node import Node
 from ..redis.script import Script, whole_numbers
 from ..redis.store import RedisStore
-from ..resumed import Resumed
+from ..sharding import Resumed
 from .limiters import Limiters, NoLicense, is_unknown_command, not_hotkv
 from .native import (
     Gcra,

@@ -23,7 +23,7 @@ from ...runtime.io import IO
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
 from ..contract import StartAgain, StoreError, Unsupported
-from ..resumed import Resumed
+from ..sharding import Resumed
 from .cluster import Cluster
 from .endpoint import Address, Command, TimeLeft
 from .node import Node

@@ -157,7 +157,7 @@ def _with_tally(verdict: Verdict, fields: Iterator[int]) -> QuotaVerdict:
         verdict.remaining,
         verdict.reset_after,
         verdict.ticket,
-        0,
+        False,
         Tally(starts_at, ends_at, schedule_id, used, granted, alerted).pack(),
         granted,
         alerted[alerts - new_alerts :],

@@ -1,12 +1,13 @@
 """A step whose limits cannot go in one command: several cluster slots, or HotKV's own commands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
-from ...core.limit import Limit
-from ...core.step import (
+from ..core.limit import Limit
+from ..core.step import (
     CHARGE,
     Charge,
     Op,
@@ -16,9 +17,29 @@ from ...core.step import (
     Verdict,
     cancellations,
 )
-from ...runtime.io import IO, run_together
-from ..contract import StartAgain, Store
-from ..resumed import Resumed
+from ..runtime.io import IO, Coro, run_together
+from .contract import StartAgain, Store
+
+T = TypeVar("T")
+
+
+class Resumed:
+    """The same IO, for a step that has already waited for the store."""
+
+    def __init__(self, io: IO, waited: float) -> None:
+        self._io = io
+        self.blocking = io.blocking
+        self.waited = waited
+
+    async def sleep(self, seconds: float) -> None:
+        await self._io.sleep(seconds)
+
+    async def wait_for(self, future: Future[Any], seconds: float | None) -> None:
+        await self._io.wait_for(future, seconds)
+
+    async def shielded(self, work: Coro[T], undo: Callable[[T], Coro[None]] | None = None) -> T:
+        return await self._io.shielded(work, undo)
+
 
 _MOST_ONE_BY_ONE = 4
 

@@ -1,4 +1,4 @@
-"""The standby: the files that a server's workers share or, failing those, this process's memory."""
+"""The standby: the files that an app's processes share on this host or, failing those, memory."""
 
 import logging
 from collections import deque
@@ -8,20 +8,23 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from ...core.limit import Limit
-from ...core.step import Charge, Op, Outcome, Verdict
+from ...core.step import Charge, Op, Outcome, Verdict, rates_among
 from ...core.units import MINUTE
+from ...runtime.cache import BoundedCache
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Coro
 from ...runtime.log import Log
 from ..contract import Missed, NewRun, Status, StoreError
 from ..embedded import Embedded
 from ..ledger import Ledger
+from ..table import Table
 from .journal import MOST_ENTRIES
 from .offline import Offline
 from .restarts import restarts_in
 
 T = TypeVar("T")
 _SHORTEST_MEMORY = 10 * MINUTE
+_MOST_RESTORED = 10_000
 _Work: TypeAlias = Callable[[Offline], T]
 # Reads budgets from files that can no longer be locked or written.
 Recall = Callable[[Sequence[Charge]], Sequence[Verdict]]
@@ -32,17 +35,19 @@ class Standby:
         self,
         copies: Sequence[Embedded],
         recall: Recall | None,
-        share: float,
+        share: float | None,
         clock: Clock,
         log: Log,
     ) -> None:
+        """`share` is the policy's `fallback_share`, or None to work one out for each budget."""
         # The first that works is used. The last is memory, which starts from what `recall` gives.
         self.copies = copies
-        self.has_share = share != 1
-        # As of the last transaction: whether a step can go to the store with nothing sent first.
-        self.is_level = False
+        # These three are as of the last transaction. With a share, other hosts have the rest.
+        self.has_share = share not in (1, None)
         self._has_entries = True
         self._restarts: Mapping[str, int] = {}
+        # Budgets, by tag and owner, of which the store has been told since those restarts.
+        self._restored: BoundedCache[tuple[str, str], None] = BoundedCache(_MOST_RESTORED)
         self._recall = recall
         self._share = share
         self._clock = clock
@@ -81,21 +86,38 @@ class Standby:
 
     async def note_run(self, io: IO, run: NewRun) -> None:
         """In every copy, since each works out for itself what the server has missed."""
-        self.is_level, self._has_entries = False, True
+        self._has_entries = True
         await self._run(io, lambda offline: offline.note_run(run))
         for copy in self.copies[1:]:
             await self._run_on(copy, io, lambda offline: offline.note_run(run), is_in_use=False)
 
+    def may_be_ahead(self, charges: Sequence[Charge]) -> bool:
+        """Whether the standby may know something of these budgets that the store does not."""
+        if self._has_entries or not self._restarts:
+            return self._has_entries
+        since_restart = self._clock.now() - max(self._restarts.values())
+        return any(
+            since_restart < _memory_span(charge.limit)
+            and (charge.limit.tag, charge.who) not in self._restored
+            for charge in rates_among(charges)
+        )
+
     async def missed_for(self, io: IO, charges: Sequence[Charge], server: str) -> list[Missed]:
         """What the server must be sent before it decides these charges."""
-        seen_at, now = self._restarts.get(server), self._clock.now()
-        rates = [charge for charge in charges if not charge.limit.algorithm.holds_slots]
-        may_remember = seen_at is not None and any(
-            now - seen_at < _memory_span(x.limit) for x in rates
-        )
-        if not self._has_entries and not may_remember:
-            return []
-        return await self._run(io, lambda x: [*filter(None, (x.missed(c, server) for c in rates))])
+
+        def look(offline: Offline) -> list[Missed]:
+            missed = []
+            for charge in rates_among(charges):
+                if found := offline.missed(charge, server):
+                    missed.append(found)
+                elif self._restarts:
+                    self._restored.put((charge.limit.tag, charge.who), None)
+            return missed
+
+        return await self._run(io, look) if self.may_be_ahead(charges) else []
+
+    async def with_notes(self, io: IO, work: Callable[[Table[Any]], T]) -> T:
+        return await self._run(io, lambda offline: work(offline.table))
 
     async def next_missed(
         self, io: IO, copy: Embedded, most: int, status: Callable[[Charge], Status]
@@ -135,6 +157,7 @@ class Standby:
 
     async def clear(self, io: IO) -> None:
         self._answers.clear()
+        self._restored.clear()
         for copy in self.copies:
             await copy.clear(io)
 
@@ -158,8 +181,10 @@ class Standby:
                     break
                 offline.follow(op, charges, verdicts)
             result = work(offline)
-            self._has_entries, self._restarts = offline.journal.size > 0, restarts_in(ledger.table)
-            self.is_level = not (self._has_entries or self._restarts or self.has_share)
+            self._has_entries, self.has_share = offline.journal.size > 0, offline.shares.are_split
+            if (restarts := restarts_in(ledger.table)) != self._restarts:
+                self._restarts = restarts
+                self._restored.clear()
             return result
 
         return copy.transact(io, transaction)

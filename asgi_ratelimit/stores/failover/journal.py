@@ -45,6 +45,8 @@ class Entry:
     sealed: Changes | None = None
     # Changes made since then. They are sealed and sent once those have been acknowledged.
     open: Changes | None = None
+    # This host's share of the budget, which stays as it was when the entry began. None for all.
+    share: float | None = None
 
     @property
     def unsent(self) -> list[Changes]:
@@ -85,7 +87,8 @@ def _encode(entry: Entry) -> bytes:
 def _decode(note: bytes) -> Entry:
     saved = json.loads(note)
     sealed, open = (saved[name] and Changes(**saved[name]) for name in ("sealed", "open"))
-    return Entry(_limit_from_text(saved["limit"]), saved["who"], saved["known_at"], sealed, open)
+    limit = _limit_from_text(saved["limit"])
+    return Entry(limit, saved["who"], saved["known_at"], sealed, open, saved.get("share"))
 
 
 @lru_cache(maxsize=4096)

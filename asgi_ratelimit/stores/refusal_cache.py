@@ -20,12 +20,12 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Final, TypeAlias
 
-from ...core.limit import PER_CALLER
-from ...core.step import CHARGE, Charge, Op, Outcome, QuotaVerdict, Verdict
-from ...core.units import NEVER, SECOND
-from ...runtime.clock import Clock
-from ...runtime.io import IO
-from ..contract import Store
+from ..core.limit import PER_CALLER
+from ..core.step import CHARGE, Charge, Op, Outcome, QuotaVerdict, Verdict
+from ..core.units import NEVER, SECOND
+from ..runtime.clock import Clock
+from ..runtime.io import IO
+from .contract import Store
 
 _FLOOD: Final = 10
 # At this age one request asks the store while the others still have the answer. If they waited for
@@ -202,4 +202,4 @@ def _aged(verdict: Verdict, charge: Charge, age: int) -> Verdict:
     reset_after = max(0, verdict.reset_after - age)
     if isinstance(verdict, QuotaVerdict):  # its alerts have been handed out
         return replace(verdict, charge=charge, wait=wait, reset_after=reset_after, alerts=())
-    return type(verdict)(charge, wait, verdict.remaining, reset_after, 0, verdict.tier)
+    return type(verdict)(charge, wait, verdict.remaining, reset_after, 0, verdict.by_standby)

@@ -8,6 +8,7 @@ from typing import Any, cast
 from ...core.algorithms.quota import report
 from ...core.step import (
     ANY_TICKET,
+    CHARGE,
     NEWEST_TICKET,
     Charge,
     Op,
@@ -15,6 +16,7 @@ from ...core.step import (
     QuotaVerdict,
     Verdict,
     level_of,
+    rates_among,
 )
 from ...core.tally import Tally
 from ...core.units import ceil_div
@@ -22,28 +24,29 @@ from ..contract import Missed, NewRun, StoreFull
 from ..ledger import Ledger
 from .journal import MOST_ENTRIES, Changes, Entry, Journal
 from .restarts import note_run, restarts_in, run_of
-from .share import as_whole, as_whole_quota, part_of, starting_level
+from .shares import Shares, as_whole, as_whole_quota, part_of, starting_level
 
 
 class Offline:
-    def __init__(self, ledger: Ledger[Any], now: int, share: float) -> None:
+    def __init__(self, ledger: Ledger[Any], now: int, share: float | None) -> None:
+        self.table = ledger.table
+        self.shares = Shares(ledger, now, share)
         self.journal = Journal(ledger.table)
         # Whether a change could not be recorded, because the journal is full.
         self.has_overflowed = False
         self._ledger = ledger
         self._now = now
-        self._share = share
 
     def decide(self, op: Op, charges: Sequence[Charge], maybe_applied: bool) -> Outcome:
         """Do a step in the store's place, and record it. The store may have applied it too."""
-        entries = [self._entry_for(charge) if op is not Op.PEEK else None for charge in charges]
+        entries = [self._entry_for(charge) for charge in charges]
         own = [_as_own(charge) for charge in charges]
-        if self._share == 1:
-            outcome = self._ledger.step(op, own, self._now)
+        if self.shares.are_split:
+            outcome = self._step_within_share(op, own, entries)
         else:
-            outcome = self._step_within_share(op, own)
+            outcome = self._ledger.step(op, own, self._now)
         outcome = outcome.answering(charges)
-        verdicts = [replace(verdict, tier=1) for verdict in outcome.verdicts]
+        verdicts = [replace(verdict, by_standby=True) for verdict in outcome.verdicts]
         for position, entry in enumerate(entries):
             if entry is not None and (op is Op.RESET or verdicts[position].ticket):
                 verdict = None if op is Op.RESET else verdicts[position]
@@ -52,21 +55,24 @@ class Offline:
 
     def follow(self, op: Op, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
         """Take in the store's answer to a step."""
+        applied = [_as_own(_as_adjustment(op, each.charge)) for each in verdicts if each.ticket]
         if op is Op.RESET:
             self._ledger.step(op, charges, self._now)
         elif op is Op.ADJUST or op is Op.CANCEL:
             # `learn` does not lower a recently written budget, so refunds are repeated here.
-            applied = (_as_adjustment(op, each.charge) for each in verdicts if each.ticket)
             given_back = [x for x in applied if x.amount <= 0 or x.limit.algorithm.holds_slots]
-            self._ledger.step(Op.ADJUST, list(map(_as_own, given_back)), self._now)
+            self._ledger.step(Op.ADJUST, given_back, self._now)
             verdicts = [replace(verdict, ticket=0) for verdict in verdicts]
         self.learn(verdicts)
         if op is Op.GRANT:  # a server does not report ids, and may need them back after a restart
             with suppress(StoreFull):
                 self._ledger.step(op, [replace(x, amount=0) for x in charges], self._now)
-        # The next outage has a share of what is left now.
-        if self._share != 1 and (verdicts or op is Op.RESET):
-            self._ledger.step(Op.RESET, self._parts(_rates(charges)), self._now)
+        if op is CHARGE or op is Op.ADJUST or op is Op.CANCEL:
+            self.shares.note_own_use(rates_among(applied))
+        elif op is Op.RESET:
+            self.shares.forget_own_use(rates_among(charges))
+        if self.shares.are_split and (verdicts or op is Op.RESET):
+            self._end_parts(charges)  # the next outage has a share of what is left now
 
     def learn(self, reports: Sequence[Verdict], *, may_lower: bool = True) -> None:
         """Bring budgets to the store's level, plus whatever the store has yet to be sent."""
@@ -145,18 +151,19 @@ class Offline:
         self.journal.save(replace(entry, sealed=None, open=None))
         return True
 
-    def _step_within_share(self, op: Op, charges: Sequence[Charge]) -> Outcome:
+    def _step_within_share(
+        self, op: Op, charges: Sequence[Charge], entries: Sequence[Entry | None]
+    ) -> Outcome:
         """Decide on this host's part of each budget, and apply the result to the whole too."""
-        ledger, now, rates = self._ledger, self._now, _rates(charges)
+        ledger, now = self._ledger, self._now
         if op is Op.RESET or op is Op.RAISE:
-            ledger.step(Op.RESET, self._parts(rates), now)
+            self._end_parts(charges)
             return ledger.step(op, charges, now)
-        unstarted = [x for x in rates if ledger.written_at(part_of(x, self._share)) is None]
-        wholes = (self._peek(Charge(x.limit, x.who, terms=x.terms)) for x in unstarted)
-        ledger.raise_to([starting_level(x, self._share) for x in wholes if x.reset_after], now)
-        outcome = ledger.step(op, self._parts(charges), now)
+
+        parts = [self._started_part(op, *each) for each in zip(charges, entries, strict=True)]
+        outcome = ledger.step(op, parts, now)
         verdicts = list(map(as_whole, outcome.verdicts, charges))
-        applied = _rates([verdict.charge for verdict in verdicts if verdict.ticket])
+        applied = rates_among(verdict.charge for verdict in verdicts if verdict.ticket)
         ledger.step(
             Op.ADJUST, [replace(_as_adjustment(op, x), ticket=NEWEST_TICKET) for x in applied], now
         )
@@ -166,12 +173,30 @@ class Offline:
                 verdicts[position] = as_whole_quota(part, cast(QuotaVerdict, whole))
         return replace(outcome, verdicts=verdicts)
 
+    def _started_part(self, op: Op, charge: Charge, entry: Entry | None) -> Charge:
+        """The charge against this host's part of its budget, which is started if it is new."""
+        share = (entry and entry.share) or self.shares.of(charge)
+        part = part_of(charge, share)
+        if entry is None:
+            return part
+        whole = self._peek(charge)
+        if whole.reset_after and self._ledger.written_at(part) is None:
+            level = starting_level(self._peek(replace(charge, amount=1)), share)
+            self._ledger.raise_to([level], self._now)
+        if op in (CHARGE, Op.PEEK) and not entry.unsent and not whole.wait:
+            # However small its part, a host admits one request that the whole has room for.
+            return replace(part, amount=min(part.amount, self._peek(part).remaining or 1))
+        return part
+
     def _entry_for(self, charge: Charge) -> Entry | None:
         """Its journal entry, or a new one. Slots have none: holders renew and release them."""
         if charge.limit.algorithm.holds_slots:
             return None
         entry = self.journal.find(charge)
-        return entry or Entry(charge.limit, charge.who, self._ledger.written_at(charge) or 0)
+        entry = entry or Entry(charge.limit, charge.who, self._ledger.written_at(charge) or 0)
+        if entry.share is None and self.shares.are_split:
+            entry.share = self.shares.of(charge)
+        return entry
 
     def _record(
         self, entry: Entry, op: Op, charge: Charge, verdict: Verdict | None, maybe_applied: bool
@@ -190,7 +215,9 @@ class Offline:
         elif op is Op.RAISE:
             changes.raised = True
         elif (
-            amount >= 0 or charge.tier or (isinstance(verdict, QuotaVerdict) and not maybe_applied)
+            amount >= 0
+            or charge.by_standby
+            or (isinstance(verdict, QuotaVerdict) and not maybe_applied)
         ):
             changes.amount += amount
         elif maybe_applied or (op is Op.CANCEL and charge.ticket != ANY_TICKET):
@@ -213,20 +240,18 @@ class Offline:
             starts_at = cast(QuotaVerdict, current).tally.starts_at
             return sum(each.amount for each in changes if each.ticket >= starts_at)
         amount = sum(each.amount for each in changes)
-        if self._share != 1 and self._ledger.written_at(part := part_of(charge, self._share)):
-            charge = part
+        if self.shares.are_split:
+            part = part_of(charge, entry.share or self.shares.of(charge))
+            charge = part if self._ledger.written_at(part) else charge
         return min(amount, _spent(self._peek(charge)))
 
     def _peek(self, charge: Charge) -> Verdict:
         [verdict] = self._ledger.step(Op.PEEK, [charge], self._now).verdicts
         return verdict
 
-    def _parts(self, charges: Sequence[Charge]) -> list[Charge]:
-        return [part_of(charge, self._share) for charge in charges]
-
-
-def _rates(charges: Sequence[Charge]) -> list[Charge]:
-    return [charge for charge in charges if not charge.limit.algorithm.holds_slots]
+    def _end_parts(self, charges: Sequence[Charge]) -> None:
+        """A part's name is the same whatever its share."""
+        self._ledger.step(Op.RESET, [part_of(x, 1.0) for x in rates_among(charges)], self._now)
 
 
 def _as_adjustment(op: Op, charge: Charge) -> Charge:
@@ -241,7 +266,7 @@ def _as_own(charge: Charge) -> Charge:
     """
     if charge.limit.algorithm.follows_calendar:
         return replace(charge, terms=charge.terms._replace(takes_alerts=False))
-    if charge.tier or not charge.ticket or charge.limit.algorithm.holds_slots:
+    if charge.by_standby or not charge.ticket or charge.limit.algorithm.holds_slots:
         return charge
     return replace(charge, ticket=NEWEST_TICKET)
 

@@ -1,20 +1,18 @@
-"""Layers that each wrap a `Store`, put together in `stores.opening`. Most are for failover.
+"""Failover: limits keep working while the store is away, and the store learns what it missed.
 
-    RefusalCache   repeats a network store's refusal to a caller who floods
-    Sharding       splits a step among the nodes of a cluster
-    Fallback       decides on the standby when the store raises (or `OnError`: allow or deny)
-    Recall         SQLite only, in place of Mirror: reads the failed store for the standby
-    Recovery       sends the store what it missed, before that store decides again
-    Mirror         copies each of the store's answers to the standby
-    the store
+    layer      sends each step to the store or to the standby, and the journal to the store
+    standby    the embedded store on this host, and its transactions
+    offline    the arithmetic inside those transactions
+    journal    what was done without the store
+    shares     how many hosts there are, and this host's part of each budget
 
 Theory of operation. The standby is an embedded store on this host. It holds each budget as the
 store last reported it, and a journal of what was done to that budget since, without the store.
 Seen from one host, a budget is in one of these states:
 
     LEVEL      The store has everything. It decides, and the standby follows its answers.
-    OFFLINE    The store fails. The standby decides, within this host's `fallback_share` of what
-               was left, and writes each change to the journal in the same transaction.
+    OFFLINE    The store fails. The standby decides, within this host's share of what was
+               left, and writes each change to the journal in the same transaction.
     BEHIND     The store answers, but the journal has an entry for the budget, or the store has
                restarted since the standby heard of it. The store does not decide for it yet.
 

@@ -1,0 +1,220 @@
+"""This host's share of each budget, for while the store is away.
+
+The standby keeps each whole budget, as the store would have it. The host's part is a second budget
+beside that, which starts from its share of what the whole has left.
+
+`fallback_share` fixes the share. Without it, hosts count themselves through the store, and each
+keeps a record of its own use of every budget. Of H hosts, each has 1/2H of any budget, which adds
+up to a half. The other half goes by use:
+
+- A host that has served all of the budget's recent use takes that whole half. Only one host can
+  believe this of itself, since any later one sees the first one's use.
+- Any other host takes its own fraction of the use, but at most 1/H, of that half. The cap is there
+  because hosts saw the budget at different times, so their fractions can add up to more than 1.
+
+So the shares add up to about 1 for a caller whom the hosts knew, and never to more than 1.5.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache
+from math import ceil
+from secrets import token_hex
+from typing import Any, Final, Protocol, TypeVar
+
+from ...core.limit import Limit
+from ...core.step import NEWEST_TICKET, Charge, Op, QuotaVerdict, Verdict
+from ...core.units import LONGEST_WAIT, NEVER, SECOND
+from ...runtime.clock import Clock, Stopwatch
+from ...runtime.io import IO, Coro
+from ...runtime.log import Log
+from ..contract import Note, Notes, StoreError, Unsupported
+from ..ledger import Ledger
+from ..table import Table
+
+T = TypeVar("T")
+
+# The name of the store's note and of the standby's. The 1 is the version of their formats.
+_HOSTS: Final = "hosts/1"
+_CENSUS_INTERVAL: Final = SECOND
+# A host is counted for this long after it last signed. It signs again after a third of that.
+_HOST_LIFETIME: Final = 30 * SECOND
+
+
+class Census:
+    """Counts the hosts that charge one store.
+
+    The store's note is a JSON object of each host's id and the Unix time at which it last signed.
+    The standby's note holds this host's id and the last count, so its processes are one host, and
+    one that starts during an outage still knows the count.
+    """
+
+    def __init__(
+        self, notes: Notes, with_own_notes: "WithOwnNotes", clock: Clock, log: Log
+    ) -> None:
+        self._notes = notes
+        self._with_own_notes = with_own_notes
+        self._clock = clock
+        self._log = log
+        self._since_last: Stopwatch | None = None
+
+    async def take(self, io: IO) -> None:
+        """Sign the store's note and count who else has, if that is due."""
+        if self._since_last is not None and self._since_last.elapsed() < _CENSUS_INTERVAL:
+            return
+        self._since_last = Stopwatch(self._clock)
+        host = await self._with_own_notes(io, lambda table: _update_own_note(table)["id"])
+        now = self._clock.epoch()
+
+        def sign(text: str) -> Note:
+            return Note(json.dumps(_live_hosts(text, now) | {host: now}), _HOST_LIFETIME)
+
+        try:
+            [text] = await self._notes.read(io, [_HOSTS])
+            if now - _live_hosts(text, now).get(host, 0) > _HOST_LIFETIME // 3:
+                text = await self._notes.update(io, _HOSTS, sign)
+        except Unsupported as error:
+            message = (
+                "hosts cannot count themselves through this store (%s), so in an outage each "
+                "admits a whole limit; set fallback_share to 1 divided by the number of hosts"
+            )
+            self._log.once("census", logging.WARNING, message, error)
+        except StoreError:
+            pass  # the last count stands
+        else:
+            count = len(_live_hosts(text, now))
+            await self._with_own_notes(io, lambda table: _update_own_note(table, count))
+
+
+class WithOwnNotes(Protocol):
+    def __call__(self, io: IO, work: Callable[[Table[Any]], T]) -> Coro[T]:
+        """Run one transaction on the standby's notes."""
+
+
+def _live_hosts(text: str, now: int) -> dict[str, int]:
+    try:
+        signed = json.loads(text).items()
+        return {host: at for host, at in signed if abs(now - at) < _HOST_LIFETIME}
+    except (ValueError, TypeError, AttributeError):  # empty, or not ours: it is written afresh
+        return {}
+
+
+def _update_own_note(table: Table[Any], count: int | None = None) -> dict[str, Any]:
+    old = table.note(_HOSTS.encode())
+    note: dict[str, Any] = json.loads(old) if old else {"id": token_hex(6), "count": 1}
+    if count is not None:
+        # It falls by one at a time, since after an outage the other hosts have yet to sign again.
+        note["count"] = max(count, note["count"] - 1, 1)
+    if (new := json.dumps(note).encode()) != old:
+        table.put_note(_HOSTS.encode(), new)
+    return note
+
+
+@lru_cache(maxsize=16)
+def _count_in(note: bytes | None) -> int:
+    return int(json.loads(note)["count"]) if note else 1
+
+
+class Shares:
+    """A view of the standby, for the length of one transaction."""
+
+    def __init__(self, ledger: Ledger[Any], now: int, fixed: float | None) -> None:
+        self._ledger = ledger
+        self._now = now
+        self._fixed = fixed
+        self._hosts = 1 if fixed else _count_in(ledger.table.note(_HOSTS.encode()))
+        # Whether this host has less than the whole of a budget.
+        self.are_split = fixed != 1 if fixed else self._hosts > 1
+
+    def of(self, charge: Charge) -> float:
+        even = 1 / self._hosts
+        if self._fixed or charge.limit.algorithm.holds_slots:
+            return self._fixed or even
+        heard_at = self._ledger.written_at(charge)
+        if heard_at is None or not self._used(charge, self._now):
+            return even / 2
+        # Both as of the store's last answer, since the two records do not drain alike.
+        own, used = self._used(_own_use(charge), heard_at), self._used(charge, heard_at)
+        # One request says nothing of where the next will go, so the first is left out.
+        by_use = 1 if own >= used else min(even, max(0, own - 1) / used)
+        return (even + by_use) / 2
+
+    def note_own_use(self, adjustments: Sequence[Charge]) -> None:
+        """For what the store has admitted or given back at this host's request."""
+        if not self._fixed:
+            own = [replace(_own_use(each), ticket=NEWEST_TICKET) for each in adjustments]
+            self._ledger.step(Op.ADJUST, own, self._now)
+
+    def forget_own_use(self, charges: Sequence[Charge]) -> None:
+        self._ledger.step(Op.RESET, list(map(_own_use, charges)), self._now)
+
+    def _used(self, charge: Charge, at: int) -> int:
+        [verdict] = self._ledger.step(Op.PEEK, [replace(charge, amount=1)], at).verdicts
+        return verdict.used
+
+
+def _own_use(charge: Charge) -> Charge:
+    return replace(charge, limit=_beside(charge.limit, "use"))
+
+
+@lru_cache(maxsize=4096)
+def _beside(limit: Limit, what: str) -> Limit:
+    """The same limit, with a budget of its own. Plans share a quota's budget, and so this one."""
+    name = limit.budget if limit.algorithm.follows_calendar else limit.stored_as or limit.name
+    return replace(
+        limit,
+        name=f"{name} (this host's {what})",
+        stored_as=None,
+        in_plan=False,
+        has_default_algorithm=False,
+    )
+
+
+def part_of(charge: Charge, share: float) -> Charge:
+    return replace(charge, limit=_part_of(charge.limit, share))
+
+
+def starting_level(whole: Verdict, share: float) -> Verdict:
+    """A part's first level: its share of what the whole has left, and at least 1 of that."""
+    part, least = part_of(whole.charge, share), min(1, whole.remaining)
+    if isinstance(whole, QuotaVerdict):
+        # What is left may be more than the part's capacity, since it includes grants.
+        left = max(least, int(whole.remaining * _exactly(share)))
+        surplus = left - part.limit.capacity
+        tally = replace(whole.tally, used=max(0, -surplus), granted=max(0, surplus))
+        return replace(whole, charge=part, wait=0, remaining=left).with_tally(tally)
+    left = whole.remaining * part.limit.capacity // (whole.charge.limit.capacity or 1)
+    return Verdict(part, 0, max(least, left), whole.reset_after)
+
+
+def as_whole(part: Verdict, charge: Charge) -> Verdict:
+    """A cost that is too much for this host's part will fit when the store is back."""
+    fits_whole = part.wait == NEVER and max(charge.amount, 1) <= charge.limit.capacity
+    return replace(part, charge=charge, wait=charge.max_wait + SECOND if fits_whole else part.wait)
+
+
+def as_whole_quota(part: Verdict, whole: QuotaVerdict) -> QuotaVerdict:
+    """The part's decision with the whole's tally. `whole` is a look at the same charge."""
+    fits_whole = part.wait and not whole.wait
+    wait = whole.charge.max_wait + SECOND if fits_whole else part.wait and whole.wait
+    return replace(whole, wait=wait, remaining=part.remaining, ticket=part.ticket)
+
+
+def _exactly(share: float) -> Fraction:
+    return Fraction(share).limit_denominator(1_000_000)
+
+
+@lru_cache(maxsize=4096)
+def _part_of(limit: Limit, share: float) -> Limit:
+    """Rounded down, but never to nothing. A rate of less than one is one in a longer period."""
+    exact = _exactly(share)
+    count, capacity = (n and max(1, int(n * exact)) for n in (limit.count, limit.capacity))
+    if limit.algorithm.holds_slots:  # a part of the slots is only a lower cap on the same ones
+        return replace(limit, count=count, capacity=capacity)
+    period = limit.period
+    if 0 < limit.count * exact < 1 and not limit.algorithm.follows_calendar:
+        period = min(ceil(period / (limit.count * exact)), LONGEST_WAIT)
+    return replace(_beside(limit, "part"), count=count, period=period, capacity=capacity)

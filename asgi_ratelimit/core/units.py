@@ -5,7 +5,7 @@ from datetime import timedelta
 from decimal import Decimal
 from math import floor, isnan
 from numbers import Real
-from typing import Any, Final
+from typing import Any, Final, cast
 
 MILLISECOND: Final = 1_000
 SECOND: Final = 1_000_000
@@ -45,8 +45,7 @@ def whole_number(value: Any) -> int | None:
     if hasattr(value, "__index__"):
         return operator.index(value)
     if isinstance(value, Real | Decimal) and abs(float(value)) < _LARGEST_WHOLE:
-        whole: int = floor(value)
-        return whole if whole == value else None
+        return int(cast(Decimal, value)) if floor(value) == value else None
     return None
 
 

@@ -60,7 +60,7 @@ class Quota(Algorithm):
                 and (not limit.alert_at or used * WHOLE_SHARE < limit.alert_at[0] * (used + left))
             ):
                 tally = _pack_numbers(starts_at, ends_at, id, used, granted, 0)
-                verdict = QuotaVerdict(charge, 0, left, ends_at - time, time, 0, tally, granted)
+                verdict = QuotaVerdict(charge, 0, left, ends_at - time, time, False, tally, granted)
                 return verdict, _pack_head(ON_CALENDAR, ends_at + KEPT_AFTER_PERIOD, now) + tally
         return self._decide(record, charge, now, time, max_wait)
 
@@ -165,7 +165,7 @@ def report(charge: Charge, tally: Tally, time: int) -> QuotaVerdict:
     remaining = max(0, capacity + tally.granted - tally.used)
     # Grants are gone when the period ends, so only the limit's own amount can return.
     wait = 0 if needed <= remaining else NEVER if needed > capacity else reset_after
-    return QuotaVerdict(charge, wait, remaining, reset_after, 0, 0, tally.pack(), tally.granted)
+    return QuotaVerdict(charge, wait, remaining, reset_after, 0, False, tally.pack(), tally.granted)
 
 
 def _running(record: bytes | None, charge: Charge, time: int) -> tuple[Tally, bool]:

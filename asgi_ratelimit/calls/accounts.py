@@ -60,7 +60,9 @@ async def peek(io: IO, engine: Engine, name: str, key: Key) -> Decision:
     if (secret := budgets.as_secret()).owners() == budgets.owners():
         return decision
     attempts = await peek_at(io, secret)
-    return attempts if (attempts.remaining or 0) < (decision.remaining or 0) else decision
+    has_tried = any(map(is_in_use, details_of(attempts).all_verdicts))
+    is_tighter = (attempts.remaining or 0) < (decision.remaining or 0)
+    return attempts if has_tried and is_tighter else decision
 
 
 async def peek_at(io: IO, budgets: Budgets, limits: Limits = ()) -> Decision:
@@ -119,6 +121,7 @@ async def pause(io: IO, engine: Engine, name: str, key: Key, duration: int) -> N
     budgets = budgets_of(engine, name, await through_account(io, engine, name, key))
     if duration and engine.is_enabled:
         owners = set(budgets.owners()) - {EVERYONE} or {budgets.identity.who}
+        owners |= set(budgets.as_secret().owners()) - {EVERYONE}  # as `attempt` names them
         await engine.started().pauses.begin(io, name, owners, duration)
 
 

@@ -95,9 +95,9 @@ class Budgets:
         return None if api_key_digest(identity.caller.id) in policy.api_keys else identity.name
 
     def as_secret(self) -> "Budgets":
-        """Under names that do not show the key, unless that is a listed customer's id."""
+        """Under names that do not show the key, unless it is `all` or a customer's id."""
         identity = self.identity
-        if self.values is None or identity.who in self.policy.customers:
+        if self.values is None or identity.who == EVERYONE or identity.who in self.policy.customers:
             return self
         name = secret_name(identity.caller, identity.who)
         return replace(self, identity=replace(identity, who=name, name=name), is_secret=True)

@@ -1,20 +1,54 @@
 """One limit of a policy, ready to be charged."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
-from typing import Final
+from typing import ClassVar, Final
 from urllib.parse import quote
 
-from .algorithm import Algorithm
 from .periods import Schedule, calendar_schedule
-from .units import BUILT_IN_UNITS, COST, MILLISECOND
+from .units import BUILT_IN_UNITS, COST, MILLISECOND, spell_period
 
 PER_CALLER: Final = "caller"
 PER_ALL: Final = "all"
 TAG_LENGTH: Final = 12
 # The default algorithm of releases before 0.3.
 FORMER_DEFAULT: Final = "gcra"
+
+
+class Algorithm(ABC):
+    """What a limit knows of its algorithm. `core.algorithms` has the arithmetic."""
+
+    # The Lua twin in stores/redis/lua: its file and function, and the letter that selects it.
+    lua_name: ClassVar[str]
+    lua_code: ClassVar[str]
+    # Whether a rate with no burst uses it, unless the policy names another.
+    is_default: ClassVar[bool] = False
+    # Whether its capacity may differ from its count.
+    has_burst: ClassVar[bool] = False
+    # Whether a charge that does not fit yet can book the time at which it will.
+    can_reserve: ClassVar[bool] = True
+    # Whether a charge is a slot, which is held on a lease until it is released, and not spent.
+    holds_slots: ClassVar[bool] = False
+    # Whether it is a quota: it counts in calendar periods, takes grants and gives a `QuotaVerdict`.
+    follows_calendar: ClassVar[bool] = False
+
+    def __init__(self, name: str) -> None:
+        # As a policy spells it. It is part of each budget's stored name.
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def most_within(self, limit: "Limit", span: int) -> int:
+        """The bound: the most that the limit can admit in any `span` of time."""
+
+    def spell(self, limit: "Limit") -> str:
+        """The limit's numbers, as a policy would give them."""
+        burst = "" if limit.capacity == limit.count else f" burst {limit.capacity}"
+        return f"{limit.count}/{spell_period(limit.period)}{burst}"
 
 
 @dataclass(frozen=True, slots=True)

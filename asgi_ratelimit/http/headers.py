@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Final, TypeAlias
 from urllib.parse import quote
 
+from ..core.algorithms import until_more
 from ..core.step import Verdict, longest_wait, tightest
 from ..core.units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
@@ -76,7 +77,7 @@ def _ietf(verdicts: Sequence[Verdict], draft_12: bool, refused: bool) -> Headers
             unit = "" if limit.unit in BUILT_IN_UNITS else f';asgi-unit="{quote(limit.unit)}"'
             policies.append(f"{label};q={quota}{unit};w={window}")
         can_retry = refused and verdict.wait != NEVER
-        wait = verdict.retry_after if can_retry else limit.algorithm.until_more(verdict)
+        wait = verdict.retry_after if can_retry else until_more(verdict)
         seconds = ceil_div(wait, SECOND)
         if draft_12:
             states.append(f"{label};a={remaining};w={seconds};c={verdict.charge.amount}")

@@ -9,13 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
 from ..runtime.log import logger
 from ..runtime.places import file_of_workers
-from .loading import PolicySource
 from .model import Policy, StoreSettings
 from .sizes import reload_obstacle
+
+if TYPE_CHECKING:  # importing the package should not load pydantic
+    from .loading import PolicySource
 
 POLL_SECONDS = 0.25
 
@@ -28,7 +31,7 @@ _NOT_RELOADED = "the policy was not reloaded, and the last good one stays in for
 class PolicyWatcher:
     """Opens the file by its name each time, so a replaced file or a swapped link is followed."""
 
-    def __init__(self, source: PolicySource) -> None:
+    def __init__(self, source: "PolicySource") -> None:
         self._source = source
         self._last_good = LastGood(source.path)
         # The text of the policy in force.

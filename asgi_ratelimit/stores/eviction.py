@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Final, Generic
 
-from ..core.algorithms.record import HEAD, KEPT_AFTER_PERIOD, ON_CALENDAR, PROTECTED
+from ..core.algorithms.base import HEAD, KEPT_AFTER_PERIOD, ON_CALENDAR, PROTECTED
 from ..core.units import MILLISECOND, NEVER, SECOND
 from ..runtime.log import Log
 from .table import EmbeddedTable, Key

@@ -7,10 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Final, Generic, TypeAlias, TypeVar
 
-from ..core.algorithm import LOOK_ONLY, Algorithm
 from ..core.algorithms import ALGORITHMS
-from ..core.algorithms.record import HEAD, ON_CALENDAR, fullness, head_of, protected
-from ..core.limit import FORMER_DEFAULT, Limit
+from ..core.algorithms.base import (
+    HEAD,
+    LOOK_ONLY,
+    ON_CALENDAR,
+    Arithmetic,
+    fullness,
+    head_of,
+    protected,
+)
+from ..core.limit import FORMER_DEFAULT, Algorithm, Limit
 from ..core.step import (
     ANY_TICKET,
     CHARGE,
@@ -53,7 +60,7 @@ class Ledger(Generic[AnyTable]):
         self._on_error = on_error
         self.table = table
         self._eviction = eviction
-        self._algorithms: dict[Algorithm, Algorithm] = {
+        self._algorithms: dict[Algorithm, Arithmetic] = {
             each: (each if leases_end else each.with_endless_leases()).with_unix_time(
                 eviction.unix_time
             )
@@ -228,7 +235,7 @@ class Ledger(Generic[AnyTable]):
         if former is None or not limit.count:
             return None
         spent, _ = ALGORITHMS[FORMER_DEFAULT].charge(former, charge, now, LOOK_ONLY, 0)
-        return limit.algorithm.raise_to(None, spent, now)
+        return self._algorithms[limit.algorithm].raise_to(None, spent, now)
 
     def _look(self, record: bytes | None, charge: Charge, now: int) -> Verdict:
         algorithm = self._algorithms[charge.limit.algorithm]
@@ -272,7 +279,7 @@ class Ledger(Generic[AnyTable]):
         if new is None:
             return
         if old is not None and len(new) > len(old) and self._eviction.must_compact():
-            new = limit.algorithm.compacted(new)
+            new = self._algorithms[limit.algorithm].compacted(new)
         if len(new) > HEAD.size:
             self.table.put(key, new, old)
         elif old is not None:  # a record that is only a head holds nothing

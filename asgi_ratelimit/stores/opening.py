@@ -64,7 +64,7 @@ class Stores:
 
     async def close(self, io: IO) -> None:
         if self.failover is not None:
-            self.failover.background.stop()
+            await self.failover.close(io)
         await self.backend.close(io)
         for copy in self.standby.copies if self.standby else ():
             await copy.close(io)

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Final, TypeAlias
 
+from ..core.algorithms import until_more
 from ..core.limit import PER_CALLER
 from ..core.step import CHARGE, Charge, Op, Outcome, QuotaVerdict, Verdict
 from ..core.units import NEVER, SECOND
@@ -188,12 +189,12 @@ def _true_for(verdict: Verdict) -> int:
     limit = verdict.charge.limit
     if limit.algorithm.holds_slots:  # a slot may be released at any moment
         return 0 if verdict.wait else NEVER
-    until_more = limit.algorithm.until_more(verdict) if verdict.remaining < verdict.size else NEVER
+    more_in = until_more(verdict) if verdict.remaining < verdict.size else NEVER
     if not verdict.wait:
-        return until_more if limit.per in _PER_ONE_CALLER else NEVER
+        return more_in if limit.per in _PER_ONE_CALLER else NEVER
     wait = verdict.retry_after if verdict.refuses else verdict.wait
     # For an amount of 1, `remaining` grows only as the wait ends.
-    return min(wait, until_more) if verdict.charge.amount > 1 else wait
+    return min(wait, more_in) if verdict.charge.amount > 1 else wait
 
 
 def _aged(verdict: Verdict, charge: Charge, age: int) -> Verdict:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from ..core.algorithms import until_more
 from ..core.limit import Limit
 from ..core.step import (
     CHARGE,
@@ -124,10 +125,10 @@ def _undone(charged: Verdict, after: Verdict | None) -> Verdict:
 
 def _wait_to_repeat(charged: Verdict) -> int:
     """Long enough for the same charge to fit again."""
-    amount, algorithm = charged.charge.amount, charged.charge.limit.algorithm
+    amount = charged.charge.amount
     if charged.remaining >= amount:
         return 0
-    return algorithm.until_more(charged) if charged.remaining + 1 == amount else charged.reset_after
+    return until_more(charged) if charged.remaining + 1 == amount else charged.reset_after
 
 
 def _in_order(charges: Sequence[Charge], answered: dict[int, Verdict]) -> list[Verdict]:

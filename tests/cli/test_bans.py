@@ -14,7 +14,10 @@ POLICY = {
             "ban": {"after": "2/10 minutes", "duration": ["15m", "2h"]},
         }
     },
-    "routes": [{"match": "/login", "limits": ["login"]}, {"match": "/health", "exempt": True}],
+    "routes": [
+        {"match": "/login", "limits": ["login"], "optional": True},
+        {"match": "/health", "exempt": True},
+    ],
     "customers": {"acme": {"plan": "default", "api_keys": ["acme-secret", "acme-other"]}},
     "identity": {
         "deny": ["192.0.2.0/24"],

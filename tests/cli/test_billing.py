@@ -100,7 +100,7 @@ def test_usage_of_an_api_key_has_that_keys_limits_and_never_shows_it(cli, policy
 
 def test_usage_says_what_hotkv_cannot_peek(cli, write_policy):
     with HotKVStandIn() as server:
-        path = write_policy(plans={"p": "5/day"}, store=server.url, store_timeout="10s")
+        path = write_policy(plans={"p": "5/day burst 5"}, store=server.url, store_timeout="10s")
         result = cli("usage", path, "7", "--json")
     assert figures(result) == {}
     assert "cannot peek" in result.json["notes"][0]
@@ -110,7 +110,8 @@ def test_grants_reach_each_unit_and_owner(cli, policy, limiter):
     assert cli("grant", policy, "pro", "acme", "5", "tokens=70").code == 0
     assert cli("grant", policy, "teams", "acme", "2", "--attr", "team=blue").code == 0
     assert cli("grant", policy, "teams", "blue", "1").code == 0
-    assert [x.limit for x in limiter.usage(Caller("acme"))] == [1005, 5070, 2, 3, 43]
+    assert [x.limit for x in limiter.usage(Caller("acme"))] == [1005, 5070, 2]
+    assert limiter.peek("teams", Caller("acme")).limit == 43
     assert cli("grant", policy, "free", "--user", "7", "6").code == 0
     assert limiter.peek("free", Caller.from_user("7")).remaining == 106
 
@@ -170,7 +171,8 @@ def test_reset_all_forgets_one_callers_own_budgets(cli, policy, limiter):
     limiter.check("pro", acme, tokens=9)
     limiter.grant("pro", acme, 50)
     answer = cli("reset", policy, "--all", "acme", "--json").json
-    assert [(x.name, x.used) for x in limiter.usage(acme) if x.used] == [("teams", 1)]
+    assert not [x for x in limiter.usage(acme) if x.used]
+    assert limiter.peek("teams", acme).remaining == 39
     left = [limiter.peek(name, acme).remaining for name in ("free", "rated", "site")]
     assert (left, limiter.peek("free", "7").remaining) == ([100, 5, 8], 15)
     assert answer["warnings"] == ["top-ups of 50 went with the usage; `grant` gives them back"]

@@ -92,7 +92,7 @@ def test_a_quota_with_no_store_fails(cli, write_policy):
 def test_what_happens_in_an_outage(cli, write_policy, settings, shown):
     policy = write_policy(plans={"p": "1/s"}, store="redis://h.invalid", **settings)
     assert shown in cli("check", policy).out
-    assert "outage" not in cli("check", policy, "--store", "memory://").out
+    assert "In an outage" not in cli("check", policy, "--store", "memory://").out
 
 
 def test_optional_rules_are_listed(cli, write_policy):

@@ -99,7 +99,7 @@ def test_the_store_hears_nothing(cli, write_policy):
         line = b'192.0.2.1 - - [02/Mar/2026:09:00:00 +0000] "GET / HTTP/1.1" 200 1'
         assert cli("simulate", policy, "-", stdin=line).code == 0
         assert server.commands == []
-    assert answer["commands"][0][0] == "GCRA.LIMIT"
+    assert answer["commands"][-1][0] == "RATELIMIT.CHECK"
 
 
 def test_the_marks_of_an_app_apply(cli, write_policy, write_app):

@@ -106,7 +106,7 @@ def test_an_api_key_reaches_its_budgets_and_is_never_printed(cli, policy):
 def test_a_private_store_explains_how_to_name_one(cli, write_policy, command, store):
     result = cli(command[0], write_policy(**POLICY, store=store), *command[1:])
     assert result.code == 1
-    assert "file:///" in result.err
+    assert ("sqlite:///" if store else "no app has used") in result.err
 
 
 @pytest.mark.parametrize("command", LIVE_COMMANDS)
@@ -133,7 +133,7 @@ def test_a_mistyped_folder_is_not_created(cli, write_policy, tmp_path):
 
 def test_a_limit_with_no_peek_on_the_stand_in_says_what_to_set(cli, write_policy):
     with HotKVStandIn() as server:
-        result = cli("peek", write_policy(**POLICY, store=server.url), "free", "7")
+        result = cli("peek", write_policy(plans={"p": "5/day burst 5"}, store=server.url), "p", "7")
     assert result.code == 1
     assert "refundable = true" in result.out
 

@@ -25,12 +25,14 @@ ACME = {"acme": {"api_keys": ["k"], "attrs": {"since": "2024-01-15", "tier": "go
     ],
 )
 def test_the_most_in_a_quotas_period(cli, write_policy, plan, most):
-    answer = cli("check", write_policy(plans={"p": plan}), "--json").json
+    answer = cli("check", write_policy(plans={"p": plan}, store="memory://"), "--json").json
     assert answer["plans"][0]["limits"][0]["most_in_one_period"] == most
 
 
 def test_check_shows_every_key(cli, write_policy):
-    path = write_policy(plans={"p": [QUOTA, {"quota": "7/week"}]}, customers=ACME)
+    path = write_policy(
+        plans={"p": [QUOTA, {"quota": "7/week"}]}, customers=ACME, store="memory://"
+    )
     lines = [" ".join(line.split()) for line in cli("check", path).out.splitlines()]
     assert any(x.startswith(f"p (default) {SPELLED} ") and "billing month" in x for x in lines)
     assert {"7/week, quota 7 calendar week", "since 1 the plan 'p'", "tier 1 no limit"} < {*lines}

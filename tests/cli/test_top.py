@@ -81,7 +81,7 @@ def test_a_bad_option_is_a_usage_error(cli, write_policy, option):
 
 @pytest.mark.parametrize("options", [(), ("--watch",)])
 def test_a_store_that_cannot_answer_is_an_error(cli, write_policy, options):
-    assert "file:///" in cli("top", write_policy(**POLICY), *options).err
+    assert "no app has used" in cli("top", write_policy(**POLICY), *options).err
     with RedisServer() as server:
         policy = write_policy(**POLICY, store=server.url)
         server.call("ACL", "SETUSER", "default", "-zrange")

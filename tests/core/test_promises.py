@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -107,11 +108,12 @@ def test_a_large_window_is_never_early_and_at_most_one_percent_late(count, secon
             exact.admitted.append((now, cost))
 
 
-def test_a_full_bucket_and_its_refill_admit_199_in_a_minute(make, clock):
-    limiter = make("100/minute")
+@pytest.mark.parametrize(("rate", "most"), [("100/minute", 100), ("100/minute burst 100", 199)])
+def test_a_client_that_takes_all_it_can_for_a_minute(make, clock, rate, most):
+    limiter = make(rate)
     admitted = 0
     for _ in range(600):
         while limiter.check("default", "a"):
             admitted += 1
         clock.advance(0.1)
-    assert admitted == 199
+    assert admitted == most

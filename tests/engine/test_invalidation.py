@@ -137,7 +137,7 @@ def test_a_log_that_the_store_has_lost_drops_everything(store, shared_redis, clo
 
 
 def test_only_so_many_callers_are_remembered(make, accounts, monkeypatch):
-    monkeypatch.setattr(invalidations, "_MOST_CALLERS", 2)
+    monkeypatch.setattr(invalidations, "MOST_ANSWERS", 2)
     app = WsgiSite(make(POLICY, lookup=accounts.lookup))
     plan(app)
     accounts.plans["ann"] = "pro"
@@ -175,13 +175,14 @@ def test_an_invalidated_answer_does_not_stand_when_lookup_fails(make, accounts):
     plan(app)
     accounts.plans = None
     app.limiter.invalidate("ann")
-    assert plan(app) == "anonymous"
+    assert app.get(headers={"X-API-Key": "ann-1"}).status == 503
 
 
 def test_an_invalidated_key_is_not_rationed_as_unknown(make, accounts):
     policy = POLICY | {"identity": {"unknown_limit": "1/hour", "lookup_timeout": "5s"}}
     app = WsgiSite(make(policy, lookup=accounts.lookup))
-    assert [plan(app), plan(app, "made-up"), plan(app, "bob-1")] == ["free", *["anonymous"] * 2]
+    assert [plan(app), plan(app, "made-up")] == ["free", "anonymous"]
+    assert app.get(headers={"X-API-Key": "bob-1"}).status == 429
     app.limiter.invalidate()
     assert plan(app) == "free"
 

@@ -136,7 +136,7 @@ def test_a_process_keeps_no_more_for_more_callers(make):
         snapshot = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()
-    names = snapshot.filter_traces([tracemalloc.Filter(True, "*/core/readable.py")])
+    names = snapshot.filter_traces([tracemalloc.Filter(True, "*/core/caller.py")])
     assert 0 < len(names.traces) < 4600
 
 
@@ -225,7 +225,7 @@ def test_an_idle_process_sends_nothing_and_the_keys_expire():
     with RedisServer() as server, contextlib.closing(Limiter(POLICY, store=server.url)) as limiter:
         QuickSite(limiter).statuses(5)
         eventually(lambda: server.call("KEYS", "*:activity:*:denied"))
-        time.sleep(0.6)  # until the totals have been sent too
+        time.sleep(3)  # until the totals have been sent, and the hosts counted
         for key in server.call("KEYS", "*:activity:*"):
             assert 600 < server.call("TTL", key) <= 660
         server.call("CONFIG", "RESETSTAT")

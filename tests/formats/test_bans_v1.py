@@ -23,7 +23,7 @@ def test_bans_refusals_and_earlier_bans_are_kept(store, clock, request):
     put_notes(store, request, NOTES, on_redis=on_redis)
     limiter = Limiter.from_file(SAMPLES / "policy.toml", store=store.url, clock=clock)
     request.addfinalizer(limiter.close)
-    app = WsgiSite(limiter)
+    app = WsgiSite(limiter).route("/login")
     clock.advance(100)
     assert set(limiter.bans()) == {
         Ban(Caller.from_ip("198.51.100.1"), 800, "refused 3 times by 'login'"),

@@ -37,4 +37,7 @@ def test_the_log_is_read_and_the_same_calls_add_the_same_events(store, request):
     assert [kind for kind, _ in stored] == [*["invalidate"] * 3, "pause", "bans"]
     assert read("unknown") == stored[-1:]
     tell_others(limiter)
-    assert read(first_id) == stored * 2
+    added = read(first_id)[len(stored) :]
+    assert [kind for kind, _ in added] == [kind for kind, _ in stored]
+    assert added[-2:] == stored[-2:]
+    assert "acme" not in str(added[:3])  # an id may be a secret, so only its digests are sent

@@ -7,13 +7,14 @@ then failed, and the fallback admitted 5.
 """
 
 import json
-import os
 import tempfile
 from pathlib import Path
 
 import lmdb
 import pytest
 
+from asgi_ratelimit.policy.model import Overrides
+from asgi_ratelimit.runtime.apps import App
 from asgi_ratelimit.stores.redis.script import REPLAY_SOURCE
 from tests.support.stores import only_on
 from tests.support.waiting import eventually
@@ -28,8 +29,10 @@ def worker(store, tmp_path, monkeypatch):
     """A server's worker, whose fallback is in a folder under `tmp_path`."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("asgi_ratelimit.stores.opening.server_pid", os.getpid)
-    return store.limiter(POLICY)
+    app = App(__file__)  # under a test runner and a fake clock, the fallback would be memory
+    with monkeypatch.context() as patch:
+        patch.setattr("asgi_ratelimit.limiter.Overrides", lambda *x: Overrides(*x[:-1], app))
+        return store.limiter(POLICY)
 
 
 def put_sample(tmp_path, url):

@@ -54,7 +54,9 @@ def test_usage_periods_grants_and_alerts_are_kept(store, clock, request, tmp_pat
     limiter.grant("pro", ACME, tokens=200, id="invoice-17")
     without_anchor = Caller("acme", "pro")
     found = [(x.limit, x.used, x.reset_after) for x in limiter.usage(without_anchor)]
-    assert found == [(500, 30, DAY), (1200, 700, 43 * DAY - HOUR), (5, 2, 3 * DAY)]
+    assert found == [(500, 30, DAY), (1200, 700, 43 * DAY - HOUR)]
+    weekly = limiter.peek("exports", without_anchor)
+    assert (weekly.limit, weekly.remaining, weekly.reset_after) == (5, 3, 3 * DAY)
     assert limiter.peek("free", "acme").remaining == 70
     assert limiter.check("pro", ACME, tokens=260)
     assert shares == [0.8]

@@ -52,7 +52,8 @@ def test_an_address_that_keeps_guessing_is_banned(main, client, monkeypatch):
     for n in range(30):
         assert main.limiter.bans() == []
         client.post("/login", json={"email": f"{n}@example.com", "password": "guess"})
-    assert [client.get(x, headers=FREE).status_code for x in ("/notes/1", "/health")] == [429, 200]
+    assert [client.get(x).status_code for x in ("/notes/1", "/health")] == [429, 200]
+    assert client.get("/notes/1", headers=FREE).status_code == 200
 
 
 def test_a_stream_is_settled_at_one_token_a_word(main, client):

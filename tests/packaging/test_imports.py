@@ -18,10 +18,9 @@ for name in (
     vars(os).pop(name, None)
 """
 
-# What `server_pid` knows a gunicorn worker by.
+# Only a program in a file has an app, whose processes would share the default store.
 AS_A_WORKER = """
-sys.modules["gunicorn.arbiter"] = sys
-os.environ["SERVER_SOFTWARE"] = "gunicorn"
+__file__ = "main.py"
 """
 
 FOUR_REQUESTS = """

@@ -189,7 +189,7 @@ def test_input_past_the_size_limits_is_refused(tmp_path):
 
 def test_a_hundred_thousand_customers_and_five_thousand_rules(site):
     customers = {f"c{n}": {"plan": "pro", "api_keys": [f"k{n}"]} for n in range(100_000)}
-    rules = [{"match": f"GET /v1/r{n}/{{id}}", "cost": n} for n in range(5_000)]
+    rules = [{"match": f"GET /v1/r{n}/{{id}}", "cost": n, "optional": True} for n in range(5_000)]
     plans = {"free": "1/day", "pro": "10000/day"}
     policy = {"default_plan": "free", "plans": plans, "customers": customers, "routes": rules}
     assert site(Limiter(policy)).get("/v1/r4999/x", {"X-API-Key": "k99999"}).remaining == 5001

@@ -101,11 +101,11 @@ def test_the_hint_for_an_offset_is_on_the_same_side_of_greenwich(offset, hinted)
     assert [x for x in str(raised.value).split("'") if x.startswith("Etc/")] == hinted
 
 
-def test_a_timedelta(make):
+def test_a_timedelta(make, site):
     ban = {"after": "1/minute", "duration": [timedelta(hours=2, milliseconds=500)]}
     times = {"store_timeout": timedelta(seconds=1), "identity": {"lookup_ttl": timedelta(0)}}
-    limiter = make({"plans": {"p": {"rate": "1/minute", "ban": ban}}, **times})
-    assert [limiter.check("p", "ann") for _ in range(3)][-1].retry_after == 7200.5
+    app = site(make({"plans": {"p": {"rate": "1/minute", "ban": ban}}, **times}))
+    assert [app.get() for _ in range(3)][-1].headers["retry-after-ms"] == "7200500"
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,7 @@ def test_a_view_marked_at_each_of_two_urls_has_a_budget_for_each(urls, make, how
     assert client_for(how, make("9/hour"))("/a", "/b", "/a", "/b") == [200, 200, 429, 429]
 
 
-def test_only_a_budget_that_two_views_would_share_gets_a_new_name(urls, make):
+def test_a_marks_budget_is_named_by_its_first_route(urls, make):
     @limit("1/hour")
     class Marked(Page):
         pass
@@ -229,8 +229,7 @@ def test_only_a_budget_that_two_views_would_share_gets_a_new_name(urls, make):
     names = []
     limiter = make("9/hour", on_decision=lambda _, decision: names.extend(decision.violated))
     client_for("sync", limiter)("/b", "/b", "/c", "/c", "/d", "/d", "/d", "/e", "/f")
-    page, marked = f"{__name__}.Page", f"{__name__}.{Marked.__qualname__}"
-    assert names == [page, page, f"{page}@2", marked.replace("<locals>.", "")]
+    assert names == ["/b", "/b", "/d", "/e"]
 
 
 @pytest.mark.parametrize("stacked", [True, False])
@@ -277,14 +276,15 @@ def test_django_ninja(urls, make, logged, how):
     assert not logged(f" on {__name__}")
 
 
-def test_marks_in_a_project_that_is_only_wrapped_are_reported(urls, make, logged):
+def test_marks_in_a_project_that_is_only_wrapped_stop_it(urls, make):
     @limit("1/hour")
     def ignored(request):
         return HttpResponse()
 
     urls.urlpatterns = [path("a", ignored)]
-    assert client_for("wrapped", make("9/hour"))("/a", "/a") == [200, 200]
-    assert len(logged("ignored has no effect")) == len(logged(OURS)) == 1
+    with pytest.raises(ConfigError, match="the marks on /a would be ignored") as raised:
+        client_for("wrapped", make("9/hour"))("/a")
+    assert OURS in str(raised.value)
 
 
 def test_marks_in_a_urlconf_that_a_request_may_name_are_not_reported(
@@ -319,11 +319,11 @@ def test_a_request_is_charged_as_other_middleware_has_rewritten_it(urls, make, l
 
 
 @AS_MIDDLEWARE
-def test_a_method_changed_after_the_charge_is_one_warning(urls, make, logged, how):
+def test_a_method_changed_after_the_charge_is_charged_late(urls, make, logged, how):
     urls.urlpatterns = [path("thing", plain)]
     urls.OverridesLate = OverridesLate
     call = client_for(how, make(ruled("DELETE /thing")), after=["site_urls.OverridesLate"])
-    assert call("POST /thing", "POST /thing") == [200, 200]
+    assert call("POST /thing", "POST /thing") == [200, 429]
     assert len(logged("turned POST '/thing' into DELETE '/thing'")) == 1
 
 

@@ -51,9 +51,10 @@ def test_an_inline_rate_belongs_to_its_endpoint(site, make):
     assert [app.get(path).status for path in ("/a", "/b", "/a", "/b")] == [200, 200, 429, 429]
 
 
-def test_a_cost_may_be_a_function_and_is_one_if_that_fails(site, make, logged):
+def test_a_cost_may_be_a_function_and_a_request_is_not_served_if_that_fails(site, make, logged):
     app = site(make(POLICY)).route("/x", cost(lambda request: int(request.query["n"])))
-    assert [app.get(f"/x?n={n}").remaining for n in ("7", "junk", "-5")] == [93, 92, 91]
+    assert [app.get(f"/x?n={n}").status for n in ("7", "5000.0", "-5")] == [200, 500, 500]
+    assert app.get().remaining == 92
     assert len(logged("@cost function")) == 1
 
 

@@ -17,7 +17,9 @@ pytestmark = pytest.mark.fastapi
 POLICY = {
     "plans": {"p": "100/hour"},
     "limits": {"once": "1/hour"},
-    "routes": [{"match": ["DELETE /ruled", "DELETE /sub/ruled"], "limits": ["once"]}],
+    "routes": [
+        {"match": ["DELETE /ruled", "DELETE /sub/ruled"], "limits": ["once"], "optional": True}
+    ],
 }
 WARNING = "middleware inside the limiter"
 
@@ -94,20 +96,19 @@ def serve(request, build, make):
 
 
 @pytest.mark.parametrize("path", ["/ruled", "/marked"])
-def test_a_changed_method_is_one_warning(serve, logged, path):
+def test_a_changed_method_is_charged_for_the_route_that_it_reaches(serve, logged, path):
     client, prefix = serve(lambda method, path: ("DELETE", path))
-    assert all("deleted" in client.post(prefix + path).text for _ in range(2))
-    [warning] = logged(WARNING)
-    assert f"POST '{prefix}{path}' into DELETE '{prefix}{path}'" in warning
-    assert "put the limiter inside that middleware" in warning
+    first, second = (client.post(prefix + path) for _ in range(2))
+    assert ("deleted" in first.text, second.status_code) == (True, 429)
+    assert not logged(WARNING)
 
 
 @pytest.mark.parametrize("path", ["/ruled", "/marked"])
-def test_a_changed_path_is_one_warning(serve, logged, path):
+def test_a_changed_path_is_charged_for_the_route_that_it_reaches(serve, logged, path):
     client, prefix = serve(lambda method, path: (method, path.lower()))
-    assert all("deleted" in client.delete(prefix + path.upper()).text for _ in range(2))
-    [warning] = logged(WARNING)
-    assert f"into DELETE '{prefix}{path}'" in warning
+    first, second = (client.delete(prefix + path.upper()) for _ in range(2))
+    assert ("deleted" in first.text, second.status_code) == (True, 429)
+    assert not logged(WARNING)
 
 
 def test_a_change_that_escapes_nothing_draws_no_warning(serve, logged):
@@ -136,7 +137,7 @@ def test_a_mount_is_not_a_rewrite(make, logged):
     assert not logged(WARNING)
 
 
-def test_a_prefix_that_http_middleware_moves_into_the_root_path(make, logged):
+def test_a_prefix_that_http_middleware_moves_into_the_root_path(make):
     app = with_routes(FastAPI())
 
     @app.middleware("http")
@@ -145,8 +146,7 @@ def test_a_prefix_that_http_middleware_moves_into_the_root_path(make, logged):
         return await call_next(request)
 
     app.add_middleware(RateLimitMiddleware, limiter=make(POLICY))
-    assert TestClient(app).delete("/api/marked").status_code == 200
-    assert len(logged("'/api/marked' into DELETE '/marked'")) == 1
+    assert [TestClient(app).delete("/api/marked").status_code for _ in range(2)] == [200, 429]
 
 
 def test_a_framework_whose_routes_are_not_read(make, logged):

@@ -1,4 +1,5 @@
 import pytest
+from starlette.testclient import TestClient
 
 from asgi_ratelimit import Caller, ConfigError, cost, exempt, limit
 
@@ -90,11 +91,13 @@ def test_a_rules_plan_replaces_the_callers(ruled):
     assert (app.get("/a").remaining, app.get("/").remaining) == (9, 99)
 
 
-def test_a_rule_that_matches_no_route_is_one_warning_and_fails_validate(ruled, logged):
+def test_a_rule_that_matches_no_route_stops_the_app(ruled):
     rules = ["/usres/{id}", "PUT /users/{id}", "GET /users/me", "/{any}/{id:int}", "/{rest:path}"]
-    app = ruled(*({"match": match, "cost": 2} for match in rules)).route("/users/{id}")
-    assert app.statuses(2) == [200, 200]
-    [warning] = logged("matches no route")
-    assert [f"routes[{n}]" in warning for n in range(5)] == [True, True, False, False, False]
-    with pytest.raises(ConfigError, match=r"'/usres/\{id\}' matches no route"):
+    app = ruled(*({"match": x, "cost": 2, "optional": False} for x in rules)).route("/users/{id}")
+    assert app.statuses(2) == [500, 500]
+    with pytest.raises(ConfigError, match=r"'/usres/\{id\}' matches no route") as raised:
         app.limiter.validate(app.app)
+    assert [f"routes[{n}]" in str(raised.value) for n in range(5)] == [True] * 2 + [False] * 3
+    if app.protocol == "asgi":
+        with pytest.raises(ConfigError, match="optional = true"), TestClient(app.app):
+            pass

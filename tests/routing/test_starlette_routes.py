@@ -168,11 +168,16 @@ def test_marks_in_places_where_they_do_nothing(app, make):
         exempt(APIRouter())
 
 
-def test_an_app_whose_marks_cannot_be_found_gets_one_warning(make, logged):
-    costing(2)
-    client = TestClient(RateLimitMiddleware(ok, make("9/hour")))
-    assert [client.get("/").status_code for _ in range(2)] == [200, 200]
-    assert len(logged("use route rules")) == 1
+def test_an_app_whose_marks_cannot_be_read_does_not_start(make):
+    class Unknown:
+        def __init__(self):
+            self.views = {"/": cost(2)(lambda: "ok")}
+
+        async def __call__(self, scope, receive, send):
+            await ok(scope, receive, send)
+
+    with pytest.raises(ConfigError, match="use route rules"):
+        TestClient(RateLimitMiddleware(Unknown(), make("9/hour"))).get("/")
 
 
 @pytest.mark.skipif(not hasattr(FastAPI, "frontend"), reason="this FastAPI has no frontend()")

@@ -21,7 +21,8 @@ if os.environ["POLICY"].startswith("{"):
 else:
     limiter = Limiter.from_file(os.environ["POLICY"])
 # Two limiters that only their place in this file tells apart.
-first, second = (Limiter("5/day") for _ in range(2))
+first = Limiter("5/day")
+second = Limiter("5/day")
 # In a master that preloads the app, this opens the store before the workers are forked.
 first.check("default", "start-up")
 
@@ -67,7 +68,7 @@ def tenants_in_any_order():
     first = os.getpid() % len(names)
     for name in names[first:] + names[:first]:
         if name not in tenants:
-            tenants[name] = Limiter("9000/3000 days", prefix=name)
+            tenants[name] = Limiter("9000/6 days", prefix=name)
     costs = zip(names, (1, 10, 100), strict=True)
     return " ".join(str(tenants[name].check("default", "x", n).remaining) for name, n in costs)
 

@@ -74,16 +74,12 @@ def test_four_workers_and_no_store_admit_exactly_the_limit(start, kind):
         assert passed(flood(server, 100)) == 0
 
 
-def test_two_servers_do_not_share_and_a_dead_ones_folder_is_deleted(start, tmp_path):
-    def folders():
-        return set(tmp_path.glob("asgi-ratelimit-*/*"))
-
-    with start("gunicorn", workers=2) as one, start("gunicorn", workers=2) as other:
-        assert passed(flood(one, 120)) == passed(flood(other, 120)) == 100
-        old = folders()
-    with start("gunicorn", workers=1) as restarted:
-        assert restarted.get("/").status == 200
-        assert (len(old), len(folders()), old & folders()) == (2, 1, set())
+@pytest.mark.parametrize("kind", ["uvicorn", "gunicorn"])
+def test_servers_of_one_app_share_a_limit_and_a_restart_does_not_refill_it(start, kind):
+    with start(kind, workers=1) as one, start(kind, workers=1) as other:
+        assert (passed(flood(one, 60)), passed(flood(other, 60))) == (60, 40)
+    with start(kind, workers=1) as restarted:
+        assert restarted.get("/").status == 429
 
 
 def test_two_servers_on_one_redis_admit_the_limit_and_an_outage_adds_nothing(start):

@@ -115,7 +115,7 @@ def test_lookups(make, lookup):
             for key in ("gold", "hangs")
         ]
 
-    assert trio.run(main) == [[200, 200, 200, 429], [200, 429, 429, 429]]
+    assert trio.run(main) == [[200, 200, 200, 429], [503] * 4]
 
 
 def test_the_fallback_starts_from_what_was_left():

@@ -29,7 +29,7 @@ def admitted(limiter, count, key="a", **options):
 def test_the_first_call(store):
     decision = store.limiter("10/minute").check("default", "a")
     assert (decision.allowed, decision.limit, decision.remaining) == (True, 10, 9)
-    assert (decision.retry_after, decision.reset_after) == (0.0, store.about(6))
+    assert (decision.retry_after, decision.reset_after) == (0.0, store.about(60))
     assert (decision.name, decision.plan, decision.unit) == ("default", "default", "cost")
     assert (decision.caller, decision.violated, decision.degraded) == (Caller("a"), (), False)
 
@@ -234,7 +234,7 @@ def test_huge_numbers_stay_exact(store, algorithm):
 
 
 def test_peek_on_hotkvs_gcra_says_that_there_is_none(store):
-    limiter = store.limiter("5/hour")
+    limiter = store.limiter("5/hour burst 5")
     if store.is_hotkv:
         with pytest.raises(ConfigError, match=r"GCRA\.LIMIT, which has no peek"):
             limiter.peek("default", "a")

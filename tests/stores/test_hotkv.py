@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asgi_ratelimit import Caller, Limiter, add_cost, limit
+from asgi_ratelimit import Caller, ConfigError, Limiter, add_cost, limit
 from asgi_ratelimit.cli.connection import try_store
 from asgi_ratelimit.policy.loading import load_value
+from asgi_ratelimit.policy.model import Overrides
 from tests.support.hotkv_standin import CONTRARY, LIKELY, HotKVStandIn, HotKVStandInCluster
 from tests.support.hotkv_standin.resp import CommandError
 from tests.support.proxy import Proxy
@@ -54,8 +55,8 @@ def admitted(limiter, count, key="a"):
 @pytest.mark.parametrize(
     ("rate", "cost", "arguments"),
     [
-        ("10/minute", 1, ["60000", "10"]),
-        ("10/minute", 3, ["60000", "10", "3"]),
+        ("10/minute burst 10", 1, ["60000", "10"]),
+        ("10/minute burst 10", 3, ["60000", "10", "3"]),
         ("1000/minute burst 200", 1, ["12000", "200"]),
         ("7/second burst 2", 1, ["286", "2"]),
     ],
@@ -104,9 +105,9 @@ def test_nothing_unknown_is_ever_sent(hotkv, algorithm):
     limiter = on(hotkv.url, {"rate": "5/day", "algorithm": algorithm})
     assert limiter.check("p", "a", 0)
     assert limiter.check("p", "a", 6).retry_after is None
-    with limiter.attempt("p", "a") as attempt:
-        attempt.succeeded()
-    assert admitted(limiter, 9) == 4
+    with pytest.raises(ConfigError, match="refundable = true"):
+        limiter.attempt("p", "a")
+    assert admitted(limiter, 9) == 5
     assert limiter.stats("p")[0].allowed >= 5
     limiter.reset("p", "a")
     assert admitted(limiter, 9) == 5
@@ -126,7 +127,8 @@ def test_retry_after_is_true_however_the_server_rounds(hotkv, clock, algorithm):
 
 
 def test_route_limits_go_first_then_the_shortest_period_stopping_at_a_refusal(hotkv):
-    app = AsgiSite(on(hotkv.url, ["9/day", "9/hour"])).route("/x", limit("1/week"))
+    app = AsgiSite(on(hotkv.url, ["9/day burst 9", "9/hour burst 9"]))
+    app.route("/x", limit("1/week burst 1"))
     assert app.statuses(2, "/x") == [200, 429]
     week, hour, day = "604800000", "3600000", "86400000"
     assert [command[2] for command in decisions(hotkv)] == [week, hour, day, week]
@@ -216,7 +218,7 @@ def test_a_cost_added_to_a_native_limit_is_not_handed_out_again_in_an_outage(alg
 def test_a_limiter_that_cannot_be_created_affects_no_other_limit(logged):
     window = {"rate": "5/day", "algorithm": "sliding_window"}
     with HotKVStandIn(max_limiters=1) as server:
-        limiter = on(server.url, "9/day", limits={"first": window, "second": window})
+        limiter = on(server.url, "9/day burst 9", limits={"first": window, "second": window})
         names = ("first", "second", "p", "first", "second")
         assert [name for name in names if limiter.check(name, "a").degraded] == ["second"] * 2
     assert len(logged("would not create")) == 1
@@ -241,7 +243,7 @@ class WithoutTimeInScripts(HotKVStandIn):
 
 
 def supported(server):
-    found = try_store(load_value("1/s", {"store": server.url}))
+    found = try_store(load_value("1/s", Overrides(server.url)))
     return [found[feature] for feature in ("GCRA.LIMIT", "named limiters", "scripts")]
 
 

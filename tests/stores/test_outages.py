@@ -130,7 +130,8 @@ def test_fallback_share_divides_what_was_left(server, on, algorithm):
     assert admitted(limiter, "a", 12) == 12
     server.stop()
     assert (admitted(limiter, "a"), admitted(limiter, "new")) == (2, 5)
-    assert limiter.check("p", "large", 10).retry_after == 1
+    first, second = (limiter.check("p", "large", 10) for _ in range(2))
+    assert (first.allowed, second.allowed, second.retry_after) == (True, False, 1)
 
 
 @pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])

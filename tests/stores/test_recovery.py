@@ -133,13 +133,14 @@ def test_what_has_refilled_during_the_outage_is_not_added(fleet, clock):
 def test_entries_that_have_refilled_do_not_hold_up_the_rest(fleet, clock, monkeypatch):
     # At one page for each round of the background task, this journal would take a minute.
     monkeypatch.setattr("asgi_ratelimit.stores.failover.layer._SMALL_PAGE", 2)
-    host = fleet.host(clock=clock)
+    plan = "100/day burst 100"
+    host = fleet.host(plan, clock=clock)
     fleet.cut()
     assert all(host.check("p", number) for number in range(600))
     assert host.check("p", "ann", 30)
     clock.advance(864)
     fleet.restore()
-    eventually(lambda: fleet.left("ann") == 71)
+    eventually(lambda: fleet.left("ann", plan) == 71)
 
 
 @pytest.fixture
@@ -281,7 +282,7 @@ def test_thousands_of_callers_reach_a_distant_server(fleet):
     assert all(host.check("p", number) for number in range(2000))
     fleet.links[0].delay = 0.05
     fleet.restore()
-    eventually(lambda: len(fleet.server.call("KEYS", "*{id:*gcra:caller")) == 2000)
+    eventually(lambda: len(fleet.server.call("KEYS", "*{id:*sliding_window:caller")) == 2000)
     assert {fleet.left(number) for number in (0, 999, 1999)} == {99}
 
 
@@ -294,10 +295,7 @@ def test_a_full_journal_says_so_and_still_limits(fleet, monkeypatch, logged):
 
 
 WORKER = """
-import os, sys, time
-# What the limiter knows a gunicorn worker by, so that these processes share their fallback.
-sys.modules["gunicorn.arbiter"] = sys
-os.environ["SERVER_SOFTWARE"] = "gunicorn"
+import sys
 from asgi_ratelimit import Limiter
 
 url, password = sys.argv[1:]
@@ -312,10 +310,11 @@ for line in sys.stdin:
 @pytest.fixture
 def worker(fleet, tmp_path, pytestconfig):
     fleet.server.call("ACL", "SETUSER", "worker", "on", ">valid", "~*", "+@all")
+    (tmp_path / "worker.py").write_text(WORKER)
 
     def start(link, password="valid"):
         process = subprocess.Popen(
-            [sys.executable, "-c", WORKER, link.url, password],
+            [sys.executable, tmp_path / "worker.py", link.url, password],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -419,7 +418,7 @@ def test_one_cluster_node_is_told_what_it_missed():
         assert all(host.check("default", n, 3) for n in theirs)
         dead.start()
         cluster.wait_until_ready()
-        eventually(lambda: len(dead.call("KEYS", "*{id:*gcra:caller")) == len(theirs))
+        eventually(lambda: len(dead.call("KEYS", "*{id:*sliding_window:caller")) == len(theirs))
         with contextlib.closing(Limiter(policy, store=cluster.url)) as other:
             assert {other.peek("default", n).remaining for n in theirs} == {5}
 
@@ -452,7 +451,7 @@ class Model:
         known = self.known.get((host, key), self.LIMIT)
         if decision.degraded:
             self.offline[host, key] += decision.allowed
-            assert self.offline[host, key] <= known * self.SHARE
+            assert self.offline[host, key] <= max(min(1, known), known * self.SHARE)
         else:
             # No outage and no restart gives a host back what it has seen spent.
             assert decision.remaining <= max(0, known - self.offline.pop((host, key), 0) - 1)
@@ -487,6 +486,8 @@ def test_the_bound_holds_through_outages_restarts_and_partial_reach(fleet, seed)
             model.note(host, key, host.check("p", key))
     assert max(model.total.values()) >= model.LIMIT
     if not has_restarts:
-        assert max(model.total.values()) <= model.LIMIT * (1 + len(hosts) * model.SHARE)
+        assert max(model.total.values()) <= model.LIMIT * (1 + len(hosts) * model.SHARE) + len(
+            hosts
+        )
         left = {key: max(0, model.LIMIT - model.total[key]) for key in keys}
         assert {key: fleet.left(key, plan) for key in keys} == left

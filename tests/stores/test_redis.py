@@ -11,8 +11,8 @@ from tests.support.stores import only_on
 from tests.support.waiting import eventually
 
 EVERYTHING = [
+    "5/hour burst 5",
     "5/hour",
-    {"rate": "5/hour", "algorithm": "sliding_window"},
     {"rate": "5/day", "algorithm": "token_bucket"},
     {"concurrent": 2},
 ]
@@ -66,7 +66,7 @@ def test_the_servers_clock_decides(server, clock):
 
 
 def test_the_real_script_refills_and_expires_its_keys(server):
-    limiter = on(server.url, ["1/50ms", {"rate": "1/50ms", "algorithm": "sliding_window"}])
+    limiter = on(server.url, ["1/50ms burst 1", "1/50ms"])
     assert limiter.check("p", "a") and limiter.acquire("p", "a")
     eventually(lambda: not server.call("KEYS", "*id:a*"))
 

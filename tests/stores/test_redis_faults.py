@@ -10,6 +10,7 @@ from asgi_ratelimit.core.limit import Limit
 from asgi_ratelimit.core.step import Charge, Op
 from asgi_ratelimit.core.units import DAY
 from asgi_ratelimit.policy.loading import load_value
+from asgi_ratelimit.policy.model import Overrides
 from asgi_ratelimit.runtime.clock import Clock
 from asgi_ratelimit.runtime.io import ASYNCIO, BLOCKING
 from asgi_ratelimit.runtime.log import Log
@@ -28,7 +29,7 @@ def server():
 
 @pytest.fixture(params=[BLOCKING, ASYNCIO], ids=["sync", "async"])
 async def step(request, server):
-    policy = load_value({"plans": {"p": "1/s"}, "store_timeout": "500ms"}, {"store": server.url})
+    policy = load_value({"plans": {"p": "1/s"}, "store_timeout": "500ms"}, Overrides(server.url))
     store = RedisStore(policy.store, Clock(), Log())
     yield lambda: store.step(request.param, Op.CHARGE, [CHARGE])
     await store.close(request.param)

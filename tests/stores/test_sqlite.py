@@ -49,13 +49,13 @@ def test_the_file_is_whole_after_kill_9_and_forgets_no_admission(database):
 
 def test_time_survives_a_reboot(database, monkeypatch):
     """The monotonic clock starts again, and only the wall clock knows that half a day has gone."""
-    before = database.limiter("10/day")
+    before = database.limiter("10/day burst 10")
     assert admitted(before, "ann", 11) == 10
     before.close()
     wall = time.time_ns
     monkeypatch.setattr("asgi_ratelimit.runtime.clock.monotonic_ns", lambda: 10**9)
     monkeypatch.setattr(time, "time_ns", lambda: wall() + 43_200 * 10**9)
-    assert admitted(database.limiter("10/day"), "ann", 11) == 5
+    assert admitted(database.limiter("10/day burst 10"), "ann", 11) == 5
 
 
 def test_in_an_outage_a_new_worker_starts_from_what_the_file_holds(database):

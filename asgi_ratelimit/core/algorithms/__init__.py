@@ -2,7 +2,8 @@
 
 from typing import Final
 
-from ..algorithm import Algorithm
+from ..step import Verdict
+from .base import Arithmetic
 from .bucket import Bucket
 from .quota import Quota
 from .slots import Slots
@@ -13,7 +14,7 @@ SLIDING_WINDOW: Final = SlidingWindow("sliding_window")
 CONCURRENT: Final = Slots("concurrent")
 QUOTA: Final = Quota("quota")
 
-ALGORITHMS: Final[dict[str, Algorithm]] = {
+ALGORITHMS: Final[dict[str, Arithmetic]] = {
     algorithm.name: algorithm
     for algorithm in (
         GCRA,
@@ -24,3 +25,8 @@ ALGORITHMS: Final[dict[str, Algorithm]] = {
         QUOTA,
     )
 }
+
+
+def until_more(verdict: Verdict) -> int:
+    """The time until `remaining` grows, or a later one if the verdict does not show that."""
+    return ALGORITHMS[verdict.charge.limit.algorithm.name].until_more(verdict)

@@ -8,11 +8,10 @@ zero (GCRA's theoretical arrival time), rounded up, and the slack that the round
 from struct import Struct
 from typing import Final
 
-from ..algorithm import Algorithm
 from ..limit import Limit
 from ..step import ANY_TICKET, Charge, Verdict
 from ..units import LONGEST_WAIT, NEVER, ceil_div
-from .record import fullness, head_of
+from .base import Arithmetic, fullness, head_of
 
 # the common head, count when written, slack
 _RECORD: Final = Struct("<Bqqqq")
@@ -21,7 +20,7 @@ _unpack: Final = _RECORD.unpack
 _DEEPEST_DEBT: Final = 10**15
 
 
-class Bucket(Algorithm):
+class Bucket(Arithmetic):
     lua_name = "bucket"
     lua_code = "b"
     has_burst = True

@@ -10,13 +10,12 @@ from dataclasses import replace
 from struct import Struct
 from typing import Final
 
-from ..algorithm import LOOK_ONLY, Algorithm
 from ..limit import Limit
 from ..periods import PERIOD_NAMES, UNKNOWN_SCHEDULE, Schedule
 from ..step import Charge, QuotaVerdict, Verdict
 from ..tally import NUMBERS, WHOLE_SHARE, Tally
 from ..units import DAY, NEVER, ceil_div
-from .record import HEAD, KEPT_AFTER_PERIOD, ON_CALENDAR
+from .base import HEAD, KEPT_AFTER_PERIOD, LOOK_ONLY, ON_CALENDAR, Arithmetic
 
 # A record is the common head, and then a packed tally.
 _HEAD_SIZE: Final = HEAD.size
@@ -32,7 +31,7 @@ _KEPT_FOR_RETRIES: Final = 30 * DAY
 _MOST_COUNTED: Final = 10**15
 
 
-class Quota(Algorithm):
+class Quota(Arithmetic):
     lua_name = "quota"
     lua_code = "q"
     can_reserve = False

@@ -3,11 +3,10 @@
 from struct import Struct
 from typing import Final
 
-from ..algorithm import LOOK_ONLY, Algorithm
 from ..limit import Limit
 from ..step import Charge, Verdict
 from ..units import LONGEST_WAIT, NEVER, SECOND
-from .record import HEAD, PROTECTED, head_of
+from .base import HEAD, LOOK_ONLY, PROTECTED, Arithmetic, head_of
 
 # How long a slot outlives a worker that was killed while holding it.
 LEASE: Final = 10 * SECOND
@@ -18,7 +17,7 @@ _SUGGESTED_WAIT: Final = SECOND
 _SLOT: Final = Struct("<qq")
 
 
-class Slots(Algorithm):
+class Slots(Arithmetic):
     lua_name = "slots"
     lua_code = "s"
     can_reserve = False

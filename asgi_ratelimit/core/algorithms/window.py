@@ -8,11 +8,10 @@ the future, and nothing is admitted before the last item.
 from struct import Struct
 from typing import Final
 
-from ..algorithm import LOOK_ONLY, Algorithm
 from ..limit import Limit
 from ..step import Charge, Verdict
 from ..units import LONGEST_WAIT, NEVER, SECOND, ceil_div
-from .record import fullness
+from .base import LOOK_ONLY, Arithmetic, fullness
 
 _EXACT_UP_TO: Final = 128
 _GRAINS: Final = 100
@@ -31,7 +30,7 @@ _MOST_ITEMS: Final = 240
 _LONGEST_RECORD: Final = _HEAD_SIZE + _MOST_ITEMS * _SIZE
 
 
-class SlidingWindow(Algorithm):
+class SlidingWindow(Arithmetic):
     lua_name = "window"
     lua_code = "w"
     is_default = True

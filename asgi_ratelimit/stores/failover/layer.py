@@ -69,13 +69,12 @@ class Failover:
         self._census = census
         self._in_flight = 0
         self._copy_by = 0.0
-        # Whether this process has charged anything. One that only looks is no host.
-        self._is_serving = False
         self.background = PeriodicTask("failover", _REPLAY_SECONDS, self._keep_up, log)
 
     async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
         if op is CHARGE:
-            self._is_serving = True
+            if self._census is not None:
+                self._census.note_charge()
         elif made_offline := [charge for charge in charges if charge.by_standby]:
             # The standby issued these tickets, so it amends them, and the journal tells the store.
             # Slots are not in the journal: one that outlasts the outage goes to the store too.
@@ -103,6 +102,11 @@ class Failover:
                 budgets = [charge.of_one() for charge in charges]
                 self._standby.queue_answer(Op.PEEK, budgets, await self._read_anyway(io, budgets))
             return await self._standby.decide(io, op, charges, maybe_applied=error.maybe_applied)
+
+    async def close(self, io: IO) -> None:
+        self.background.stop()
+        if self._census is not None:
+            await self._census.leave(io)
 
     async def _step_and_copy(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
         """Answers that arrive together are copied together, in one transaction."""
@@ -138,7 +142,7 @@ class Failover:
     def _keep_up(self) -> None:
         for copy in self._standby.copies:
             run_blocking(self._replay(BLOCKING, copy))
-        if self._census is not None and self._is_serving:
+        if self._census is not None:
             run_blocking(self._census.take(BLOCKING))
 
     async def _replay(self, io: IO, copy: Embedded) -> None:

@@ -18,6 +18,7 @@ So the shares add up to about 1 for a caller whom the hosts knew, and never to m
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
@@ -27,7 +28,7 @@ from typing import Any, Final, Protocol, TypeVar
 
 from ...core.limit import Limit
 from ...core.step import NEWEST_TICKET, Charge, Op, QuotaVerdict, Verdict
-from ...core.units import LONGEST_WAIT, NEVER, SECOND
+from ...core.units import LONGEST_WAIT, MINUTE, NEVER, SECOND
 from ...runtime.clock import Clock, Stopwatch
 from ...runtime.io import IO, Coro
 from ...runtime.log import Log
@@ -40,8 +41,11 @@ T = TypeVar("T")
 # The name of the store's note and of the standby's. The 1 is the version of their formats.
 _HOSTS: Final = "hosts/1"
 _CENSUS_INTERVAL: Final = SECOND
-# A host is counted for this long after it last signed. It signs again after a third of that.
-_HOST_LIFETIME: Final = 30 * SECOND
+# After its last charge, a process counts this many times more, and then leaves the store alone.
+_COUNTS_WHEN_IDLE: Final = 2
+_SIGNING_INTERVAL: Final = MINUTE
+# A host is counted for this long after it last signed, since a quiet one may yet get requests.
+_HOST_LIFETIME: Final = 15 * MINUTE
 
 
 class Census:
@@ -60,11 +64,31 @@ class Census:
         self._clock = clock
         self._log = log
         self._since_last: Stopwatch | None = None
+        self._counts_due = 0
+        self._host: str | None = None
+
+    def note_charge(self) -> None:
+        """A process that only looks at budgets is no host."""
+        self._counts_due = 1 + _COUNTS_WHEN_IDLE
+
+    async def leave(self, io: IO) -> None:
+        """Stop being counted. Any other process of this host signs again at its next count."""
+        host, self._host, self._counts_due = self._host, None, 0
+
+        def unsign(text: str) -> Note:
+            hosts = _live_hosts(text, self._clock.epoch())
+            return Note(json.dumps({x: at for x, at in hosts.items() if x != host}), _HOST_LIFETIME)
+
+        if host is not None:
+            with suppress(StoreError):
+                await self._notes.update(io, _HOSTS, unsign)
 
     async def take(self, io: IO) -> None:
         """Sign the store's note and count who else has, if that is due."""
-        if self._since_last is not None and self._since_last.elapsed() < _CENSUS_INTERVAL:
+        is_early = self._since_last is not None and self._since_last.elapsed() < _CENSUS_INTERVAL
+        if is_early or not self._counts_due:
             return
+        self._counts_due -= 1
         self._since_last = Stopwatch(self._clock)
         host = await self._with_own_notes(io, lambda table: _update_own_note(table)["id"])
         now = self._clock.epoch()
@@ -74,7 +98,7 @@ class Census:
 
         try:
             [text] = await self._notes.read(io, [_HOSTS])
-            if now - _live_hosts(text, now).get(host, 0) > _HOST_LIFETIME // 3:
+            if now - _live_hosts(text, now).get(host, 0) > _SIGNING_INTERVAL:
                 text = await self._notes.update(io, _HOSTS, sign)
         except Unsupported as error:
             message = (
@@ -85,7 +109,7 @@ class Census:
         except StoreError:
             pass  # the last count stands
         else:
-            count = len(_live_hosts(text, now))
+            self._host, count = host, len(_live_hosts(text, now))
             await self._with_own_notes(io, lambda table: _update_own_note(table, count))
 
 

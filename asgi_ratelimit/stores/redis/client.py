@@ -78,11 +78,15 @@ class Client:
         *commands: Command,
         budgets: int = 0,
         time_left: TimeLeft | None = None,
+        with_fewer_keys: Callable[[Command], Command] | None = None,
     ) -> tuple[Node, Any]:
         """Return the node that answered and its last reply, which may be an error.
 
         A command is sent again only when it surely was not applied. All the attempts share one
         `store_timeout`, or else the `time_left` of a step that makes several calls.
+
+        While a cluster moves a slot, it turns away a command of whose keys only some exist.
+        `with_fewer_keys` then gives one that does without those that need not.
         """
         self._probing.start()
         if time_left is None:
@@ -114,6 +118,8 @@ class Client:
                     importing = topology.node_at(
                         Address(reply.host or node.address.host, reply.port)
                     )
+                elif isinstance(reply, TryAgainError) and with_fewer_keys is not None:
+                    commands, with_fewer_keys = tuple(map(with_fewer_keys, commands)), None
                 elif isinstance(reply, TryAgainError):
                     time_left.seconds -= self.timeout / _MOST_ATTEMPTS
                     await io.sleep(self.timeout / _MOST_ATTEMPTS)

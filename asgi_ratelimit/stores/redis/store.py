@@ -59,6 +59,12 @@ class RedisStore:
         """Each budget's key, and after them the key of each former budget."""
         return [self.key(x.limit, x.who) for x in charges] + self._former_keys(charges)
 
+    def _without_former_keys(self, charges: Sequence[Charge], command: Command) -> Command:
+        """The script then finds each budget's own key in its former one's place."""
+        own = [self.key(x.limit, x.who) for x in charges if x.limit.former_budget]
+        replacements: dict[object, str] = dict(zip(self._former_keys(charges), own, strict=True))
+        return tuple(replacements.get(part, part) for part in command)
+
     def _former_keys(self, charges: Sequence[Charge]) -> list[str]:
         return [
             f"{self._prefix}:{{{x.who}}}:{x.limit.former_budget}"
@@ -127,13 +133,19 @@ class RedisStore:
     async def _run(self, io: IO, charges: Sequence[Charge], arguments: list[str]) -> Outcome:
         keys = self._keys(charges)
         command = self._script.command(keys, arguments)
-        client, key, size = self._client, keys[0], len(charges)
-        time_left = client.time_left(io)
+        time_left = self._client.time_left(io)
+        call = partial(
+            self._client.call,
+            io,
+            keys[0],
+            budgets=len(charges),
+            time_left=time_left,
+            with_fewer_keys=partial(self._without_former_keys, charges),
+        )
         try:
-            node, reply = await client.call(io, key, command, budgets=size, time_left=time_left)
+            node, reply = await call(command)
             if isinstance(reply, NoScriptError):
-                command = self._script.in_full(command)
-                node, reply = await client.call(io, key, command, budgets=size, time_left=time_left)
+                node, reply = await call(self._script.in_full(command))
         except Regroup:
             self._note_proxy()
             raise
@@ -142,7 +154,7 @@ class RedisStore:
                 await self._check_scripting(io, reply, charges, time_left)
                 raise self._step_error(node, reply, charges)
             except Regroup as regroup:
-                regroup.waited = client.timeout - time_left.seconds
+                regroup.waited = self._client.timeout - time_left.seconds
                 raise
         return self._read(node, read_outcome, reply, charges)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from hashlib import blake2b
 from typing import Final, NamedTuple
 
-from ...core.algorithms.record import HEAD
+from ...core.algorithms.base import HEAD
 from ...core.units import NEVER
 
 FORMAT: Final = 1

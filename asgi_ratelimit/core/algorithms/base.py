@@ -1,45 +1,27 @@
-"""What every algorithm provides: its traits, and pure functions from one record to the next."""
+"""What every algorithm provides: pure functions from one record to the next.
+
+Every record starts with the same head, so that a store can expire and evict records without
+knowing the limits that wrote them.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, Final
+from struct import Struct
+from typing import Final, NamedTuple
 
-from .units import spell_period
-
-if TYPE_CHECKING:  # a limit names its algorithm, so both of these import this module
-    from .limit import Limit
-    from .step import Charge, Verdict
+from ..limit import Algorithm
+from ..step import Charge, Verdict
+from ..units import DAY
 
 # No wait is this short, so a charge with this `max_wait` only reports on its budget.
 LOOK_ONLY: Final = -1
 
 
-class Algorithm(ABC):
+class Arithmetic(Algorithm):
     """A record is the stored state of one budget, and None is a fresh one. See `Op` for each
     function's meaning."""
-
-    # The Lua twin in stores/redis/lua: its file and function, and the letter that selects it.
-    lua_name: ClassVar[str]
-    lua_code: ClassVar[str]
-    # Whether a rate with no burst uses it, unless the policy names another.
-    is_default: ClassVar[bool] = False
-    # Whether its capacity may differ from its count.
-    has_burst: ClassVar[bool] = False
-    # Whether a charge that does not fit yet can book the time at which it will.
-    can_reserve: ClassVar[bool] = True
-    # Whether a charge is a slot, which is held on a lease until it is released, and not spent.
-    holds_slots: ClassVar[bool] = False
-    # Whether it is a quota: it counts in calendar periods, takes grants and gives a `QuotaVerdict`.
-    follows_calendar: ClassVar[bool] = False
-
-    def __init__(self, name: str) -> None:
-        # As a policy spells it. It is part of each budget's stored name.
-        self.name = name
-
-    def __repr__(self) -> str:
-        return self.name
 
     @abstractmethod
     def charge(
@@ -62,10 +44,6 @@ class Algorithm(ABC):
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
         """Spend as much as another store has reported, or return None if that is spent already."""
 
-    @abstractmethod
-    def most_within(self, limit: Limit, span: int) -> int:
-        """The bound: the most that the limit can admit in any `span` of time."""
-
     def grant(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
         """Add to a quota's running period, or return None if that grant was made before."""
         raise NotImplementedError
@@ -81,19 +59,43 @@ class Algorithm(ABC):
         """The time until `remaining` grows, or a later one if the verdict does not show that."""
         return verdict.reset_after
 
-    def spell(self, limit: Limit) -> str:
-        """The limit's numbers, as a policy would give them."""
-        burst = "" if limit.capacity == limit.count else f" burst {limit.capacity}"
-        return f"{limit.count}/{spell_period(limit.period)}{burst}"
-
     def compacted(self, record: bytes) -> bytes:
         """A record that admits no more than this one, for a store that is short of bytes."""
         return record
 
-    def with_endless_leases(self) -> Algorithm:
+    def with_endless_leases(self) -> Arithmetic:
         """For a store that cannot outlive the holders of its slots."""
         return self
 
-    def with_unix_time(self, unix_time: Callable[[int], int]) -> Algorithm:
+    def with_unix_time(self, unix_time: Callable[[int], int]) -> Arithmetic:
         """For a store whose clock is not Unix time. `unix_time` converts its `now`."""
         return self
+
+
+HEAD: Final = Struct("<Bqq")
+# The budget was exhausted, or refused someone, since it was last charged. It is never evicted.
+PROTECTED: Final = 255
+# In place of the fullness, which is never this number: the record is a quota's. It is not evicted
+# while its period runs, and its `expires_at` is in Unix time, whatever the store's clock.
+ON_CALENDAR: Final = 254
+# A quota's record outlives its period, so that a clock that steps back finds the period spent.
+KEPT_AFTER_PERIOD: Final = DAY
+
+
+class Head(NamedTuple):
+    # How much of the budget is used, from 0 to PROTECTED.
+    fullness: int
+    expires_at: int
+    written_at: int
+
+
+def head_of(record: bytes) -> Head:
+    return Head(*HEAD.unpack_from(record))
+
+
+def fullness(remaining: int, capacity: int) -> int:
+    return (capacity - remaining) * 254 // capacity if remaining else PROTECTED
+
+
+def protected(record: bytes) -> bytes:
+    return bytes((PROTECTED,)) + record[1:]

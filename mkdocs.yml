@@ -41,7 +41,6 @@ nav:
       - Overview: index.md
       - getting-started.md
       - migrating.md
-      - upgrading.md
   - Set your limits:
       - plans-and-routes.md
       - identity.md

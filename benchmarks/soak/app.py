@@ -56,7 +56,7 @@ limiter = Limiter(
         "limits": {"closed": {"rate": "0/day", "per": "ip", "ban": ban}},
         "routes": [
             {"match": "/flood/{of}/{first}/{count}", "exempt": True},
-            {"match": "/closed", "limits": ["closed"]},
+            {"match": "/closed", "limits": ["closed"], "optional": True},
         ],
     },
     store=os.environ["SOAK_STORE"] or None,

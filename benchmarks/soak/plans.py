@@ -10,5 +10,5 @@ PLANS = {
     # For the checks that have to see a budget refill.
     **{f"quick_{name}": {"rate": "1/second", "algorithm": name} for name in ALGORITHMS},
     # A full store may drop its least-spent budget. This keeps every caller's from being that one.
-    "flood": "1000/30 days",
+    "flood": "1000/6 days burst 1000",
 }

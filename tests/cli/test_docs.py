@@ -64,7 +64,7 @@ def outputs_of(block, folder, redis_url):
             command.replace(SHOWN_REDIS, redis_url), shell=True, check=True, **options
         )
         assert "Traceback" not in done.stderr
-        yield done.stdout.replace(redis_url, SHOWN_REDIS)
+        yield done.stdout.replace(redis_url, SHOWN_REDIS).replace(str(ROOT), "/srv/notes")
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda x: re.search(r"ratelimit (\S+)", x)[1])

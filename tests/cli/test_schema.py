@@ -74,7 +74,8 @@ def test_no_default_is_stated_where_the_limiter_works_one_out(validator):
     schema = validator.schema
     assert "default" not in schema["properties"]["fallback_share"]
     assert "default" not in schema["$defs"]["LimitTable"]["properties"]["algorithm"]
-    assert schema["$defs"]["RouteTable"]["properties"]["optional"]["default"] is False
+    rule = schema["properties"]["routes"]["anyOf"][0]["items"]
+    assert rule["properties"]["optional"]["default"] is False
 
 
 def test_a_quota_fits(validator):

@@ -123,7 +123,7 @@ def test_the_client_behind_a_proxy(read):
 def test_the_usual_algorithms(read, clock):
     read("docs/algorithms.md")
     limiter = Limiter.from_file("ratelimit.toml", clock=clock)
-    for name, at_once, wait in [("default", 100, 0.6), ("login", 5, 900), ("partner", 1, 0.1)]:
+    for name, at_once, wait in [("default", 100, 60), ("uploads", 20, 1), ("partner", 1, 0.1)]:
         assert limiter.check(name, "ann", at_once)
         assert limiter.check(name, "ann").retry_after == wait
 

@@ -147,7 +147,7 @@ def test_strawberry(read):
 
         invited = run("mutation", 'invite(email: "a")', 3).json()
         assert list(invited["data"].values()) == ["a", "a", None]
-        assert 1790 < invited["errors"][0]["extensions"]["retryAfter"] <= 1800
+        assert 3590 < invited["errors"][0]["extensions"]["retryAfter"] <= 3600
 
         dear = run("query", "greeting", 1001).json()
         assert (dear["data"], dear["errors"][0]["extensions"]["code"]) == (None, "RATE_LIMITED")

@@ -189,7 +189,7 @@ def test_preflights_are_free_and_a_browser_can_read_the_refusal(read, section):
         preflight = client.options("/", headers=ORIGIN | {"Access-Control-Request-Method": "GET"})
         assert (preflight.status_code, client.get("/", headers=ORIGIN).status_code) == (200, 200)
     refusal = client.get("/", headers=ORIGIN)
-    assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "30")
+    assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "60")
     assert refusal.headers["access-control-allow-origin"] == ORIGIN["Origin"]
     assert "Retry-After" in refusal.headers["access-control-expose-headers"]
 

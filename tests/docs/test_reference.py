@@ -16,8 +16,8 @@ from tests.support.pages import ROOT, Page
 from tests.support.sites import AsgiSite
 
 OPTIONS = (
-    "store=None, prefix=None, identify=None, lookup=None, on_refused=None, on_decision=None, "
-    "on_threshold=None, clock=None, store_credentials=None"
+    "store=None, prefix=None, identify=None, lookup=None, account=None, on_refused=None, "
+    "on_decision=None, on_threshold=None, clock=None, store_credentials=None, trusted_proxies=None"
 )
 TRANSPORT = "(limiter, name, *, key='all', cost=None, timeout=None, transport=None)"
 RELEASED = {
@@ -78,7 +78,8 @@ RELEASED = {
     "asgi_ratelimit.opentelemetry": "Metrics(*, meter_provider=None)",
     "asgi_ratelimit.prometheus": "Metrics(*, registry=None)",
     "asgi_ratelimit.testing": """
-        FakeClock(start=None); FakeClock.advance(seconds); clear(limiter); disabled(limiter)
+        FakeClock(start=None); FakeClock.advance(seconds); clear(limiter, force=False)
+        disabled(limiter)
     """,
 }
 # Users are given these, and never build them.
@@ -172,7 +173,7 @@ def test_an_attempt_has_only_its_two_members():
             "refund_on refundable shadow timezone unit",
         ),
         ("A customer", schema.CustomerTable, "api_keys attrs override plan"),
-        ("A route rule", schema.RouteTable, "cost exempt limits match plan"),
+        ("A route rule", schema.RouteTable, "cost exempt limits match optional plan"),
         (
             "Identity",
             schema.IdentityTable,
@@ -202,5 +203,5 @@ def test_the_spellings_of_rates_and_durations():
 
 def test_the_policy_in_yaml(read):
     read("docs/policy.md")
-    site = AsgiSite(Limiter.from_file("ratelimit.yaml"))
+    site = AsgiSite(Limiter.from_file("ratelimit.yaml")).route("/export")
     assert site.request("POST", "/export").remaining == 80

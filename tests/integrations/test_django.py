@@ -16,7 +16,10 @@ from asgi_ratelimit import Caller, ConfigError, Limiter, WSGIRateLimitMiddleware
 PROJECT = "tests.integrations.django_project"
 POLICY = {
     "plans": {"p": [{"rate": "100/hour", "refundable": True}, {"concurrent": 1}]},
-    "limits": {"login": "1/hour", "each": {"rate": "1/hour", "per": "path:id"}},
+    "limits": {
+        "login": {"rate": "1/hour", "refundable": True},
+        "each": {"rate": "1/hour", "per": "path:id"},
+    },
     "routes": [{"match": "POST /", "cost": 20}],
 }
 BY_DOTTED_PATH = Limiter(POLICY | {"plans": {"p": "3/hour"}})

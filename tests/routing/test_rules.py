@@ -14,7 +14,10 @@ BASE = {
 
 @pytest.fixture
 def ruled(site, make):
-    return lambda *rules, **options: site(make(BASE | {"routes": list(rules)}, **options))
+    def build(*rules, **options):
+        return site(make(BASE | {"routes": [{"optional": True} | x for x in rules]}, **options))
+
+    return build
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 from uuid import UUID
 
 from ..core.caller import EVERYONE, hashed, key_name, key_safe
+from ..core.errors import CannotDecide
 from ..core.limit import PER_ALL
 from ..core.step import Charge
 from ..core.units import COST
@@ -22,6 +23,9 @@ from .quotas import Quotas
 Amounts: TypeAlias = Mapping[str, int]
 
 _NUMBER: Final = re.compile(r"\s*[-+]?\d[\d_]{0,40}(?:\.0*)?\s*")
+# A WSGI server joins a header's lines with commas. One in parentheses is part of a comment.
+_BETWEEN_LINES: Final = re.compile(r",(?![^(),]*\))")
+_MOST_VALUES: Final = 16
 _NO_SUCH_ATTRIBUTE: Final = (
     "per = %r names none of a caller's attrs (%.200s), so that caller has a budget of their own; "
     "check the spelling, or give the attribute as None"
@@ -48,7 +52,7 @@ def make_demand(
     identity: Identity,
     checklist: Checklist,
     amounts: Amounts,
-    owner_of: Callable[[str], str],
+    owners_of: Callable[[str], Iterable[str]],
     quotas: Quotas,
     *,
     logged_as: str | None,
@@ -69,8 +73,9 @@ def make_demand(
             amount -= paid[limit.budget]
         wait = limit.max_wait if max_wait is None else max_wait
         terms = quotas.terms(limit, identity)
-        charge = Charge(limit, owner_of(limit.per), amount or 0, wait, terms=terms)
-        (uncharged if amount is None else charges).append(charge)
+        for who in owners_of(limit.per):
+            charge = Charge(limit, who, amount or 0, wait, terms=terms)
+            (uncharged if amount is None else charges).append(charge)
     return Demand(checklist, amounts, charges, uncharged, logged_as, max_wait)
 
 
@@ -85,23 +90,28 @@ def owner_from_caller(per: str, identity: Identity) -> str:
     return identity.who
 
 
-def owner_from_request(
+def owners_from_request(
     per: str,
     identity: Identity,
     request: RequestView,
     parameters: Mapping[str, str],
     policy: Policy,
-) -> str:
-    """`parameters` are those of the request's path."""
+) -> list[str]:
+    """`parameters` are those of the request's path. Raises CannotDecide.
+
+    Of several values, the app may act on the first, the last or all, so each of them is charged.
+    """
     if per == "ip":
-        return policy.who(request.client_address().caller)
+        return [policy.who(request.client_address().caller)]
     if per.startswith("caller."):
         attrs = identity.caller.attrs
         if attrs and per.removeprefix("caller.") not in attrs:
             request.log.once(per, logging.WARNING, _NO_SUCH_ATTRIBUTE, per, list(attrs))
-    elif (value := _chosen_by_client(per, request, parameters)) is not None:
-        return owner_from_value(value)
-    return owner_from_caller(per, identity)
+    elif values := [*filter(None, dict.fromkeys(_chosen_by_client(per, request, parameters)))]:
+        if len(values) > _MOST_VALUES:
+            raise CannotDecide(f"Give at most {_MOST_VALUES} values of {per}.", 400)
+        return [*dict.fromkeys(map(owner_from_value, values))]
+    return [owner_from_caller(per, identity)]
 
 
 def owner_from_value(value: str) -> str:
@@ -116,19 +126,15 @@ def attribute_of(per: str, identity: Identity) -> str | None:
     return None if value is None or value == "" else str(value)
 
 
-def _chosen_by_client(per: str, request: RequestView, parameters: Mapping[str, str]) -> str | None:
-    """None if the value is missing, empty or repeated, or if `per` is not of this kind."""
+def _chosen_by_client(per: str, request: RequestView, parameters: Mapping[str, str]) -> list[str]:
+    """Empty if `per` is not of this kind."""
     kind, _, name = per.partition(":")
     if kind == "path":
-        return parameters.get(name) or None
+        return [parameters.get(name, "")]
     if kind == "header":
-        value = (request.joined_header(name.encode()) or b"").decode("latin-1").strip()
-        # A WSGI server joins repeated lines with a comma, so only a comma shows them.
-        return value if value and "," not in value else None
-    if kind == "query":
-        value, *repeats = request.query.getlist(name) or [""]
-        return value if value and not repeats else None
-    return None
+        lines = (request.joined_header(name.encode()) or b"").decode("latin-1")
+        return [line.strip() for line in _BETWEEN_LINES.split(lines)]
+    return request.query.getlist(name) if kind == "query" else []
 
 
 def _canonical(value: str) -> str:

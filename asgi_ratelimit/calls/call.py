@@ -82,7 +82,7 @@ class Call(Work):
             identity,
             checklist,
             amounts,
-            budgets.who,
+            lambda per: [budgets.who(per)],
             engine.quotas,
             logged_as=budgets.name_to_log(),
             max_wait=max_wait,

@@ -20,7 +20,8 @@ class ConfigError(ValueError):
 class CannotDecide(ConfigError):
     """The limiter cannot know who is calling, their limits or the cost, and will not guess.
 
-    Whoever raises it has logged the cause. A request is answered with `status`.
+    A request is answered with `status`. With 400 the message is for the client; otherwise whoever
+    raises it has logged the cause.
     """
 
     def __init__(self, message: str, status: int = 503) -> None:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, Final
 
 from ..admission.admit import admit
-from ..admission.demand import Amounts, Demand, make_demand, owner_from_request
+from ..admission.demand import Amounts, Demand, make_demand, owners_from_request
 from ..admission.disconnects import Connection, polled_connection
 from ..admission.observers import observe
 from ..admission.receipt import Admission
@@ -153,8 +153,8 @@ class Exchange(Work):
     ) -> Demand:
         """`paid` is left out of it. Raises CannotDecide."""
         checklist = limit_set.checklist(identity.plan, identity.own)
-        owner_of = partial(
-            owner_from_request,
+        owners_of = partial(
+            owners_from_request,
             identity=identity,
             request=self.request,
             parameters=self.parameters,
@@ -162,7 +162,7 @@ class Exchange(Work):
         )
         quotas, name = self.engine.quotas, identity.name
         return make_demand(
-            identity, checklist, amounts, owner_of, quotas, logged_as=name, paid=paid
+            identity, checklist, amounts, owners_of, quotas, logged_as=name, paid=paid
         )
 
     async def charge(
@@ -222,7 +222,7 @@ class Exchange(Work):
 
     def undecided(self, error: CannotDecide) -> Reply | None:
         """None under a shadow policy, which refuses nothing."""
-        return None if self.policy.shadow else undecided(error.status)
+        return None if self.policy.shadow else undecided(error)
 
     # A charge that waits for `limit_by`, since only the app can say who is calling
 

@@ -17,6 +17,7 @@ from ..core.decision import (
     is_outage,
     retry_advice,
 )
+from ..core.errors import CannotDecide
 from ..core.limit import Limit
 from ..core.step import Verdict, longest_wait
 from ..core.units import MILLISECOND, NEVER, SECOND
@@ -141,13 +142,13 @@ def _problem(status: int, kind: str, detail: str) -> dict[str, object]:
     return {"type": kind, "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
 
 
-def undecided(status: int) -> Reply:
-    """For a `CannotDecide`, whose message is for the log and not for the client."""
-    decision = Decision(allowed=False, retry_after=1.0, degraded=True)
+def undecided(error: CannotDecide) -> Reply:
+    decision, status = Decision(allowed=False, retry_after=1.0, degraded=True), error.status
     if status == 503:
         body = _body(status, explain_refusal(decision), ())
         return Reply(status, _retry_headers(SECOND), body, lambda: decision)
-    problem = _problem(status, "about:blank", "The cost of this request could not be worked out.")
+    detail = str(error) if status == 400 else "The cost of this request could not be worked out."
+    problem = _problem(status, "about:blank", detail)
     return Reply(status, [_NO_STORE], json.dumps(problem).encode(), lambda: decision)
 
 

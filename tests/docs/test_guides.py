@@ -176,7 +176,9 @@ print(client.get("/metrics").text)
 
 def test_metrics_add_up_over_processes(tmp_path):
     environment = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
-    for _ in range(2):
+    for run in ("first", "second"):
+        (tmp_path / run).mkdir()
+        environment["TMPDIR"] = str(tmp_path / run)  # so that the page starts with fresh budgets
         command = [sys.executable, "-c", SCRAPE]
         text = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert 'ratelimit_decisions_total{limit="default",outcome="allowed",plan="default"} 2.0' in text

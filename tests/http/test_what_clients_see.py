@@ -56,7 +56,7 @@ def test_a_marks_limit_is_named_by_its_route(site, make):
 
 def test_a_closed_plan_is_explained_without_a_cost(site, make):
     detail = site(make({"plans": {"expired": "0/minute"}})).get().json()["detail"]
-    assert "expired" in detail and "cost" not in detail
+    assert detail == "Your plan does not allow this request. Waiting will not help."
 
 
 def test_the_one_line_limiter_behind_a_proxy(site, make):

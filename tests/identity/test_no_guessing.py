@@ -1,6 +1,7 @@
 """A caller who cannot be known is not served as somebody else, and no secret is kept."""
 
 import dataclasses
+from urllib.parse import urlencode
 
 import pytest
 from fastapi import FastAPI
@@ -59,11 +60,18 @@ def test_guesses_at_listed_keys_are_rationed(site, make):
     assert app.get(headers=ACME, peer="203.0.113.9").remaining == 49
 
 
-def test_a_repeated_value_stays_in_its_budget(site, make):
-    app = site(make({"limits": {"sms": {"rate": "3/hour", "per": "query:to"}}}))
+@pytest.mark.parametrize("values", [("v", "v"), ("v", "other{}"), ("other{}", "v"), ("", "v")])
+@pytest.mark.parametrize("kind", ["query", "header"])
+def test_a_repeated_value_stays_in_its_budget(site, make, kind, values):
+    app = site(make({"limits": {"sms": {"rate": "3/hour", "per": f"{kind}:to"}}}))
     app.route("/sms", limit("sms"))
-    statuses = [app.get("/sms?to=v&to=v", peer=f"203.0.113.{n}").status for n in range(10)]
-    assert statuses.count(200) == 3
+
+    def send(number, values):
+        pairs = [("to", each.format(number)) for each in values]
+        return app.get(f"/sms?{urlencode(pairs)}", pairs, peer=f"203.0.113.{number}").status
+
+    assert [send(number, values) for number in range(10)].count(200) == 3
+    assert (send(0, ["v"]), send(0, "abcdefghijklmnopq")) == (429, 400)
 
 
 class Namesake(BaseUser):

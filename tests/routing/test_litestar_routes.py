@@ -2,6 +2,7 @@
 
 import litestar
 import pytest
+import starlette.testclient
 from litestar.testing import TestClient
 
 from asgi_ratelimit import ConfigError, RateLimitMiddleware, cost, exempt, limit
@@ -47,6 +48,9 @@ def test_a_bad_mark_stops_the_app(make):
     async def search() -> str:
         return "ok"
 
-    with pytest.RaisesGroup(ConfigError, flatten_subgroups=True, allow_unwrapped=True):
-        with client_for(make("100/hour"), search):
-            pass
+    app = RateLimitMiddleware(litestar.Litestar([search]), make("100/hour"))
+    with pytest.raises(ConfigError, match="serach"), starlette.testclient.TestClient(app):
+        pass
+    # Litestar keeps the lifespan from its `asgi_handler`, so there only the route can fail.
+    with client_for(make("100/hour"), search) as client:
+        assert client.get("/v1").status_code == 503

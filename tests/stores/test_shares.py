@@ -70,12 +70,11 @@ def test_one_host_has_the_whole_limit_once_the_others_have_left(server, hosts, t
 
 def test_what_was_admitted_within_shares_reaches_the_store(server, hosts, tick):
     three = hosts(3, "200/day")
-    server.freeze()
+    server.stop()
     during = admitted(three, "ann", 300)
-    server.thaw()
+    server.start()
     with contextlib.closing(Limiter({"plans": {"p": "200/day"}}, store=server.url)) as reader:
-        # The three calls that timed out were applied by the server too.
-        eventually(lambda: tick() or reader.peek("p", "ann").remaining == 200 - during - 3)
+        eventually(lambda: tick() or reader.peek("p", "ann").remaining == 200 - during)
 
 
 @pytest.mark.parametrize("plan", ["5/minute", "5/minute burst 5", {"quota": "5/year"}], ids=str)

@@ -88,7 +88,7 @@ def ban(
             raise Misuse(str(error)) from None
         except StoreUnavailable as error:
             raise Failure(str(error)) from None
-    remarks = Remarks(warnings=[*_switch_warnings(policy), *_doubts(caller, policy)])
+    remarks = Remarks(warnings=[*_switch_warnings(policy), *_why_no_effect(caller, policy)])
     if key == caller.id and _is_unlisted_id(caller, policy):
         remarks.warnings.append(
             f"the policy does not list {key}, so it is taken for an id from the app's hooks; "
@@ -163,7 +163,7 @@ def _is_unlisted_id(caller: Caller, policy: Policy) -> bool:
     return type(caller) is Caller and policy.who(caller) not in policy.customers
 
 
-def _doubts(caller: Caller, policy: Policy) -> Iterator[str]:
+def _why_no_effect(caller: Caller, policy: Policy) -> Iterator[str]:
     rules = policy.identity
     if (number := _number_of(caller)) is not None:
         if rules.allow is not None and rules.allow.holds(number):

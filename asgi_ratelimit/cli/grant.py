@@ -77,7 +77,7 @@ def grant(
             raise StoreError("it took the grant, and then stopped answering") from None
 
     quotas = tuple(charge.limit for charge in charges)
-    remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts(quotas)])
+    remarks = Remarks(warnings=[*switch_warnings(policy), *owner.mismatches(quotas)])
     remarks.notes += owner.notes()
     added = {
         charge.limit.unit: charge.amount

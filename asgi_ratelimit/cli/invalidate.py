@@ -33,7 +33,7 @@ def invalidate(
     owner, remarks = None, Remarks()
     if key is not None or user is not None:
         owner = choose_owner(policy, None, key, None, user, False)
-        remarks.warnings += owner.doubts(())
+        remarks.warnings += owner.mismatches(())
         remarks.notes += owner.notes()
     with live_engine(policy) as engine:
         if not run_blocking(accounts.invalidate(BLOCKING, engine, owner.key if owner else None)):

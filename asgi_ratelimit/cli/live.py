@@ -46,7 +46,7 @@ def peek(
         budgets = owner.budgets(engine, name, plan)
         applicable = budgets.checklist
         check_anchors(budgets.identity.caller, applicable.limits)
-        remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts(applicable.limits)])
+        remarks = Remarks(warnings=[*switch_warnings(policy), *owner.mismatches(applicable.limits)])
         limits = [_look(engine, budgets, limit, remarks) for limit in applicable.limits]
     if plan is None and name in policy.limits and policy.limits[name].by_plan:
         remarks.notes.append(

@@ -88,9 +88,9 @@ class Owner:
         values = budgets.values if self.account.attrs is None else None
         return Budgets(engine, budgets.policy, identity, checklist, values)
 
-    def doubts_of_caller(self, identity: Identity, limits: Limits) -> Iterator[str]:
-        """As `doubts`, where KEY can only be a caller's id."""
-        yield from self.doubts(tuple(x for x in limits if x.per in (PER_CALLER, "api_key")))
+    def mismatches_of_caller(self, identity: Identity, limits: Limits) -> Iterator[str]:
+        """As `mismatches`, where KEY can only be a caller's id."""
+        yield from self.mismatches(tuple(x for x in limits if x.per in (PER_CALLER, "api_key")))
         for limit in limits:
             attribute = limit.per.removeprefix("caller.")
             if attribute != limit.per:
@@ -101,7 +101,7 @@ class Owner:
             ):
                 yield f"{limit.rate} is kept for each {limit.per}, so use `peek` to see it"
 
-    def doubts(self, limits: Limits) -> Iterator[str]:
+    def mismatches(self, limits: Limits) -> Iterator[str]:
         """Where the owner is not the kind of thing that a limit is kept for."""
         key = self.key
         is_address = type(key) is AddressCaller or (isinstance(key, str) and parse_address(key))

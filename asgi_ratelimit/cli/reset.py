@@ -68,7 +68,7 @@ def reset(
 def _reset_one(engine: Engine, owner: Owner, name: str, remarks: Remarks) -> None:
     budgets = owner.budgets(engine, name)
     limits = budgets.checklist.limits
-    remarks.warnings += owner.doubts(limits)
+    remarks.warnings += owner.mismatches(limits)
     if not _forget(engine, budgets, budgets.checklist.on_any_plan, remarks):
         remarks.warnings.append("nothing had been spent; check the caller, the name and the prefix")
     for limit in limits:
@@ -90,7 +90,7 @@ def _reset_all(engine: Engine, owner: Owner, remarks: Remarks) -> None:
         own = tuple(limit for limit in limits if _is_own(limit, budgets))
         shared |= {f"{name} (per {x.per})": None for x in limits if x not in own}
         had_spent |= _forget(engine, budgets, own, remarks)
-    remarks.warnings += owner.doubts(())
+    remarks.warnings += owner.mismatches(())
     if not had_spent:
         remarks.warnings.append("nothing had been spent; check the caller and the prefix")
     if shared:

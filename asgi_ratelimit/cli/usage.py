@@ -59,7 +59,9 @@ def usage(
     unspent = tuple(each.charge.limit for each in verdicts if not each.used)
     check_anchors(identity.caller, found)
 
-    remarks = Remarks(warnings=[*switch_warnings(policy), *owner.doubts_of_caller(identity, found)])
+    remarks = Remarks(
+        warnings=[*switch_warnings(policy), *owner.mismatches_of_caller(identity, found)]
+    )
     remarks.warnings += banned
     remarks.notes += owner.notes()
     is_guess = isinstance(owner.key, str) and identity.who not in policy.customers

@@ -5,7 +5,6 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote
 
 from ..core.errors import install_hint, suggest
-from .no_break_spaces import as_plain_spaces
 from .store_options import ENCODING_ADVICE, located
 
 _POSTGRES_FILE = re.compile(

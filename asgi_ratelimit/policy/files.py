@@ -10,21 +10,19 @@ from typing import Any
 import webencodings
 
 from ..core.errors import ConfigError, install_hint
-from .no_break_spaces import as_plain_spaces, json_strings, toml_strings, yaml_strings
-from .sizes import LARGEST_FILE, USE_LOOKUP
 from .table import Table
 
-# Old Windows editors end a file with this character.
-_CTRL_Z = "\x1a"
+_LARGEST_FILE = 64 * 2**20
+USE_LOOKUP = "keep customers in a database, with lookup"
 
 
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
+            content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read ({error.strerror}); check the path") from None
-    if len(content) > LARGEST_FILE:
+    if len(content) > _LARGEST_FILE:
         raise ConfigError(f"{path}: larger than 64 MiB; {USE_LOOKUP}")
     return content
 
@@ -48,7 +46,8 @@ def _decode(content: bytes) -> str:
         before = error.object[: error.start].decode(error.encoding)
         line = _with_unix_line_ends(before).count("\n") + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    return _with_unix_line_ends(text).rstrip(_CTRL_Z)
+    # No-break spaces come with text that is copied from a web page.
+    return _with_unix_line_ends(text).replace("\xa0", " ")
 
 
 def _with_unix_line_ends(text: str) -> str:
@@ -82,13 +81,12 @@ def _line(text: str, number: int) -> str:
 
 def _parse_toml(text: str) -> Any:
     try:
-        return tomllib.loads(as_plain_spaces(text, except_in=toml_strings(text)) + "\n")
+        return tomllib.loads(text + "\n")
     except tomllib.TOMLDecodeError as error:
         raise _syntax_error("TOML", str(error), text) from None
 
 
 def _parse_json(text: str) -> Any:
-    text = as_plain_spaces(text, except_in=json_strings(text))
     try:
         return json.loads(text, object_pairs_hook=Table)
     except json.JSONDecodeError as error:
@@ -104,11 +102,8 @@ def _parse_yaml(text: str) -> Any:
     from .yaml_values import Document
 
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    # Only one of the two loaders counts a leading U+FEFF in the positions that it reports.
-    text = text.removeprefix("\ufeff")
     try:
-        spaced = as_plain_spaces(text, except_in=yaml_strings(text, loader))
-        return Document(yaml.parse(spaced, loader)).read()
+        return Document(yaml.parse(text, loader)).read()
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):
             raise RecursionError from None

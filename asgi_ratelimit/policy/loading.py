@@ -15,15 +15,13 @@ from ..runtime.collector import no_full_collections
 from .customers import Customers
 from .durability import durability_problem
 from .expansion import Normalizer
-from .files import parse_file, read_bytes
+from .files import USE_LOOKUP, parse_file, read_bytes
 from .identity import UNKNOWN_LIMIT, compile_identity, parse_timeout
 from .limits import LimitCompiler
 from .model import Overrides, Policy, StoreSettings
-from .no_break_spaces import as_plain_spaces
 from .problems import Problems, inside
 from .rules import RuleCompiler
 from .schema import MOST_CUSTOMERS, MOST_NAMES, MOST_RULES, PolicyFile
-from .sizes import USE_LOOKUP, check_memory
 from .store_url import StoreURL, parse_store_url
 
 _SIZE_LIMITS = {
@@ -77,7 +75,6 @@ class PolicySource:
         return policy
 
     def _load(self, content: bytes) -> Policy:
-        check_memory(self.path, content)
         with suppress(MemoryError), no_full_collections():
             data = parse_file(self.path, content)
             return _compile(data, str(self.path), self.overrides, self._folder)

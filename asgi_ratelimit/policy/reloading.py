@@ -15,11 +15,12 @@ from ..core.errors import ConfigError
 from ..runtime.log import logger
 from ..runtime.places import file_of_workers
 from .model import Policy, StoreSettings
-from .sizes import reload_obstacle
 
 if TYPE_CHECKING:  # importing the package should not load pydantic
     from .loading import PolicySource
 
+# Freeing what a larger file's reload has parsed would hold up requests.
+_LARGEST_RELOAD = 16 * 2**20
 POLL_SECONDS = 0.25
 
 # What would stop working under a policy.
@@ -110,7 +111,7 @@ class PolicyWatcher:
 
     def _obstacle(self) -> str | None:
         return (
-            reload_obstacle(self._source.path, self._seen)
+            _reload_obstacle(self._source.path, self._seen)
             if isinstance(self._seen, bytes)
             else None
         )
@@ -172,3 +173,12 @@ class LastGood:
         with suppress(OSError):
             if (file := file_of_workers(self._name)) is not None:
                 file.unlink()
+
+
+def _reload_obstacle(path: Path, content: bytes) -> str | None:
+    if len(content) <= _LARGEST_RELOAD:
+        return None
+    return (
+        f"{path}: over {_LARGEST_RELOAD // 2**20} MiB, so it is too large to reload; restart the "
+        "workers to apply a change, or keep customers in a database, with lookup"
+    )

@@ -136,15 +136,12 @@ def _read_by_redis_py(texts: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _tls_arguments(texts: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
-    """With the defaults spelt out, since redis-py before 6 does not check the host's name."""
     arguments = {name: value for name, value in values.items() if name.startswith("ssl_")}
     default = "none" if _boolean(texts, "tls_insecure_skip_verify", False) else "required"
     required = texts.get("ssl_cert_reqs", default).lower().removeprefix("cert_")
     if required not in ("none", "optional", "required"):
         raise ValueError("ssl_cert_reqs must be 'required', 'optional' or 'none'")
     checks_name = _boolean(texts, "ssl_check_hostname", True) and required != "none"
-    if "ssl_certfile" in arguments:  # older versions load no certificate without a key file
-        arguments.setdefault("ssl_keyfile", arguments["ssl_certfile"])
     return arguments | {"ssl_cert_reqs": required, "ssl_check_hostname": checks_name}
 
 

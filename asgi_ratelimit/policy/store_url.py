@@ -7,7 +7,6 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..core.errors import suggest
 from .database_url import postgres_address, sqlite_path, with_located_files
-from .no_break_spaces import as_plain_spaces
 from .store_options import ENCODING_ADVICE, ConnectionOptions, located, read_options
 
 Kind = Literal["default", "memory", "file", "redis", "hotkv", "sqlite", "postgres"]

@@ -55,12 +55,13 @@ def test_every_direct_call_stops_and_no_budget_is_lost(store, name):
     client = httpx.Client(transport=RateLimitTransport(other, name, timeout=1, transport=partner))
     waits = [
         other.check(name, "all").retry_after,
-        wait_of(other.attempt(name, "all").__enter__),
         wait_of(other.acquire, name, "all", timeout=19),
         wait_of(other.hold(name, "all", timeout=19).__enter__),
         wait_of(client.get, "http://partner/"),
     ]
-    assert waits == [20] * 5
+    assert waits == [20] * 4
+    if not store.is_hotkv:  # where attempt refuses a native limit
+        assert wait_of(other.attempt(name, "all").__enter__) == 20
     assert other.check(name, "another account") and other.check("default", "all")
     store.advance(20)
     after = other.check(name, "all")

@@ -39,7 +39,6 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "ctrl-z": lambda text: text.encode() + b"\x1a",
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
@@ -81,18 +80,18 @@ def either_yaml_loader(request, monkeypatch):
         ("p.toml", '[limits]\n "c\\"#" = """\\ \n  1/s""" \n "a b" = "2/minute"'),
         ("p.json", '{ "limits" : { "c\\"\\\\" : "1/s", "a b" : "2 per minute" } }'),
         ("p.yaml", "# é\U0001f600 it's\nlimits:\n  c'd: 1/s\n  'a b' : &x 2 per minute # x"),
-        ("p.yaml", '\ufeff\ufefflimits: { "a b": "2 per\n  minute" }'),
+        ("p.yaml", '\ufefflimits: { "a b": "2 per\n  minute" }'),
         ("p.yaml", "limits:\n  a b: >- # x\n    2 per\n    minute\n  c: 1 per\n    second"),
     ],
 )
-def test_a_no_break_space_in_a_name_is_kept(tmp_path, either_yaml_loader, name, text):
+def test_a_no_break_space_is_an_ordinary_space(tmp_path, either_yaml_loader, name, text):
     limiter = load(tmp_path, name, text.replace(" ", "\xa0"))
-    assert limiter.check("a\xa0b", "x").limit == 2
+    assert limiter.check("a b", "x").limit == 2
 
 
 @pytest.mark.parametrize("kind", TEXTS)
-def test_a_no_break_space_in_an_api_key_is_kept(tmp_path, site, kind):
-    keys = f'["k\xa01",\xa0"sha256:\xa0{sha256(b"k2").hexdigest()}"]'
+def test_an_escaped_no_break_space_in_an_api_key_is_kept(tmp_path, site, kind):
+    keys = f'["k\\u00a01",\xa0"sha256:\xa0{sha256(b"k2").hexdigest()}"]'
     text = {
         "toml": 'plans.p = "1/s"\ncustomers.c = { override = "7/s", api_keys = KEYS }',
         "json": '{"plans": {"p": "1/s"}, "customers": {"c": {"override": "7/s","api_keys":KEYS}}}',

@@ -1,7 +1,6 @@
 """The file is followed by a thread on the real clock, while budgets run on the fake one."""
 
 import gc
-import subprocess
 import sys
 
 import pytest
@@ -96,7 +95,7 @@ def test_the_switch_can_be_turned_on_again(site, path):
 
 
 def test_a_file_too_large_to_reload_is_refused_but_loads_at_start_up(path, logged, monkeypatch):
-    monkeypatch.setattr("asgi_ratelimit.policy.sizes._MOST_RELOADED_PARTS", 100)
+    monkeypatch.setattr("asgi_ratelimit.policy.reloading._LARGEST_RELOAD", 1000)
     limiter = Limiter.from_file(path)
     becomes(limiter, "2/minute")
     path.write_text(text("9/minute") + "".join(f"[customers.c{n}]\n" for n in range(100)))
@@ -131,19 +130,3 @@ def test_loading_makes_no_full_collection_and_leaves_the_collector_as_it_was(pat
         gc.set_threshold(*usual)
         gc.unfreeze()
     assert while_parsing and 2 not in while_parsing
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
-@pytest.mark.parametrize(
-    ("name", "line"),
-    [("p.toml", "[customers.c]\n"), ("p.json", '"c": {},'), ("p.yaml", "c:\n  plan: p\n")],
-)
-def test_a_file_too_large_for_memory_is_refused_before_it_is_parsed(tmp_path, name, line):
-    (tmp_path / name).write_text(line * 2_000_000)
-    program = (
-        "import resource, sys; from asgi_ratelimit import Limiter\n"
-        "resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)); Limiter.from_file(sys.argv[1])"
-    )
-    command = [sys.executable, "-c", program, tmp_path / name]
-    error = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
-    assert "this process may use 1,024 MiB" in error and "lookup" in error

@@ -324,7 +324,7 @@ def test_a_method_changed_after_the_charge_is_charged_late(urls, make, logged, h
     urls.OverridesLate = OverridesLate
     call = client_for(how, make(ruled("DELETE /thing")), after=["site_urls.OverridesLate"])
     assert call("POST /thing", "POST /thing") == [200, 429]
-    assert len(logged("turned POST '/thing' into DELETE '/thing'")) == 1
+    assert len(logged("changes a request's method in its process_view")) == 1
 
 
 def test_explain_names_the_rule_of_a_format_suffix(urls, make, capsys, monkeypatch, tmp_path):

@@ -49,7 +49,8 @@ def test_a_bad_mark_stops_the_app(make):
         return "ok"
 
     app = RateLimitMiddleware(litestar.Litestar([search]), make("100/hour"))
-    with pytest.raises(ConfigError, match="serach"), starlette.testclient.TestClient(app):
+    bad_mark = pytest.RaisesExc(ConfigError, match="serach")
+    with pytest.RaisesGroup(bad_mark, flatten_subgroups=True), starlette.testclient.TestClient(app):
         pass
     # Litestar keeps the lifespan from its `asgi_handler`, so there only the route can fail.
     with client_for(make("100/hour"), search) as client:

@@ -97,10 +97,10 @@ def test_a_rules_plan_replaces_the_callers(ruled):
 def test_a_rule_that_matches_no_route_stops_the_app(ruled):
     rules = ["/usres/{id}", "PUT /users/{id}", "GET /users/me", "/{any}/{id:int}", "/{rest:path}"]
     app = ruled(*({"match": x, "cost": 2, "optional": False} for x in rules)).route("/users/{id}")
-    assert app.statuses(2) == [500, 500]
     with pytest.raises(ConfigError, match=r"'/usres/\{id\}' matches no route") as raised:
         app.limiter.validate(app.app)
     assert [f"routes[{n}]" in str(raised.value) for n in range(5)] == [True] * 2 + [False] * 3
-    if app.protocol == "asgi":
-        with pytest.raises(ConfigError, match="optional = true"), TestClient(app.app):
-            pass
+    with pytest.raises(ConfigError, match="optional = true"):
+        if app.protocol == "asgi":
+            TestClient(app.app).__enter__()
+        app.get()

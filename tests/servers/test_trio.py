@@ -100,7 +100,7 @@ async def async_lookup(key):
     [
         async_lookup,
         lambda key: async_lookup(key),
-        lambda key: Caller("acme", "pro") if key == "gold" else None,
+        lambda key: Caller("acme", "pro") if key == "gold" else 1 / 0,
     ],
     ids=["async", "returns a coroutine", "sync"],
 )

@@ -19,13 +19,13 @@ _HOST_NAME = re.compile(r"localhost|(?:[\w-]++\.)++[a-z]{2,}", re.ASCII | re.IGN
 _WORD = re.compile(r"\S++")
 
 
-class Client(NamedTuple):
+class LoggedClient(NamedTuple):
     # None for a Unix socket.
     peer: str | None
     headers: Sequence[tuple[bytes, bytes]] = ()
 
 
-def read_client(field: str, forwarded_for: str = "", *, is_certain: bool = False) -> Client:
+def read_client(field: str, forwarded_for: str = "", *, is_certain: bool = False) -> LoggedClient:
     """`field` is one address, or a forwarded list, of which the last is the peer.
 
     If the format makes it certain that this is the client's field, any one word will do, such as a
@@ -35,10 +35,10 @@ def read_client(field: str, forwarded_for: str = "", *, is_certain: bool = False
     peer = peer.strip()
     headers = forwarded_header(earlier_hops or forwarded_for)
     if peer in _NO_ADDRESS:
-        return Client(None, headers)
+        return LoggedClient(None, headers)
     name = _WORD if is_certain else _HOST_NAME
     if parse_address(peer) or (not earlier_hops and name.fullmatch(peer)):
-        return Client(peer, headers)
+        return LoggedClient(peer, headers)
     raise Unreadable("its client is not an address")
 
 

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from ...core.address import parse_address
-from .client import Client, forwarded_header, read_client
+from .client import LoggedClient, forwarded_header, read_client
 from .record import LoggedRequest, Unreadable, accepted_user, split_request_line
 from .times import read_time
 
@@ -47,14 +47,14 @@ def _why_not(line: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _client_and_user(start: str) -> tuple[Client, str | None]:
+def _client_and_user(start: str) -> tuple[LoggedClient, str | None]:
     """From `CLIENT IDENT USER`. The client and the user may each be several words."""
     words = start.split()
     match words:
         case [client, "-", "-"]:
             return read_client(client.strip('"'), is_certain=True), None
         case ["-", user]:  # gunicorn on a Unix socket logs an empty client
-            return Client(None), _user([user])
+            return LoggedClient(None), _user([user])
         case [_, "-", forwarded, _, _, *_] if forwarded.startswith("["):
             earliest = 3  # this first dash is part of `PEER - [FORWARDED]`
         case [_, _, _, *_]:
@@ -69,7 +69,7 @@ def _client_and_user(start: str) -> tuple[Client, str | None]:
     return _client(field, is_certain=words[ident] == "-"), _user(words[ident + 1 :])
 
 
-def _client(field: str, *, is_certain: bool) -> Client:
+def _client(field: str, *, is_certain: bool) -> LoggedClient:
     text = _without_virtual_host(field)
     if found := _PEER_AND_FORWARDED.fullmatch(text):
         return read_client(found["peer"], found["round"] or found["square"] or "")

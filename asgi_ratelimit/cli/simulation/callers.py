@@ -8,7 +8,7 @@ MOST_CALLERS = 100_000
 
 
 @dataclass(slots=True)
-class Refusals:
+class RefusedCaller:
     first: int
     plan: str | None
     refused: int = 0
@@ -25,7 +25,7 @@ class Callers:
 
     def __init__(self) -> None:
         self.requests: dict[str, int] = {}
-        self.refusals: dict[str, Refusals] = {}
+        self.refusals: dict[str, RefusedCaller] = {}
         self.is_exact = True
         self._most_refused_at_once = 0
 
@@ -47,7 +47,7 @@ class Callers:
     def count_refusal(
         self, who: str, plan: str | None, time: int, names: Iterable[str], *, shadow: bool
     ) -> None:
-        record = self.refusals.get(who) or self.refusals.setdefault(who, Refusals(time, plan))
+        record = self.refusals.get(who) or self.refusals.setdefault(who, RefusedCaller(time, plan))
         if shadow:
             record.would_refuse += 1
         else:
@@ -55,7 +55,7 @@ class Callers:
         for name in names:
             record.by_name[name] = record.by_name.get(name, 0) + 1
 
-    def most_refused(self, number: int) -> list[tuple[str, Refusals]]:
+    def most_refused(self, number: int) -> list[tuple[str, RefusedCaller]]:
         most = nlargest(number, self.refusals, lambda who: self.refusals[who].total)
         return [(who, self.refusals[who]) for who in most]
 

@@ -31,7 +31,7 @@ from ...runtime.places import Place
 from ...runtime.threads import pause_during_forks
 from . import lock_table
 
-# The first release always maps this much, and so could not read a larger database.
+# Several times the most that the records and the journal can take.
 _LARGEST_MAP = 8 * 2**30
 # More than a database can grow by between two checks.
 _HEADROOM = 32 * 2**20

@@ -1,23 +1,22 @@
 """`file:///dir`, the default store, and a server's fallback."""
 
-import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Final
 
 import lmdb
 
 from ...core.limit import Limit
 from ...core.step import Charge, Op, Outcome, Verdict
-from ...core.units import SECOND
+from ...core.units import MILLISECOND, SECOND
 from ...policy.model import StoreSettings
 from ...runtime.clock import Clock
 from ...runtime.io import IO, Coro
-from ...runtime.locks import TIME_OUTS_WHILE_BUSY
+from ...runtime.locks import Busy, LockWait
 from ...runtime.log import Log
 from ...runtime.places import FORMAT, Place
+from ..breaker import Breaker
 from ..contract import Missed, Shared, Status, StoreError, Totals
 from ..embedded import T, Transaction
 from ..eviction import Eviction
@@ -27,10 +26,7 @@ from ..shared import shared_in_embedded
 from .folder import shared_folder
 from .table import FileTable
 
-# The lock is held for microseconds, so yielding the processor usually beats sleeping.
-_QUICK_TRIES: Final = 8
-_POLL_SECONDS: Final = 0.001
-_RETRY_SECONDS: Final = 0.25
+_RETRY_AFTER: Final = 250 * MILLISECOND
 _MOST_REPLAYED: Final = 1024
 _FAULTS: Final = (OSError, lmdb.Error)
 
@@ -39,13 +35,13 @@ class FileStore:
     def __init__(self, place: Place, settings: StoreSettings, clock: Clock, log: Log) -> None:
         self._folder = shared_folder(place)
         self._max_keys = settings.max_keys
-        self._polls = max(1, round(settings.timeout / SECOND / _POLL_SECONDS))
+        self._lock_wait = LockWait(settings.timeout / SECOND, self._folder.acquisitions)
         self._now, self._unix_time = clock.now, clock.unix_time
         self._on_error = settings.on_error
         self._log = log
         self._table, self._ledger = self._new_ledger()
         self._outage = Outage(f"the store in {place.root}", settings.on_error, log)
-        self._retry_at = 0.0
+        self._breaker = Breaker(_RETRY_AFTER, clock)
         self._replayed: deque[str] = deque(maxlen=_MOST_REPLAYED)
 
     def _new_ledger(self) -> tuple[FileTable, Ledger[FileTable]]:
@@ -68,7 +64,7 @@ class FileStore:
         return [list(charges)]
 
     def status(self, charge: Charge) -> Status:
-        return Status(is_down=monotonic() < self._retry_at)
+        return self._breaker.status()
 
     async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
         """Only this process has its journal, so the ids that were applied need not be stored."""
@@ -116,12 +112,11 @@ class FileStore:
         self._folder.close()
 
     async def transact(self, io: IO, transaction: Transaction[T]) -> T:
-        recovering = bool(self._retry_at)
-        if recovering and monotonic() < self._retry_at:
-            raise StoreError("the file store is unavailable")
+        if recovering := self._breaker.is_open:
+            self._breaker.check()
         try:
-            env = self._folder.try_lock() or await self._wait_for_lock(
-                io, 0 if recovering else self._polls
+            env = self._folder.try_lock() or await self._lock_wait.until_free(
+                io, self._lock, give_up=lambda: self._breaker.is_open
             )
             try:
                 if recovering:
@@ -133,25 +128,14 @@ class FileStore:
             finally:
                 self._folder.unlock()
         except _FAULTS as error:
-            self._retry_at = monotonic() + _RETRY_SECONDS
             self._outage.begin(error)
-            raise StoreError(str(error)) from None
+            raise self._breaker.open(error) from None
         if recovering:
-            self._retry_at = 0.0
+            self._breaker.close()
             self._outage.end()
         return result
 
-    async def _wait_for_lock(self, io: IO, polls: int) -> lmdb.Environment:
-        """Counts polls, not time, so that a stall of our own is not blamed on the store."""
-        seen, unchanged = self._folder.acquisitions(), 0
-        for _ in range(polls * TIME_OUTS_WHILE_BUSY + 1):
-            for _ in range(_QUICK_TRIES if unchanged < 2 else 1):
-                if (env := self._folder.try_lock(_POLL_SECONDS if io.blocking else 0)) is not None:
-                    return env
-                os.sched_yield()
-            acquisitions = self._folder.acquisitions()
-            seen, unchanged = acquisitions, unchanged + 1 if acquisitions == seen else 0
-            if unchanged > polls or (polls and self._retry_at):
-                break
-            await io.sleep(_POLL_SECONDS)
-        raise TimeoutError("another process holds its lock and has stopped")
+    def _lock(self, may_block_for: float) -> lmdb.Environment:
+        if (env := self._folder.try_lock(may_block_for)) is None:
+            raise Busy
+        return env

@@ -1,7 +1,6 @@
 """Using HotKV's named limiters, which must be created first and may later be lost."""
 
 import logging
-import threading
 from concurrent.futures import Future
 from time import monotonic
 from typing import Any
@@ -10,8 +9,9 @@ from redis.exceptions import ResponseError
 
 from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
+from ...runtime.threads import call_in_thread
 from ..contract import StoreError
-from ..redis.client import Client
+from ..redis.client import RedisClient
 from ..redis.endpoint import Command, TimeLeft
 from ..redis.node import Node
 from .native import Named
@@ -26,7 +26,7 @@ class NoLicense(Exception):
 
 
 class Limiters:
-    def __init__(self, client: Client, log: Log) -> None:
+    def __init__(self, client: RedisClient, log: Log) -> None:
         self._client = client
         self._log = log
         # For each limiter that the server would not create: why, and when to ask again.
@@ -70,7 +70,7 @@ class Limiters:
         if monotonic() < ask_at:
             raise StoreError(cause)
         if node := self._client.topology.node_for(limiter.name):
-            node.check_breaker()
+            node.breaker.check()
         mine: Future[None] = Future()
         creating = self._creating.setdefault(limiter.name, mine)
         if creating is mine:
@@ -84,9 +84,8 @@ class Limiters:
         time_left.seconds -= min(monotonic() - started, time_left.seconds * 3 / 4)
 
     def _start_creating(self, limiter: Named) -> None:
-        name = "ratelimit-create"
         try:
-            threading.Thread(None, self._ensure_and_report, name, (limiter,), daemon=True).start()
+            call_in_thread("create", self._ensure_and_report, limiter)
         except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
             cause = f"cannot create {limiter.name} ({error})"
             self._log.sparingly(limiter.name, logging.ERROR, "%s; on_store_error applies", cause)

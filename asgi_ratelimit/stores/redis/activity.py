@@ -9,7 +9,7 @@ from ...core.units import MILLISECOND, MINUTE
 from ...runtime.io import IO
 from ..activity import MINUTES, MOST_CALLERS, NAME
 from ..contract import Counts, Unsupported
-from .client import Client
+from .client import RedisClient
 from .side_calls import lua_source, run_script
 
 _SOURCE: Final = lua_source("activity")
@@ -17,7 +17,7 @@ _LIFETIME_MS: Final = (MINUTES + 1) * MINUTE // MILLISECOND
 
 
 class RedisRankings:
-    def __init__(self, client: Client, prefix: str) -> None:
+    def __init__(self, client: RedisClient, prefix: str) -> None:
         self._client = client
         self._stem = f"{prefix}:{{activity}}:{NAME}"
 

@@ -1,12 +1,10 @@
 """Sending a command to whichever node has its key, and probing nodes that have failed."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from redis.exceptions import (
     AskError,
-    ClusterCrossSlotError,
     ClusterDownError,
     MasterDownError,
     MovedError,
@@ -36,13 +34,6 @@ _PROBE_SECONDS = 0.2
 # Enough that one of them belongs to any given node of a large cluster.
 _PROBE_KEYS = 2000
 _MOST_ATTEMPTS = 12
-_CLUSTER_ERRORS: dict[str, type[ResponseError]] = {
-    "ASK": AskError,
-    "CLUSTERDOWN": ClusterDownError,
-    "CROSSSLOT": ClusterCrossSlotError,
-    "MOVED": MovedError,
-    "TRYAGAIN": TryAgainError,
-}
 # redis-py takes these codes out of the message, and older versions keep them nowhere else.
 _CODES = {
     MasterDownError: "MASTERDOWN",
@@ -55,7 +46,7 @@ _REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", *_CODES.values())
 _PASSING = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
 
 
-class Client:
+class RedisClient:
     """`trial(key)` gives commands that each make a real charge on a key, for use as a probe."""
 
     def __init__(
@@ -104,7 +95,6 @@ class Client:
                     reply = await node.call(io, *sending, budgets=budgets, time_left=time_left)
                     if not isinstance(reply, ResponseError):
                         return node, reply
-                    reply = _recognised(reply)
                     if isinstance(reply, ClusterDownError):
                         raise node.fail(f"it answered CLUSTERDOWN: {reply!s:.200}")
                 except StoreError as error:
@@ -155,7 +145,7 @@ class Client:
         """A probe is a real charge: in a failover, a server answers PING and holds up writes."""
         self.topology.refresh()
         for node in self.topology.nodes():
-            if node.failure is not None:
+            if node.breaker.is_open:
                 node.probe(self._trial(self._probe_key(node)), self._probe_succeeded)
 
     def _probe_key(self, node: Node) -> str:
@@ -188,14 +178,6 @@ def described(error: ResponseError) -> str:
 
 def _code(error: ResponseError) -> str:
     return getattr(error, "status_code", None) or _CODES.get(type(error), "ERR")
-
-
-def _recognised(error: ResponseError) -> ResponseError:
-    """An older redis-py gives a cluster's errors their classes only in its cluster client."""
-    code, _, detail = str(error).partition(" ")
-    with suppress(KeyError, ValueError):
-        return _CLUSTER_ERRORS[code](detail)
-    return error
 
 
 def _after_asking(commands: tuple[Command, ...]) -> tuple[Command, ...]:

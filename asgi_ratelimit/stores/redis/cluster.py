@@ -40,7 +40,7 @@ class Cluster(Topology):
 
     def refresh(self) -> None:
         # Only another node can say that a dead one has been replaced.
-        if monotonic() >= self._remap_at and any(node.failure for node in self.nodes()):
+        if monotonic() >= self._remap_at and any(node.breaker.is_open for node in self.nodes()):
             run_blocking(self._remap(BLOCKING, self.nodes()))
 
     async def _remap(
@@ -80,4 +80,4 @@ class Cluster(Topology):
 
 
 def _working(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if node.failure is None]
+    return [node for node in nodes if not node.breaker.is_open]

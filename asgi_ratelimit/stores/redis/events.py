@@ -7,7 +7,7 @@ from ...core.units import DAY, MILLISECOND
 from ...runtime.io import IO
 from ..contract import Event
 from ..events import MOST_BYTES, NAME, decode, encode, start_of
-from .client import Client
+from .client import RedisClient
 from .side_calls import get, lua_source, run_script
 
 _SOURCE: Final = lua_source("events")
@@ -16,7 +16,7 @@ _LIFETIME_MS: Final = 367 * DAY // MILLISECOND
 
 
 class RedisEventLog:
-    def __init__(self, client: Client, prefix: str) -> None:
+    def __init__(self, client: RedisClient, prefix: str) -> None:
         self._client = client
         self._key = f"{prefix}:{{broadcast}}:{NAME}"
 

@@ -7,12 +7,12 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from functools import partial
-from math import inf
 from secrets import token_hex
 from time import monotonic, sleep
 from typing import Any
 
 from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
+from ..breaker import Breaker
 from ..contract import NewRun, Regroup, StartAgain, StoreError
 from ..outage import Outage
 from .connection import Connection
@@ -34,9 +34,7 @@ class Node:
         # Tells the nodes of a cluster apart. A master that Sentinel replaces keeps its name.
         self.name = outage.subject
         self.server = ServerState()
-        self.recovered_at = -inf
-        # Why the breaker is open, while it is.
-        self.failure: str | None = None
+        self.breaker = Breaker()
         self._endpoint = endpoint
         self._runs_reported = 0
         self._pool = Pool(endpoint, self.server)
@@ -53,8 +51,7 @@ class Node:
         server is a run that no step has met yet, or a proxy that would misroute it: NewRun or
         Regroup is raised instead.
         """
-        if self.failure is not None:
-            raise StoreError(self.failure)
+        self.breaker.check()
         if time_left is None:
             time_left = TimeLeft(self._endpoint.timeout)
         if io.blocking:
@@ -85,24 +82,21 @@ class Node:
             raise self.fail(str(reply), maybe_applied=reply.maybe_applied)
         return reply
 
-    def check_breaker(self) -> None:
-        if self.failure is not None:
-            raise StoreError(self.failure)
-
     def fail(self, cause: str, *, maybe_applied: bool = False) -> StoreError:
         """Open the breaker, and return the error to raise."""
         if len(password := self._endpoint.options.password) > 3:
             cause = cause.replace(password, "***")
-        was_working, self.failure = self.failure is None, cause
+        was_working = not self.breaker.is_open
+        error = self.breaker.open(cause, maybe_applied=maybe_applied)
         if was_working:  # the name may now lead to another server, so connect afresh
             self._pool.discard_idle()
             for pipeline in list(self._pipelines.values()):
                 pipeline.retire()
-        return StoreError(cause, maybe_applied=maybe_applied)
+        return error
 
     def probe(self, commands: list[Command], succeeded: Callable[[Any], bool]) -> None:
         """Close the breaker if all the commands are answered in time, and one has succeeded."""
-        if self.failure == NO_CONNECTION and (cause := self._pool.failure):
+        if self.breaker.cause == NO_CONNECTION and (cause := self._pool.failure):
             self.outage.explain(self.fail(cause))  # it came after the caller had stopped waiting
         # Enough that no loop, nor the first thread, has to wait for a slow connection afterwards.
         wanted = 1 + sum(not loop.is_closed() for loop in list(self._pipelines))
@@ -118,7 +112,7 @@ class Node:
         if is_back:
             self._pool.give_back(connection)
             self.server.note_recovery()
-            self.failure, self.recovered_at = None, monotonic()
+            self.breaker.close()
         else:
             connection.close()
 
@@ -164,7 +158,8 @@ class Node:
             time_left.seconds = deadline - monotonic()
 
     async def _ready_pipeline(self, time_left: TimeLeft) -> Pipeline:
-        while self.failure is None:
+        while True:
+            self.breaker.check()
             pipeline = self._pipelines.get(asyncio.get_running_loop())
             if pipeline is None or pipeline.retired:
                 pipeline = self._new_pipeline()
@@ -175,7 +170,6 @@ class Node:
             time_left.seconds -= pipeline.waited - waited
             if error is not None:
                 raise self.fail(str(error))
-        raise StoreError(self.failure)
 
     def _new_pipeline(self) -> Pipeline:
         for loop in list(self._pipelines):

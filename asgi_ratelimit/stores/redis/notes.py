@@ -13,7 +13,7 @@ from typing import Final, NamedTuple
 from ...core.units import MILLISECOND, ceil_div
 from ...runtime.io import IO
 from ..contract import NoteChange, StoreError
-from .client import Client, feature_error
+from .client import RedisClient, feature_error
 from .side_calls import get, lua_source, run_script
 
 _SOURCE: Final = lua_source("notes")
@@ -29,7 +29,7 @@ class _Stored(NamedTuple):
 
 
 class RedisNotes:
-    def __init__(self, client: Client, prefix: str) -> None:
+    def __init__(self, client: RedisClient, prefix: str) -> None:
         self._client = client
         self._stem = f"{prefix}:{{notes}}:"
         # By name. A change starts from this, which saves a call unless another process has written.

@@ -3,13 +3,13 @@
 So whoever needs a connection can stop waiting, while connecting goes on for the next caller.
 """
 
-import threading
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from math import inf
 from time import monotonic
 
+from ...runtime.threads import call_in_thread
 from ..contract import StoreError
 from .connecting import connect
 from .connection import Connection
@@ -94,7 +94,7 @@ class Pool:
             return
         self._opening.append(began := monotonic())
         try:
-            threading.Thread(None, self._open, "ratelimit-connect", (began,), daemon=True).start()
+            call_in_thread("connect", self._open, began)
         except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
             if may_block:
                 self._open(began)

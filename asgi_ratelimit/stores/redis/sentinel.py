@@ -34,7 +34,7 @@ class Sentinel(Topology):
 
     def refresh(self) -> None:
         for sentinel in self._sentinels:
-            if sentinel.failure is not None:
+            if sentinel.breaker.is_open:
                 sentinel.probe([("PING",)], lambda reply: True)
         # Asked even while all is well: after a planned failover the old master still answers.
         with suppress(StoreError):
@@ -48,14 +48,14 @@ class Sentinel(Topology):
         if len(addresses) > 1 or not is_settled:
             epochs = {each: await self._epoch_of(io, each, time_left) for each in named}
             epoch = max(epochs.values())
-            if current and current.failure is None and epoch < (self._epoch or 0):
+            if current and not current.breaker.is_open and epoch < (self._epoch or 0):
                 return current  # only sentinels that missed the last failover are in reach
             named = {each: address for each, address in named.items() if epochs[each] == epoch}
         failures = []
         for address, _ in Counter(named.values()).most_common():
             node = self._node(address)
             try:
-                if node is not current or node.failure is not None:
+                if node is not current or node.breaker.is_open:
                     await self._check_role(io, node, time_left)
             except StoreError as error:
                 failures.append(error)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from redis.exceptions import ResponseError
 
 from ...runtime.io import IO
-from .client import Client, described, feature_error
+from .client import RedisClient, described, feature_error
 
 Reply = TypeVar("Reply")
 
@@ -16,7 +16,7 @@ def lua_source(name: str) -> str:
     return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
 
 
-async def get(io: IO, client: Client, key: str) -> bytes:
+async def get(io: IO, client: RedisClient, key: str) -> bytes:
     """Empty if the key is missing, or holds another type."""
     _, reply = await client.call(io, key, ("GET", key))
     if reply is None or (isinstance(reply, ResponseError) and "WRONGTYPE" in described(reply)):
@@ -28,7 +28,7 @@ async def get(io: IO, client: Client, key: str) -> bytes:
 
 async def run_script(
     io: IO,
-    client: Client,
+    client: RedisClient,
     source: str,
     keys: Sequence[str],
     arguments: Sequence[str | int],

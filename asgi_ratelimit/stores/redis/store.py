@@ -18,7 +18,7 @@ from ...runtime.io import IO, Coro
 from ...runtime.log import Log
 from ..contract import Missed, NewRun, Regroup, Shared, Status, StoreError, Totals
 from .activity import RedisRankings
-from .client import Client
+from .client import RedisClient
 from .endpoint import Command, TimeLeft
 from .events import RedisEventLog
 from .node import Node
@@ -38,7 +38,7 @@ class RedisStore:
         self._prefix = settings.prefix
         self._log = log
         self._script = Script()
-        self._client = Client(settings, log, partial(self._trial, self._script))
+        self._client = RedisClient(settings, log, partial(self._trial, self._script))
         self._is_behind_proxy = False
         # A hosted cluster behind one address shows itself only by answering CROSSSLOT.
         self._has_slots = settings.url.layout == "cluster"
@@ -102,7 +102,7 @@ class RedisStore:
 
     def status(self, charge: Charge) -> Status:
         node = self._client.topology.node_for(self.key(charge.limit, charge.who))
-        return Status(node.name, node.failure is not None, node.recovered_at) if node else Status()
+        return node.breaker.status(node.name) if node else Status()
 
     async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
         charges = [each.charge for each in missed]

@@ -49,7 +49,7 @@ class Step:
     error: Exception | None = None
 
 
-class Client:
+class PostgresClient:
     def __init__(self, settings: StoreSettings) -> None:
         self._settings = settings
         self._prefix = settings.prefix

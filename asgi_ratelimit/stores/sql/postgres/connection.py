@@ -4,7 +4,6 @@ psycopg's cursors wait for ever, so this uses its documented wrapper of libpq, `
 """
 
 import selectors
-import threading
 from concurrent.futures import Future
 from typing import Any, Final, TypeAlias
 
@@ -14,6 +13,7 @@ from psycopg.adapt import PyFormat, Transformer
 from psycopg.conninfo import conninfo_to_dict
 
 from ....policy.model import StoreSettings
+from ....runtime.threads import call_in_thread
 from ...contract import StoreError
 from ...login import log_in_with
 
@@ -107,16 +107,14 @@ class Connection:
 
 def connect_in_background(settings: StoreSettings) -> Future[Connection]:
     """On a thread, since neither the resolver nor `store_credentials` can be given a time-out."""
-    future: Future[Connection] = Future()
 
-    def connect() -> None:
+    def connect() -> Connection:
         try:
-            future.set_result(Connection(settings))
+            return Connection(settings)
         except Exception as error:
-            future.set_exception(StoreError(cause_of(error)))
+            raise StoreError(cause_of(error)) from None
 
-    threading.Thread(target=connect, name="ratelimit-connect", daemon=True).start()
-    return future
+    return call_in_thread("connect", connect)
 
 
 def cause_of(error: Exception) -> str:

@@ -2,11 +2,10 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 
 from ....core.step import Charge
 from ....policy.model import StoreSettings
-from ....runtime.io import IO
+from ....runtime.io import IO, result_of
 from ....runtime.log import Log
 from ....runtime.threads import reset_after_forks
 from ...contract import Status
@@ -14,7 +13,7 @@ from ...outage import Outage
 from ..rows import budget_key
 from ..store import SQLStore, T, Transaction
 from . import statements as sql
-from .client import Client, Step
+from .client import PostgresClient, Step
 from .worker import Worker
 
 
@@ -40,7 +39,7 @@ class PostgresStore(SQLStore):
         return f"{self._settings.url.shown}, which holds limits for the fleet"
 
     def status(self, charge: Charge) -> Status:
-        return self._worker.status
+        return self._worker.breaker.status()
 
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
         """What charging would send, for `explain`."""
@@ -57,30 +56,24 @@ class PostgresStore(SQLStore):
         reads: Sequence[bytes] = (),
     ) -> T:
         step = Step(transaction, writes, reads)
-        await _result_of(io, self._worker.submit(step))
+        await result_of(io, self._worker.submit(step))
         if step.error is not None:
             raise step.error
         result: T = step.result
         return result
 
     async def clear(self, io: IO) -> None:
-        await _result_of(io, self._worker.call(Client.clear))
+        await result_of(io, self._worker.call(PostgresClient.clear))
 
     async def describe(self, io: IO) -> Mapping[str, str]:
-        found = await _result_of(io, self._worker.call(Client.describe))
+        found = await result_of(io, self._worker.call(PostgresClient.describe))
         # This needs the table, and the right to write.
         await self.transact(io, lambda *_: None, writes=[b""])
         return found
 
     async def close(self, io: IO) -> None:
         if closed := self._worker.close():
-            await _result_of(io, closed)
+            await result_of(io, closed)
 
 
 _inherited: list[Worker] = []
-
-
-async def _result_of(io: IO, future: Future[T]) -> T:
-    """With no time-out here, since the worker has one for everything that it waits for."""
-    await io.wait_for(future, None)
-    return future.result()

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
 from typing import Any, Final
 
 from ....policy.model import StoreSettings
-from ...contract import Status, StoreError
+from ....runtime.threads import call_in_thread
+from ...breaker import Breaker
+from ...contract import StoreError
 from ...outage import Outage
 from ..rows import note_key
 from ..store import T
-from .client import Client, Step
+from .client import PostgresClient, Step
 
 # Keeps a transaction, and so the wait for its locks, to some milliseconds.
 _MOST_KEYS: Final = 512
@@ -24,7 +25,7 @@ _PROBE_NOTE: Final = b"probe/1"
 
 @dataclass
 class _Job:
-    work: Callable[[Client], Any]
+    work: Callable[[PostgresClient], Any]
     # If the work is to run a batch: its steps, and how many keys they have.
     steps: list[Step] = field(default_factory=list)
     keys: int = 0
@@ -33,10 +34,9 @@ class _Job:
 
 class Worker:
     def __init__(self, settings: StoreSettings, outage: Outage) -> None:
-        self.status = Status()
-        self._client = Client(settings)
+        self.breaker = Breaker()
+        self._client = PostgresClient(settings)
         self._outage = outage
-        self._failure = ""
         # The rows of the batch that failed. One of them may be what is locked.
         self._failed_keys: list[bytes] = []
         self._queue: deque[_Job] = deque()
@@ -45,8 +45,7 @@ class Worker:
 
     def submit(self, step: Step) -> Future[None]:
         """The future is done when the step's batch has been committed."""
-        if self.status.is_down:
-            raise StoreError(self._failure)
+        self.breaker.check()
         with self._changed:
             queue = self._queue
             if not queue or not queue[-1].steps or queue[-1].keys >= _MOST_KEYS:
@@ -57,7 +56,7 @@ class Worker:
             job.keys += len(step.writes or step.reads)
             return job.done
 
-    def call(self, work: Callable[[Client], T]) -> Future[T]:
+    def call(self, work: Callable[[PostgresClient], T]) -> Future[T]:
         with self._changed:
             job = _Job(work)
             self._enqueue(job)
@@ -66,7 +65,7 @@ class Worker:
     def close(self) -> Future[None] | None:
         """As `stop`. The future is done once disconnected, and is None if there was no thread."""
         with self._changed:
-            closed = self.call(Client.close) if self._is_running else None
+            closed = self.call(PostgresClient.close) if self._is_running else None
             self.stop()
             return closed
 
@@ -79,7 +78,7 @@ class Worker:
     def _enqueue(self, job: _Job) -> None:
         if not self._is_running:
             try:
-                threading.Thread(target=self._serve, name="ratelimit-postgres", daemon=True).start()
+                call_in_thread("postgres", self._serve)
             except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
                 self._outage.begin(error)
                 raise StoreError(str(error)) from None
@@ -99,38 +98,37 @@ class Worker:
         with self._changed:
             self._changed.wait_for(
                 lambda: self._queue or self._is_stopping,
-                _PROBE_SECONDS if self.status.is_down else None,
+                _PROBE_SECONDS if self.breaker.is_open else None,
             )
             if self._queue:
                 return self._queue.popleft()
             if not self._is_stopping:
                 return _Job(self._probe)
             self._client.close()
-            self._is_running, self.status = False, Status()
+            self._is_running, self.breaker = False, Breaker()
             return None
 
-    def _run(self, steps: list[Step], client: Client) -> None:
-        if self.status.is_down:
-            raise StoreError(self._failure)
+    def _run(self, steps: list[Step], client: PostgresClient) -> None:
+        self.breaker.check()
         try:
             client.run(steps)
         except StoreError as error:
             self._failed_keys = [key for step in steps for key in step.writes]
-            self._failure, self.status = str(error), Status(is_down=True)
+            self.breaker.open(error)
             self._outage.begin(error)
             raise
         if self._outage.ongoing:  # it began before this thread was last stopped
             self._outage.end()
 
-    def _probe(self, client: Client) -> None:
+    def _probe(self, client: PostgresClient) -> None:
         """A real write, since a server may answer and still be read-only or out of room."""
         keys = [note_key(_PROBE_NOTE), *self._failed_keys]
         try:
             client.run([Step(lambda x, _: x.table.put_note(_PROBE_NOTE, None), keys)])
         except StoreError as error:
-            if str(error) != self._failure:
-                self._failure = str(error)
+            if str(error) != self.breaker.cause:
+                self.breaker.open(error)
                 self._outage.explain(error)
         else:
-            self.status = Status(recovered_at=monotonic())
+            self.breaker.close()
             self._outage.end()

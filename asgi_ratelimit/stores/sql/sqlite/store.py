@@ -3,18 +3,19 @@
 import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import Final
 
 from ....core.step import Charge, Op, Verdict
-from ....core.units import SECOND
+from ....core.units import MILLISECOND, SECOND
 from ....policy.model import StoreSettings
 from ....runtime.clock import Clock
 from ....runtime.io import IO
-from ....runtime.locks import TIME_OUTS_WHILE_BUSY
+from ....runtime.locks import Busy, LockWait
 from ....runtime.log import Log
-from ...contract import Status, StoreError
+from ...breaker import Breaker
+from ...contract import Status
 from ...ledger import Ledger
 from ...outage import Outage
 from ..rows import FORMAT, TABLE, Rows, budget_key
@@ -22,11 +23,7 @@ from ..store import SQLStore, T, Transaction, ledger_over
 from ..sweep import Page, Sweep
 from .database import Database
 
-# The lock is held for microseconds, so trying again at once usually beats sleeping.
-_QUICK_TRIES: Final = 4
-_POLL_SECONDS: Final = 0.001
-_LONGEST_POLL_SECONDS: Final = 0.025
-_RETRY_SECONDS: Final = 0.25
+_RETRY_AFTER: Final = 250 * MILLISECOND
 _FAULTS: Final = (OSError, sqlite3.Error)
 
 _READ: Final = f"SELECT value FROM {TABLE} WHERE prefix = ? AND key = ?"
@@ -40,25 +37,19 @@ _SWEEP: Final = f"DELETE FROM {TABLE} WHERE prefix = ? AND key > ? AND key <= ? 
 _AFTER_EVERY_KEY: Final = b"\xff"
 
 
-class _Busy(Exception):
-    """Another thread or process has the lock, and nothing was done."""
-
-
 class SQLiteStore(SQLStore):
     _cursor: sqlite3.Cursor
 
     def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
         self._database = Database(Path(settings.url.path), log)
         self._prefix = settings.prefix
-        self._timeout = settings.timeout / SECOND
         self._now = clock.epoch
         self._rows = Rows(self._read)
         self._ledger = ledger_over(self._rows)
         self._sweep = Sweep(self._rows)
         self._outage = Outage(settings.url.shown, settings.on_error, log)
-        self._failure = ""
-        self._retry_at = 0.0
-        self._sleepers: set[object] = set()
+        self._breaker = Breaker(_RETRY_AFTER, clock)
+        self._lock_wait = LockWait(settings.timeout / SECOND, self._progress)
         # These two move for as long as the lock changes hands, in this process and among others.
         self._commits = self._data_version = 0
 
@@ -66,7 +57,7 @@ class SQLiteStore(SQLStore):
         return f"SQLite in {self._database.path}, which holds limits for this host"
 
     def status(self, charge: Charge) -> Status:
-        return Status(is_down=monotonic() < self._retry_at)
+        return self._breaker.status()
 
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
         """What charging would run, for `explain`."""
@@ -105,45 +96,23 @@ class SQLiteStore(SQLStore):
         return await self._run(io, transaction, writes=bool(writes))
 
     async def _run(self, io: IO, transaction: Transaction[T], *, writes: bool) -> T:
-        if self._retry_at and monotonic() < self._retry_at:
-            raise StoreError(self._failure)
+        self._breaker.check()
         try:
             try:
-                return self._attempt(io, transaction, writes)
-            except _Busy:
+                return self._attempt(transaction, writes, 0)
+            except Busy:
                 return await self._attempt_until_free(io, transaction, writes)
         except _FAULTS as error:
-            self._failure, self._retry_at = str(error), monotonic() + _RETRY_SECONDS
             self._outage.begin(error)
-            raise StoreError(self._failure) from None
+            raise self._breaker.open(error) from None
 
     async def _attempt_until_free(self, io: IO, transaction: Transaction[T], writes: bool) -> T:
-        seen, waited, unchanged_for = None, 0.0, 0.0
-        while waited < self._timeout * TIME_OUTS_WHILE_BUSY:
-            started = monotonic()
-            for _ in range(1 if self._sleepers else _QUICK_TRIES):
-                with suppress(_Busy):
-                    return self._attempt(io, transaction, writes)
-            if (progress := self._progress()) != seen:
-                seen, unchanged_for = progress, 0.0
-            # In an outage, a reader still waits its turn for a connection that is open.
-            elif unchanged_for > self._timeout or (
-                self._retry_at and (writes or self._database.cursor is None)
-            ):
-                break
-            await self._pause(io)
-            # Capped, so that a stall of our own is not blamed on the store.
-            elapsed = min(monotonic() - started, 2 * _LONGEST_POLL_SECONDS)
-            waited, unchanged_for = waited + elapsed, unchanged_for + elapsed
-        raise TimeoutError("another connection has kept the database locked")
+        def is_hopeless() -> bool:
+            """In an outage, a reader still waits its turn for a connection that is open."""
+            return self._breaker.is_open and (writes or self._database.cursor is None)
 
-    async def _pause(self, io: IO) -> None:
-        """Many waiters poll less often each, or they would starve the holder of the lock."""
-        self._sleepers.add(sleeper := object())
-        try:
-            await io.sleep(min(len(self._sleepers) * _POLL_SECONDS, _LONGEST_POLL_SECONDS))
-        finally:
-            self._sleepers.remove(sleeper)
+        attempt = partial(self._attempt, transaction, writes)
+        return await self._lock_wait.until_free(io, attempt, is_hopeless)
 
     def _progress(self) -> tuple[int, int]:
         database = self._database
@@ -157,10 +126,10 @@ class SQLiteStore(SQLStore):
                 database.lock.release()
         return self._commits, self._data_version
 
-    def _attempt(self, io: IO, transaction: Transaction[T], writes: bool) -> T:
+    def _attempt(self, transaction: Transaction[T], writes: bool, may_block_for: float) -> T:
         database, changes = self._database, self._rows.changes
-        if not database.lock.acquire(True, _POLL_SECONDS if io.blocking else 0):
-            raise _Busy
+        if not database.lock.acquire(True, may_block_for):
+            raise Busy
         try:
             self._cursor = cursor = database.cursor or database.open()
             try:
@@ -175,13 +144,13 @@ class SQLiteStore(SQLStore):
                 raise
             if writes:
                 self._commits += 1
-                self._retry_at = 0.0
+                self._breaker.close()
             if changes and self._outage.ongoing:  # on a full disk, all else succeeds
                 self._outage.end()
             return result
         except sqlite3.OperationalError as error:
             if error.sqlite_errorname.startswith("SQLITE_BUSY"):
-                raise _Busy from None
+                raise Busy from None
             database.disconnect()  # opening it again creates a table that has been dropped
             raise
         finally:

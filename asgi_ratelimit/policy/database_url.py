@@ -19,7 +19,11 @@ def sqlite_path(rest: str) -> str:
         raise ValueError("name a file, as in 'sqlite:///limits.db', or else use 'memory://'")
     if "?" in rest:
         raise ValueError("'sqlite://' takes no options; for a wait, set 'store_timeout'")
-    if not rest.startswith("/") or path.endswith("/") or not as_plain_spaces(path).isprintable():
+    if (
+        not rest.startswith("/")
+        or path.endswith("/")
+        or not path.replace("\xa0", " ").isprintable()
+    ):
         raise ValueError(
             "write three slashes before a relative file and four before an absolute one: "
             "'sqlite:///limits.db' or 'sqlite:////var/lib/app/limits.db'"
@@ -48,7 +52,7 @@ def postgres_address(conninfo: str) -> str:
         raise ValueError(f"PostgreSQL needs psycopg; {install_hint('postgres')}") from None
 
     malformed = ValueError(f"the URL is malformed; {ENCODING_ADVICE}, and any %")
-    if not as_plain_spaces(conninfo).isprintable():
+    if not conninfo.replace("\xa0", " ").isprintable():
         raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
     # As for libpq, the credentials end at the first @, unless a slash comes before it.
     rest = conninfo.partition("://")[2]

@@ -163,7 +163,7 @@ def _check_names(file: PolicyFile, problems: Problems) -> None:
     for section, names in (("plans", file.plans), ("limits", file.limits)):
         for name in names:
             place = inside(section, name)
-            if not 0 < len(name) <= _LONGEST_NAME or not as_plain_spaces(name).isprintable():
+            if not 0 < len(name) <= _LONGEST_NAME or not name.replace("\xa0", " ").isprintable():
                 problems.add(place, f"a name needs 1 to {_LONGEST_NAME} printable characters")
                 problems.raise_any()
             elif name == UNKNOWN_LIMIT:

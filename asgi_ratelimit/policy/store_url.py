@@ -82,7 +82,7 @@ def _parse_server_url(
     authority_end = min((rest.index(mark) for mark in "/?#" if mark in rest), default=len(rest))
     credentials, _, host_list = rest[:authority_end].rpartition("@")
     path, _, query = rest[authority_end:].partition("?")
-    if not as_plain_spaces(rest).isprintable():
+    if not rest.replace("\xa0", " ").isprintable():
         raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
     # A slash in a password would push the rest of it into the path, which is logged.
     cuts_password = "@" in path or ("@" in query and ":" in host_list and not credentials and path)
@@ -124,7 +124,12 @@ def _parse_host(text: str, layout: Layout) -> tuple[str, int]:
     try:
         parts = urlsplit("//" + text.strip())
         host = parts.hostname
-        if host and host.encode("idna") and " " not in as_plain_spaces(host) and parts.port != 0:
+        if (
+            host
+            and host.encode("idna")
+            and " " not in host.replace("\xa0", " ")
+            and parts.port != 0
+        ):
             return host, parts.port or (26379 if layout == "sentinel" else 6379)
     except ValueError:
         pass

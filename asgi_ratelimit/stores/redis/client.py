@@ -155,7 +155,7 @@ class RedisClient:
 
     def _probe_succeeded(self, reply: Any) -> bool:
         if isinstance(reply, ResponseError):  # a redirect: it works, and another node has the key
-            is_redirect = isinstance(_recognised(reply), AskError | MovedError)
+            is_redirect = isinstance(reply, AskError | MovedError)
             return is_redirect and isinstance(self.topology, Cluster)
         return isinstance(reply, list)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from time import perf_counter
 
-from ..core.restriction import Banned
+from ..core.decision import Banned
 from ..core.step import CHARGE, NOTHING_COUNTED, Outcome
 from ..fleet.bans import lasting_until
 from ..identity.callers import Identity

@@ -7,8 +7,8 @@ from ..core.limit import Limit
 from ..policy.durability import lost_at_reboot
 from ..policy.model import Limits, Policy
 from ..routing.route_policy import RoutePolicy, route_policy_for
-from .account import anchor_problems
-from .wording import spell_costs
+from .callers import anchor_problems
+from .output import spell_costs
 
 _LOGIN = re.compile(
     r"(?<![a-z])(log[-_ ]?[io]ns?|sign[-_ ]?ins?|auth|authenticate|passwords?|passwd|otp|totp"

@@ -1,7 +1,6 @@
 """`bans`, `ban` and `unban`: who is banned, in the live store."""
 
 from collections.abc import Iterator, Mapping
-from hashlib import sha256
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +8,7 @@ import typer
 from ..admission.engine import Engine
 from ..calls import bans as manual_bans
 from ..core.address import parse_address
-from ..core.caller import AddressCaller, Caller, KeyCaller, key_safe, short_digest
+from ..core.caller import AddressCaller, Caller
 from ..core.errors import StoreUnavailable
 from ..core.units import SECOND
 from ..fleet.ban_list import Ban
@@ -18,15 +17,17 @@ from ..policy.rates import parse_duration
 from ..runtime.io import BLOCKING, run_blocking
 from .advice import switch_warnings
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_policy
+from .callers import (
+    Address,
+    ByApiKey,
+    Owner,
+    User,
+    choose_banned,
+    is_unlisted_id,
+    name_of,
+)
 from .connection import live_engine
-from .failures import Failure, Misuse
-from .hash_key import read_api_key
-from .names import name_of, named_caller
-from .output import Remarks, conclude, print_table, say
-from .owner import Address, ByApiKey, Owner, User, choose_literal_owner
-from .wording import counted, spell_seconds
-
-_SHORTEST_API_KEY = 12
+from .output import Failure, Misuse, Remarks, conclude, counted, print_table, say, spell_seconds
 
 Key = Annotated[
     str | None,
@@ -74,7 +75,7 @@ def ban(
 ) -> None:
     """Refuse a caller on every route that is not exempt."""
     policy = load_policy(path, store, prefix)
-    caller = _choose_caller(policy, key, ip, user, by_api_key)
+    caller = choose_banned(policy, key, ip, user, by_api_key)
     label = name_of(caller, policy)
     try:
         seconds = None if duration is None else parse_duration(duration) / SECOND
@@ -89,7 +90,7 @@ def ban(
         except StoreUnavailable as error:
             raise Failure(str(error)) from None
     remarks = Remarks(warnings=[*_switch_warnings(policy), *_why_no_effect(caller, policy)])
-    if key == caller.id and _is_unlisted_id(caller, policy):
+    if key == caller.id and is_unlisted_id(caller, policy):
         remarks.warnings.append(
             f"the policy does not list {key}, so it is taken for an id from the app's hooks; "
             f"for an authenticated user, ban user:{key}"
@@ -110,7 +111,7 @@ def unban(
 ) -> None:
     """End a caller's ban, and forget their refusals and earlier bans."""
     policy = load_policy(path, store, prefix)
-    caller = _choose_caller(policy, key, ip, user, by_api_key)
+    caller = choose_banned(policy, key, ip, user, by_api_key)
     label = name_of(caller, policy)
     with live_engine(policy) as engine:
         try:
@@ -133,34 +134,6 @@ def ban_warnings(engine: Engine, owner: Owner) -> list[str]:
     if any(policy.who(each.caller) == who for each in in_force):
         return ["this caller is banned, whatever they have left; `unban` ends that"]
     return []
-
-
-def _choose_caller(
-    policy: Policy, key: str | None, ip: str | None, user: str | None, by_api_key: bool
-) -> Caller:
-    """An API key stands for itself, and not for its customer."""
-    if by_api_key and key is ip is user is None:
-        digest = sha256(read_api_key().encode("utf-8", "replace")).digest()
-        return KeyCaller(short_digest(digest))
-    owner = choose_literal_owner(policy, None, key, ip, user, by_api_key)
-    if key is not None and not owner.key_digest and (named := named_caller(key, policy)):
-        return named
-    try:
-        caller = manual_bans.caller_of(key or owner.key, policy)
-    except ValueError as error:
-        raise Misuse(str(error)) from None
-    # A wrong guess would leave an abuser free, or write an API key to the list of bans.
-    is_short_name = len(caller.id) < _SHORTEST_API_KEY and key_safe(caller.id) == caller.id
-    if _is_unlisted_id(caller, policy) and not is_short_name:
-        raise Misuse(
-            "the policy does not list KEY, so say what it is: id:KEY for a caller from the app's "
-            "hooks, user:KEY for an authenticated user, or --api-key with a key on standard input"
-        )
-    return caller
-
-
-def _is_unlisted_id(caller: Caller, policy: Policy) -> bool:
-    return type(caller) is Caller and policy.who(caller) not in policy.customers
 
 
 def _why_no_effect(caller: Caller, policy: Policy) -> Iterator[str]:

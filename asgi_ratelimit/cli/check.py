@@ -13,13 +13,18 @@ from ..policy.model import Limits, Policy, StoreSettings
 from .advice import distinct_overrides, owners_of_limits, policy_warnings, some_of
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, Strict, load_policy
 from .connection import try_store
-from .failures import Failure
-from .output import Cell, Remarks, conclude, print_facts, print_table, say
-from .wording import (
+from .output import (
     BAN_HEADINGS,
+    Cell,
+    Failure,
+    Remarks,
     ban_rules,
+    conclude,
     counted,
     limit_facts,
+    print_facts,
+    print_table,
+    say,
     spell_denied,
     spell_limit,
     spell_share,

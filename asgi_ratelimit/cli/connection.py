@@ -17,7 +17,7 @@ from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from ..stores.opening import place_of
-from .failures import Failure
+from .output import Failure
 
 NO_ANSWER = "it stopped answering, or cannot run these limits; `check --connect` says which"
 # An operator is often further from the store than the servers are, and can wait.

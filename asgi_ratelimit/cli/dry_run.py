@@ -17,6 +17,7 @@ from ..admission.work import RateLimitExceeded
 from ..core.caller import Caller, KeyCaller, short_digest
 from ..core.decision import Usage
 from ..core.errors import ConfigError
+from ..core.units import COST
 from ..fleet.ban_list import Record
 from ..http.exchange import Exchange
 from ..http.further import charge_named_caller
@@ -25,20 +26,54 @@ from ..identity.callers import Identities, Identity
 from ..identity.hooks import Hooks
 from ..identity.request import ASGIRequest, RequestView
 from ..policy.model import Policy
+from ..policy.routes import Rule
 from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
+from ..routing.marks import Endpoint
+from ..routing.route_policy import RoutePolicy
 from ..routing.table import RouteMatch, has_cors
 from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
-from .account import Account
-from .user_app import read_routes
+from .arguments import read_routes
+from .callers import Account
+from .output import limit_facts
 
 T = TypeVar("T")
 Headers = Sequence[tuple[bytes, bytes]]
-
 NO_MARKS = "@cost, @limit and @exempt are in the app, not the policy; add --app to apply them"
+
+
+def route_facts(
+    route_policy: RoutePolicy, rule: Rule | None, endpoint: Endpoint | None, policy: Policy
+) -> dict[str, Any]:
+    if route_policy.exempt:
+        source = rule.place if rule and rule.exempt else "@exempt"
+        return {"exempt": True, "cost": {}, "cost_from": [source], "plan": None, "limits": []}
+    marked = endpoint.marks.costs if endpoint else {}
+    sources = [
+        rule.place if rule and unit in rule.cost else "@cost" if unit in marked else "@exempt"
+        for unit in route_policy.costs
+    ]
+    costs = {COST: 1, **route_policy.costs}
+    return {
+        "exempt": False,
+        "cost": {unit: n if isinstance(n, int) else None for unit, n in costs.items()},
+        "cost_from": list(dict.fromkeys(sources)) or ["default"],
+        "plan": route_policy.plan,
+        "limits": [
+            limit_facts(limit)
+            | {
+                "on_plan": plan,
+                "inline": limit.name not in policy.limits,
+                "from": rule.place if rule and limit.name in rule.limits else "@limit",
+            }
+            for named in route_policy.limits
+            for plan in (None, *named.by_plan)
+            for limit in named.on_plan(plan)
+        ],
+    }
 
 
 class Alert(NamedTuple):

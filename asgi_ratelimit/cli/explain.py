@@ -10,8 +10,7 @@ import typer
 from ..admission.admit import ban_on
 from ..admission.work import Work
 from ..core.caller import AddressCaller, Caller, KeyCaller, UserCaller
-from ..core.decision import explain_refusal
-from ..core.restriction import Banned
+from ..core.decision import Banned, explain_refusal
 from ..core.step import Charge, Verdict
 from ..core.units import NEVER, SECOND
 from ..fleet.bans import is_denied
@@ -24,8 +23,7 @@ from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log
 from ..stores.opening import StoreOpener
-from .access_log.times import spell_time
-from .account import Attrs, OwnLimitTexts, check_anchors, missing_anchors, read_account
+from .access_log.formats import spell_time
 from .advice import switch_warnings
 from .arguments import (
     AppFolder,
@@ -37,15 +35,26 @@ from .arguments import (
     StoreOverride,
     check_plan,
     checked_address,
+    import_app,
     load_policy,
 )
+from .callers import Attrs, OwnLimitTexts, check_anchors, missing_anchors, read_account
 from .connection import live_engine
-from .dry_run import NO_MARKS, DryRun, origin_form
-from .failures import Misuse
-from .output import Remarks, conclude, print_facts, print_table, say
-from .provenance import route_facts
-from .user_app import import_app
-from .wording import BAN_HEADINGS, ban_rules, limit_facts, spell_costs, spell_limit, spell_seconds
+from .dry_run import NO_MARKS, DryRun, origin_form, route_facts
+from .output import (
+    BAN_HEADINGS,
+    Misuse,
+    Remarks,
+    ban_rules,
+    conclude,
+    limit_facts,
+    print_facts,
+    print_table,
+    say,
+    spell_costs,
+    spell_limit,
+    spell_seconds,
+)
 
 _UNKNOWN_KEY = (
     "the policy does not list this API key, so the key buys nothing; if the app's lookup or "

@@ -11,46 +11,38 @@ import typer
 
 from ..core.errors import ConfigError
 from ..runtime.log import logger
-from . import (
-    bans,
-    check,
-    explain,
-    grant,
-    hash_key,
-    invalidate,
-    live,
-    reset,
-    routes,
-    schema,
-    simulate,
-    top,
-    usage,
-)
-from .failures import Failure, Misuse
-from .output import print_json, say
-from .redaction import without_passwords
+from .authoring import hash_key, schema
+from .bans import ban, bans, unban
+from .billing import grant, usage
+from .budgets import invalidate, peek, reset, stats
+from .check import check
+from .explain import explain
+from .output import Failure, Misuse, print_json, say, without_passwords
+from .routes import routes
+from .simulate import simulate
+from .top import top
 
 _NAME = "asgi-ratelimit"
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in (
-    check.check,
-    routes.routes,
-    explain.explain,
-    live.peek,
-    reset.reset,
-    live.stats,
-    top.top,
-    bans.bans,
-    bans.ban,
-    bans.unban,
-    usage.usage,
-    grant.grant,
-    invalidate.invalidate,
-    hash_key.hash_key,
-    schema.schema,
-    simulate.simulate,
+    check,
+    routes,
+    explain,
+    peek,
+    reset,
+    stats,
+    top,
+    bans,
+    ban,
+    unban,
+    usage,
+    grant,
+    invalidate,
+    hash_key,
+    schema,
+    simulate,
 ):
     app.command()(_command)
 

@@ -24,18 +24,32 @@ from .advice import (
     switch_warnings,
     unmetered_plans,
 )
-from .arguments import AppFolder, AsJson, IsFactory, Strict
-from .failures import Failure
-from .output import Cell, Remarks, conclude, print_table, say
-from .provenance import route_facts
-from .user_app import (
+from .arguments import (
+    AppFolder,
+    AsJson,
+    IsFactory,
+    Strict,
     engines_in,
     import_app,
     marks_before_importing,
     order_warnings,
     read_routes,
 )
-from .wording import BAN_HEADINGS, ban_rules, counted, spell_costs, spell_denied, spell_limit
+from .dry_run import route_facts
+from .output import (
+    BAN_HEADINGS,
+    Cell,
+    Failure,
+    Remarks,
+    ban_rules,
+    conclude,
+    counted,
+    print_table,
+    say,
+    spell_costs,
+    spell_denied,
+    spell_limit,
+)
 
 
 def routes(

@@ -9,19 +9,24 @@ from typing import Annotated
 import typer
 
 from ..core.errors import suggest
-from .access_log.hidden_clients import HiddenClients
-from .access_log.json_format import FIELDS
-from .access_log.reader import LogReader
-from .access_log.source import read_lines
-from .arguments import AppFolder, AppName, AsJson, IsFactory, PolicyPath, check_plan, load_policy
+from .access_log.clients import HiddenClients
+from .access_log.formats import FIELDS
+from .access_log.reader import LogReader, read_lines
+from .arguments import (
+    AppFolder,
+    AppName,
+    AsJson,
+    IsFactory,
+    PolicyPath,
+    check_plan,
+    import_app,
+    load_policy,
+)
 from .dry_run import NO_MARKS
-from .failures import Failure, Misuse
-from .output import Remarks, conclude
-from .simulation.caveats import replay_notes, replay_warnings
+from .output import Failure, Misuse, Remarks, conclude
 from .simulation.plot import check_can_plot, draw
 from .simulation.replay import Replay
-from .simulation.report import findings, show
-from .user_app import import_app
+from .simulation.report import findings, replay_notes, replay_warnings, show
 
 
 def simulate(

@@ -17,13 +17,12 @@ from rich.text import Text
 from ..admission.engine import Engine
 from ..core.caller import escaped, readable_name
 from ..runtime.io import BLOCKING, run_blocking
-from ..stores.activity import MINUTES
 from ..stores.contract import StoreError
+from ..stores.shared import MINUTES
 from .advice import switch_warnings
 from .arguments import AsJson, PolicyPath, PrefixOverride, StoreOverride, load_policy
 from .connection import live_engine
-from .output import Cell, Remarks, conclude, console, print_table, say, table_of
-from .redaction import without_passwords
+from .output import Cell, Remarks, conclude, console, print_table, say, table_of, without_passwords
 
 _REFRESH_SECONDS: Final = 2
 _HEADINGS: Final = ("Caller", "Allowed", "Denied")

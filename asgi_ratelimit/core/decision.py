@@ -7,11 +7,29 @@ from functools import cached_property
 
 from .caller import Caller
 from .limit import Limit
-from .restriction import Banned
 from .step import Outcome, Placeholder, Verdict, longest_wait, tightest
 from .units import BUILT_IN_UNITS, DAY, HOUR, MINUTE, NEVER, SECOND, ceil_div
 
 _OUTAGE_RETRY_AFTER = 1.0
+
+
+class Paused(Outcome):
+    """A refusal by a pause. The caller has done nothing wrong, so it counts towards no ban."""
+
+    __slots__ = ()
+
+
+class Banned(Outcome):
+    """A refusal by a ban or by `identity.deny`. It has no verdicts."""
+
+    __slots__ = ("limit_name", "wait")
+
+    def __init__(self, wait: int, limit_name: str | None = None) -> None:
+        super().__init__(False)
+        # NEVER if it has no end.
+        self.wait = wait
+        # The limit whose refusals led to the ban, if one did.
+        self.limit_name = limit_name
 
 
 @dataclass(slots=True)

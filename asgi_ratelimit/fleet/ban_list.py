@@ -18,8 +18,8 @@ from typing import Any, Final, NamedTuple
 from zlib import crc32
 
 from ..core.caller import Caller, caller_named, escaped
+from ..core.decision import Banned
 from ..core.limit import BanRule
-from ..core.restriction import Banned
 from ..core.units import DAY, NEVER, SECOND, spell_period
 from ..policy.model import Policy
 from ..runtime.clock import Clock

@@ -31,8 +31,8 @@ from typing import Final
 
 from ..core.address import parse_address
 from ..core.caller import NO_ADDRESS, AddressCaller, Caller, key_name, secret_name
+from ..core.decision import Banned, Paused
 from ..core.errors import CannotDecide
-from ..core.restriction import Banned, Paused
 from ..core.step import Outcome
 from ..core.units import NEVER
 from ..identity.callers import Identities, Identity

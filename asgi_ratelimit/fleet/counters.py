@@ -22,8 +22,8 @@ from ..policy.names import check_name
 from ..runtime.clock import Clock, Stopwatch
 from ..runtime.io import IO
 from ..runtime.log import Log
-from ..stores.activity import MINUTES, MOST_CALLERS, added, highest
 from ..stores.contract import Backend, Counts, Rankings, StoreError, Totals
+from ..stores.shared import MINUTES, MOST_CALLERS, added, highest
 from .outbox import OptionalFeature, Outbox
 
 _SECONDS_A_MINUTE: Final = 60

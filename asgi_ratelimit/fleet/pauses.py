@@ -14,8 +14,8 @@ from typing import Final, NamedTuple, Protocol, runtime_checkable
 
 from ..core.algorithms import GCRA
 from ..core.caller import EVERYONE
+from ..core.decision import Paused
 from ..core.limit import Limit
-from ..core.restriction import Paused
 from ..core.step import Charge, Op, Verdict
 from ..core.units import MILLISECOND, REQUESTS, SECOND, ceil_div
 from ..identity.callers import Identity

@@ -13,7 +13,7 @@ from ..core.step import Outcome, tightest
 from ..core.units import COST, REQUESTS
 from ..identity.callers import Identity
 from ..policy.checklist import LimitSet
-from ..policy.paths import canonical_path
+from ..policy.routes import canonical_path
 from ..runtime.io import ASYNCIO, BLOCKING, IO, Coro, run_blocking
 from .exchange import Exchange, current_exchange
 from .headers import Headers

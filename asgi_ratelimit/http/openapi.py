@@ -7,7 +7,7 @@ from ..core.limit import Limit
 from ..core.periods import PERIOD_NAMES
 from ..core.units import BUILT_IN_UNITS, COST
 from ..policy.model import Policy
-from ..policy.paths import PARAMETER
+from ..policy.routes import PARAMETER
 from ..routing.discovery import AppMap
 from ..routing.route_policy import RoutePolicy
 from ..routing.validation import served

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from ..core.units import COST
 from ..identity.request import ASGIRequest, RequestView, WSGIRequest
-from ..policy.paths import WEBSOCKET, canonical_path
+from ..policy.routes import WEBSOCKET, canonical_path
 from ..routing.django import DjangoTable
 from ..routing.route_policy import RoutePolicy
 from ..routing.router import Router

@@ -20,7 +20,7 @@ from starlette.requests import cookie_parser
 from ..core.caller import LONGEST_API_KEY
 from ..core.errors import CannotDecide
 from ..policy.model import IdentityRules
-from ..policy.paths import WEBSOCKET
+from ..policy.routes import WEBSOCKET
 from ..runtime.log import Log
 from .addresses import ClientAddress, find_client, may_be_proxy
 from .body import keeping_wsgi_body

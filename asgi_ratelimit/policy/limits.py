@@ -1,29 +1,168 @@
-"""Compiling a rate string, a limit table or a list of them into `Limit`s."""
+"""Compiling a limit as a policy spells it, with its quota's calendar and its ban."""
 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from decimal import Decimal
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, Final
+from zoneinfo import available_timezones
 
 from ..core.algorithms import ALGORITHMS, CONCURRENT, QUOTA, SLIDING_WINDOW
 from ..core.errors import suggest
-from ..core.limit import PER_CALLER, Limit
-from ..core.units import COST, REQUESTS, SECOND
-from .bans import with_ban_option
+from ..core.limit import PER_CALLER, BanRule, Limit
+from ..core.tally import WHOLE_SHARE
+from ..core.units import COST, DAY, REQUESTS, SECOND
 from .durability import durability_problem
 from .model import Limits, NamedLimit, StoreSettings
 from .numbers import apart_from_gcra_twins, with_numbers
 from .problems import Problems, inside
-from .quotas import check_quota_keys, with_quota_options
-from .rates import is_unlimited, parse_duration
-from .schema import MOST_LIMITS_IN_A_LIST, LimitTable
+from .rates import is_unlimited, parse_duration, parse_rates
+from .schema import MOST_ALERTS, MOST_BAN_DURATIONS, MOST_LIMITS_IN_A_LIST, BanTable, LimitTable
 
+_LONGEST_PERIOD: Final = 30 * DAY
+_OWN_BUDGETS: Final = (PER_CALLER, "api_key", "ip")
+_EXAMPLE: Final = "ban = { after = '10/10 minutes', duration = '1 hour' }"
+
+_QUOTA_KEYS = frozenset({"timezone", "anchor", "alert_at"})
+_UTC_OFFSET = re.compile(
+    r"(?:gmt|utc)?(?P<sign>[-+\u2212])(?P<hours>[0-9]{1,2}):?(?P<minutes>[0-9]{2})?"
+)
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-
 _PERS = ("caller", "api_key", "ip", "all")
 _CLIENT_CHOSEN = ("header", "query", "path")
 # Units become keyword arguments beside these.
 _TAKEN_WORDS = frozenset({"key", "n", "name", "self", "timeout"})
+
+
+def with_ban_option(base: Limit, value: Any, place: str, problems: Problems) -> Limit:
+    if value is None:
+        return base
+    place = inside(place, "ban")
+    table = problems.table(place, BanTable, value)
+    if base.per not in _OWN_BUDGETS:
+        problems.add(
+            place,
+            f"with per = {base.per!r:.60}, others can spend the budget and so get a caller "
+            "banned; remove it, or use per = 'caller', 'api_key' or 'ip'",
+        )
+    after_place, duration_place = inside(place, "after"), inside(place, "duration")
+    for where, given in ((after_place, table.after), (duration_place, table.duration)):
+        if not given and isinstance(value, Mapping):
+            problems.add(where, f"is missing; write {_EXAMPLE}")
+    if len(table.duration) > MOST_BAN_DURATIONS:
+        problems.add(duration_place, f"list at most {MOST_BAN_DURATIONS} durations")
+    durations = tuple(
+        problems.parse(inside(duration_place, index), _parse_length, text, SECOND)
+        for index, text in enumerate(table.duration[:MOST_BAN_DURATIONS])
+    )
+    after = table.after and problems.parse(after_place, _parse_after, table.after, None)
+    return replace(base, ban=BanRule(*after, durations)) if after and durations else base
+
+
+def _parse_after(text: str) -> tuple[int, int]:
+    rate, *others = parse_rates(text)
+    if others or rate.burst is not None or not rate.amount:
+        raise ValueError(
+            "expected one number of refusals, from 1, and their period; write one like "
+            "'10/10 minutes'"
+        )
+    if rate.needs_calendar or rate.period > _LONGEST_PERIOD:
+        raise ValueError("refusals are counted for at most '30 days'; write a shorter period")
+    return rate.amount, rate.period
+
+
+def _parse_length(text: str) -> int:
+    if length := parse_duration(text):
+        return length
+    raise ValueError("a ban of 0 would stop nobody; write one like '15m'")
+
+
+def with_quota_options(base: Limit, table: LimitTable, place: str, problems: Problems) -> Limit:
+    if _QUOTA_KEYS.isdisjoint(table.model_fields_set):
+        return base
+    anchor = None
+    if table.anchor is not None:
+        anchor = problems.parse(inside(place, "anchor"), _parse_anchor, table.anchor, None)
+    if anchor and not base.per.startswith((PER_CALLER, "api_key")):
+        problems.add(
+            inside(place, "anchor"),
+            f"with per = {base.per!r}, callers with different anchors would move one another's "
+            "period; remove it, or use per = 'caller' or 'caller.ATTR'",
+        )
+    alerts_place = inside(place, "alert_at")
+    if len(table.alert_at) > MOST_ALERTS:
+        problems.add(alerts_place, f"list at most {MOST_ALERTS} shares")
+    shares = {
+        problems.parse(inside(alerts_place, index), _parse_share, text, WHOLE_SHARE)
+        for index, text in enumerate(table.alert_at[:MOST_ALERTS])
+    }
+    timezone = problems.parse(inside(place, "timezone"), _parse_timezone, table.timezone, "UTC")
+    return replace(base, timezone=timezone, anchor=anchor, alert_at=tuple(sorted(shares)))
+
+
+def check_quota_keys(limits: Limits, table: LimitTable, place: str, problems: Problems) -> None:
+    """Report the keys that would have no effect on the limits that the table gave."""
+    quotas = sum(limit.algorithm.follows_calendar for limit in limits)
+    if limits and not quotas:
+        for key in sorted(_QUOTA_KEYS & table.model_fields_set):
+            problems.add(inside(place, key), "only a quota has this; write quota in place of rate")
+    elif limits and quotas == len(limits) and "algorithm" in table.model_fields_set:
+        problems.add(inside(place, "algorithm"), "a quota has no algorithm; remove it")
+
+
+def _parse_anchor(text: str) -> str:
+    if not (match := re.fullmatch(r"(?i:caller)\.([\w-]+)", text)):
+        raise ValueError(
+            f"{text!r:.60} is not a caller's attribute; write one like 'caller.since', and give "
+            "each Caller a date under that name in attrs"
+        )
+    return match[1]
+
+
+def _parse_share(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,2})?)\s?%", text)
+    share = int(Decimal(match[1]) * WHOLE_SHARE / 100) if match else 0
+    if not 0 < share <= WHOLE_SHARE:
+        raise ValueError(
+            f"{text!r:.60} is not a share from '0.01%' to '100%'; write one like '80%'"
+        )
+    return share
+
+
+def _parse_timezone(text: str) -> str:
+    name = text.lower().replace(" ", "_")
+    if name == "utc":
+        return "UTC"
+    zones = _zones()
+    if name in zones:
+        return zones[name]
+    if not zones:
+        raise ValueError("this system has no time zone data; pip install tzdata")
+    if offset := _UTC_OFFSET.fullmatch(text.lower().replace(" ", "")):
+        raise ValueError(f"{text!r:.60} is an offset and not a time zone; {_offset_fix(offset)}")
+    close = [zone for key, zone in zones.items() if key.endswith(f"/{name}")]
+    # A name such as Etc/GMT+2 looks like many others, and means the opposite of what it says.
+    places = [key for key in zones if not re.search("[0-9]", key)]
+    close += [zones[key] for key in get_close_matches(name[:80], places, n=1, cutoff=0.75)]
+    fix = f"did you mean {close[0]!r}?" if close else "write an IANA name like 'Europe/Paris'"
+    raise ValueError(f"unknown time zone {text!r:.60}; {fix}")
+
+
+def _offset_fix(offset: re.Match[str]) -> str:
+    fix = "write an IANA name like 'Europe/Paris', which follows summer time"
+    is_ahead, hours = offset["sign"] == "+", int(offset["hours"])
+    fixed_zone = _zones().get(f"etc/gmt{'-' if is_ahead else '+'}{hours}")
+    if fixed_zone is None or int(offset["minutes"] or 0):
+        return fix
+    return f"{fix}, or {fixed_zone!r} for that offset all year (the sign is reversed in such names)"
+
+
+@cache
+def _zones() -> dict[str, str]:
+    """By their names in lower case. 'localtime' is left out, since it differs between hosts."""
+    return {name.lower(): name for name in sorted(available_timezones() - {"localtime"})}
 
 
 @dataclass

@@ -12,11 +12,10 @@ from typing import Any
 from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND
 from ..runtime.collector import no_full_collections
-from .customers import Customers
 from .durability import durability_problem
 from .expansion import Normalizer
 from .files import USE_LOOKUP, parse_file, read_bytes
-from .identity import UNKNOWN_LIMIT, compile_identity, parse_timeout
+from .identity import UNKNOWN_LIMIT, Customers, compile_identity, parse_timeout
 from .limits import LimitCompiler
 from .model import Overrides, Policy, StoreSettings
 from .problems import Problems, inside

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..core.errors import ConfigError
 from ..identity.request import Request
-from ..policy.paths import PARAMETER
+from ..policy.routes import PARAMETER
 from .marks import View, ViewReader, class_of, closure_of, unwrapped
 from .table import AppRoute, Reading, RouteMatch, RouteTable, from_angle_brackets
 

@@ -11,7 +11,7 @@ from werkzeug.routing import Map, MapAdapter, RequestRedirect, Rule
 from werkzeug.sansio.request import Request as WerkzeugRequest
 
 from ..identity.request import Request
-from ..policy.paths import WEBSOCKET
+from ..policy.routes import WEBSOCKET
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
 from .marks import ViewReader, is_flask
 from .table import AppRoute, Observer, Reading, RouteMatch, RouteTable, from_angle_brackets, inwards

@@ -9,7 +9,7 @@ from litestar.routes import BaseRoute
 from litestar.utils import normalize_path
 
 from ..identity.request import Request
-from ..policy.paths import WEBSOCKET
+from ..policy.routes import WEBSOCKET
 from .marks import View, ViewReader, litestar_function
 from .table import ANY_PATH, AppRoute, Reading, RouteMatch, RouteTable
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.errors import ConfigError
 from ..identity.request import Request
-from ..policy.paths import WEBSOCKET, PathIndex
+from ..policy.routes import WEBSOCKET, PathIndex
 from ..runtime.io import ASYNCIO
 from .marks import View, marks_on, registry
 from .table import ANY_PATH, AppRoute, Observer, Reading, RouteMatch, RouteTable, has_cors, inwards

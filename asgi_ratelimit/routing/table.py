@@ -6,7 +6,7 @@ from types import MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 from ..identity.request import Request
-from ..policy.paths import PathIndex, may_span_segments
+from ..policy.routes import PathIndex, may_span_segments
 from ..runtime.io import IO, Coro
 from .marks import Endpoint, View, ViewReader
 

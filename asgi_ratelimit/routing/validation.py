@@ -12,7 +12,7 @@ from ..core.errors import ConfigError
 from ..core.units import BUILT_IN_UNITS
 from ..policy.messages import missing_parameter
 from ..policy.model import Policy
-from ..policy.paths import PARAMETER, PathIndex, canonical_path
+from ..policy.routes import PARAMETER, PathIndex, canonical_path
 from ..runtime.log import Log
 from .discovery import AppMap, read_every_limited_app
 from .marks import Endpoint, Marks, Misplaced, alive, closure_of, dotted_name, marks_on, registry

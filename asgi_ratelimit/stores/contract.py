@@ -69,7 +69,7 @@ class Totals(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """One minute's requests, by the caller's readable name. See `stores.activity`."""
+    """One minute's requests, by the caller's readable name. See `stores.shared`."""
 
     allowed: Mapping[str, int]
     denied: Mapping[str, int]
@@ -87,7 +87,7 @@ class Event(NamedTuple):
 
 
 class Note(NamedTuple):
-    """What to write under a name that all processes share. See `stores.notes`."""
+    """What to write under a name that all processes share. See `stores.shared`."""
 
     text: str
     # After this long, a store may forget it.

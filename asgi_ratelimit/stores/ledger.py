@@ -3,9 +3,9 @@
 The store holds its lock, and supplies the table and the time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Final, Generic, TypeAlias, TypeVar
+from typing import Any, Final, Generic, Protocol, TypeAlias, TypeVar
 
 from ..core.algorithms import ALGORITHMS
 from ..core.algorithms.base import (
@@ -31,7 +31,8 @@ from ..core.step import (
 )
 from ..core.tally import NO_TERMS
 from ..core.units import MINUTE, NEVER, SECOND
-from .contract import Missed, StoreFull
+from ..runtime.io import IO, Coro
+from .contract import Backend, Missed, StoreFull
 from .eviction import Eviction, NoEviction
 from .table import Table
 
@@ -45,6 +46,8 @@ _OVERFLOW: Final = "overflow"
 _SLOWEST_REPORT: Final = SECOND
 # A host's clock may be this far ahead. A period that it dates later than that is not believed.
 _LARGEST_SKEW: Final = MINUTE
+
+T = TypeVar("T")
 
 
 class Ledger(Generic[AnyTable]):
@@ -293,3 +296,12 @@ def _on_overflow(charge: Charge) -> Charge:
 
 def _longest_delay(verdicts: Sequence[Verdict]) -> int:
     return max((each.wait for each in verdicts if not each.charge.limit.shadow), default=0)
+
+
+# Is given the ledger and the time.
+Transaction: TypeAlias = Callable[[Ledger[Any], int], T]
+
+
+class Embedded(Backend, Protocol):
+    def transact(self, io: IO, transaction: Transaction[T]) -> Coro[T]:
+        """Run it with the store locked."""

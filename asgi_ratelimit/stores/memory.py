@@ -12,9 +12,8 @@ from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..runtime.log import Log
 from .contract import Shared, Totals
-from .embedded import T, Transaction
 from .eviction import Eviction
-from .ledger import Ledger
+from .ledger import Ledger, T, Transaction
 from .shared import shared_in_embedded
 
 # One dict of a million keys would pause for tens of milliseconds each time it is rebuilt.

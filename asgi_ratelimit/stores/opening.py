@@ -16,10 +16,10 @@ from ..runtime.io import IO
 from ..runtime.log import Log
 from ..runtime.places import CAN_SHARE_FILES, Place, default_place, fallback_place, named_place
 from .contract import Backend, Store
-from .embedded import Embedded
 from .failover.layer import Failover, OnError
 from .failover.shares import Census
 from .failover.standby import Standby
+from .ledger import Embedded
 from .memory import MemoryStore
 from .refusal_cache import RefusalCache
 from .sharding import Sharding

@@ -5,7 +5,7 @@ import pytest
 from asgi_ratelimit.limiter import engine_of
 from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
 from asgi_ratelimit.stores.contract import Event
-from asgi_ratelimit.stores.events import MOST_BYTES, encode
+from asgi_ratelimit.stores.shared import MOST_BYTES, encode
 from tests.support.stores import only_on
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ...core.errors import install_hint
 from ...core.units import spell_period
-from ..access_log.times import moment_of
-from ..failures import Failure, Misuse
-from .timeline import ADMITTED, REFUSED, SHADOWED, Timeline
+from ..access_log.formats import moment_of
+from ..output import Failure, Misuse
+from .replay import ADMITTED, REFUSED, SHADOWED, Timeline
 
 _FORMATS = (".png", ".svg", ".pdf")
 # Told apart with any kind of colour vision.

@@ -1,27 +1,187 @@
-"""Putting each logged request through the gate at its logged time, and counting the results."""
+"""Replaying a log's requests through a policy, and counting what becomes of them."""
 
 import gc
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from heapq import nlargest
 from typing import Any
 from urllib.parse import quote
 
 from ...core.decision import Decision
 from ...core.limit import Limit
 from ...core.units import SECOND
+from ...fleet.ban_list import Record
 from ...http.exchange import Exchange
-from ...policy.model import Policy
+from ...policy.model import Limits, NamedLimit, Override, Policy
 from ...runtime.io import ASYNCIO
-from ..access_log.record import LoggedRequest
+from ..access_log.formats import LoggedRequest
 from ..dry_run import DryRun, Headers, origin_form
-from .bans import Bans
-from .callers import Callers
-from .slots import without_slots
-from .timeline import ADMITTED, REFUSED, SHADOWED, Timeline
 
+MOST_CALLERS = 100_000
+
+_MOST_STEPS = 300
+# Each divides the next, so that steps merge exactly.
+_WIDTHS = tuple(
+    seconds * SECOND for seconds in (1, 5, 10, 30, 60, 300, 600, 1800, 3600, 10800, 21600, 86400)
+)
 _TOO_MANY_REQUESTS = 429
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
+
+
+@dataclass(slots=True)
+class RefusedCaller:
+    first: int
+    plan: str | None
+    refused: int = 0
+    would_refuse: int = 0
+    by_name: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def total(self) -> int:
+        return self.refused + self.would_refuse
+
+
+class Callers:
+    """When it is full it forgets the quieter half, after which every count is a lower bound."""
+
+    def __init__(self) -> None:
+        self.requests: dict[str, int] = {}
+        self.refusals: dict[str, RefusedCaller] = {}
+        self.is_exact = True
+        self._most_refused_at_once = 0
+
+    @property
+    def seen(self) -> int:
+        return len(self.requests) if self.is_exact else MOST_CALLERS
+
+    @property
+    def refused(self) -> int:
+        now = sum(1 for each in self.refusals.values() if each.refused)
+        return max(now, self._most_refused_at_once)
+
+    def count_request(self, who: str) -> None:
+        count = self.requests.get(who, 0)
+        if not count and len(self.requests) >= MOST_CALLERS:
+            self._forget_quiet_ones()
+        self.requests[who] = count + 1
+
+    def count_refusal(
+        self, who: str, plan: str | None, time: int, names: Iterable[str], *, shadow: bool
+    ) -> None:
+        record = self.refusals.get(who) or self.refusals.setdefault(who, RefusedCaller(time, plan))
+        if shadow:
+            record.would_refuse += 1
+        else:
+            record.refused += 1
+        for name in names:
+            record.by_name[name] = record.by_name.get(name, 0) + 1
+
+    def most_refused(self, number: int) -> list[tuple[str, RefusedCaller]]:
+        most = nlargest(number, self.refusals, lambda who: self.refusals[who].total)
+        return [(who, self.refusals[who]) for who in most]
+
+    def _forget_quiet_ones(self) -> None:
+        self._most_refused_at_once = self.refused
+        self.is_exact = False
+        # A quarter is kept for each reason, so that a flood of one kind cannot evict the other.
+        self.refusals, earlier = dict(self.most_refused(MOST_CALLERS // 4)), self.refusals
+        busiest = sorted(self.requests, key=self.requests.__getitem__, reverse=True)
+        del busiest[MOST_CALLERS // 4 :]
+        self.refusals |= {who: earlier[who] for who in busiest if who in earlier}
+        self.requests = {who: self.requests[who] for who in (*self.refusals, *busiest)}
+
+
+ADMITTED, SHADOWED, REFUSED = range(3)
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.width = _WIDTHS[0]
+        self._steps: dict[int, list[int]] = {}
+
+    def count(self, time: int, fate: int) -> None:
+        """Times never go back."""
+        counts = self._steps.get(time // self.width)
+        if counts is None:
+            while self._steps and time // self.width - next(iter(self._steps)) >= _MOST_STEPS:
+                self._widen()
+            counts = self._steps.setdefault(time // self.width, [0, 0, 0])
+        counts[fate] += 1
+
+    def steps(self) -> list[tuple[int, list[int]]]:
+        """The start of each step, quiet ones too, and its count for each fate."""
+        numbers = range(min(self._steps), max(self._steps) + 1) if self._steps else ()
+        return [(n * self.width, self._steps.get(n, [0, 0, 0])) for n in numbers]
+
+    def _widen(self) -> None:
+        wider = next((width for width in _WIDTHS if width > self.width), self.width * 2)
+        merged: dict[int, list[int]] = {}
+        for number, counts in self._steps.items():
+            sums = merged.setdefault(number * self.width // wider, [0, 0, 0])
+            sums[:] = map(sum, zip(sums, counts, strict=True))
+        self.width, self._steps = wider, merged
+
+
+def without_slots(policy: Policy) -> tuple[Policy, bool]:
+    """The policy, and whether it had any. One with no slots at all stays, since it refuses."""
+    had_some = False
+
+    def kept(limits: Limits) -> Limits:
+        nonlocal had_some
+        rest = tuple(x for x in limits if not x.algorithm.holds_slots or not x.count)
+        had_some |= len(rest) < len(limits)
+        return rest
+
+    plans = {name: kept(limits) for name, limits in policy.plans.items()}
+    named = {
+        name: NamedLimit(kept(each.usual), {plan: kept(x) for plan, x in each.by_plan.items()})
+        for name, each in policy.limits.items()
+    }
+    # Many customers share one override, and must still do so.
+    shared = {id(each): each for each in policy.overrides.values()}
+    shared = {key: Override(each.plan, kept(each.limits)) for key, each in shared.items()}
+    overrides = {who: shared[id(each)] for who, each in policy.overrides.items()}
+    return replace(policy, plans=plans, limits=named, overrides=overrides), had_some
+
+
+@dataclass(slots=True)
+class BansOfACaller:
+    # Their stored name.
+    who: str
+    limit_name: str
+    is_shadow: bool
+    first: int
+    count: int = 0
+    total: int = 0
+    longest: int = 0
+
+
+class Bans:
+    """When it is full it forgets the half that was banned least."""
+
+    def __init__(self) -> None:
+        self.count = self.in_shadow = 0
+        self._by_key: dict[tuple[str, str], BansOfACaller] = {}
+
+    def add(self, ban: Record) -> None:
+        if len(self._by_key) >= MOST_CALLERS:
+            kept = nlargest(MOST_CALLERS // 2, self._by_key, lambda x: self._by_key[x].total)
+            self._by_key = {key: self._by_key[key] for key in kept}
+        theirs = self._by_key.setdefault(
+            (ban.key, ban.limit_name),
+            BansOfACaller(ban.who, ban.limit_name, ban.is_shadow, ban.changed_at),
+        )
+        theirs.count += 1
+        theirs.total += ban.duration
+        theirs.longest = max(theirs.longest, ban.duration)
+        if ban.is_shadow:
+            self.in_shadow += 1
+        else:
+            self.count += 1
+
+    def most_banned(self, number: int) -> list[BansOfACaller]:
+        return nlargest(number, self._by_key.values(), lambda each: each.total)
 
 
 class Replay:

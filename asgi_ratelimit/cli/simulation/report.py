@@ -1,18 +1,76 @@
-"""The findings of a replay, as data and as tables."""
+"""The report of a replay, with what it could not know and so where its figures may be off."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...core.units import BUILT_IN_UNITS, SECOND
 from ...policy.model import Policy
-from ..access_log.reader import LogReader
-from ..access_log.times import spell_time
-from ..output import print_facts, print_table, say
-from ..redaction import HIDDEN, excerpt, is_listed_key
-from ..wording import counted, limit_facts, spell_limit, spell_seconds, spell_share
-from .replay import Replay
-from .timeline import ADMITTED, REFUSED, SHADOWED
+from ..access_log.formats import spell_time
+from ..access_log.reader import SORTED_LINES, LogReader
+from ..output import (
+    HIDDEN,
+    counted,
+    excerpt,
+    is_listed_key,
+    limit_facts,
+    print_facts,
+    print_table,
+    say,
+    spell_limit,
+    spell_seconds,
+    spell_share,
+)
+from .replay import ADMITTED, MOST_CALLERS, REFUSED, SHADOWED, Replay
+
+
+def replay_warnings(replay: Replay, reader: LogReader) -> Iterator[str]:
+    yield from replay.dry_run.warnings
+    if reader.unreadable:
+        yield f"{reader.unreadable:,} of {counted(reader.lines, 'line')} could not be read"
+    if reader.too_late:
+        yield (
+            f"left out {counted(reader.too_late, 'request')} more than {SORTED_LINES:,} lines and "
+            "a minute out of order; sort the log by time, or join rotated logs oldest first"
+        )
+    if replay.filled_the_store:
+        yield (
+            f"the store filled up (max_keys = {replay.dry_run.policy.store.max_keys:,}) and "
+            "dropped budgets, as an embedded one would; for a Redis store, raise max_keys here"
+        )
+
+
+def replay_notes(replay: Replay) -> Iterator[str]:
+    if replay.unknown_keys:
+        yield (
+            f"the policy does not list the API key of {counted(replay.unknown_keys, 'request')}, "
+            "so it bought nothing; if the app's lookup knows those keys, give --plan"
+        )
+    if replay.already_refused:
+        yield (
+            f"the log has {counted(replay.already_refused, 'request')} that got 429 at the time; "
+            "those were replayed like any other"
+        )
+    if replay.skipped_slots:
+        yield "concurrent limits were left out, since each request ends at once in a replay"
+    if quotas := [limit for limit in replay.checked_by if limit.algorithm.follows_calendar]:
+        yield "quotas start unused at the log's first line, and get no top-ups"
+    for anchor in sorted({limit.anchor for limit in quotas if limit.anchor}):
+        yield f"callers with no {anchor!r} in the policy's attrs have the calendar's periods"
+    if replay.without_status and any(limit.refund_on for limit in replay.checked_by):
+        yield f"refund_on skipped {counted(replay.without_status, 'line')} with no status"
+    if not replay.has_fractions:
+        for limit in replay.refused_by:
+            if 0 < limit.capacity * limit.period <= limit.count * SECOND:
+                yield (
+                    "the log's times are whole seconds, which bunches requests, so "
+                    f"{limit.name!r} ({limit.rate}) may refuse fewer than shown"
+                )
+    if not replay.callers.is_exact:
+        yield (
+            f"with over {MOST_CALLERS:,} callers, the figures for callers are lower bounds; the "
+            "totals and the figures for limits are exact"
+        )
 
 
 def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ...runtime.io import BLOCKING, IO, Coro, run_blocking, run_together
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
 from ..contract import Missed, NewRun, Recoverable, Regroup, Store, StoreError
-from ..embedded import Embedded
+from ..ledger import Embedded
 from .shares import Census
 from .standby import Standby
 

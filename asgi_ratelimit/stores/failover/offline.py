@@ -22,8 +22,7 @@ from ...core.tally import Tally
 from ...core.units import ceil_div
 from ..contract import Missed, NewRun, StoreFull
 from ..ledger import Ledger
-from .journal import MOST_ENTRIES, Changes, Entry, Journal
-from .restarts import note_run, restarts_in, run_of
+from .journal import MOST_ENTRIES, Changes, Entry, Journal, note_run, restarts_in, run_of
 from .shares import Shares, as_whole, as_whole_quota, part_of, starting_level
 
 

@@ -15,12 +15,10 @@ from ...runtime.clock import Clock
 from ...runtime.io import IO, Coro
 from ...runtime.log import Log
 from ..contract import Missed, NewRun, Status, StoreError
-from ..embedded import Embedded
-from ..ledger import Ledger
+from ..ledger import Embedded, Ledger
 from ..table import Table
-from .journal import MOST_ENTRIES
+from .journal import MOST_ENTRIES, restarts_in
 from .offline import Offline
-from .restarts import restarts_in
 
 T = TypeVar("T")
 _SHORTEST_MEMORY = 10 * MINUTE

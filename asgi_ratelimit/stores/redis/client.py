@@ -22,11 +22,9 @@ from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
 from ..contract import StartAgain, StoreError, Unsupported
 from ..sharding import Resumed
-from .cluster import Cluster
 from .endpoint import Address, Command, TimeLeft
 from .node import Node
-from .sentinel import Sentinel
-from .topology import Topology
+from .topology import Cluster, Sentinel, Topology
 
 LAYOUTS: dict[str, type[Topology]] = {"single": Topology, "cluster": Cluster, "sentinel": Sentinel}
 

@@ -1,13 +1,16 @@
-"""Where one server is, how to log in to it, and how long to wait for it."""
+"""A server's address and time-out, and what is known of the server there."""
 
 import ssl
 from collections.abc import Callable
+from math import inf
+from time import monotonic
 from typing import Any, NamedTuple
 
 import hiredis
 import redis
+from redis.exceptions import NoPermissionError
 
-from ...policy.store_options import ConnectionOptions
+from ...policy.store_url import ConnectionOptions
 from ..contract import StoreError
 
 Command = tuple[str | int, ...]
@@ -75,3 +78,39 @@ def _advice(error: BaseException) -> str:
     if isinstance(error, ConnectionResetError):  # as a TLS port does to a client without TLS
         return "check the URL, and whether the server needs TLS"
     return "check the URL and that it is running"
+
+
+class ServerState:
+    def __init__(self) -> None:
+        # The fields of INFO's server section. Empty if the server would not give them.
+        self.info: dict[str, str] = {}
+        # On our monotonic clock, and out by up to a second. Infinity if it is not known.
+        self.started_at = inf
+        # How many runs of the server have been met, the first included.
+        self.runs = 0
+        # A proxy has no INFO. It may send a whole script to the shard that has its first key.
+        self.is_proxy = False
+
+    @property
+    def run_id(self) -> str:
+        return self.info.get("run_id", "")
+
+    @property
+    def is_sentinel(self) -> bool:
+        return "sentinel" in (self.info.get("redis_mode"), self.info.get("server_mode"))
+
+    def note_recovery(self) -> None:
+        """A server that does not name its runs may have restarted in any outage."""
+        if not self.run_id:
+            self.runs += 1
+
+    def update(self, reply: Any) -> None:
+        """Take in a new connection's reply to INFO, which is None if INFO closed a connection."""
+        lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else ()
+        info = {name: value for name, _, value in (line.partition(":") for line in lines)}
+        uptime, now = info.get("uptime_in_seconds", ""), monotonic()
+        self.started_at = now - float(uptime) if uptime.isdecimal() else inf
+        if info.get("run_id", "") != self.run_id or not self.runs:
+            self.runs += 1
+        self.info = info
+        self.is_proxy = not isinstance(reply, bytes | NoPermissionError)

@@ -12,14 +12,12 @@ from time import monotonic, sleep
 from typing import Any
 
 from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
-from ..breaker import Breaker
+from ..breaker import Breaker, Outage
 from ..contract import NewRun, Regroup, StartAgain, StoreError
-from ..outage import Outage
 from .connection import Connection
-from .endpoint import NO_CONNECTION, Command, Endpoint, TimeLeft, pack, store_error
+from .endpoint import NO_CONNECTION, Command, Endpoint, ServerState, TimeLeft, pack, store_error
 from .pipeline import Pipeline
 from .pool import Pool
-from .server_state import ServerState
 
 _Pipelines = dict[asyncio.AbstractEventLoop, Pipeline]
 

@@ -11,10 +11,8 @@ from time import monotonic
 
 from ...runtime.threads import call_in_thread
 from ..contract import StoreError
-from .connecting import connect
-from .connection import Connection
-from .endpoint import Endpoint
-from .server_state import ServerState
+from .connection import Connection, connect
+from .endpoint import Endpoint, ServerState
 
 # A connection used this recently is not worth a system call to see if it is still open.
 _FRESH_SECONDS = 0.001

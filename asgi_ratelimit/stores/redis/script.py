@@ -16,7 +16,7 @@ from ...core.tally import WHOLE_SHARE, Tally
 from ...core.units import MAX_AMOUNT, MILLISECOND, NEVER
 from ..contract import Missed, StoreError
 from .endpoint import Command
-from .side_calls import lua_source
+from .shared import lua_source
 
 # The delay in the reply to a step that was refused.
 _REFUSED = -1

@@ -17,13 +17,11 @@ from ...runtime.clock import Clock
 from ...runtime.io import IO, Coro
 from ...runtime.log import Log
 from ..contract import Missed, NewRun, Regroup, Shared, Status, StoreError, Totals
-from .activity import RedisRankings
 from .client import RedisClient
 from .endpoint import Command, TimeLeft
-from .events import RedisEventLog
 from .node import Node
-from .notes import RedisNotes
 from .script import REPLAY_SOURCE, Script, read_outcome, replay_argument, step_arguments
+from .shared import RedisEventLog, RedisNotes, RedisRankings
 
 T = TypeVar("T")
 

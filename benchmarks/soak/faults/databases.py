@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg
 
-from asgi_ratelimit.stores.sql.rows import TABLE
+from asgi_ratelimit.stores.sql.store import TABLE
 from tests.support.postgres_server import PostgresServer
 
 from ..processes import stopped

@@ -4,7 +4,7 @@ import time
 
 import lmdb
 
-from asgi_ratelimit.stores.activity import MINUTES
+from asgi_ratelimit.stores.shared import MINUTES
 
 from ..proof import require
 from ..trial import Trial

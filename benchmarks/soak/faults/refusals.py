@@ -6,7 +6,7 @@ from contextlib import closing
 
 from asgi_ratelimit import Activity, Caller, Limiter
 from asgi_ratelimit.admission.observers import MOST_NAMED
-from asgi_ratelimit.stores.activity import MINUTES, MOST_CALLERS
+from asgi_ratelimit.stores.shared import MINUTES, MOST_CALLERS
 from tests.support.redis_servers import RedisServer
 
 from ..plans import ALGORITHMS, LIMIT

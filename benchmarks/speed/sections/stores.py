@@ -16,7 +16,7 @@ from typing import NamedTuple
 from redis import Redis
 
 from asgi_ratelimit import Limiter
-from asgi_ratelimit.stores.sql.rows import TABLE
+from asgi_ratelimit.stores.sql.store import TABLE
 from asgi_ratelimit.testing import FakeClock
 from tests.support.postgres_server import PostgresServer, round_trips_of_a_check
 from tests.support.redis_servers import RedisServer

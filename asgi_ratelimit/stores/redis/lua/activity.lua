@@ -1,4 +1,4 @@
--- Rankings of callers, each a sorted set; stores/redis/activity.py has the format. The first key is
+-- Rankings of callers, each a sorted set; stores/redis/shared.py has the format. The first key is
 -- there only for a proxy to route by, and the others are the rankings. ARGV is one of:
 --   'add', the highest rank to drop, the lifetime in milliseconds, and each ranking's additions as
 --          lines of a count, a space and a name

@@ -1,4 +1,4 @@
--- The log of recent events; stores/events.py has the format. ARGV is one of:
+-- The log of recent events; stores/shared.py has the format. ARGV is one of:
 --   'publish', the events, the most bytes to keep, and the key's lifetime in milliseconds
 --   'from', the start of the event to read from
 -- The reply is the events that were read, as text.

@@ -1,4 +1,4 @@
--- Shared notes; stores/redis/notes.py has the format. Each key is a note. ARGV is one of:
+-- Shared notes; stores/redis/shared.py has the format. Each key is a note. ARGV is one of:
 --   'read'
 --   'write', the version that the one note must have, its new value, and its lifetime in milliseconds
 -- The reply is an empty list if it wrote, and else the value of each note.

@@ -13,9 +13,7 @@ from ....core.units import SECOND
 from ....policy.model import StoreSettings
 from ....runtime.locks import TIME_OUTS_WHILE_BUSY
 from ...contract import StoreError
-from ..rows import FORMAT, TABLE, Rows
-from ..store import T, Transaction, ledger_over
-from ..sweep import Sweep
+from ..store import FORMAT, TABLE, Rows, Sweep, T, Transaction, ledger_over
 from . import statements as sql
 from .connection import (
     CONNECT_SECONDS,

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from ..rows import TABLE
+from ..store import TABLE
 
 # Spare room in each page lets an update stay there, without touching the index.
 CREATE: Final = (

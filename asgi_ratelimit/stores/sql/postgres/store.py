@@ -8,10 +8,9 @@ from ....policy.model import StoreSettings
 from ....runtime.io import IO, result_of
 from ....runtime.log import Log
 from ....runtime.threads import reset_after_forks
+from ...breaker import Outage
 from ...contract import Status
-from ...outage import Outage
-from ..rows import budget_key
-from ..store import SQLStore, T, Transaction
+from ..store import SQLStore, T, Transaction, budget_key
 from . import statements as sql
 from .client import PostgresClient, Step
 from .worker import Worker

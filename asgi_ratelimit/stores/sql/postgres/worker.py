@@ -10,11 +10,9 @@ from typing import Any, Final
 
 from ....policy.model import StoreSettings
 from ....runtime.threads import call_in_thread
-from ...breaker import Breaker
+from ...breaker import Breaker, Outage
 from ...contract import StoreError
-from ...outage import Outage
-from ..rows import note_key
-from ..store import T
+from ..store import T, note_key
 from .client import PostgresClient, Step
 
 # Keeps a transaction, and so the wait for its locks, to some milliseconds.

@@ -14,7 +14,7 @@ from weakref import WeakSet
 
 from ....runtime.log import Log
 from ....runtime.threads import PeriodicTask, pause_during_forks
-from ..rows import TABLE
+from ..store import TABLE
 
 _UPKEEP_SECONDS: Final = 0.5
 _LOG_BYTES: Final = 8 * 2**20

@@ -14,13 +14,21 @@ from ....runtime.clock import Clock
 from ....runtime.io import IO
 from ....runtime.locks import Busy, LockWait
 from ....runtime.log import Log
-from ...breaker import Breaker
+from ...breaker import Breaker, Outage
 from ...contract import Status
 from ...ledger import Ledger
-from ...outage import Outage
-from ..rows import FORMAT, TABLE, Rows, budget_key
-from ..store import SQLStore, T, Transaction, ledger_over
-from ..sweep import Page, Sweep
+from ..store import (
+    FORMAT,
+    TABLE,
+    Page,
+    Rows,
+    SQLStore,
+    Sweep,
+    T,
+    Transaction,
+    budget_key,
+    ledger_over,
+)
 from .database import Database
 
 _RETRY_AFTER: Final = 250 * MILLISECOND

@@ -1,26 +1,48 @@
-"""Whose budgets a command on the live store means."""
+"""Which caller a command means, from KEY, `--ip`, `--user`, `--api-key`, `--attr` and `--limit`.
 
-from collections.abc import Iterator
+KEY may be a name as `top`, `bans` and the log print it, such as `user:ann`.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..admission.engine import Engine
+from ..calls.bans import caller_of
 from ..calls.budgets import Budgets, budgets_of
 from ..core.address import parse_address
-from ..core.caller import AddressCaller, Caller, DigestCaller, KeyCaller, short_digest
+from ..core.caller import (
+    AddressCaller,
+    Caller,
+    DigestCaller,
+    KeyCaller,
+    caller_named,
+    key_safe,
+    readable_name,
+    short_digest,
+)
 from ..core.limit import PER_ALL, PER_CALLER
 from ..identity.callers import Identity
 from ..policy.model import Limits, Policy
-from .account import Account
+from ..runtime.log import Log
 from .arguments import check_plan, checked_address
-from .failures import Misuse
-from .hash_key import read_api_key
-from .names import name_of, named_caller
-from .redaction import is_listed_key
+from .authoring import read_api_key
+from .output import Misuse, is_listed_key
 
+Attrs = Annotated[
+    list[str] | None,
+    typer.Option("--attr", metavar="NAME=VALUE", help="As in Caller.attrs. May be repeated."),
+]
+OwnLimitTexts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--limit", metavar="NAME=LIMIT", help="As in Caller.limits: rates or JSON. May be repeated."
+    ),
+]
 Key = Annotated[
     str | None,
     typer.Argument(metavar="[KEY]", help="A caller's id, or the value of the limit's 'per'."),
@@ -42,9 +64,116 @@ VariantPlan = Annotated[
     str | None,
     typer.Option("--plan", metavar="PLAN", help="The caller's, for a limit that varies by it."),
 ]
+_AS_LOGGED = {"id": "X", "ip": "--ip X", "user": "--user X"}
+_SHORTEST_API_KEY = 12
+
+
+def name_of(caller: Caller, policy: Policy) -> str:
+    return readable_name(caller, policy.who(caller))
+
+
+def named_caller(key: str, policy: Policy) -> Caller | None:
+    """The caller, if KEY is such a name or a bare address."""
+    kind, colon, rest = key.partition(":")
+    if colon and kind in ("id", "user", "key"):
+        if not rest:
+            raise Misuse(f"KEY has nothing after '{kind}:'; is a shell variable unset?")
+        caller = caller_named(key)
+    elif colon and kind == "ip":
+        caller = _address_named(rest, policy)
+    elif parse_address(key):
+        caller = Caller.from_ip(key)
+    else:
+        return None
+    if policy.who(Caller(key)) in policy.customers:
+        raise Misuse(
+            f"KEY is both a customer's id and another caller's name; for the customer, give "
+            f"{name_of(Caller(key), policy)}, and for the other, --user ID, --ip ADDRESS or the id"
+        )
+    return caller
+
+
+def _address_named(text: str, policy: Policy) -> Caller:
+    address, slash, _ = text.partition("/")
+    if not parse_address(address):
+        raise Misuse("KEY: expected an address after 'ip:', as in ip:203.0.113.7")
+    caller = Caller.from_ip(address)
+    if slash and not policy.who(caller).endswith(text.removeprefix(address)):
+        raise Misuse("KEY is a network, and not one caller; to block a network, use identity.deny")
+    return caller
+
+
+@dataclass(frozen=True)
+class Account:
+    attrs: dict[str, str] | None = None
+    limits: dict[str, Any] | None = None
+
+    def applied_to(self, caller: Caller) -> Caller:
+        if self.attrs is None and self.limits is None:
+            return caller
+        attrs = {**(caller.attrs or {}), **(self.attrs or {})}
+        return replace(caller, attrs=attrs or None, limits=self.limits)
+
+
+def read_account(
+    policy: Policy, attrs: Sequence[str] | None, limits: Sequence[str] | None
+) -> Account:
+    """Where a server would log a bad value and go on, a command stops."""
+    from ..policy.caller_limits import CallerLimits  # pydantic would slow `--help`
+
+    values = _pairs("--attr", attrs, "since=2025-01-31")
+    own = {
+        name: _limit_value(text)
+        for name, text in _pairs("--limit", limits, "pro=5000/month").items()
+    }
+    if problems := CallerLimits(policy, Log()).compile(own).problems:
+        raise Misuse(*(f"--limit: {problem}" for problem in problems.values()))
+    return Account(values or None, own or None)
+
+
+def anchor_problems(caller: Caller, limits: Limits) -> Iterator[str]:
+    for limit in limits:
+        value = (caller.attrs or {}).get(limit.anchor or "")
+        if limit.schedule is not None and value not in (None, ""):
+            try:
+                limit.schedule.anchored(value)
+            except ValueError as error:
+                yield f"{limit.rate} counts from caller.{limit.anchor}, but {error}"
+
+
+def check_anchors(caller: Caller, limits: Limits) -> None:
+    if problems := dict.fromkeys(anchor_problems(caller, limits)):
+        raise Misuse(*problems)
+
+
+def missing_anchors(caller: Caller, limits: Limits) -> list[str]:
+    """The attributes that these quotas count from, and that the caller lacks."""
+    attrs = caller.attrs or {}
+    return sorted({x.anchor for x in limits if x.anchor and attrs.get(x.anchor) in (None, "")})
+
+
+def _pairs(option: str, texts: Sequence[str] | None, example: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise Misuse(f"{option}: expected a name and a value, as in {option} {example}")
+        if name in pairs:
+            raise Misuse(f"{option}: {name!r:.60} is given twice; give it once")
+        pairs[name] = value
+    return pairs
+
+
+def _limit_value(text: str) -> Any:
+    if not text.startswith(("[", "{", '"')):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Misuse(f"--limit: the value starts like JSON, but is not: {error}") from None
+
 
 _NO_ACCOUNT = Account()
-_AS_LOGGED = {"id": "X", "ip": "--ip X", "user": "--user X"}
 
 
 @dataclass(frozen=True)
@@ -197,3 +326,31 @@ def _owner_of(api_key: str, policy: Policy, name: str | None) -> Owner:
             )
         caller = KeyCaller(short_digest(digest), plan)
     return Owner(caller, policy.who(caller), digest)
+
+
+def choose_banned(
+    policy: Policy, key: str | None, ip: str | None, user: str | None, by_api_key: bool
+) -> Caller:
+    """An API key stands for itself, and not for its customer."""
+    if by_api_key and key is ip is user is None:
+        digest = sha256(read_api_key().encode("utf-8", "replace")).digest()
+        return KeyCaller(short_digest(digest))
+    owner = choose_literal_owner(policy, None, key, ip, user, by_api_key)
+    if key is not None and not owner.key_digest and (named := named_caller(key, policy)):
+        return named
+    try:
+        caller = caller_of(key or owner.key, policy)
+    except ValueError as error:
+        raise Misuse(str(error)) from None
+    # A wrong guess would leave an abuser free, or write an API key to the list of bans.
+    is_short_name = len(caller.id) < _SHORTEST_API_KEY and key_safe(caller.id) == caller.id
+    if is_unlisted_id(caller, policy) and not is_short_name:
+        raise Misuse(
+            "the policy does not list KEY, so say what it is: id:KEY for a caller from the app's "
+            "hooks, user:KEY for an authenticated user, or --api-key with a key on standard input"
+        )
+    return caller
+
+
+def is_unlisted_id(caller: Caller, policy: Policy) -> bool:
+    return type(caller) is Caller and policy.who(caller) not in policy.customers

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from ..core.errors import suggest
-from .access_log.clients import HiddenClients
-from .access_log.formats import FIELDS
+from .access_log.formats import FIELDS, HiddenClients
 from .access_log.reader import LogReader, read_lines
 from .arguments import (
     AppFolder,

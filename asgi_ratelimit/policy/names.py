@@ -1,14 +1,33 @@
-"""Checking the names and units that a program gives against its policy."""
+"""Checking the names of plans, limits, units and parameters, and saying what is wrong with one."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, checked_amount
 from ..runtime.log import Log
-from .messages import unknown_unit
-from .model import Limits, Policy
+from .model import Limits, NamedLimit, Policy
+
+
+def unknown_named_limit(name: str, limits: Collection[str], plans: Collection[str]) -> str:
+    if name in plans:
+        return f"{name!r} is a plan, not a named limit; define one under [limits]"
+    return f"unknown named limit {name!r:.60}; {suggest(name, limits)}"
+
+
+def unknown_unit(unit: str, units: Collection[str]) -> str:
+    fix = suggest(unit, units) if units else f"add a limit with unit = {unit!r:.60}"
+    return f"no limit uses the unit {unit!r:.60}; {fix}"
+
+
+def missing_parameter(limit: NamedLimit, parameters: Collection[str]) -> str | None:
+    """What is wrong if the limit is counted by a path parameter that the route lacks."""
+    for variant in limit.variants():
+        kind, _, name = variant.per.partition(":")
+        if kind == "path" and name not in parameters:
+            return f"{variant.name!r} is counted per {variant.per}, but the path has no {{{name}}}"
+    return None
 
 
 def check_name(policy: Policy, name: str) -> None:

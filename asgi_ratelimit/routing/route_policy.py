@@ -9,8 +9,8 @@ from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
 from ..policy.checklist import LimitSet
 from ..policy.durability import durability_problems
-from ..policy.messages import unknown_named_limit, unknown_unit
 from ..policy.model import Limits, NamedLimit, Policy
+from ..policy.names import unknown_named_limit, unknown_unit
 from ..policy.numbers import with_numbers
 from .marks import Amount, Endpoint
 

@@ -197,6 +197,7 @@ def tour_of_billing(client: httpx.Client) -> bool:
 
     for _ in range(3):
         send_event(client, id="invoice-1", account="startup", top_up=TOP_UP)
+    time.sleep(INVALIDATION_SECONDS)  # on Redis, a worker repeats a flood's refusal for a moment
     what = f"A top-up of {TOP_UP}, whose webhook came three times,"
     results.append(holds(client, key, what, TOP_UP, 2 * TOP_UP))
 

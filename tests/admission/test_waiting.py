@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import fastapi
@@ -200,10 +199,9 @@ async def test_time_on_the_network_counts_towards_max_wait(store, shared_redis, 
     with Proxy(shared_redis, delay=0.1) as proxy:
         site = Holding(store.limiter([ONE_SLOT | {"max_wait": "500ms"}], store=proxy.url))
         [holder] = await site.hold()
-        started, waiters = time.monotonic(), [Call(site.app) for _ in range(5)]
+        waiters = [Call(site.app) for _ in range(5)]
         assert [await each for each in waiters] == [429] * 5
-        assert time.monotonic() - started >= 0.5
-        assert len(answers) <= 1 + 5 + 500 // 100
+        assert 1 + 5 < len(answers) <= 1 + 5 + 500 // 100
         assert {each.headers["retry-after"] for each in waiters} == {"1"}
         site.release.set()
         await holder
@@ -216,9 +214,10 @@ async def test_waiters_for_a_slot_share_their_polling_and_go_in_order(store, ans
     for n in range(40):
         waiters.append(Call(site.app, f"/{n}"))
         await until(lambda: len(answers) > len(waiters))
-    before, started = len(answers), time.monotonic()
-    await asyncio.sleep(0.1)
-    assert len(answers) - before <= (time.monotonic() - started) / 0.02 + 3
+    before = len(answers)
+    for _ in range(5):  # each is as long as the wait between polls, however slow the machine
+        await asyncio.sleep(0.02)
+    assert len(answers) - before <= 5 * 2 + 3
     site.release.set()
     assert {await each for each in waiters} == {200}
     if store.kind == "memory":  # elsewhere, two answers may overtake each other

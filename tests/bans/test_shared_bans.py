@@ -1,7 +1,5 @@
 """Bans between processes, for which two limiters on one store stand."""
 
-import time
-
 import pytest
 
 from asgi_ratelimit import Limiter, StoreUnavailable
@@ -102,23 +100,23 @@ def test_a_flood_is_counted_in_full_with_few_calls(server, worker):
     assert second.get().status == 429
 
 
-def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(server, worker):
+def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(server, worker, tick):
     app, operator = worker(), worker()
     app.get()
     operator.limiter.ban(PEER)
-    started = time.monotonic()
-    while app.get().status != 403:
-        assert time.monotonic() < started + 2
+    eventually(lambda: tick(0.5) or app.get().status == 403)
     server.call("CONFIG", "RESETSTAT")
-    started = time.monotonic()
-    while (seconds := time.monotonic() - started) < 1:
-        assert app.get("/login").status == 403
-    assert calls_to(server, "eval", "evalsha") <= 2 * seconds + 4  # polls, and batches for `top`
+    assert app.statuses(50, "/login") == [403] * 50
+    assert calls_to(server, "eval", "evalsha") <= 2
     app.limiter.top()
-    time.sleep(1.2)
-    server.call("CONFIG", "RESETSTAT")
-    time.sleep(1.1)
-    assert calls_to(server, "eval", "evalsha", "get") == 0
+
+    def is_silent():
+        server.call("CONFIG", "RESETSTAT")
+        for _ in range(5):
+            tick(1)
+        return calls_to(server, "eval", "evalsha", "get") == 0
+
+    eventually(is_silent)
 
 
 def test_bans_outlast_an_outage_and_a_limits_ban_is_sent_after_it(server, worker):

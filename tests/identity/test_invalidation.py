@@ -12,11 +12,13 @@ import pytest
 
 from asgi_ratelimit import Caller, Limiter, RateLimitMiddleware
 from asgi_ratelimit.identity import lookups as invalidations
+from asgi_ratelimit.runtime.threads import ticked_by_hand
 from tests.support.asgi_calls import Call, ok
 from tests.support.hotkv_standin import HotKVStandIn
 from tests.support.redis_servers import RedisServer
 from tests.support.sites import WsgiSite
 from tests.support.stores import STORES, only_on
+from tests.support.waiting import eventually
 
 POLICY = {
     "default_plan": "anonymous",
@@ -62,13 +64,6 @@ def on_server(accounts):
 
 def plan(app, key="ann-1"):
     return PLANS[app.get(headers={"X-API-Key": key}).headers["x-ratelimit-limit"]]
-
-
-def within(seconds, condition):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def commands_run(server):
@@ -210,18 +205,21 @@ def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(on_ser
         plan(app)
         accounts.plans["ann"] = "pro"
         webhook.limiter.invalidate("ann")
-        within(2, lambda: plan(app) == "pro")
+        eventually(lambda: plan(app) == "pro")
 
-        server.call("CONFIG", "RESETSTAT")
-        started = time.monotonic()
-        while (seconds := time.monotonic() - started) < 1.5:
-            plan(app)
-        assert commands_run(server)["cmdstat_eval"] <= 2 * seconds + 2
+        with ticked_by_hand() as tick:
+            server.call("CONFIG", "RESETSTAT")
+            for _ in range(3):
+                assert {plan(app) for _ in range(20)} == {"pro"}
+                tick()
+            assert commands_run(server).get("cmdstat_eval", 0) <= 8
 
-        time.sleep(1.2)
-        server.call("CONFIG", "RESETSTAT")
-        time.sleep(1.2)
-        assert commands_run(server) == {}
+        def is_silent():
+            server.call("CONFIG", "RESETSTAT")
+            time.sleep(1.2)  # the threads themselves are under test here
+            return commands_run(server) == {}
+
+        eventually(is_silent)
 
 
 def test_it_arrives_after_the_store_has_refused_writes(on_server, accounts):
@@ -233,7 +231,7 @@ def test_it_arrives_after_the_store_has_refused_writes(on_server, accounts):
         webhook.limiter.invalidate("ann")
         assert (plan(webhook), plan(app)) == ("pro", "free")
         server.call("CONFIG", "SET", "min-replicas-to-write", 0)
-        within(4, lambda: plan(app) == "pro")
+        eventually(lambda: plan(app) == "pro")
         assert plan(app, "bob-1") == "free"
 
 
@@ -241,16 +239,16 @@ def test_it_arrives_after_the_store_has_refused_writes(on_server, accounts):
 def test_it_arrives_after_an_outage(on_server, accounts, others):
     with RedisServer() as server:
         app, webhook = (on_server(server.url, store_timeout="200ms") for _ in range(2))
-        within(4, lambda: not app.limiter.check("free", "bob").degraded)
+        eventually(lambda: not app.limiter.check("free", "bob").degraded)
         assert plan(app) == "free"
         server.freeze()
-        within(4, lambda: webhook.limiter.check("free", "bob").degraded)
+        eventually(lambda: webhook.limiter.check("free", "bob").degraded)
         accounts.plans["ann"] = "pro"
         for id in ["ann", *range(others)]:
             webhook.limiter.invalidate(id)
         assert plan(app) == "free"
         server.thaw()
-        within(4, lambda: plan(app) == "pro")
+        eventually(lambda: plan(app) == "pro")
 
 
 def test_a_store_without_scripts_loses_only_the_broadcast(clock, accounts, logged):

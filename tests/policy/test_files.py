@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from asgi_ratelimit import ConfigError, Limiter
+from asgi_ratelimit.limiter import engine_of
 
 TEXTS = {
     "toml": """# Café plans
@@ -104,7 +105,9 @@ def test_an_escaped_no_break_space_in_an_api_key_is_kept(tmp_path, site, kind):
 
 
 def test_a_no_break_space_may_part_the_hosts_of_a_store(tmp_path):
-    load(tmp_path, "p.toml", 'plans.p = "1/s"\nstore = "redis+cluster://a.invalid,\xa0b.invalid"')
+    text = 'plans.p = "1/s"\nstore = "redis+cluster://a.invalid,\xa0b.invalid"'
+    hosts = engine_of(load(tmp_path, "p.toml", text)).policy.store.url.hosts
+    assert [host for host, _ in hosts] == ["a.invalid", "b.invalid"]
 
 
 @pytest.mark.parametrize(("value", "limit"), [("5/minute", 5), ("", 2)])

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from asgi_ratelimit import ConfigError, Limiter
+from asgi_ratelimit.limiter import engine_of
 from tests.support.redis_servers import RedisServer
 
 
@@ -130,7 +131,8 @@ def test_a_store_url_that_could_never_work_fails_at_load(url, advice):
 
 
 def test_a_socket_path_may_hold_an_at_sign():
-    Limiter("1/s", store="unix://:pw@/no/such/redis@main.sock")
+    limiter = Limiter("1/s", store="unix://:pw@/no/such/redis@main.sock")
+    assert engine_of(limiter).policy.store.url.path == "/no/such/redis@main.sock"
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from asgi_ratelimit.runtime.io import run_blocking
 from asgi_ratelimit.stores.sql.postgres import client
 from tests.support.databases import TABLE, Database, admitted
 from tests.support.pages import Page
@@ -208,9 +209,10 @@ def test_a_silent_server_holds_up_only_the_first_request(database, proxy, via, i
     limiter = database.limiter("10/day", "300ms", store=f"{via(proxy)}&connect_timeout=2")
     if is_connected:
         returns(limiter)
-    proxy.silent, started = True, time.monotonic()
-    assert admitted(limiter, "ann", 50) == 10
-    assert time.monotonic() - started < 5  # a time-out for each would take 15 s
+    proxy.silent = True
+    assert admitted(limiter, "ann", 1) == 1
+    # With no event loop, a coroutine can finish only if it waits for nothing.
+    assert sum(bool(run_blocking(limiter.acheck("p", "ann"))) for _ in range(49)) == 9
     proxy.silent = False
     eventually(lambda: database.limiter("10/day").peek("p", "ann").remaining == 0)
 

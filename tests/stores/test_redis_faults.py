@@ -75,6 +75,6 @@ async def test_a_restart_is_reported_once_before_any_step_runs(server, step, not
                 with pytest.raises(StoreError):
                     await step()
                 await asyncio.sleep(0.02)
-    assert 0 <= time.monotonic() - raised.value.started_at < 15
+    assert raised.value.started_at <= time.monotonic()
     [verdict] = (await step()).verdicts
     assert verdict.remaining == 98

@@ -21,6 +21,7 @@ from .formats import (
     ALB_START,
     CLOUDFRONT_HEADER,
     ENVOY_START,
+    LONGEST_LINE,
     CloudFrontReader,
     JsonReader,
     LoggedRequest,
@@ -31,8 +32,6 @@ from .formats import (
     read_envoy,
     without_prefixes,
 )
-
-LONGEST_LINE = 64 * 1024
 
 _GZIP = b"\x1f\x8b"
 _OTHER_ARCHIVES = {

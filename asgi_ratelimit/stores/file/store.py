@@ -3,7 +3,8 @@
 In format v1, a budget's key is 12 bytes of BLAKE2b of who is charged, then the 6 bytes of the
 limit's tag. Its value is the algorithm's record. Shorter keys hold counters, as little-endian
 64-bit integers: `#` has the number of records and their bytes, and `#` plus a tag has that limit's
-number of records, admissions and refusals. Longer keys are notes, which sort after everything else."""
+number of records, admissions and refusals. Longer keys are notes, which sort after everything else.
+"""
 
 from binascii import unhexlify
 from collections import deque

@@ -1,19 +1,140 @@
-"""The store as its callers see it: each queues its step, and waits in its own way."""
+"""PostgreSQL as a store, and the thread that talks to the server, with its queue."""
 
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Final
 
 from ....core.step import Charge
 from ....policy.model import StoreSettings
 from ....runtime.io import IO, result_of
 from ....runtime.log import Log
-from ....runtime.threads import reset_after_forks
-from ...breaker import Outage
-from ...contract import Status
-from ..store import SQLStore, T, Transaction, budget_key
+from ....runtime.threads import call_in_thread, reset_after_forks
+from ...breaker import Breaker, Outage
+from ...contract import Status, StoreError
+from ..store import SQLStore, T, Transaction, budget_key, note_key
 from . import statements as sql
 from .client import PostgresClient, Step
-from .worker import Worker
+
+# Keeps a transaction, and so the wait for its locks, to some milliseconds.
+_MOST_KEYS: Final = 512
+_PROBE_SECONDS: Final = 0.25
+_PROBE_NOTE: Final = b"probe/1"
+
+
+@dataclass
+class _Job:
+    work: Callable[[PostgresClient], Any]
+    # If the work is to run a batch: its steps, and how many keys they have.
+    steps: list[Step] = field(default_factory=list)
+    keys: int = 0
+    done: Future[Any] = field(default_factory=Future)
+
+
+class Worker:
+    def __init__(self, settings: StoreSettings, outage: Outage) -> None:
+        self.breaker = Breaker()
+        self._client = PostgresClient(settings)
+        self._outage = outage
+        # The rows of the batch that failed. One of them may be what is locked.
+        self._failed_keys: list[bytes] = []
+        self._queue: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._is_running = self._is_stopping = False
+
+    def submit(self, step: Step) -> Future[None]:
+        """The future is done when the step's batch has been committed."""
+        self.breaker.check()
+        with self._changed:
+            queue = self._queue
+            if not queue or not queue[-1].steps or queue[-1].keys >= _MOST_KEYS:
+                steps: list[Step] = []
+                self._enqueue(_Job(partial(self._run, steps), steps))
+            job = queue[-1]
+            job.steps.append(step)
+            job.keys += len(step.writes or step.reads)
+            return job.done
+
+    def call(self, work: Callable[[PostgresClient], T]) -> Future[T]:
+        with self._changed:
+            job = _Job(work)
+            self._enqueue(job)
+            return job.done
+
+    def close(self) -> Future[None] | None:
+        """As `stop`. The future is done once disconnected, and is None if there was no thread."""
+        with self._changed:
+            closed = self.call(PostgresClient.close) if self._is_running else None
+            self.stop()
+            return closed
+
+    def stop(self) -> None:
+        """End the thread once the queue is empty. The next job starts another."""
+        with self._changed:
+            self._is_stopping = True
+            self._changed.notify()
+
+    def _enqueue(self, job: _Job) -> None:
+        if not self._is_running:
+            try:
+                call_in_thread("postgres", self._serve)
+            except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
+                self._outage.begin(error)
+                raise StoreError(str(error)) from None
+            self._is_running, self._is_stopping = True, False
+        self._queue.append(job)
+        self._changed.notify()
+
+    def _serve(self) -> None:
+        while job := self._next_job():
+            try:
+                job.done.set_result(job.work(self._client))
+            except Exception as error:
+                job.done.set_exception(error)
+            del job  # otherwise its steps would keep their limiter alive
+
+    def _next_job(self) -> _Job | None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._queue or self._is_stopping,
+                _PROBE_SECONDS if self.breaker.is_open else None,
+            )
+            if self._queue:
+                return self._queue.popleft()
+            if not self._is_stopping:
+                return _Job(self._probe)
+            self._client.close()
+            self._is_running, self.breaker = False, Breaker()
+            return None
+
+    def _run(self, steps: list[Step], client: PostgresClient) -> None:
+        self.breaker.check()
+        try:
+            client.run(steps)
+        except StoreError as error:
+            self._failed_keys = [key for step in steps for key in step.writes]
+            self.breaker.open(error)
+            self._outage.begin(error)
+            raise
+        if self._outage.ongoing:  # it began before this thread was last stopped
+            self._outage.end()
+
+    def _probe(self, client: PostgresClient) -> None:
+        """A real write, since a server may answer and still be read-only or out of room."""
+        keys = [note_key(_PROBE_NOTE), *self._failed_keys]
+        try:
+            client.run([Step(lambda x, _: x.table.put_note(_PROBE_NOTE, None), keys)])
+        except StoreError as error:
+            if str(error) != self.breaker.cause:
+                self.breaker.open(error)
+                self._outage.explain(error)
+        else:
+            self.breaker.close()
+            self._outage.end()
 
 
 class PostgresStore(SQLStore):

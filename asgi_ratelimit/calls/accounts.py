@@ -1,6 +1,7 @@
 """Looking at a caller's budgets and changing them, without admitting any work."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from itertools import chain
@@ -55,7 +56,7 @@ _LONGEST_PAUSE_SECONDS: Final = 366 * DAY // SECOND
 
 async def peek(io: IO, engine: Engine, name: str, key: Key) -> Decision:
     """`attempt` keeps a key's budget under a digest, so the tighter of the two is reported."""
-    budgets = budgets_of(engine, name, await through_account(io, engine, name, key))
+    budgets = budgets_of(engine, name, await _whose_requests(io, engine, name, key))
     decision = await peek_at(io, budgets)
     if (secret := budgets.as_secret()).owners() == budgets.owners():
         return decision
@@ -63,6 +64,17 @@ async def peek(io: IO, engine: Engine, name: str, key: Key) -> Decision:
     has_tried = any(map(is_in_use, details_of(attempts).all_verdicts))
     is_tighter = (attempts.remaining or 0) < (decision.remaining or 0)
     return attempts if has_tried and is_tighter else decision
+
+
+async def _whose_requests(io: IO, engine: Engine, name: str, key: Key) -> Key:
+    """Under a named limit that routes use, a bare id is first taken for an account's."""
+    policy = engine.policy
+    if engine.hooks.account is not None and name in policy.limits:
+        is_on_routes = name in _on_routes(engine, engine.started_identities().of(as_caller(key)))
+        if is_on_routes and all(map(follows_caller, policy.limits_named(name))):
+            with suppress(ValueError):  # nobody has that id, so it is a direct call's key
+                return await known_caller(io, engine, key) or key
+    return await through_account(io, engine, name, key)
 
 
 async def peek_at(io: IO, budgets: Budgets, limits: Limits = ()) -> Decision:

@@ -1,4 +1,4 @@
-"""The commands on a caller's budgets: peek, stats, reset and invalidate."""
+"""The commands that read or forget what a store holds: peek, stats, reset and invalidate."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -73,8 +73,8 @@ def routes(
     app_map = read_routes(app)
     if app_map.table is None:
         raise Failure(
-            f"{name} has no Starlette, FastAPI, Flask, Quart or Django router, so its routes "
-            "cannot be listed; route rules still apply, and 'explain' shows how"
+            f"{name} has no Starlette, FastAPI, Litestar, Flask, Quart or Django router, so its "
+            "routes cannot be listed; route rules still apply, and 'explain' shows how"
         )
     remarks = Remarks(
         errors=mark_problems(app_map, policy) + rule_problems(app_map, policy),

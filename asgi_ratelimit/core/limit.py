@@ -20,10 +20,10 @@ FORMER_DEFAULT: Final = "gcra"
 class Algorithm(ABC):
     """What a limit knows of its algorithm. `core.algorithms` has the arithmetic."""
 
-    # The Lua twin in stores/redis/lua: its file and function, and the letter that selects it.
+    # The Lua twin in stores/redis/lua: its file and function, and its letter, in lower case.
     lua_name: ClassVar[str]
     lua_code: ClassVar[str]
-    # Whether a rate with no burst uses it, unless the policy names another.
+    # Whether it is a plain rate's, and so takes over the budgets of the former default.
     is_default: ClassVar[bool] = False
     # Whether its capacity may differ from its count.
     has_burst: ClassVar[bool] = False

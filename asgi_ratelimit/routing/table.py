@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
-from types import MethodType
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 from ..identity.request import Request
@@ -47,7 +49,23 @@ def inwards(app: Any) -> Iterator[Any]:
     while app is not None and id(app) not in seen and len(seen) < _DEEPEST:
         seen.add(id(app))
         yield app
-        app = next(filter(callable, (getattr(app, name, None) for name in _WRAPPED_IN)), None)
+        app = _wrapped_by(app)
+
+
+def _wrapped_by(middleware: Any) -> Any:
+    """A class keeps its app in an attribute. A function or a partial has it among its values."""
+    held: list[Any] = []
+    if isinstance(middleware, partial):
+        held = [*middleware.args, *middleware.keywords.values()]
+    elif isinstance(middleware, FunctionType):
+        with suppress(ValueError):  # a variable that has no value yet
+            held = [cell.cell_contents for cell in middleware.__closure__ or ()]
+    apps = [each for each in held if callable(each) and not isinstance(each, type)]
+    if len(apps) > 1:  # the plain functions among several are taken for helpers
+        apps = [each for each in apps if not isinstance(each, FunctionType)]
+    if len(apps) == 1:
+        return apps[0]
+    return next(filter(callable, (getattr(middleware, name, None) for name in _WRAPPED_IN)), None)
 
 
 def layers(app: Any) -> list[Layer]:

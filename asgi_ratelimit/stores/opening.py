@@ -97,7 +97,7 @@ class StoreOpener:
         settings, clock, log = self.settings, self.clock, self.log
         if settings.url.kind == "sqlite":
             return self._open_sqlite()
-        if settings.url.kind in ("redis", "hotkv", "postgres"):
+        if settings.url.kind not in ("default", "file", "memory"):
             return self._open_server()
         files = self._files(settings)
         if files is None and settings.url.kind == "default" and settings.app is not None:

@@ -44,7 +44,18 @@ def wait_of(call, *arguments, **options):
 
 
 @on_the_fake_clock
-@pytest.mark.parametrize("name", ["partner", "window", "export", "quota", "open"])
+def test_a_hold_of_slots_stops(store):
+    limiter = store.limiter(POLICY)
+    limiter.pause("export", "all", 30)
+    store.advance(10)
+    assert wait_of(another_worker(store, limiter).hold("export", "all", timeout=19).__enter__) == 20
+    store.advance(20)
+    with limiter.hold("export", "all", timeout=0) as held:
+        assert held.decision
+
+
+@on_the_fake_clock
+@pytest.mark.parametrize("name", ["partner", "window", "quota", "open"])
 def test_every_direct_call_stops_and_no_budget_is_lost(store, name):
     limiter = store.limiter(POLICY)
     other = another_worker(store, limiter)

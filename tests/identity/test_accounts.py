@@ -2,7 +2,7 @@
 
 import pytest
 
-from asgi_ratelimit import Caller
+from asgi_ratelimit import Caller, limit
 
 PLANS = {"anonymous": "3/minute", "pro": ["50/minute", "100/month"]}
 POLICY = {"plans": PLANS, "default_plan": "anonymous"}
@@ -38,6 +38,14 @@ def test_account_reaches_a_signed_in_user(site, make):
     assert app.get(user="42").remaining == 49
     limiter.ban(42)
     assert app.get(user="42").status == 403
+
+
+def test_peek_under_a_routes_limit_asks_account(site, make):
+    limiter = make(POLICY | {"limits": {"search": "2/hour"}}, account=account)
+    app = site(limiter).route("/search", limit("search"))
+    app.get("/search", user="42")
+    limiter.check("search", "job-7", 2)
+    assert [limiter.peek("search", key).remaining for key in (42, "job-7")] == [1, 0]
 
 
 @pytest.mark.parametrize(

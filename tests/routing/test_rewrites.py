@@ -1,5 +1,7 @@
 """Middleware inside the limiter that changes a request's method or path."""
 
+from functools import partial
+
 import falcon
 import flask
 import pytest
@@ -124,6 +126,21 @@ def test_a_stripped_slash_is_not_taken_for_a_redirect(serve, logged, first):
     paths = (first, "/ruled/", "/ruled")
     assert [client.delete(prefix + path).status_code for path in paths] == [200, 429, 429]
     assert not logged(WARNING)
+
+
+def override(app, environ, start_response):
+    return app(environ | {"REQUEST_METHOD": "DELETE"}, start_response)
+
+
+@pytest.mark.parametrize("path", ["/ruled", "/marked"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda app: partial(override, app), lambda app: lambda *call: override(app, *call)],
+    ids=["partial", "closure"],
+)
+def test_middleware_that_is_a_function(make, wrap, path):
+    client, _ = on_flask(make(POLICY), wrap)
+    assert [client.post(path).status_code for _ in range(2)] == [200, 429]
 
 
 def test_a_mount_is_not_a_rewrite(make, logged):

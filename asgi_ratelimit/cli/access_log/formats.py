@@ -17,7 +17,6 @@ from ...core.units import SECOND
 from ...policy.model import IdentityRules
 from ...policy.routes import WEBSOCKET
 from ..output import counted
-from .formats import LoggedRequest
 
 LONGEST_LINE = 64 * 1024
 FORWARDED_FOR = b"x-forwarded-for"
@@ -145,7 +144,7 @@ class HiddenClients:
         self._rules = rules
         self._count = 0
 
-    def counted_in(self, requests: Iterable[LoggedRequest]) -> Iterator[LoggedRequest]:
+    def counted_in(self, requests: Iterable["LoggedRequest"]) -> Iterator["LoggedRequest"]:
         rules = self._rules
         trusts_any = bool(rules.trusted_proxies) or rules.trusts_unix
         for request in requests:

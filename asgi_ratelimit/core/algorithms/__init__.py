@@ -1,4 +1,4 @@
-"""The registry of algorithms. Other code asks an algorithm for its traits, never for its name."""
+"""The registry of algorithms. Other code goes by their traits, and only HotKV's by their names."""
 
 from typing import Final
 

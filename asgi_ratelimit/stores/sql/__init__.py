@@ -3,9 +3,7 @@
 Each step is one transaction: lock the rows, read them, decide in Python, write, commit. The
 database runs no algorithm, so the two stores differ only in how they run a transaction.
 
-    rows       the stored format, and the rows of one transaction as a `Table` for the ledger
-    store      every operation of the contract, as a transaction
-    sweep      when to delete expired rows, and which
+    store      the stored format, its expiry, and each operation of the contract as a transaction
     sqlite/    one lock for the whole file, which an event loop polls for
     postgres/  row locks, taken in the order of the keys, for all the steps in flight at once
 """

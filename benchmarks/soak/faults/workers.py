@@ -52,7 +52,7 @@ def stopped_in_lock(trial: Trial) -> None:
         answers = trial.spend_during()
         require(_is_locked(_turn_file(trial)), "the lock came free while its holder was stopped")
     require(all(answer.degraded for answer in answers), "the locked store still decided")
-    trial.require_logged("holds its lock")
+    trial.require_logged("kept it locked")
     trial.evidence = f"lock held throughout; {len(answers):,} of {len(answers):,} degraded"
     trial.recover()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from .admission.work import CURRENT, RateLimitExceeded, Resumption
 from .core.errors import needs_extra
+from .django_check import register_check
 from .http.exchange import Exchange, current_exchange, outer_exchange
 from .http.gate import Gate
 from .http.headers import cors_headers
@@ -285,3 +286,7 @@ def _settle_after_stream(exchange: Exchange, request: Any, response: Any) -> Non
             run_soon(exchange.end)
 
     request.close = close_request
+
+
+# For a program that imported the package before Django.
+register_check()

@@ -1,5 +1,6 @@
 """A Django system check, so that a bad mark or rule fails `manage.py check` and `runserver`."""
 
+from functools import cache
 from traceback import walk_stack
 from typing import Any
 
@@ -25,6 +26,7 @@ def check_limits(**_: object) -> list[Any]:
     return []
 
 
+@cache
 def register_check() -> None:
     from django.core import checks
 

@@ -17,7 +17,7 @@ SAMPLES = Path(__file__).with_name("bans_v1")
 NOTES = json.loads((SAMPLES / "notes.json").read_text("utf-8"))
 
 
-@only_on(["file", "sqlite", "redis"])
+@only_on(["file", "sqlite", "postgres", "redis"])
 def test_bans_refusals_and_earlier_bans_are_kept(store, clock, request):
     on_redis = {f"{{notes}}:{name}": f"5eed {text}" for name, text in NOTES.items()}
     put_notes(store, request, NOTES, on_redis=on_redis)

@@ -10,10 +10,11 @@ import pytest
 import werkzeug.test
 from django.conf import settings
 from django.conf.urls.i18n import i18n_patterns
+from django.core.checks import run_checks
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
 from django.test import AsyncClient, override_settings
-from django.urls import include, path, re_path
+from django.urls import clear_url_caches, include, path, re_path
 from django.utils import translation
 from django.utils.decorators import method_decorator
 from django.utils.deprecation import MiddlewareMixin
@@ -334,3 +335,16 @@ def test_explain_names_the_rule_of_a_format_suffix(urls, make, capsys, monkeypat
     (policy := tmp_path / "policy.json").write_text(json.dumps(ruled("/exports")))
     main(["explain", str(policy), "GET", "/exports.json", "--app", "site_urls:app", "--json"])
     assert json.loads(capsys.readouterr().out)["rule"] == "routes[0]"
+
+
+def test_a_bad_mark_fails_the_system_check(urls, make):
+    def messages(name):
+        urls.urlpatterns = [path("a", limit(name)(lambda request: HttpResponse()))]
+        clear_url_caches()
+        limiter = make({"limits": {"search": "1/hour"}})
+        with override_settings(RATELIMIT_LIMITER=limiter, MIDDLEWARE=[OURS]):
+            return [each.msg for each in run_checks() if each.id.startswith("asgi_ratelimit")]
+
+    assert messages("search") == []
+    [message] = messages("serach")
+    assert "did you mean 'search'" in message

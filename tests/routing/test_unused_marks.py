@@ -165,3 +165,27 @@ def test_an_app_whose_routes_cannot_be_read_says_nothing_of_another_apps_marks(t
     )
     result = run(tmp_path, source, "-W", "ignore", tmp_path / "program.py")
     assert (result.stdout, result.stderr) == ("200\n", "")
+
+
+def test_a_stray_mark_is_found_without_a_scan_of_the_heap(tmp_path):
+    program = """
+import gc
+from fastapi import FastAPI
+from starlette.testclient import TestClient
+from asgi_ratelimit import Limiter, RateLimitMiddleware, limit
+
+@limit("1/hour")
+def stray(): ...
+
+apps = [FastAPI(), FastAPI()]
+for app in apps:
+    app.get("/")(limit("1/hour")(lambda: "ok"))
+    app.add_middleware(RateLimitMiddleware, limiter=Limiter("9/hour"))
+gc.freeze()
+gc.get_objects = gc.get_referrers = None
+with TestClient(apps[0]) as client:
+    print(client.get("/").status_code)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    [warning] = done.stderr.splitlines()
+    assert done.stdout == "200\n" and "stray has no effect" in warning

@@ -148,3 +148,17 @@ def test_a_deleted_folder_is_put_back_with_its_budgets(tmp_path):
     shutil.rmtree(tmp_path / "s")
     eventually(lambda: not limiter.check("default", "a") and size_of(tmp_path))
     assert run(url, "print(limiter.peek('default', 'a').remaining)").communicate()[0] == "0\n"
+
+
+@only_on(["memory", "file"])
+def test_max_keys_busy_windows_fit_and_an_eviction_is_logged(store, logged):
+    keys = range(300)
+    limiter = store.limiter({"plans": {"default": "200/hour"}, "max_keys": len(keys)})
+    for _ in range(100):
+        store.advance(30)
+        for key in keys:
+            limiter.check("default", key)
+    assert {limiter.peek("default", key).remaining for key in keys} == {100}
+    assert not logged("max_keys")
+    assert limiter.check("default", "one more")
+    assert len(logged("max_keys = 300")) == 1

@@ -4,6 +4,7 @@ import lmdb
 
 from asgi_ratelimit.runtime.places import _boot
 from tests.support.databases import open_database
+from tests.support.stores import SQL
 
 
 def put_notes(store, request, notes, *, on_redis):
@@ -14,18 +15,20 @@ def put_notes(store, request, notes, *, on_redis):
         with lmdb.open(str(folder)) as database, database.begin(write=True) as transaction:
             for name, text in notes.items():
                 transaction.put(b"\xff" * 19 + name.encode(), text.encode())
-    elif store.kind == "sqlite":
+    elif store.kind in SQL:
         database = open_database(store.kind, request)
         store.url = database.url
+        binary, mark = ("BLOB", "?") if store.kind == "sqlite" else ("bytea", "%s")
         with database.connect() as connection:
             connection.execute(
-                "CREATE TABLE asgi_ratelimit_v1 (prefix text, key BLOB, value BLOB, "
+                f"CREATE TABLE asgi_ratelimit_v1 (prefix text, key {binary}, value {binary}, "
                 "expires_at bigint, PRIMARY KEY (prefix, key))"
             )
-            connection.executemany(
-                "INSERT INTO asgi_ratelimit_v1 VALUES ('sample.app', ?, ?, 9007199254740991)",
-                [(f"n{name}".encode(), text.encode()) for name, text in notes.items()],
-            )
+            for name, text in notes.items():
+                connection.execute(
+                    f"INSERT INTO asgi_ratelimit_v1 VALUES ('sample.app', {mark}, {mark}, {mark})",
+                    (f"n{name}".encode(), text.encode(), 2**53 - 1),
+                )
     else:
         values = {f"sample.app:{key}": text for key, text in on_redis.items()}
         server = request.getfixturevalue("shared_redis")

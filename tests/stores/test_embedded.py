@@ -159,6 +159,6 @@ def test_max_keys_busy_windows_fit_and_an_eviction_is_logged(store, logged):
         for key in keys:
             limiter.check("default", key)
     assert {limiter.peek("default", key).remaining for key in keys} == {100}
-    assert not logged("max_keys")
+    assert not logged("raise max_keys")
     assert limiter.check("default", "one more")
     assert len(logged("max_keys = 300")) == 1

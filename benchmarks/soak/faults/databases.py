@@ -52,7 +52,7 @@ def sqlite_locked(trial: Trial) -> None:
             with contextlib.closing(sqlite3.connect(path, timeout=20)) as other:
                 other.execute("BEGIN EXCLUSIVE")
                 spend_degraded(trial)
-    trial.require_logged("has kept the database locked")
+    trial.require_logged("has kept it locked")
 
 
 def sqlite_disk_full(trial: Trial) -> None:

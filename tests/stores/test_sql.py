@@ -97,7 +97,8 @@ async def test_the_table_does_not_grow_under_a_steady_load(database, clock):
     assert 200 <= max(sizes) < 1000
 
 
-async def test_expired_rows_go_in_small_batches_and_no_other_row_goes(database, clock):
+async def test_expired_rows_go_in_small_batches_and_no_other_row_goes(database, clock, tick):
+    """`tick` stops background work, whose transactions would sweep too."""
     brief = database.limiter("1/second", clock=clock)
     lasting = database.limiter("5/month", clock=clock)
     with postgres_on(clock):

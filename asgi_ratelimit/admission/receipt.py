@@ -16,6 +16,7 @@ from ..core.decision import Decision, make_decision
 from ..core.limit import Limit
 from ..core.step import NEWEST_TICKET, Charge, Outcome
 from ..core.units import checked_amount
+from ..fleet.pauses import Budget
 from ..identity.callers import Identity
 from .demand import Amounts, Demand
 
@@ -44,7 +45,7 @@ class Admission:
 
 @dataclass(slots=True)
 class _Line:
-    """The account with one limit."""
+    """The account with one budget."""
 
     # Names the budget, for a cost beyond what was charged.
     budget: Charge
@@ -87,7 +88,7 @@ class Receipt:
     # Whether `settle` may have anything to send.
     needs_settling = False
     # Most work is never settled, so the lines are made from the admissions only when needed.
-    _lines: dict[Limit, _Line] | None = None
+    _lines: dict[Budget, _Line] | None = None
     _entered = 0
     # What `set_cost` last said, and what `add_cost` has said since.
     _set: Amounts = _NOTHING
@@ -122,14 +123,14 @@ class Receipt:
         """What admission has taken, by budget."""
         paid: Counter[str] = Counter()
         for admission in self.admissions:
-            for charge in admission.demand.charges:
-                paid[charge.limit.budget] += charge.amount
+            # Each of a limit's owners was charged the same amount, so it counts once.
+            paid.update({x.limit.budget: x.amount for x in admission.demand.charges})
         return paid
 
     def outcome(self) -> Outcome:
-        """The latest verdict on each limit, as if all had been charged in one step."""
+        """The latest verdict on each budget, as if all had been charged in one step."""
         outcomes = [each.outcome for each in self.admissions]
-        latest = {x.charge.limit: x for outcome in outcomes for x in outcome.verdicts}
+        latest = {x.charge.budget: x for outcome in outcomes for x in outcome.verdicts}
         return Outcome(True, [*latest.values()], degraded=any(x.degraded for x in outcomes))
 
     def settle(self, status: int, *, with_costs: bool) -> Steps:
@@ -137,7 +138,7 @@ class Receipt:
         with self._lock:
             self.needs_settling = not with_costs and bool(self._set or self._added)
             adjustments = []
-            for limit, line in self._all_lines().items():
+            for (limit, _), line in self._all_lines().items():
                 if limit.algorithm.holds_slots or status in limit.refund_on:
                     adjustments.append(line.bring_to(0))
                 elif with_costs and (limit.unit in self._set or limit.unit in self._added):
@@ -150,22 +151,24 @@ class Receipt:
         with self._lock:
             lines = self._all_lines()
             self.admissions, self._lines, self._entered = [], None, 0
-            due = (line for x, line in lines.items() if x.algorithm.holds_slots or not only_slots)
+            due = (
+                line for (x, _), line in lines.items() if x.algorithm.holds_slots or not only_slots
+            )
             return _in_steps([line.bring_to(0) for line in due])
 
-    def _all_lines(self) -> dict[Limit, _Line]:
+    def _all_lines(self) -> dict[Budget, _Line]:
         lines = self._lines = self._lines or {}
         for admission in self.admissions[self._entered :]:
             self._entered += 1
             demand, verdicts = admission.demand, admission.outcome.verdicts
             for charge in (*demand.charges, *demand.uncharged):
-                lines.setdefault(charge.limit, _Line(replace(charge, max_wait=0)))
-            taken = {each.charge.limit: each.amendment(each.charge.amount) for each in verdicts}
+                lines.setdefault(charge.budget, _Line(replace(charge, max_wait=0)))
+            taken = {each.charge.budget: each.amendment(each.charge.amount) for each in verdicts}
             for charge in demand.charges:
-                lines[charge.limit].standing.append(taken.get(charge.limit, charge))
-                lines[charge.limit].estimate += charge.amount
+                lines[charge.budget].standing.append(taken.get(charge.budget, charge))
+                lines[charge.budget].estimate += charge.amount
         return lines
 
 
-def _in_steps(by_limit: list[list[Charge]]) -> Steps:
-    return [[each for each in step if each is not None] for step in zip_longest(*by_limit)]
+def _in_steps(by_budget: list[list[Charge]]) -> Steps:
+    return [[each for each in step if each is not None] for step in zip_longest(*by_budget)]

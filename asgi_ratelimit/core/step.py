@@ -7,7 +7,7 @@ but treat them as if they were.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Final
+from typing import Final, TypeAlias
 
 from .limit import Limit
 from .tally import NO_TERMS, Tally, Terms
@@ -44,6 +44,10 @@ ANY_TICKET: Final = 1
 NEWEST_TICKET: Final = NEVER
 
 
+# A limit and its owner. One step may charge a limit for several owners.
+Budget: TypeAlias = tuple[Limit, str]
+
+
 @dataclass(slots=True)
 class Charge:
     """An amount, against the budget that `who` has under `limit`."""
@@ -60,6 +64,10 @@ class Charge:
     other_tickets: Sequence[int] = ()
     # Only a quota reads these.
     terms: Terms = NO_TERMS
+
+    @property
+    def budget(self) -> "Budget":
+        return self.limit, self.who
 
     def of_one(self) -> "Charge":
         """A plain charge of 1 against the same budget."""

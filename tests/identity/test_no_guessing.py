@@ -9,7 +9,7 @@ from starlette.authentication import AuthCredentials, AuthenticationBackend, Bas
 from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.testclient import TestClient
 
-from asgi_ratelimit import Caller, ConfigError, RateLimitMiddleware, limit
+from asgi_ratelimit import Caller, ConfigError, RateLimitMiddleware, limit, set_cost
 from tests.support.stores import only_on
 
 POLICY = {
@@ -72,6 +72,21 @@ def test_a_repeated_value_stays_in_its_budget(site, make, kind, values):
 
     assert [send(number, values) for number in range(10)].count(200) == 3
     assert (send(0, ["v"]), send(0, "abcdefghijklmnopq")) == (429, 400)
+
+
+@pytest.mark.parametrize(
+    "each_value", [{"concurrent": 1}, {"rate": "1/hour", "refund_on": [200]}], ids=str
+)
+def test_each_of_several_values_gets_its_own_charge_back(site, store, each_value):
+    app = site(store.limiter({"limits": {"sms": each_value | {"per": "query:to"}}}))
+    app.route("/sms", limit("sms"))
+    assert app.statuses(3, "/sms?to=a&to=b") == [200] * 3
+
+
+def test_each_of_several_values_pays_the_real_cost(site, make):
+    app = site(make({"limits": {"sms": {"rate": "10/hour", "per": "query:to", "unit": "cost"}}}))
+    app.route("/sms", limit("sms"), handler=lambda: set_cost(4) or 200).get("/sms?to=a&to=b")
+    assert [app.limiter.peek("sms", value).remaining for value in "ab"] == [6, 6]
 
 
 class Namesake(BaseUser):

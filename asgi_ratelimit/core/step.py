@@ -192,10 +192,6 @@ def rates_among(charges: Iterable[Charge]) -> list[Charge]:
     return [charge for charge in charges if not charge.limit.algorithm.holds_slots]
 
 
-def one_slot_each(charges: Iterable[Charge]) -> list[Charge]:
-    return [replace(x, amount=1) if x.limit.algorithm.holds_slots else x for x in charges]
-
-
 def tightest(verdicts: Iterable[Verdict]) -> Verdict | None:
     """The verdict of the limit that would admit the fewest more of the same charge."""
     best = None

@@ -6,7 +6,6 @@ store a call.
 
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import TypeAlias
@@ -14,6 +13,7 @@ from typing import TypeAlias
 from ..core.step import Charge, Op, Outcome, Verdict, cancellations
 from ..core.units import SECOND
 from ..policy.model import Policy
+from ..runtime.cache import BoundedCache
 from ..runtime.clock import Clock
 from ..runtime.io import IO
 from ..stores.contract import Store
@@ -63,7 +63,7 @@ class PassedCredentials:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._expiries: OrderedDict[bytes, int] = OrderedDict()
+        self._expiries: BoundedCache[bytes, int] = BoundedCache(_MOST_REMEMBERED)
         # One entry for each dependency, since a request is screened before its own is known.
         self._sources: frozenset[Sources] = frozenset()
         self._lock = threading.Lock()
@@ -74,10 +74,7 @@ class PassedCredentials:
         with self._lock:
             if sources not in self._sources:
                 self._sources |= {sources}
-            self._expiries[digest] = self._clock.now() + _REMEMBERED_FOR
-            self._expiries.move_to_end(digest)
-            if len(self._expiries) > _MOST_REMEMBERED:
-                self._expiries.popitem(last=False)
+            self._expiries.put(digest, self._clock.now() + _REMEMBERED_FOR)
 
     def are_in(self, request: RequestView) -> bool:
         now = self._clock.now()

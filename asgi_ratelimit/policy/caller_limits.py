@@ -1,14 +1,14 @@
 """Compiling `Caller.limits`, which come from the program's database and may hold anything."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Set
 from sys import getsizeof
 from types import MappingProxyType
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple
 
 from ..core.algorithms import GCRA
 from ..core.errors import suggest
 from ..core.limit import Limit
+from ..runtime.cache import BoundedCache
 from ..runtime.log import Log
 from .durability import warn_if_forgetful
 from .expansion import Normalizer, decoded_json, plain_scalar
@@ -16,8 +16,6 @@ from .limits import LimitCompiler
 from .model import Limits, NamedLimit, OwnLimits, Policy, name_meant
 from .problems import Problems, inside
 from .rates import is_unlimited
-
-T = TypeVar("T")
 
 _MOST_CACHED: Final = 16_384
 # Roughly in characters. It bounds the work of reading a value, and the bytes of the caches.
@@ -43,8 +41,8 @@ class CallerLimits:
         self._policy = policy
         self._log = log
         self._names = {*policy.plans, *policy.limits}
-        self._values: OrderedDict[Hashable, NamedLimit | str] = OrderedDict()
-        self._mappings: OrderedDict[Hashable, Compiled] = OrderedDict()
+        self._values: BoundedCache[Hashable, NamedLimit | str] = BoundedCache(_MOST_CACHED)
+        self._mappings: BoundedCache[Hashable, Compiled] = BoundedCache(_MOST_CACHED)
 
     def compile(self, given: object) -> Compiled:
         """Never raises."""
@@ -52,7 +50,7 @@ class CallerLimits:
             key = _fingerprint(given)
         except Exception:  # some of its values may still be good
             return self._compile(given)
-        return self._mappings.get(key) or _keep(self._mappings, key, self._compile(given))
+        return self._mappings.get(key) or self._mappings.put(key, self._compile(given))
 
     def _compile(self, given: object) -> Compiled:
         if isinstance(given, str | bytes) and len(given) <= _LONGEST_JSON:
@@ -98,7 +96,7 @@ class CallerLimits:
                 result = self._parse(name, value)
             except Exception as error:
                 result = " ".join(str(error).split())[:_LONGEST_PROBLEM]
-            _keep(self._values, key, result)
+            self._values.put(key, result)
         return result
 
     def _parse(self, name: str, value: Any) -> NamedLimit:
@@ -194,10 +192,3 @@ def _fingerprint(value: object) -> Hashable:
         if size_left < 0:
             raise ValueError("far too large to be a limit")
     return tuple(parts)
-
-
-def _keep(cache: OrderedDict[Hashable, T], key: Hashable, value: T) -> T:
-    cache[key] = value
-    if len(cache) > _MOST_CACHED:
-        cache.popitem(last=False)
-    return value

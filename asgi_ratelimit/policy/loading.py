@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND
+from ..runtime.apps import real_path
 from ..runtime.collector import no_full_collections
 from .durability import durability_problem
 from .expansion import Normalizer
@@ -42,7 +43,7 @@ class PolicySource:
 
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()  # the program may change directory later
-        self._folder = _real_folder(self.path)
+        self._folder = real_path(self.path).parent
 
     def read(self) -> bytes:
         return read_bytes(self._absolute)
@@ -78,12 +79,6 @@ class PolicySource:
             data = parse_file(self.path, content)
             return _compile(data, str(self.path), self.overrides, self._folder)
         raise ConfigError(f"{self.path}: too large for this process's memory; {USE_LOOKUP}")
-
-
-def _real_folder(path: Path) -> Path:
-    """The same folder, through whichever link a process reaches the file."""
-    # Kubernetes links a mounted file through a folder such as `..2025_01_31`, new at each update.
-    return Path(*(part for part in path.resolve().parent.parts if not part.startswith("..")))
 
 
 def load_value(value: Any, overrides: Overrides) -> Policy:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
-from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..identity.request import Request
 from ..policy.routes import PathIndex, may_span_segments
 from ..runtime.io import IO, Coro
-from .marks import Endpoint, View, ViewReader
+from .marks import Endpoint, View, ViewReader, closure_of
 
 # A class attribute that identifies our own middleware, which this layer may not import.
 IS_LIMITER = "_is_rate_limiter"
@@ -54,12 +53,10 @@ def inwards(app: Any) -> Iterator[Any]:
 
 def _wrapped_by(middleware: Any) -> Any:
     """A class keeps its app in an attribute. A function or a partial has it among its values."""
-    held: list[Any] = []
     if isinstance(middleware, partial):
         held = [*middleware.args, *middleware.keywords.values()]
-    elif isinstance(middleware, FunctionType):
-        with suppress(ValueError):  # a variable that has no value yet
-            held = [cell.cell_contents for cell in middleware.__closure__ or ()]
+    else:
+        held = [*closure_of(middleware).values()]
     apps = [each for each in held if callable(each) and not isinstance(each, type)]
     if len(apps) > 1:  # the plain functions among several are taken for helpers
         apps = [each for each in apps if not isinstance(each, FunctionType)]

@@ -27,9 +27,13 @@ class App(NamedTuple):
 
 
 def app_of_file(policy_path: Path) -> App:
+    return App(str(real_path(policy_path)))
+
+
+def real_path(path: Path) -> Path:
+    """The same path, through whichever link a process reaches the file."""
     # Kubernetes links a mounted file through a folder such as `..2025_01_31`, new at each update.
-    parts = (part for part in policy_path.resolve().parts if not part.startswith(".."))
-    return App(str(Path(*parts)))
+    return Path(*(part for part in path.resolve().parts if not part.startswith("..")))
 
 
 def app_of_source(policy: object) -> App | None:

@@ -19,6 +19,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 from redis.exceptions import ResponseError
 
 from ...core.units import DAY, MILLISECOND, MINUTE, ceil_div
+from ...runtime.cache import BoundedCache
 from ...runtime.io import IO
 from ..contract import Counts, Event, NoteChange, StoreError, Unsupported
 from ..shared import ACTIVITY, EVENTS, MINUTES, MOST_BYTES, MOST_CALLERS, decode, encode, start_of
@@ -97,7 +98,7 @@ class RedisNotes:
         self._client = client
         self._stem = f"{prefix}:{{notes}}:"
         # By name. A change starts from this, which saves a call unless another process has written.
-        self._last_written: dict[str, _Stored] = {}
+        self._last_written: BoundedCache[str, _Stored] = BoundedCache(_MOST_REMEMBERED)
 
     async def read(self, io: IO, names: Sequence[str]) -> list[str]:
         keys = [self._stem + name for name in names]
@@ -121,10 +122,7 @@ class RedisNotes:
             lifetime_ms = ceil_div(note.lifetime, MILLISECOND)
             values = await self._run(io, [name], "write", old.version, " ".join(new), lifetime_ms)
             if not values:
-                if len(self._last_written) >= _MOST_REMEMBERED:
-                    self._last_written.clear()
-                self._last_written[name] = new
-                return new.text
+                return self._last_written.put(name, new).text
             old = _parsed(values[0])
         raise StoreError(f"others kept changing {self._stem}{name}")
 

@@ -14,9 +14,8 @@ from typing import Final, TypeAlias
 
 from ..core.decision import Decision, make_decision
 from ..core.limit import Limit
-from ..core.step import NEWEST_TICKET, Charge, Outcome
+from ..core.step import NEWEST_TICKET, BudgetId, Charge, Outcome
 from ..core.units import checked_amount
-from ..fleet.pauses import Budget
 from ..identity.callers import Identity
 from .demand import Amounts, Demand
 
@@ -88,7 +87,7 @@ class Receipt:
     # Whether `settle` may have anything to send.
     needs_settling = False
     # Most work is never settled, so the lines are made from the admissions only when needed.
-    _lines: dict[Budget, _Line] | None = None
+    _lines: dict[BudgetId, _Line] | None = None
     _entered = 0
     # What `set_cost` last said, and what `add_cost` has said since.
     _set: Amounts = _NOTHING
@@ -130,7 +129,7 @@ class Receipt:
     def outcome(self) -> Outcome:
         """The latest verdict on each budget, as if all had been charged in one step."""
         outcomes = [each.outcome for each in self.admissions]
-        latest = {x.charge.budget: x for outcome in outcomes for x in outcome.verdicts}
+        latest = {x.charge.budget_id: x for outcome in outcomes for x in outcome.verdicts}
         return Outcome(True, [*latest.values()], degraded=any(x.degraded for x in outcomes))
 
     def settle(self, status: int, *, with_costs: bool) -> Steps:
@@ -156,17 +155,17 @@ class Receipt:
             )
             return _in_steps([line.bring_to(0) for line in due])
 
-    def _all_lines(self) -> dict[Budget, _Line]:
+    def _all_lines(self) -> dict[BudgetId, _Line]:
         lines = self._lines = self._lines or {}
         for admission in self.admissions[self._entered :]:
             self._entered += 1
             demand, verdicts = admission.demand, admission.outcome.verdicts
             for charge in (*demand.charges, *demand.uncharged):
-                lines.setdefault(charge.budget, _Line(replace(charge, max_wait=0)))
-            taken = {each.charge.budget: each.amendment(each.charge.amount) for each in verdicts}
+                lines.setdefault(charge.budget_id, _Line(replace(charge, max_wait=0)))
+            taken = {each.charge.budget_id: each.amendment(each.charge.amount) for each in verdicts}
             for charge in demand.charges:
-                lines[charge.budget].standing.append(taken.get(charge.budget, charge))
-                lines[charge.budget].estimate += charge.amount
+                lines[charge.budget_id].standing.append(taken.get(charge.budget_id, charge))
+                lines[charge.budget_id].estimate += charge.amount
         return lines
 
 

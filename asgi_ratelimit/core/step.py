@@ -45,7 +45,7 @@ NEWEST_TICKET: Final = NEVER
 
 
 # A limit and its owner. One step may charge a limit for several owners.
-Budget: TypeAlias = tuple[Limit, str]
+BudgetId: TypeAlias = tuple[Limit, str]
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class Charge:
     terms: Terms = NO_TERMS
 
     @property
-    def budget(self) -> "Budget":
+    def budget_id(self) -> BudgetId:
         return self.limit, self.who
 
     def of_one(self) -> "Charge":

@@ -108,8 +108,10 @@ class Sharding:
         verdicts = _in_order(charges, answered)
         if not allowed and (charged := cancellations(verdicts)):
             cancelled = (await self.step(io, Op.CANCEL, charged)).verdicts
-            after = {x.charge.budget: x for x in cancelled if not isinstance(x, Placeholder)}
-            verdicts = [_undone(x, after.get(x.charge.budget)) if x.ticket else x for x in verdicts]
+            after = {x.charge.budget_id: x for x in cancelled if not isinstance(x, Placeholder)}
+            verdicts = [
+                _undone(x, after.get(x.charge.budget_id)) if x.ticket else x for x in verdicts
+            ]
         return Outcome(allowed, verdicts, delay if allowed else 0, degraded)
 
 

@@ -23,7 +23,7 @@ from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log
 from ..stores.opening import StoreOpener
-from .access_log.formats import spell_time
+from .access_log.record import spell_time
 from .advice import switch_warnings
 from .arguments import (
     AppFolder,

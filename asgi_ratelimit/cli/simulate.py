@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from ..core.errors import suggest
-from .access_log.formats import FIELDS, HiddenClients
+from .access_log.formats import FIELDS
 from .access_log.reader import LogReader, read_lines
+from .access_log.record import HiddenClients
 from .arguments import (
     AppFolder,
     AppName,

@@ -12,7 +12,8 @@ from ..policy.durability import durability_problems
 from ..policy.model import Limits, NamedLimit, Policy
 from ..policy.names import unknown_named_limit, unknown_unit
 from ..policy.numbers import with_numbers
-from .marks import Amount, Endpoint
+from .marks import Amount
+from .views import Endpoint
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule

@@ -13,7 +13,7 @@ from ..identity.request import Request
 from ..policy.model import Policy
 from ..runtime.log import Log
 from .discovery import AppMap
-from .marks import Endpoint, registry
+from .marks import registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import RouteMatch
 from .validation import (
@@ -23,6 +23,7 @@ from .validation import (
     unaffordable_routes,
     unmatched_rules,
 )
+from .views import Endpoint
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 from ..identity.request import Request
 from ..policy.routes import PathIndex, may_span_segments
 from ..runtime.io import IO, Coro
-from .marks import Endpoint, View, ViewReader, closure_of
+from .marks import closure_of
+from .views import Endpoint, View, ViewReader
 
 # A class attribute that identifies our own middleware, which this layer may not import.
 IS_LIMITER = "_is_rate_limiter"

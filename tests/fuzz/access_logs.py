@@ -2,8 +2,8 @@
 
 import json
 
-from asgi_ratelimit.cli.access_log.formats import LoggedRequest, is_method, read_time, spell_time
 from asgi_ratelimit.cli.access_log.reader import LogReader
+from asgi_ratelimit.cli.access_log.record import LoggedRequest, is_method, read_time, spell_time
 from asgi_ratelimit.cli.simulation.replay import Replay
 from asgi_ratelimit.cli.simulation.report import findings
 from asgi_ratelimit.core.units import SECOND

@@ -24,14 +24,13 @@ from .formats import (
     LONGEST_LINE,
     CloudFrontReader,
     JsonReader,
-    LoggedRequest,
-    Unreadable,
     out_of_docker_records,
     read_alb,
     read_common,
     read_envoy,
     without_prefixes,
 )
+from .record import LoggedRequest, Unreadable
 
 _GZIP = b"\x1f\x8b"
 _OTHER_ARCHIVES = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...core.errors import install_hint
 from ...core.units import spell_period
-from ..access_log.formats import moment_of
+from ..access_log.record import moment_of
 from ..output import Failure, Misuse
 from .replay import ADMITTED, REFUSED, SHADOWED, Timeline
 

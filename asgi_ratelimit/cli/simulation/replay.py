@@ -15,7 +15,7 @@ from ...fleet.ban_list import Record
 from ...http.exchange import Exchange
 from ...policy.model import Limits, NamedLimit, Override, Policy
 from ...runtime.io import ASYNCIO
-from ..access_log.formats import LoggedRequest
+from ..access_log.record import LoggedRequest
 from ..dry_run import DryRun, Headers, origin_form
 
 MOST_CALLERS = 100_000

@@ -6,8 +6,8 @@ from typing import Any
 
 from ...core.units import BUILT_IN_UNITS, SECOND
 from ...policy.model import Policy
-from ..access_log.formats import spell_time
 from ..access_log.reader import SORTED_LINES, LogReader
+from ..access_log.record import spell_time
 from ..output import (
     HIDDEN,
     counted,

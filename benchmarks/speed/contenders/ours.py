@@ -65,7 +65,7 @@ class Witness(logging.Handler):
         return self._store
 
 
-# asgi_ratelimit as it comes: gcra, the default headers and the default fallback.
+# asgi_ratelimit as it comes: the sliding window, the default headers and the default fallback.
 #
 # Keys are listed under `customers`, so each is checked, where the peers believe any header.
 # The style "gateway" believes it too, the style "flask" is the WSGI middleware, and the style
@@ -75,7 +75,9 @@ PLAN = "paid"
 
 
 def policy_for(setup: Setup) -> dict[str, Any]:
-    limit = {"rate": f"{setup.daily_quota}/day", "algorithm": setup.algorithm or "gcra"}
+    limit = {"rate": f"{setup.daily_quota}/day"}
+    if setup.algorithm:
+        limit["algorithm"] = setup.algorithm
     policy: dict[str, Any] = {"plans": {PLAN: limit}}
     if setup.style == "gateway":
         policy["identity"] = {"api_key": ["header:X-API-Key"], "api_key_plan": PLAN}

@@ -36,7 +36,7 @@ def memory(effort: Effort) -> list[Table]:
     with hosted([*ours, *lineup.IN_MEMORY]) as hosts:
         timings = _race(hosts, effort)
     _expect_store(timings, "memory", "this process")
-    return [_compare("In memory", "", timings, 1.3)]
+    return [_compare("In memory", "", timings, 1.7)]
 
 
 def file(effort: Effort) -> list[Table]:
@@ -60,7 +60,7 @@ def file(effort: Effort) -> list[Table]:
         "traffik's backend needs forked workers, which uvicorn's are not, so it is timed in a "
         "single process, where it takes the same locks."
     )
-    return [_compare("Shared between workers", note, timings, 3.0)]
+    return [_compare("Shared between workers", note, timings, 2.5)]
 
 
 def refusal(effort: Effort) -> list[Table]:
@@ -74,7 +74,7 @@ def refusal(effort: Effort) -> list[Table]:
         "with a middleware that always sends an empty 429. Each limiter sends its usual refusal: "
         "ours has a JSON body, and the thin middleware's has none."
     )
-    return [_compare("A refusal, in memory", note, timings, 1.5)]
+    return [_compare("A refusal, in memory", note, timings, 2.0)]
 
 
 def metrics(effort: Effort) -> list[Table]:
@@ -86,7 +86,7 @@ def metrics(effort: Effort) -> list[Table]:
         "Ours reports to `asgi_ratelimit.prometheus.Metrics`, whose counters are checked against "
         "the answers sent. The peers keep no metrics."
     )
-    return [_compare("In memory, with metrics", note, timings, 2.3)]
+    return [_compare("In memory, with metrics", note, timings, 2.4)]
 
 
 def redis(effort: Effort) -> list[Table]:
@@ -108,14 +108,14 @@ def redis(effort: Effort) -> list[Table]:
                 if client.dbsize() < setup.keys:
                     raise InvalidRun(f"{setup.label} left only {client.dbsize()} keys in Redis")
     return [
-        _compare("Redis, one at a time", note, alone, 0.9),
-        _compare("Redis, 64 at once", "Elapsed time divided by requests.", together, 0.35),
+        _compare("Redis, one at a time", note, alone, 1.0),
+        _compare("Redis, 64 at once", "Elapsed time divided by requests.", together, 0.5),
     ]
 
 
 def flask(effort: Effort) -> list[Table]:
     with hosted([Setup(OURS, "ours.plain", style="flask"), *lineup.ON_FLASK]) as hosts:
-        return [_compare("Flask, in memory", "", _race(hosts, effort), 0.2)]
+        return [_compare("Flask, in memory", "", _race(hosts, effort), 0.22)]
 
 
 def _race(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timing]:
@@ -251,8 +251,8 @@ def window_edge(effort: Effort) -> list[Table]:
     rate = f"{EDGE_LIMIT}/second"
     admissions = {
         "Fixed window (throttled-py)": _fixed_window(),
-        "gcra (our default)": _our_admissions(rate, "gcra"),
-        "sliding_window": _our_admissions(rate, "sliding_window"),
+        "gcra": _our_admissions(rate, "gcra"),
+        "sliding_window (our default)": _our_admissions(rate, "sliding_window"),
         "gcra with burst 1": _our_admissions(f"{rate} burst 1", "gcra"),
     }
     note = (

@@ -12,6 +12,8 @@ from .table import EmbeddedTable, Key
 
 _SWEEP_BATCH: Final = 64
 _SWEEP_EVERY: Final = 20 * MILLISECOND
+# After a sweep that found nothing. One costs as much as ten charges.
+_REST_FROM_SWEEPING: Final = SECOND
 # A busy caller's record expires between requests, and deleting it each time would be waste.
 _GRACE: Final = SECOND
 _EVICTION_BATCH: Final = 16
@@ -77,7 +79,8 @@ class Eviction(Generic[Key]):
                 dropped += 1
         self.swept_at = now
         # While a quarter of the records that a sweep sees have expired, every step sweeps.
-        self.next_sweep = now if dropped * 4 >= _SWEEP_BATCH else now + _SWEEP_EVERY
+        pause = _SWEEP_EVERY if dropped else _REST_FROM_SWEEPING
+        self.next_sweep = now if dropped * 4 >= _SWEEP_BATCH else now + pause
 
     def make_room(self, now: int, newcomer_fullness: int, in_use: Collection[Key]) -> bool:
         """Make room for one more key, besides those that this step may be about to add."""

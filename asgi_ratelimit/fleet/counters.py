@@ -68,9 +68,9 @@ class ActivityBuffer:
             self._fold()
         # No lock: with no call between finding the dict and changing it, no other thread runs.
         counts = self._allowed if allowed else self._denied
-        if name in counts:
+        try:
             counts[name] += 1
-        else:
+        except KeyError:
             counts[name] = 1
             if len(counts) > _MOST_UNFOLDED:
                 self._fold()

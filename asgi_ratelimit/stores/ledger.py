@@ -87,7 +87,31 @@ class Ledger(Generic[AnyTable]):
             return self._other_step(op, charges, now)
         if not self._eviction.swept_at <= now < self._eviction.next_sweep:
             self._eviction.sweep(now)
-        # Decide each charge as if it were alone, and write only once all have been decided.
+        if len(charges) != 1:
+            return self._charge_together(charges, now)
+        # Most steps have one charge, to a budget that exists. It can be written once it is decided.
+        [charge] = charges
+        limit = charge.limit
+        key, old = self.table.find(limit.tag, charge.who)
+        if old is None or charge.claimant or limit.shadow:
+            return self._charge_together(charges, now)
+        try:
+            verdict, new = self._algorithms[limit.algorithm].charge(
+                old, charge, now, charge.max_wait, 0
+            )
+        except OutOfDate:
+            return self._charge_together(charges, now)
+        if new is None:
+            self._note_refusal(key, old, charge, now)
+            return Outcome(False, [verdict])
+        if len(new) == len(old):
+            self.table.replace(key, new)
+        else:
+            self._put(limit, key, old, new)
+        return Outcome(True, [verdict], verdict.wait)
+
+    def _charge_together(self, charges: Sequence[Charge], now: int) -> Outcome:
+        """Decide each charge as if it were alone, and write only once all have been decided."""
         verdicts: list[Verdict] = []
         writes: list[tuple[Limit, Key, bytes | None, bytes | None]] = []
         all_fit = True
@@ -109,7 +133,7 @@ class Ledger(Generic[AnyTable]):
                     verdict, new, roster = charge_fairly(algorithm, old, record, charge, now)
                     rosters += ((len(verdicts), roster),)
             except OutOfDate:
-                old = self._store(charge, self._posting(op, charge, now), now)
+                old = self._store(charge, self._posting(CHARGE, charge, now), now)
                 verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
             if verdict.wait:
                 all_fit = False
@@ -268,7 +292,8 @@ class Ledger(Generic[AnyTable]):
         for position, (limit, key, old, new) in enumerate(writes):
             charge = verdicts[position].charge
             if not verdicts[position].ticket:
-                new = new or (old and self._after_refusal(old, charge, now))
+                if old:
+                    self._note_refusal(key, old, charge, now)
             elif not allowed or (
                 limit.shadow and not (shadows_allowed or limit.algorithm.follows_calendar)
             ):
@@ -303,14 +328,17 @@ class Ledger(Generic[AnyTable]):
         if old and is_current(old, now):
             self.table.put(key, RateRoster(old, charge, now).amended(amount), old)
 
-    def _after_refusal(self, record: bytes, charge: Charge, now: int) -> bytes | None:
-        """The record, marked against eviction. None if it need not be written again."""
+    def _note_refusal(self, key: Key, record: bytes, charge: Charge, now: int) -> None:
+        """Mark the record against eviction."""
         used, _, written_at = HEAD.unpack_from(record)
         # If the clock has stepped back, nothing would drain until it caught up.
         if now < written_at and used != ON_CALENDAR:
-            algorithm = self._algorithms[charge.limit.algorithm]
-            return protected(algorithm.adjust(record, replace(charge, amount=0), now) or record)
-        return None if used >= ON_CALENDAR else protected(record)
+            new = self._algorithms[charge.limit.algorithm].adjust(
+                record, replace(charge, amount=0), now
+            )
+            self._put(charge.limit, key, record, protected(new or record))
+        elif used < ON_CALENDAR:
+            self.table.replace(key, protected(record))
 
     def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
         algorithm = self._algorithms[charge.limit.algorithm]

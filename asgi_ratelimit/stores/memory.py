@@ -41,7 +41,7 @@ class MemoryTable:
         self._shards[hash(key) & _LAST_SHARD][key] = record
 
     def put(self, key: str, record: bytes, old: bytes | None) -> None:
-        self.replace(key, record)
+        self._shards[hash(key) & _LAST_SHARD][key] = record
         if old is None:
             self._bytes += len(record)
             self._keys += 1

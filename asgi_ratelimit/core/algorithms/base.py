@@ -28,16 +28,16 @@ class Arithmetic(Algorithm):
     ) -> tuple[Verdict, bytes | None]:
         """Charge for a time at least `delay` away.
 
-        A refusal has no ticket, and returns a record only if it must be remembered.
+        A refusal has no ticket, and returns no record.
         """
 
     @abstractmethod
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
         """Take or give back, whatever is left. None if the charge that it amends has lapsed."""
 
-    @abstractmethod
     def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
         """Undo a charge, or return None if that is not safe."""
+        return self.adjust(record, charge.undone(), now)
 
     @abstractmethod
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:

@@ -112,9 +112,6 @@ class Quota(Arithmetic):
         meter.written_at = max(time, meter.written_at + 1)
         return record_of(meter, row)
 
-    def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
-        return self.adjust(record, charge.undone(), now)
-
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> None:
         """A level cannot tell a loss from a refund, so a quota is restored by its books."""
 

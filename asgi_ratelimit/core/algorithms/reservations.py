@@ -81,9 +81,6 @@ class Reservations(Leased):
         row, freed = renew(row, charge.leases, now + self.lease)
         return self._write(ticket, total - freed, row, now)
 
-    def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        return self.adjust(record, charge.undone(), now)
-
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> None:
         return None
 

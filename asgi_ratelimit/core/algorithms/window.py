@@ -2,7 +2,8 @@
 
 Above _EXACT_UP_TO, admissions in the same hundredth of the window share an item, dated by the
 last of them, so capacity can return late but never early. Reservations and debt are items in
-the future, and nothing is admitted before the last item.
+the future, and nothing is admitted before the last item. A record expires a period after that
+item, so an ordinary charge reads only the head and the oldest item.
 """
 
 from struct import Struct
@@ -18,16 +19,16 @@ _GRAINS: Final = 100
 
 # the common head, the sum of the amounts
 _HEAD: Final = Struct("<Bqqq")
-_HEAD_SIZE: Final = _HEAD.size
-_pack_head: Final = _HEAD.pack
-_unpack_head: Final = _HEAD.unpack_from
 _ITEM: Final = Struct("<qq")
+_HEAD_SIZE: Final = _HEAD.size
 _SIZE: Final = _ITEM.size
+_pack_head: Final = _HEAD.pack
 _pack_item: Final = _ITEM.pack
 _unpack_item: Final = _ITEM.unpack_from
+# The head without its fullness, and the time of the oldest item.
+_unpack_start: Final = Struct("<xqqqq").unpack_from
 # Keeps a record under 4 KB. Only a long queue of waiters needs this many items.
-_MOST_ITEMS: Final = 240
-_LONGEST_RECORD: Final = _HEAD_SIZE + _MOST_ITEMS * _SIZE
+_LONGEST_LOG: Final = 240 * _SIZE
 
 
 class SlidingWindow(Arithmetic):
@@ -38,65 +39,45 @@ class SlidingWindow(Arithmetic):
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
     ) -> tuple[Verdict, bytes | None]:
-        """Most charges fit at once, which the head and the two ends of the log can show."""
         limit, amount = charge.limit, charge.amount
-        if delay or not amount or max_wait == LOOK_ONLY:
-            return self._decide(record, charge, now, max_wait, delay)
         period, capacity = limit.period, limit.capacity
-        log, total = b"", amount
-        if record:
-            _, expires_at, written_at, held = _unpack_head(record)
-            has_future = now < written_at or now + period < expires_at
-            if has_future or len(record) >= _LONGEST_RECORD:
-                return self._decide(record, charge, now, max_wait, delay)
-            if now < expires_at:
-                start, total = _HEAD_SIZE, held + amount
-                oldest, freed = _unpack_item(record, start)
-                while oldest + period <= now:
-                    start, total = start + _SIZE, total - freed
-                    oldest, freed = _unpack_item(record, start)
-                newest, shared = _unpack_item(record, -_SIZE)
-                grain = period // _GRAINS if capacity > _EXACT_UP_TO else 1
-                if newest // grain == now // grain:
-                    log, amount = record[start:-_SIZE], shared + amount
-                else:
-                    log = record[start:]
-        remaining = capacity - total
-        if remaining < 0:
-            return self._decide(record, charge, now, max_wait, delay)
-        head = _pack_head(fullness(remaining, capacity), now + period, now, total)
-        return Verdict(charge, 0, remaining, period, now), head + log + _pack_item(now, amount)
-
-    def _decide(
-        self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
-    ) -> tuple[Verdict, bytes | None]:
-        limit, amount = charge.limit, charge.amount
-        log, total = _read(record, limit, now)
-        needed = amount or 1
-        wait = NEVER if needed > limit.capacity else _fits_at(log, total, limit, now, needed) - now
-        if wait > max_wait:
-            return Verdict(charge, wait, *_figures(log, total, limit, now)), None
-        spent_at = now + max(wait, delay)
-        log, total = _append(log, limit, spent_at, amount), total + amount
-        remaining, reset_after = _figures(log, total, limit, now)
-        head = _pack_head(fullness(remaining, limit.capacity), now + reset_after, now, total)
-        return Verdict(charge, wait, remaining, reset_after, spent_at), head + log
+        log, total, newest = _read(record, period, now)
+        left = capacity - total - amount
+        if left >= 0 and newest <= now and amount and not delay and max_wait != LOOK_ONLY:
+            # As most charges do, it fits at once.
+            head = _pack_head(fullness(left, capacity), now + period, now, total + amount)
+            log = _append(log, newest, limit, now, amount)
+            return Verdict(charge, 0, left, period, now), head + log
+        wait = _wait(log, total, newest, limit, now, amount or 1)
+        ticket, written = 0, None
+        if wait <= max_wait:
+            ticket = now + max(wait, delay)
+            if amount:
+                log = _append(log, newest, limit, ticket, amount)
+                total, newest = total + amount, ticket
+            written = _write(log, total, limit, now)
+        remaining, reset_after = _figures(total, newest, limit, now)
+        return Verdict(charge, wait, remaining, reset_after, ticket), written
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        return _add(record, charge.limit, now, charge.amount, charge.ticket)
-
-    def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        return _add(record, charge.limit, now, -charge.amount, charge.ticket)
+        limit, amount = charge.limit, charge.amount
+        log, total, newest = _read(record, limit.period, now)
+        if amount > 0 and limit.capacity:
+            log = _overspend(log, total, newest, limit, now, amount)
+        elif amount < 0 and log and charge.ticket + limit.period > now:
+            log = _refund(log, -amount, charge.ticket)
+        return _write(log, sum(held for _, held in _ITEM.iter_unpack(log)), limit, now)
 
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
         limit = reported.charge.limit
-        log, total = _read(record, limit, now)
-        last = _last_time(log)
-        newest = max(last, now + reported.reset_after - limit.period)
+        log, total, newest = _read(record, limit.period, now)
+        at = max(newest, now + reported.reset_after - limit.period)
         missing = limit.capacity - reported.remaining - total
-        if missing <= 0 and newest > max(last, now) + SECOND:
+        if missing <= 0 and at > max(newest, now) + SECOND:
             missing = 1  # the other store is in debt, so admit nothing until that is paid
-        return _write(_append(log, limit, newest, missing), limit, now) if missing > 0 else None
+        if missing <= 0:
+            return None
+        return _write(_append(log, newest, limit, at, missing), total + missing, limit, now)
 
     def most_within(self, limit: Limit, span: int) -> int:
         return limit.count * ceil_div(span, limit.period)
@@ -105,31 +86,33 @@ class SlidingWindow(Arithmetic):
         """The same usage in a single item, dated by the newest."""
         if len(record) <= _HEAD_SIZE:
             return record
-        *_, total = _unpack_head(record)
-        return record[:_HEAD_SIZE] + _pack_item(_last_time(record), total)
+        *_, total = _HEAD.unpack_from(record)
+        return record[:_HEAD_SIZE] + _pack_item(_newest(record), total)
 
 
-def _add(record: bytes | None, limit: Limit, now: int, amount: int, ticket: int) -> bytes:
-    log, total = _read(record, limit, now)
-    if amount > 0 and limit.capacity:
-        log = _overspend(log, total, limit, now, amount)
-    elif amount < 0 and log and ticket + limit.period > now:
-        log = _refund(log, -amount, ticket)
-    return _write(log, limit, now)
-
-
-def _read(record: bytes | None, limit: Limit, now: int) -> tuple[bytes, int]:
-    """The items still in the window, and their sum."""
-    if not record:
-        return b"", 0
-    _, expires_at, written_at, total = _unpack_head(record)
+def _read(record: bytes | None, period: int, now: int) -> tuple[bytes, int, int]:
+    """The items still in the window, their sum, and the time of the newest."""
+    if not record or len(record) == _HEAD_SIZE:
+        return b"", 0, -NEVER
+    expires_at, written_at, total, oldest = _unpack_start(record)
     if now >= expires_at:
-        return b"", 0
-    log = record[_HEAD_SIZE:]
+        return b"", 0, -NEVER
+    log, newest = record[_HEAD_SIZE:], expires_at - period
     if now < written_at:  # the clock stepped back: carry on as if no time had passed
         step = written_at - now
-        log = b"".join(_pack_item(at - step, amount) for at, amount in _ITEM.iter_unpack(log))
-    return _since(log, total, now - limit.period)
+        log, oldest, newest = _moved(log, -step), oldest - step, newest - step
+    if now - oldest >= period:
+        log, total = _since(log, total, now - period)
+    return log, total, newest
+
+
+def _write(log: bytes, total: int, limit: Limit, now: int) -> bytes:
+    remaining, reset_after = _figures(total, _newest(log), limit, now)
+    return _pack_head(fullness(remaining, limit.capacity), now + reset_after, now, total) + log
+
+
+def _moved(log: bytes, step: int) -> bytes:
+    return b"".join(_pack_item(at + step, amount) for at, amount in _ITEM.iter_unpack(log))
 
 
 def _since(log: bytes, total: int, start: int) -> tuple[bytes, int]:
@@ -143,65 +126,55 @@ def _since(log: bytes, total: int, start: int) -> tuple[bytes, int]:
     return log[offset:], total
 
 
-def _last_time(log: bytes) -> int:
-    return _time_at(log, -_SIZE) if log else -NEVER
+def _newest(log: bytes) -> int:
+    return int(_unpack_item(log, -_SIZE)[0]) if log else -NEVER
 
 
-def _time_at(log: bytes, offset: int) -> int:
-    time, _ = _unpack_item(log, offset)
-    return int(time)
+def _wait(log: bytes, total: int, newest: int, limit: Limit, now: int, amount: int) -> int:
+    """The time until `amount` fits."""
+    if amount > limit.capacity:
+        return NEVER
+    fits_at, offset = now, 0
+    while total + amount > limit.capacity:
+        at, freed = _unpack_item(log, offset)
+        fits_at, total, offset = at + limit.period, total - freed, offset + _SIZE
+    return max(now, newest, fits_at) - now
 
 
-def _fits_at(log: bytes, total: int, limit: Limit, now: int, amount: int) -> int:
-    """The earliest time at which `amount` fits."""
-    time = max(now, _last_time(log))
-    excess = total + amount - limit.capacity
-    if excess > 0:
-        for at, freed in _ITEM.iter_unpack(log):
-            excess -= freed
-            if excess <= 0:
-                return max(time, int(at) + limit.period)
-    return time
-
-
-def _figures(log: bytes, total: int, limit: Limit, now: int) -> tuple[int, int]:
+def _figures(total: int, newest: int, limit: Limit, now: int) -> tuple[int, int]:
     """What remains, and the time until all of it does."""
-    if not log:
+    if not total:
         return limit.capacity, 0
-    last = _last_time(log)
-    remaining = 0 if last > now else max(0, limit.capacity - total)
-    return remaining, last + limit.period - now
+    is_full = newest > now or total > limit.capacity
+    return 0 if is_full else limit.capacity - total, newest + limit.period - now
 
 
-def _append(log: bytes, limit: Limit, at: int, amount: int) -> bytes:
-    if not amount:
-        return log
-    if log:
-        grain = limit.period // _GRAINS if limit.capacity > _EXACT_UP_TO else 1
-        last, last_amount = _unpack_item(log, -_SIZE)
-        if last // grain == at // grain:
-            return log[:-_SIZE] + _pack_item(at, last_amount + amount)
-    if len(log) >= _MOST_ITEMS * _SIZE:
+def _append(log: bytes, newest: int, limit: Limit, at: int, amount: int) -> bytes:
+    into_grain = at % (limit.period // _GRAINS) if limit.capacity > _EXACT_UP_TO else 0
+    if at - newest <= into_grain:
+        _, shared = _unpack_item(log, -_SIZE)
+        return log[:-_SIZE] + _pack_item(at, shared + amount)
+    if len(log) >= _LONGEST_LOG:
         (_, oldest), (second_at, second) = _ITEM.iter_unpack(log[: 2 * _SIZE])
         log = _pack_item(second_at, oldest + second) + log[2 * _SIZE :]
     return log + _pack_item(at, amount)
 
 
-def _overspend(log: bytes, total: int, limit: Limit, now: int, amount: int) -> bytes:
+def _overspend(log: bytes, total: int, newest: int, limit: Limit, now: int, amount: int) -> bytes:
     """Take what fits, and carry the rest into the windows that follow."""
-    start = max(now, _last_time(log))
+    start = max(now, newest)
     _, used = _since(log, total, start - limit.period)
-    fits = min(amount, max(0, limit.capacity - used))
-    log = _append(log, limit, start, fits)
+    if fits := min(amount, max(0, limit.capacity - used)):
+        log, newest = _append(log, newest, limit, start, fits), start
     if fits == amount:
         return log
     full_windows, rest = divmod(amount - fits - 1, limit.capacity)
     if full_windows:
         # The full windows need no items, since nothing is admitted before the last one.
-        time = _last_time(log) + (full_windows + 1) * limit.period
+        at = newest + (full_windows + 1) * limit.period
     else:
-        time = _fits_at(log, total + fits, limit, now, rest + 1)
-    return _append(log, limit, max(start, min(time, now + LONGEST_WAIT)), rest + 1)
+        at = now + _wait(log, total + fits, newest, limit, now, rest + 1)
+    return _append(log, newest, limit, max(start, min(at, now + LONGEST_WAIT)), rest + 1)
 
 
 def _refund(log: bytes, amount: int, ticket: int) -> bytes:
@@ -210,7 +183,7 @@ def _refund(log: bytes, amount: int, ticket: int) -> bytes:
     Any more than that item holds was taken afterwards, so it comes off those that follow.
     """
     start = len(log) - _SIZE
-    while start and _time_at(log, start - _SIZE) >= ticket:
+    while start and _unpack_item(log, start - _SIZE)[0] >= ticket:
         start -= _SIZE
     end, kept = start, b""
     while amount > 0 and end < len(log):
@@ -218,9 +191,3 @@ def _refund(log: bytes, amount: int, ticket: int) -> bytes:
         kept = _pack_item(at, held - amount) if held > amount else b""
         amount, end = amount - held, end + _SIZE
     return log[:start] + kept + log[end:]
-
-
-def _write(log: bytes, limit: Limit, now: int) -> bytes:
-    total = sum(amount for _, amount in _ITEM.iter_unpack(log))
-    remaining, reset_after = _figures(log, total, limit, now)
-    return _pack_head(fullness(remaining, limit.capacity), now + reset_after, now, total) + log

@@ -39,9 +39,9 @@ from .policy.names import check_name
 from .policy.reloading import PolicyWatcher
 from .routing.discovery import import_table_readers
 from .routing.validation import validate_app
-from .runtime.apps import app_of_file, app_of_source, is_test_run
 from .runtime.clock import Clock, GivenClock
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
+from .runtime.places import app_of_file, app_of_source, is_test_run
 
 Seconds: TypeAlias = float | timedelta
 EntryId: TypeAlias = str | int | UUID | None

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Final, TypeAlias
 
-from ..runtime.finalizers import is_collecting, run_apart
+from ..runtime.collector import is_collecting, run_apart
 from ..runtime.io import Loop, running_loop, spawn_on
 from .work import CURRENT, Work, work_in_reach
 

@@ -15,7 +15,7 @@ from ..identity.callers import Identity
 from ..identity.hooks import OnSettled
 from ..identity.request import RequestView
 from ..policy.model import Policy
-from ..runtime.finalizers import is_collecting
+from ..runtime.collector import is_collecting
 from ..runtime.io import IO, UNDER_WAY
 from .engine import Engine
 from .observers import notify

@@ -15,7 +15,7 @@ from ..admission.generators import watch_async_generators
 from ..admission.work import CURRENT, Work, work_in_reach
 from ..core.decision import Decision
 from ..core.errors import ConfigError
-from ..runtime.finalizers import is_collecting
+from ..runtime.collector import is_collecting
 from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
 from ..runtime.threads import call_in_thread
 from .budgets import Key, budgets_of

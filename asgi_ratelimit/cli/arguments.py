@@ -23,7 +23,7 @@ from ..routing.discovery import AppMap
 from ..routing.django import configured_limiter, django_order_warnings, is_django, limiter_position
 from ..routing.marks import alive, registry
 from ..routing.table import IS_LIMITER, inwards
-from ..runtime.apps import app_of_file
+from ..runtime.places import app_of_file
 from .output import Failure, Misuse, is_listed_key
 
 PolicyPath = Annotated[

@@ -5,24 +5,34 @@ else is a posting: open the books with their meter, change them, and store both.
 day ends or a grant expires, and for a grant, a correction, a reset or a recovery. It is this code
 on every store.
 
-Spending is written in lines (`core.lines`), which is what makes recovery safe. To take in a copy
-that a host remembers is to keep the later of each line, and every grant by its id. A store that
-lost nothing is unchanged by it. After a loss, what was spent since is in a new line, so the two
-sides add up.
+Spending is written in lines, which is what makes recovery safe. The meter counts into the open
+line, and a new one is opened for each day and for each run of the server. So a line has one writer,
+and of two copies the later is right. What is entered under an id, such as a correction or a host's
+journal, is a line of its own.
+
+To take in a copy that a host remembers is to keep the later of each line, and every grant by its
+id. A store that lost nothing is unchanged by it. After a loss, what was spent since is in a new
+line, so the two sides add up.
+
+The stored form is a format byte, and then compressed JSON.
 """
 
-from dataclasses import replace
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from hashlib import sha256
-from typing import Final, NamedTuple
+from operator import attrgetter
+from struct import Struct, error, iter_unpack, unpack_from
+from typing import Any, Final, NamedTuple
 
-from .books_format import Grant, pack_books, unpack_books
-from .former import Former
 from .limit import UNLIMITED, Limit
-from .lines import Line, drawn_by, joined, merged, sums
 from .meter import HISTORY, Meter, kept_for
 from .periods import UNKNOWN_SCHEDULE, Schedule
 from .units import DAY, HOUR, MINUTE, NEVER
 
+_FORMAT: Final = b"\x01"
 MOST_LIVE_GRANTS: Final = 1000
 # The ids of this many grants are remembered after they are spent or have expired.
 _MOST_PAST_GRANTS: Final = 1000
@@ -33,6 +43,75 @@ _KEPT_FOR_RETRIES: Final = 31 * DAY
 _ARMED: Final = -1
 # A copy is opened under this run, so that it cannot close a line as its writer would.
 _NO_RUN: Final = -1
+
+
+@dataclass(slots=True)
+class Line:
+    # 0 for one that joins old lines.
+    id: int
+    # The time of its last change.
+    version: int
+    # The day in which history shows it.
+    start: int
+    end: int
+    # When it was spent, and the period around that time.
+    since: int
+    period_start: int
+    period_end: int
+    # Of the limit, which a change of plan must not change in history.
+    name: str
+    included: int = 0
+    granted: int = 0
+    overage: int = 0
+    # How `granted` is divided among the grants, by id.
+    draws: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.included or self.granted or self.overage or any(self.draws.values()))
+
+
+@dataclass(slots=True)
+class Grant:
+    id: int
+    amount: int
+    expires_at: int
+    # If so, its expiry moves with the period's end.
+    ends_with_period: bool = False
+    # By lines that have left the history.
+    spent_long_ago: int = 0
+
+
+class Former(NamedTuple):
+    """A quota as releases before 0.3 stored it.
+
+    It is read and left as it is, since workers of such a release may still be writing it.
+    """
+
+    starts_at: int
+    ends_at: int
+    schedule_id: int
+    used: int
+    granted: int
+    alerted: tuple[int, ...]
+    grant_ids: tuple[int, ...]
+
+    @classmethod
+    def unpack(cls, packed: bytes, number: str) -> "Former | None":
+        """`number` is the struct code of its numbers, which were doubles on Redis."""
+        head = Struct(f"<5{number}H")
+        try:
+            *numbers, alerts = head.unpack_from(packed)
+            starts_at, ends_at, schedule_id, used, granted = whole = [*map(int, numbers)]
+            alerted = unpack_from(f"<{alerts}H", packed, head.size)
+            ids = tuple(
+                int(x) for (x,) in iter_unpack(f"<{number}", packed[head.size + 2 * alerts :])
+            )
+        except (error, ValueError, OverflowError):
+            return None
+        if not all(0 <= each <= NEVER for each in whole):
+            return None
+        return cls(starts_at, ends_at, schedule_id, used, granted, alerted, ids)
 
 
 class Stored(NamedTuple):
@@ -467,3 +546,82 @@ class Books:
 def entry_id(text: str) -> int:
     """A digest from 1 to NEVER, by which books know a grant or an entry."""
     return int.from_bytes(sha256(text.encode("utf-8", "surrogatepass")).digest()) % NEVER + 1
+
+
+def sums(lines: list[Line]) -> tuple[int, int, int]:
+    return (
+        sum(line.included for line in lines),
+        sum(line.granted for line in lines),
+        sum(line.overage for line in lines),
+    )
+
+
+def drawn_by(lines: Iterable[Line]) -> Counter[int]:
+    """By grant."""
+    drawn: Counter[int] = Counter()
+    for line in lines:
+        for id, amount in line.draws.items():
+            drawn[id] += amount
+    return drawn
+
+
+def joined(first: Line, second: Line) -> Line:
+    line = replace(first, id=0, draws=dict(drawn_by([first, second])))
+    line.version, line.end = max(first.version, second.version), min(first.end, second.end)
+    line.included, line.granted, line.overage = sums([first, second])
+    return line
+
+
+def merged(ours: list[Line], theirs: list[Line], joined_until: int) -> list[Line]:
+    """The later copy of each line, or else ours.
+
+    A day that had ended by `joined_until` may have lost its lines' ids, so it is taken as a whole.
+    """
+
+    def by_part(lines: list[Line]) -> dict[tuple[bool, int], list[Line]]:
+        parts: dict[tuple[bool, int], list[Line]] = {}
+        for line in lines:
+            is_old = line.end <= joined_until
+            parts.setdefault((is_old, line.start if is_old else line.id), []).append(line)
+        return parts
+
+    def rank(part: list[Line]) -> tuple[int, int]:
+        """An entry that was made on both sides stays in its first day, which may be invoiced."""
+        return -part[0].start, max(line.version for line in part)
+
+    parts = by_part(ours)
+    for key, part in by_part(theirs).items():
+        parts[key] = max(parts.get(key, part), part, key=rank)
+    return [line for part in parts.values() for line in part]
+
+
+_numbers_of_line: Final = attrgetter(*(each.name for each in fields(Line) if each.name != "draws"))
+_fields_of_grant: Final = attrgetter(*(each.name for each in fields(Grant)))
+
+
+def pack_books(
+    lines: list[Line], grants: dict[int, Grant], alerts: dict[int, list[int]], *rest: Any
+) -> bytes:
+    """`rest` is stored as it is."""
+    rows = [(*_numbers_of_line(line), [*line.draws.items()]) for line in lines]
+    saved = [rows, [*map(_fields_of_grant, grants.values())], [*alerts.items()], *rest]
+    return _FORMAT + zlib.compress(json.dumps(saved, separators=(",", ":")).encode(), 1)
+
+
+def unpack_books(packed: bytes | None) -> tuple[Any, ...] | None:
+    """The arguments of `pack_books`, or None for bytes that it could not have given."""
+    if not packed or not packed.startswith(_FORMAT):
+        return None
+    try:
+        rows, grants, alerts, reset_at, unmatched, taken = json.loads(zlib.decompress(packed[1:]))
+    except (zlib.error, ValueError):
+        return None
+    lines = [Line(*numbers, draws=dict(draws)) for *numbers, draws in rows]  # type: ignore[misc]
+    return (
+        lines,
+        {each[0]: Grant(*each) for each in grants},
+        dict(alerts),
+        reset_at,
+        unmatched,
+        taken,
+    )

@@ -2,7 +2,8 @@
 
 Theory of operation. The store keeps both in a fixed number of notes, called pages, and a caller's
 name picks the page. A page holds a bounded number of entries, so no traffic can make them grow.
-`ban_list.py` and `strikes.py` have the formats.
+`ban_list.py` has the format of the bans. The counts are in format 1: each of the notes
+`refusals:v1:0` to `refusals:v1:255` is a JSON object, from the key of a count to its batches.
 
 `BanList` is this process's copy of every page of bans, so a check asks no store. Whoever changes a
 page broadcasts its number, and the others read it again. A ban by hand goes to the store first. A
@@ -24,17 +25,22 @@ Throughout:
 Times are the hosts' Unix time.
 """
 
+import json
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from hashlib import sha256
-from typing import Final
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b, sha256
+from heapq import nlargest
+from typing import Final, NamedTuple, TypeAlias
 
 from ..core.address import parse_address
 from ..core.caller import NO_ADDRESS, AddressCaller, Caller, key_name, secret_name
 from ..core.decision import Banned, Paused
 from ..core.errors import CannotDecide
+from ..core.limit import BanRule, Limit
 from ..core.step import Outcome
-from ..core.units import NEVER
+from ..core.units import MINUTE, NEVER, SECOND
 from ..identity.callers import Identities, Identity
 from ..identity.guesses import TurnedAway
 from ..identity.hooks import Hooks
@@ -42,18 +48,28 @@ from ..identity.lookups import Lookups
 from ..identity.request import RequestView
 from ..policy.checklist import Checklist
 from ..policy.model import Policy
-from ..runtime.clock import Clock
+from ..runtime.cache import BoundedCache
+from ..runtime.clock import Clock, Stopwatch
 from ..runtime.io import IO
-from ..stores.contract import Notes
-from .ban_list import ANY_KIND, BanList, Record
+from ..stores.contract import Note, Notes
+from .ban_list import ANY_KIND, SHADOW, BanList, Record, log_ban
 from .broadcast import Broadcast
-from .strikes import Strikes
+from .outbox import Outbox
 
 _DENIED: Final = Banned(NEVER)
-
-
 # Every request without an address has this name, so one of them could get all the rest banned.
 _NOBODY: Final = f"ip:{NO_ADDRESS}"
+
+# Counts are kept for so many callers who were refused once, and so many who were refused again.
+_MOST_COUNTS: Final = 2500
+# A caller is flooding after this many refusals with no longer gap between them.
+_FLOOD_REFUSALS: Final = 20
+_FLOOD_GAP: Final = SECOND // 2
+# How many times a second this process's requests may wait for the store on account of bans.
+_MOST_SENDS_A_SECOND: Final = 50
+_MOST_PAGES_AT_A_TIME: Final = 16
+_MOST_IN_A_PAGE: Final = 64
+_MOST_BATCHES: Final = 32
 
 
 class Bans:
@@ -185,3 +201,192 @@ def is_denied(request: RequestView, policy: Policy) -> bool:
     # A forwarded header takes away the number, and must not let a client out of the list.
     address = parse_address(client.text or "")
     return address is not None and deny.holds(address.number)
+
+
+class Batch(NamedTuple):
+    # When these refusals stop counting.
+    expires_at: int
+    refusals: int
+
+
+Batches: TypeAlias = list[Batch]
+
+
+def count_key(who: str, limit_name: str, period: int, since: int) -> str:
+    text = f"{who}\n{limit_name}\n{period}\n{since}"
+    return blake2b(text.encode("utf-8", "replace"), digest_size=8).hexdigest()
+
+
+def _page_name(key: str) -> str:
+    return f"refusals:v1:{int(key[:2], 16)}"
+
+
+def total(batches: Batches) -> int:
+    return sum([batch.refusals for batch in batches])
+
+
+def combined(batches: Iterable[Batch], now: int) -> Batches:
+    """The batches that still count, in order of expiry.
+
+    While there are too many, the two that are closest in time become one, with the earlier expiry.
+    """
+    live = sorted([batch for batch in batches if batch.expires_at > now])
+    while len(live) > _MOST_BATCHES:
+        at = min(range(len(live) - 1), key=lambda n: live[n + 1].expires_at - live[n].expires_at)
+        live[at : at + 2] = [Batch(live[at].expires_at, total(live[at : at + 2]))]
+    return live
+
+
+def _read_page(text: str) -> dict[str, Batches]:
+    """What the limiter could not have written is read as no counts."""
+    with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        page = json.loads(text)
+        return {key: [Batch(int(at), int(n)) for at, n in rows] for key, rows in page.items()}
+    return {}
+
+
+def with_added(text: str, added: Mapping[str, Batches], now: int) -> Note:
+    """A full page keeps the highest counts in one half, and the newest of the rest in the other."""
+    page = _read_page(text)
+    for key, batches in added.items():
+        page[key] = page.pop(key, []) + batches
+    page = {key: live for key, batches in page.items() if (live := combined(batches, now))}
+    if (excess := len(page) - _MOST_IN_A_PAGE) > 0:
+        highest = set(sorted(page, key=lambda key: total(page[key]))[-_MOST_IN_A_PAGE // 2 :])
+        for key in [key for key in page if key not in highest][:excess]:
+            del page[key]
+    last = max((batch.expires_at for each in page.values() for batch in each), default=now)
+    return Note(json.dumps(page, separators=(",", ":")), last - now + MINUTE)
+
+
+@dataclass(slots=True, eq=False)
+class _Count:
+    key: str
+    # The caller's readable name.
+    name: str
+    limit_name: str
+    rule: BanRule
+    # The key of the caller's record, and its `changed_at` when this count began.
+    record_key: str
+    since: int
+    # All the refusals that this process knows of.
+    known: Batches = field(default_factory=list)
+    last_refused_at: int = 0
+    in_a_row: int = 0
+
+    @property
+    def nearness(self) -> float:
+        """1 when a ban is due."""
+        return total(self.known) / self.rule.refusals
+
+
+# The refusals of one page that the store has yet to be told of.
+_Unsent: TypeAlias = dict[_Count, Batches]
+
+
+class Strikes:
+    def __init__(self, notes: Notes, broadcast: Broadcast, bans: BanList, clock: Clock) -> None:
+        # Is told of each ban that this process makes. A dry run puts its own in place of the log.
+        self.report: Callable[[Record], None] = log_ban
+        self._notes = notes
+        self._broadcast = broadcast
+        self._bans = bans
+        self._clock = clock
+        self._lock = threading.Lock()
+        # Least recent first. They are apart so that new addresses cannot push a repeater out.
+        self._once: BoundedCache[str, _Count] = BoundedCache(_MOST_COUNTS)
+        self._repeated: BoundedCache[str, _Count] = BoundedCache(_MOST_COUNTS)
+        self._outbox: Outbox[str, _Unsent] = Outbox(self._merge, self._send, broadcast.feature)
+        self._this_second, self._sends = Stopwatch(clock), 0
+
+    async def add(self, io: IO, who: str, name: str, limit: Limit, rule: BanRule) -> None:
+        """Count one refusal, and ban the caller if that is due."""
+        now, record_key = self._clock.epoch(), SHADOW + who if limit.shadow else who
+        record = self._bans.record_of(record_key)
+        if record is not None and record.ends_at > now:
+            return
+        since = 0 if record is None else record.changed_at
+        key = count_key(record_key, limit.name, rule.period, since)
+        batch = Batch(now + rule.period, 1)
+        with self._lock:
+            count = self._find(key) or self._keep(
+                _Count(key, name, limit.name, rule, record_key, since)
+            )
+            count.rule = rule  # the policy may have been reloaded
+            count.known = combined([*count.known, batch], now)
+            count.in_a_row = count.in_a_row + 1 if now - count.last_refused_at < _FLOOD_GAP else 1
+            count.last_refused_at = now
+        is_shared = self._broadcast.is_shared
+        if is_shared:
+            self._outbox.add(_page_name(key), {count: [batch]})
+        if is_shared and count.nearness < 1:
+            if count.in_a_row <= _FLOOD_REFUSALS and self._may_send():
+                await io.shielded(self._outbox.send(io, _page_name(key)))
+        elif (ban := self._ban_if_due(count)) is not None:
+            await io.shielded(self._confirm(io, ban, at_once=self._may_send()))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._once.clear()
+            self._repeated.clear()
+        self._outbox.drop()
+
+    async def flush(self, io: IO) -> None:
+        """Send some pages' worth. Those who are closest to a ban go first."""
+        pages = self._outbox.unsent()
+        nearest = nlargest(
+            _MOST_PAGES_AT_A_TIME, pages, key=lambda name: max(x.nearness for x in pages[name])
+        )
+        for name in nearest:
+            if not await self._outbox.send(io, name):
+                return
+
+    def _find(self, key: str) -> _Count | None:
+        count = self._once.pop(key, None) or self._repeated.pop(key, None)
+        return count and self._keep(count)
+
+    def _keep(self, count: _Count) -> _Count:
+        return (self._repeated if count.known else self._once).put(count.key, count)
+
+    def _merge(self, earlier: _Unsent, later: _Unsent) -> _Unsent:
+        """The store would keep no more than a page of them."""
+        now, merged = self._clock.epoch(), dict(earlier)
+        for count, batches in later.items():
+            merged[count] = combined(merged.pop(count, []) + batches, now)
+        while len(merged) > _MOST_IN_A_PAGE:
+            del merged[min(merged, key=lambda count: count.nearness)]
+        return merged
+
+    def _may_send(self) -> bool:
+        if self._this_second.elapsed() >= SECOND:
+            self._this_second, self._sends = Stopwatch(self._clock), 0
+        self._sends += 1
+        return self._sends <= _MOST_SENDS_A_SECOND and not self._broadcast.feature.blocks_calls
+
+    async def _send(self, io: IO, name: str, unsent: _Unsent) -> None:
+        now, added = self._clock.epoch(), {count.key: its for count, its in unsent.items()}
+        page = _read_page(await self._notes.update(io, name, lambda x: with_added(x, added, now)))
+        since_sent = self._outbox.unsent().get(name, {})
+        for count in unsent:
+            with self._lock:
+                fleets = combined(page.get(count.key, []) + since_sent.get(count, []), now)
+                count.known = max(fleets, combined(count.known, now), key=total)
+            if (ban := self._ban_if_due(count)) is not None:
+                await self._confirm(io, ban, at_once=self._may_send())
+
+    def _ban_if_due(self, count: _Count) -> Record | None:
+        if count.nearness < 1:
+            return None
+        with self._lock:
+            self._once.pop(count.key, None)
+            self._repeated.pop(count.key, None)
+        return self._bans.impose(
+            count.record_key, count.name, count.limit_name, count.rule, count.since
+        )
+
+    async def _confirm(self, io: IO, ban: Record, *, at_once: bool) -> None:
+        """Send a new ban, and report it unless another process turns out to have been first."""
+        if at_once:
+            await self._bans.send(io, [ban.key])
+        if self._bans.record_of(ban.key) in (ban, None):
+            self.report(ban)

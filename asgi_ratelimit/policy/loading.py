@@ -11,8 +11,8 @@ from typing import Any
 
 from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND
-from ..runtime.apps import real_path
 from ..runtime.collector import no_full_collections
+from ..runtime.places import real_path
 from .durability import durability_problem
 from .expansion import Normalizer
 from .files import USE_LOOKUP, parse_file, read_bytes

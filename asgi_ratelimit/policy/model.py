@@ -11,8 +11,8 @@ from ..core.caller import Caller, stored_name
 from ..core.limit import PER_CALLER, Limit
 from ..core.meter import WHOLE_SHARE
 from ..core.units import BUILT_IN_UNITS
-from ..runtime.apps import App
 from ..runtime.cache import BoundedCache
+from ..runtime.places import App
 from .store_url import StoreURL
 
 if TYPE_CHECKING:

@@ -1,31 +1,36 @@
-"""Where the limiter's files live on this machine, who may read them, and when they are deleted.
+"""Which app a limiter belongs to, where its files live, and when they are deleted.
 
     DIR/v1-BOOT/prefix-PREFIX/                    the store `file://DIR`
     TEMP/v1-BOOT-APP/limits-N/                    an app's default store
     TEMP/v1-BOOT-APP/fallback-STORE/              its fallback for one other store
     TEMP/v1-BOOT-PID-STARTED/NAME                 a file that a server's workers share
 
-TEMP is a private folder of this user's. A crash of the machine can tear the files, so each name
-holds the id of the boot, and an earlier boot's files are never opened.
+All the processes of one app share its default store. TEMP is a private folder of this user's. A
+crash of the machine can tear the files, so each name holds the id of the boot, and an earlier
+boot's files are never opened.
 """
 
+import inspect
 import multiprocessing
 import os
 import re
 import shutil
 import stat
 import subprocess
+import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
+from traceback import walk_stack
+from types import FrameType
 from typing import Final, NamedTuple
 from urllib.parse import quote
 
-from .apps import App
 from .forks import LONGEST_WAIT_SECONDS
 
 CAN_SHARE_FILES: Final = find_spec("fcntl") is not None
@@ -45,6 +50,57 @@ _GROUP: Final = re.compile(
 _FLAGS_FIELD: Final = 6
 _START_TIME_FIELD: Final = 19
 _FORKED_WITHOUT_EXEC: Final = 0x40
+_PACKAGE: Final = __name__.partition(".")[0]
+_TEST_RUNNERS: Final = (
+    "_pytest.",
+    "unittest.main",
+    "unittest.loader",
+    "unittest.suite",
+    "django.test.runner",
+)
+
+
+class App(NamedTuple):
+    # The policy file, or the source file and function that built the limiter.
+    place: str
+    # Tells apart the limiters that one function builds. It changes with any edit, so it is only
+    # compared within one process.
+    variant: str = ""
+
+
+def app_of_file(policy_path: Path) -> App:
+    return App(str(real_path(policy_path)))
+
+
+def real_path(path: Path) -> Path:
+    """The same path, through whichever link a process reaches the file."""
+    # Kubernetes links a mounted file through a folder such as `..2025_01_31`, new at each update.
+    return Path(*(part for part in path.resolve().parts if not part.startswith("..")))
+
+
+def app_of_source(policy: object) -> App | None:
+    """The app whose code is building a limiter now. None if that code is in no file."""
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    frame = next((x for x in frames if _module_of(x).partition(".")[0] != _PACKAGE), None)
+    file = frame and frame.f_globals.get("__file__")
+    if frame is None or not isinstance(file, str) or file.startswith("<"):
+        return None
+    place = f"{Path(file).resolve()}:{frame.f_code.co_qualname}"
+    return App(place, f"{frame.f_lineno} {hash(repr(policy))}")
+
+
+def is_test_run() -> bool:
+    """Whether a test runner runs this process. Importing one, or being its child, is not enough."""
+    if "django.core.management" in sys.modules and sys.argv[1:2] == ["test"]:
+        return True  # the settings are imported before the runner is
+    if "unittest" in vars(sys.modules["__main__"]):
+        return True  # the app is imported before the script calls `unittest.main()`
+    top = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001 - documented
+    return any(_module_of(frame).startswith(_TEST_RUNNERS) for frame, _ in walk_stack(top))
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 class Place(NamedTuple):

@@ -30,8 +30,7 @@ from ..core.algorithms.quota import (
     report_on,
     schedule_of,
 )
-from ..core.books import Stored
-from ..core.former import Former
+from ..core.books import Former, Stored
 from ..core.limit import FORMER_DEFAULT, Algorithm, Limit
 from ..core.meter import NO_TERMS, Meter
 from ..core.step import (

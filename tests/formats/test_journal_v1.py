@@ -14,7 +14,7 @@ import lmdb
 import pytest
 
 from asgi_ratelimit.policy.model import Overrides
-from asgi_ratelimit.runtime.apps import App
+from asgi_ratelimit.runtime.places import App
 from asgi_ratelimit.stores.redis.script import REPLAY_SOURCE
 from tests.support.stores import only_on
 from tests.support.waiting import eventually

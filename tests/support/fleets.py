@@ -10,7 +10,7 @@ from unittest import mock
 from asgi_ratelimit import Limiter
 from asgi_ratelimit.admission.session import Session
 from asgi_ratelimit.policy.model import Overrides
-from asgi_ratelimit.runtime.apps import App
+from asgi_ratelimit.runtime.places import App
 from tests.support.databases import TABLE, Database
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisServer

@@ -22,8 +22,7 @@ from ...core.algorithms.quota import (
     verdict_on,
     wait_for,
 )
-from ...core.books import Stored
-from ...core.former import Former
+from ...core.books import Former, Stored
 from ...core.meter import Meter, kept_for
 from ...core.periods import Boundaries
 from ...core.step import CHARGE, Charge, Op, Outcome, QuotaVerdict, Verdict

@@ -21,11 +21,12 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from hashlib import sha256
 from operator import attrgetter
 from struct import Struct, error, iter_unpack, unpack_from
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from .limit import UNLIMITED, Limit
 from .meter import HISTORY, Meter, kept_for
@@ -80,6 +81,10 @@ class Grant:
     ends_with_period: bool = False
     # By lines that have left the history.
     spent_long_ago: int = 0
+
+
+_numbers_of_line: Final = attrgetter(*(each.name for each in fields(Line) if each.name != "draws"))
+_fields_of_grant: Final = attrgetter(*(each.name for each in fields(Grant)))
 
 
 class Former(NamedTuple):
@@ -140,9 +145,9 @@ class Books:
         self._taken = [0, 0, 0, 0]
         if stored.meter is not None and time < stored.meter.expires_at:
             self.meter = replace(stored.meter)
-            if saved := unpack_books(stored.books):  # corrupt books are read as empty
-                self.lines, self.grants, self.alerts, *rest = saved
-                self.reset_at, self._unmatched, self._taken = rest
+            if stored.books and stored.books.startswith(_FORMAT):
+                with suppress(zlib.error, ValueError):  # corrupt books are read as empty
+                    self._unpack(stored.books)
         else:
             self.meter = Meter.fresh(limit, who, schedule, time, run)
             if stored.former is not None and time < stored.former.ends_at:
@@ -181,8 +186,20 @@ class Books:
         kept = max(kept_for(self._who), _KEPT_FOR_RETRIES if self.grants else 0)
         meter.expires_at = min(meter.needed_until + kept, NEVER)
         meter.edition = meter.written_at = self._open.version = self._stamp + 1
-        rest = self.reset_at, self._unmatched, self._taken
-        return meter, pack_books(self.lines, self.grants, self.alerts, *rest)
+        return meter, self._pack()
+
+    def _pack(self) -> bytes:
+        lines = [(*_numbers_of_line(line), [*line.draws.items()]) for line in self.lines]
+        grants = [*map(_fields_of_grant, self.grants.values())]
+        saved = [lines, grants, [*self.alerts.items()], self.reset_at, self._unmatched, self._taken]
+        return _FORMAT + zlib.compress(json.dumps(saved, separators=(",", ":")).encode(), 1)
+
+    def _unpack(self, packed: bytes) -> None:
+        saved = json.loads(zlib.decompress(packed[1:]))
+        lines, grants, alerts, self.reset_at, self._unmatched, self._taken = saved
+        self.lines = [Line(*numbers, draws=dict(draws)) for *numbers, draws in lines]  # type: ignore[misc]
+        self.grants = {each[0]: Grant(*each) for each in grants}
+        self.alerts = dict(alerts)
 
     # Entries
 
@@ -236,7 +253,7 @@ class Books:
         days: dict[int, Line] = {}
         for line in self.lines:
             if line.end > self._time - HISTORY:
-                days[line.start] = joined(days[line.start], line) if line.start in days else line
+                days[line.start] = _joined(days[line.start], line) if line.start in days else line
         return [
             day for _, day in sorted(days.items()) if day.included or day.granted or day.overage
         ]
@@ -310,7 +327,7 @@ class Books:
         """Work the meter's totals out from the lines and the grants."""
         meter, line = self.meter, self._open
         line.since = max(line.since, meter.counts_from)
-        meter.included, meter.granted, meter.overage = sums(self._counted())
+        meter.included, meter.granted, meter.overage = _sums(self._counted())
         meter.other_included = meter.included - line.included
         meter.other_granted = meter.granted - line.granted
         meter.other_overage = meter.overage - line.overage
@@ -327,8 +344,8 @@ class Books:
         """Each grant with what is left of it, the soonest to expire first."""
         if not self.grants:
             return []
-        ever = drawn_by(self.lines)
-        since_reset = drawn_by(x for x in self.lines if x.since >= self.reset_at)
+        ever = _drawn_by(self.lines)
+        since_reset = _drawn_by(x for x in self.lines if x.since >= self.reset_at)
         return [
             (x, x.amount - x.spent_long_ago - (since_reset if x.ends_with_period else ever)[x.id])
             for x in sorted(self.grants.values(), key=lambda grant: grant.expires_at)
@@ -347,7 +364,7 @@ class Books:
         elif rest < 0:  # back to what this line drew on, and then to what its period did
             period = [x for x in self.lines if self._period_of(x) == self._period_of(line)]
             for lines in ([line], period):
-                drawn = drawn_by(lines)
+                drawn = _drawn_by(lines)
                 for grant, _ in reversed(self._left()):
                     if (part := min(-rest, drawn[grant.id])) > 0:
                         line.draws[grant.id] = line.draws.get(grant.id, 0) - part
@@ -360,7 +377,7 @@ class Books:
         meter = replace(self.meter, debt=0, starts_at=since, ends_at=since + 1)
         if lines:
             meter.starts_at, meter.ends_at = lines[0].period_start, lines[0].period_end
-        meter.included, meter.granted, meter.overage = sums(lines)
+        meter.included, meter.granted, meter.overage = _sums(lines)
         meter.credit = sum(left for _, left in self._live_grants(since))
         return meter
 
@@ -437,7 +454,7 @@ class Books:
                 kept[line.id] = line
             else:
                 day = line.start, line.period_start, line.since >= counts_from
-                kept[day] = joined(kept[day], line) if day in kept else line
+                kept[day] = _joined(kept[day], line) if day in kept else line
         self.lines = list(kept.values())
         live = {grant.id for grant, _ in self._live_grants(time)}
         past = [id for id, x in self.grants.items() if time < x.expires_at + _KEPT_FOR_RETRIES]
@@ -488,7 +505,7 @@ class Books:
 
         spent = [line for line in self.lines if not line.is_empty]
         offered = [x for x in copy.lines if x.id >= 0 and x.id != self._open.id]
-        self.lines = merged(self.lines, offered, self._time - _KEPT_FOR_RETRIES)
+        self.lines = _merged(self.lines, offered, self._time - _KEPT_FOR_RETRIES)
         if not is_new and spent == [line for line in self.lines if not line.is_empty]:
             return
         if all(line.version < copied_at for line in spent):  # the copy knows the caller's plan
@@ -500,7 +517,7 @@ class Books:
         self._total()
         ours.debt = min(ours.debt, max(0, ours.overage))
         self._owe_what_was_drawn_twice(most_included)
-        restored = sum(sums(self.lines)) - sum(sums(spent))
+        restored = sum(_sums(self.lines)) - sum(_sums(spent))
         unmatched = max(self._unmatched, copy._unmatched)
         self._unmatched = unmatched - (due := max(0, min(unmatched, restored)))
         if due:
@@ -548,7 +565,7 @@ def entry_id(text: str) -> int:
     return int.from_bytes(sha256(text.encode("utf-8", "surrogatepass")).digest()) % NEVER + 1
 
 
-def sums(lines: list[Line]) -> tuple[int, int, int]:
+def _sums(lines: list[Line]) -> tuple[int, int, int]:
     return (
         sum(line.included for line in lines),
         sum(line.granted for line in lines),
@@ -556,7 +573,7 @@ def sums(lines: list[Line]) -> tuple[int, int, int]:
     )
 
 
-def drawn_by(lines: Iterable[Line]) -> Counter[int]:
+def _drawn_by(lines: Iterable[Line]) -> Counter[int]:
     """By grant."""
     drawn: Counter[int] = Counter()
     for line in lines:
@@ -565,14 +582,14 @@ def drawn_by(lines: Iterable[Line]) -> Counter[int]:
     return drawn
 
 
-def joined(first: Line, second: Line) -> Line:
-    line = replace(first, id=0, draws=dict(drawn_by([first, second])))
+def _joined(first: Line, second: Line) -> Line:
+    line = replace(first, id=0, draws=dict(_drawn_by([first, second])))
     line.version, line.end = max(first.version, second.version), min(first.end, second.end)
-    line.included, line.granted, line.overage = sums([first, second])
+    line.included, line.granted, line.overage = _sums([first, second])
     return line
 
 
-def merged(ours: list[Line], theirs: list[Line], joined_until: int) -> list[Line]:
+def _merged(ours: list[Line], theirs: list[Line], joined_until: int) -> list[Line]:
     """The later copy of each line, or else ours.
 
     A day that had ended by `joined_until` may have lost its lines' ids, so it is taken as a whole.
@@ -593,35 +610,3 @@ def merged(ours: list[Line], theirs: list[Line], joined_until: int) -> list[Line
     for key, part in by_part(theirs).items():
         parts[key] = max(parts.get(key, part), part, key=rank)
     return [line for part in parts.values() for line in part]
-
-
-_numbers_of_line: Final = attrgetter(*(each.name for each in fields(Line) if each.name != "draws"))
-_fields_of_grant: Final = attrgetter(*(each.name for each in fields(Grant)))
-
-
-def pack_books(
-    lines: list[Line], grants: dict[int, Grant], alerts: dict[int, list[int]], *rest: Any
-) -> bytes:
-    """`rest` is stored as it is."""
-    rows = [(*_numbers_of_line(line), [*line.draws.items()]) for line in lines]
-    saved = [rows, [*map(_fields_of_grant, grants.values())], [*alerts.items()], *rest]
-    return _FORMAT + zlib.compress(json.dumps(saved, separators=(",", ":")).encode(), 1)
-
-
-def unpack_books(packed: bytes | None) -> tuple[Any, ...] | None:
-    """The arguments of `pack_books`, or None for bytes that it could not have given."""
-    if not packed or not packed.startswith(_FORMAT):
-        return None
-    try:
-        rows, grants, alerts, reset_at, unmatched, taken = json.loads(zlib.decompress(packed[1:]))
-    except (zlib.error, ValueError):
-        return None
-    lines = [Line(*numbers, draws=dict(draws)) for *numbers, draws in rows]  # type: ignore[misc]
-    return (
-        lines,
-        {each[0]: Grant(*each) for each in grants},
-        dict(alerts),
-        reset_at,
-        unmatched,
-        taken,
-    )

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .caller import Caller
-from .lazy import lazy_property
 from .limit import Limit
 from .step import Outcome, Placeholder, QuotaVerdict, Verdict, is_busy, longest_wait, tightest
 from .units import BUILT_IN_UNITS, DAY, HOUR, MINUTE, NEVER, SECOND, ceil_div
@@ -47,6 +46,8 @@ class Details:
     refused_at: int | None = None
     # Whether it answers a direct call, and not a request.
     is_direct: bool = False
+    # In place of the verdicts, for a decision that has been through JSON.
+    usages: tuple["Usage", ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,10 +105,10 @@ class Decision:
     def __bool__(self) -> bool:
         return self.allowed
 
-    @lazy_property
+    @property
     def limits(self) -> tuple[Usage, ...]:
         """The figures of each limit that took part."""
-        return tuple(usages_of(self._details.all_verdicts))
+        return self._details.usages or tuple(usages_of(self._details.all_verdicts))
 
 
 # The caller is left out, since their id may be a secret and their attributes anything at all.
@@ -124,8 +125,9 @@ class DecisionError(Exception):
     def __init__(self, decision: Decision | Mapping[str, Any]) -> None:
         if isinstance(decision, Mapping):
             data, given = decision, decision["fields"]
-            self.decision = Decision(**given | {"violated": tuple(given["violated"])})
-            vars(self.decision)["limits"] = tuple(Usage(**each) for each in data["limits"])
+            details = Details(usages=tuple(Usage(**each) for each in data["limits"]))
+            violated = tuple(given["violated"])
+            self.decision = Decision(**given | {"violated": violated, "_details": details})
         else:
             self.decision = decision
             data = {
@@ -255,8 +257,6 @@ def make_decision(
     refused_at: int | None = None,
 ) -> Decision:
     """`name` is reported only where no limit gave a verdict."""
-    if isinstance(outcome, Banned):
-        return _banned(outcome, caller, plan, refused_at)
     allowed = outcome.allowed
     refusing: list[Verdict] = []
     violated: tuple[str, ...] = ()
@@ -283,6 +283,11 @@ def make_decision(
     fields["would_refuse"] = would_refuse
     fields["degraded"] = outcome.degraded
     fields["_details"] = Details(verdicts, store_seconds, outcome.verdicts, refused_at)
+    if isinstance(outcome, Banned):
+        name, fields["_details"] = outcome.limit_name, Details(refused_at=refused_at)
+        fields.update(banned=True, name=name, violated=(name,) if name else ())
+        fields["retry_after"] = None if outcome.wait == NEVER else outcome.wait / SECOND
+        return decision
     if deciding is None:
         fields["name"] = name
         fields["retry_after"] = 0.0 if allowed else _OUTAGE_RETRY_AFTER
@@ -295,19 +300,4 @@ def make_decision(
     fields["reset_after"] = deciding.reset_after / SECOND
     if not allowed:
         fields["retry_after"] = None if deciding.wait == NEVER else deciding.retry_after / SECOND
-    return decision
-
-
-def _banned(outcome: Banned, caller: Caller | None, plan: str | None, now: int | None) -> Decision:
-    decision, name = Decision.__new__(Decision), outcome.limit_name
-    vars(decision).update(
-        allowed=False,
-        banned=True,
-        caller=caller,
-        plan=plan,
-        name=name,
-        violated=(name,) if name else (),
-        retry_after=None if outcome.wait == NEVER else outcome.wait / SECOND,
-        _details=Details(refused_at=now),
-    )
     return decision

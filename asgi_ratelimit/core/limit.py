@@ -116,69 +116,52 @@ class Limit:
     # A digest of `budget`, for stores in which every byte of a key counts.
     tag: str = field(init=False)
     # The same two for the budget that it takes over from, or empty if there is none.
-    former_budget: str = field(init=False)
-    former_tag: str = field(init=False)
-    # And for a quota's books, which are stored beside its meter. See `core.books`.
-    books_budget: str = field(init=False)
-    books_tag: str = field(init=False)
+    former_budget: str = field(init=False, default="")
+    former_tag: str = field(init=False, default="")
     # And for the roster of a fair one. The name has the version of its format.
-    roster_budget: str = field(init=False)
-    roster_tag: str = field(init=False)
+    roster_budget: str = field(init=False, default="")
+    roster_tag: str = field(init=False, default="")
+    # The tag of a quota's books, which are stored beside its meter. See `core.books`.
+    books_tag: str = field(init=False, default="")
     # The value of X-RateLimit-Limit. Empty for a quota, whose grants add to it.
-    capacity_text: bytes = field(init=False)
+    capacity_text: bytes = field(init=False, default=b"")
     # Whether it counts slots or a custom unit. Headers prefer a limit that counts requests.
     is_secondary: bool = field(init=False)
     # The limit in whose totals it is counted, if not its own.
     counted_as: "Limit | None" = field(init=False, default=None, repr=False)
     # A quota's periods, for a caller who has no anchor of their own.
-    schedule: Schedule | None = field(init=False)
+    schedule: Schedule | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        is_quota = self.algorithm.follows_calendar
-        length = str(self.period // MILLISECOND)
-        if self.counts_days and self.period >= MONTH:
-            length += "ms"
-        schedule, owner = None, self.name if self.stored_as is None else self.stored_as
-        budget = tag = former_budget = former_tag = books_budget = books_tag = ""
-
-        def named(owner: str, kind: str) -> tuple[str, str]:
-            return _budget_and_tag(owner, self.unit, length, kind, self.per)
-
-        if is_quota:
+        kind, owner = self.algorithm.name, self.name if self.stored_as is None else self.stored_as
+        derived: dict[str, Any] = {}
+        if self.fair is not None:
+            derived["roster_budget"], derived["roster_tag"] = self._named(owner, f"{kind}.fair1")
+        if self.algorithm.follows_calendar:
             # Without the plan's name, a caller's usage of a quota follows them from plan to plan.
             follows_caller = self.in_plan and not self.stays_with_plan
-            budget, tag = named("" if follows_caller else self.name, "meter")
-            books_budget, books_tag = named("" if follows_caller else self.name, "books")
-            former_budget, former_tag = named("" if follows_caller else owner, self.algorithm.name)
+            name, owner = ("", "") if follows_caller else (self.name, owner)
+            derived["budget"], derived["tag"] = self._named(name, "meter")
+            _, derived["books_tag"] = self._named(name, "books")
+            derived["former_budget"], derived["former_tag"] = self._named(owner, kind)
             if self.period:
                 months = 0 if self.counts_days else months_in(self.period)
-                schedule = common_schedule(
-                    self.period,
-                    months,
-                    self.timezone,
-                    self.fixed_anchor,
-                    is_guess=bool(self.anchor),
+                derived["schedule"] = common_schedule(
+                    self.period, months, self.timezone, self.fixed_anchor, bool(self.anchor)
                 )
         else:
-            budget, tag = named(owner, self.algorithm.name)
+            derived["budget"], derived["tag"] = self._named(owner, kind)
+            derived["capacity_text"] = b"%d" % self.capacity
             if self.has_default_algorithm and self.algorithm.is_default:
-                former_budget, former_tag = named(owner, FORMER_DEFAULT)
-        roster = ("", "") if self.fair is None else named(owner, f"{self.algorithm.name}.fair1")
-        derived = {
-            "budget": budget,
-            "tag": tag,
-            "former_budget": former_budget,
-            "former_tag": former_tag,
-            "books_budget": books_budget,
-            "books_tag": books_tag,
-            "roster_budget": roster[0],
-            "roster_tag": roster[1],
-            "capacity_text": b"" if is_quota else b"%d" % self.capacity,
-            "schedule": schedule,
-            "is_secondary": self.algorithm.holds_slots or self.unit not in BUILT_IN_UNITS,
-        }
-        for name, value in derived.items():
-            object.__setattr__(self, name, value)
+                derived["former_budget"], derived["former_tag"] = self._named(owner, FORMER_DEFAULT)
+        derived["is_secondary"] = self.algorithm.holds_slots or self.unit not in BUILT_IN_UNITS
+        for key, value in derived.items():
+            object.__setattr__(self, key, value)
+
+    def _named(self, owner: str, kind: str) -> tuple[str, str]:
+        suffix = "ms" if self.counts_days and self.period >= MONTH else ""
+        length = f"{self.period // MILLISECOND}{suffix}"
+        return _budget_and_tag(owner, self.unit, length, kind, self.per)
 
     def mark_as_own(self, counted_as: "Limit") -> None:
         """For a limit that has just been compiled, and that nobody else has seen."""

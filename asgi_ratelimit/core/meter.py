@@ -108,18 +108,7 @@ class Meter:
     def repack(self, old: bytes, offset: int) -> bytes:
         """`old`, which has this meter at `offset`, with the numbers that a charge changes."""
         start = offset + _START.size
-        changing = _pack_changing(
-            self.written_at,
-            self.included,
-            self.granted,
-            self.overage,
-            self.debt,
-            self.credit,
-            self.reserved,
-            self.allowance,
-            self.most_overage,
-            self.rollover,
-        )
+        changing = _pack_changing(*_changing_of(self))
         return old[:start] + changing + old[start + len(changing) :]
 
     def pack(self) -> bytes:
@@ -168,6 +157,11 @@ class Meter:
             and limit.capacity <= self.alerted_under
         )
 
+    def stamp(self, time: int) -> int:
+        """Date a change, and return the date."""
+        self.written_at = time if time > self.written_at else self.written_at + 1
+        return self.written_at
+
     def adopt(self, limit: Limit) -> None:
         self.allowance, self.most_overage = limit.capacity, limit.overage
         self.rollover = limit.rollover
@@ -188,10 +182,10 @@ class Meter:
         self.credit -= granted
         self.overage += allowed + self.debt
 
-    def can_give_back(self, amount: int, ticket: int) -> bool:
-        """Whether the charge with this ticket is in the open line. If not, it takes the books."""
+    def can_give_back(self, amount: int, charged_at: int) -> bool:
+        """Whether a charge of that time is in the open line. If not, it takes the books."""
         others = self.other_included + self.other_granted + self.other_overage
-        return ticket >= self.line and amount <= self.used - others
+        return charged_at >= self.line and amount <= self.used - others
 
     def give_back(self, amount: int) -> None:
         """The reverse of `draw`, but for what is in other lines."""
@@ -212,7 +206,9 @@ _numbers_of: Final = attrgetter(*_NAMES)
 _NUMBERS: Final = Struct(f"<BH{len(_NAMES)}q")
 _START: Final = Struct("<BH")
 _unpack_numbers: Final = Struct(f"<{len(_NAMES)}q").unpack_from
-_pack_changing: Final = Struct("<10q").pack
+_CHANGING: Final = _NAMES[: _NAMES.index("edition")]
+_changing_of: Final = attrgetter(*_CHANGING)
+_pack_changing: Final = Struct(f"<{len(_CHANGING)}q").pack
 # Of a meter with no alerted shares.
 PLAIN_SIZE: Final = _NUMBERS.size
 

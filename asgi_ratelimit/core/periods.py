@@ -143,7 +143,7 @@ def months_in(period: int) -> int:
 
 @lru_cache(maxsize=1024)
 def common_schedule(
-    period: int, months: int, timezone: str, anchor: str | None, *, is_guess: bool = False
+    period: int, months: int, timezone: str, anchor: str | None, is_guess: bool = False
 ) -> Schedule:
     """With no anchor: from midnight, Monday, the 1st or 1 January. Raises for a malformed one."""
     zone = UTC if timezone == "UTC" else ZoneInfo(timezone)

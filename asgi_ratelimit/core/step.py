@@ -44,7 +44,6 @@ ANY_TICKET: Final = 1
 # Stands in for a ticket that another store issued. A refund then comes off the newest charge.
 NEWEST_TICKET: Final = NEVER
 
-
 # The wait that a refusal suggests when only reservations stand in the way.
 SOON: Final = SECOND
 
@@ -111,7 +110,8 @@ class Verdict:
     remaining: int
     # Until the budget is full again.
     reset_after: int
-    # Names what the step did to the budget, for a later refund. 0 if it did nothing.
+    # Names what the step did to the budget, for a later refund. 0 if it did nothing. Only the
+    # limit's algorithm reads any more into it.
     ticket: int = 0
     # Whether the standby answered, in the store's place.
     by_standby: bool = False

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Final
 
 from ..core.errors import CannotDecide
-from ..core.lazy import lazy_property
 from ..core.limit import PER_ALL, PER_CALLER
 from ..core.units import BUILT_IN_UNITS
+from ..runtime.cache import lazy_property
 from .model import Limits, NamedLimit, OwnLimits, Policy
 
 

@@ -9,9 +9,9 @@ from werkzeug.exceptions import HTTPException
 from werkzeug.routing import Map, MapAdapter, RequestRedirect, Rule
 from werkzeug.sansio.request import Request as WerkzeugRequest
 
-from ..core.lazy import lazy_property
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
+from ..runtime.cache import lazy_property
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
 from .marks import is_flask
 from .table import AppRoute, Observer, Reading, RouteMatch, RouteTable, from_angle_brackets, inwards

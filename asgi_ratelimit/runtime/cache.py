@@ -1,15 +1,16 @@
-"""A mapping that no traffic can make grow past its size."""
+"""Keeping what has been worked out, with no lock that a fork could leave held."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
 class BoundedCache(OrderedDict[Key, Value]):
-    """Read it as a dict, and write with `put`. Threads may do either without a lock."""
+    """No traffic can make it grow past its size. Any thread may read it as a dict, or `put`."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -22,4 +23,18 @@ class BoundedCache(OrderedDict[Key, Value]):
             self.move_to_end(key)
             if len(self) > self._size:
                 self.popitem(last=False)
+        return value
+
+
+class lazy_property(Generic[Value]):
+    """In Python 3.11 all instances share the lock of a `functools.cached_property`."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value

@@ -74,9 +74,7 @@ class Ledger(Generic[AnyTable]):
         self.table = table
         self._eviction = eviction
         self._algorithms: dict[Algorithm, Arithmetic] = {
-            each: (each if leases_end else each.with_endless_leases()).with_unix_time(
-                eviction.unix_time
-            )
+            each: each.for_store(eviction.unix_time, leases_end=leases_end)
             for each in ALGORITHMS.values()
         }
         self.quota = cast(Quota, self._algorithms[QUOTA])

@@ -4,15 +4,15 @@ Every record starts with the same head, so that a store can expire and evict rec
 knowing the limits that wrote them.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable
+from copy import copy
 from struct import Struct
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, Self
 
 from ..limit import Algorithm
 from ..step import Charge, Verdict
+from ..units import LONGEST_WAIT
 
 # No wait is this short, so a charge with this `max_wait` only reports on its budget.
 LOOK_ONLY: Final = -1
@@ -21,6 +21,19 @@ LOOK_ONLY: Final = -1
 class Arithmetic(Algorithm):
     """A record is the stored state of one budget, and None is a fresh one. See `Op` for each
     function's meaning."""
+
+    # How long a slot or a reservation outlives a worker that was killed while holding it.
+    lease: int
+    # Converts the store's `now`.
+    unix_time: Callable[[int], int] = int
+
+    def for_store(self, unix_time: Callable[[int], int], *, leases_end: bool) -> Self:
+        """Leases need not end in a store that cannot outlive their holders."""
+        twin = copy(self)
+        twin.unix_time = unix_time
+        if not leases_end:
+            twin.lease = LONGEST_WAIT
+        return twin
 
     @abstractmethod
     def charge(
@@ -39,9 +52,12 @@ class Arithmetic(Algorithm):
         """Undo a charge, or return None if that is not safe."""
         return self.adjust(record, charge.undone(), now)
 
-    @abstractmethod
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
-        """Spend as much as another store has reported, or return None if that is spent already."""
+        """Spend as much as another store has reported, or return None if that is spent already.
+
+        By default a report changes nothing, since it cannot tell a loss from a refund.
+        """
+        return None
 
     def after_amendment(
         self, old: bytes | None, new: bytes | None, charge: Charge, now: int
@@ -57,14 +73,6 @@ class Arithmetic(Algorithm):
     def compacted(self, record: bytes) -> bytes:
         """A record that admits no more than this one, for a store that is short of bytes."""
         return record
-
-    def with_endless_leases(self) -> Arithmetic:
-        """For a store that cannot outlive the holders of its slots."""
-        return self
-
-    def with_unix_time(self, unix_time: Callable[[int], int]) -> Arithmetic:
-        """For a store whose clock is not Unix time. `unix_time` converts its `now`."""
-        return self
 
 
 HEAD: Final = Struct("<Bqq")

@@ -2,7 +2,8 @@
 
 The level of a bucket is what has been spent, times the period. It drains by `count` each
 microsecond, so nothing is ever rounded. The record keeps the time at which the level reaches
-zero (GCRA's theoretical arrival time), rounded up, and the slack that the rounding added.
+zero (GCRA's theoretical arrival time), rounded up, and the slack that the rounding added. The
+ticket of a charge that had to wait is that time, as the charge left it.
 """
 
 from struct import Struct
@@ -50,14 +51,15 @@ class Bucket(Arithmetic):
         return Verdict(charge, wait, remaining, -since_full, ticket), written
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        return _add(record, charge.limit, now, charge.amount)
+        level, _ = _read(record, charge.limit.count, now)
+        return _write(level + charge.amount * charge.limit.period, charge.limit, now)
 
     def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
         # If a later time is reserved, a refund would let the next caller reserve that same time.
-        is_reservation = charge.ticket != ANY_TICKET
-        if record and is_reservation and head_of(record).expires_at > max(charge.ticket, now):
+        full_at = charge.ticket
+        if record and full_at != ANY_TICKET and head_of(record).expires_at > max(full_at, now):
             return None
-        return _add(record, charge.limit, now, -charge.amount)
+        return super().cancel(record, charge, now)
 
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
         limit = reported.charge.limit
@@ -96,11 +98,6 @@ def _read(record: bytes | None, count: int, now: int) -> tuple[int, int]:
     drain = max(count, old_count)
     elapsed = max(0, now - written_at)  # if the clock stepped back, no time has passed
     return max(0, (full_at - written_at) * old_count - slack - elapsed * drain), drain
-
-
-def _add(record: bytes | None, limit: Limit, now: int, amount: int) -> bytes:
-    level, _ = _read(record, limit.count, now)
-    return _write(level + amount * limit.period, limit, now)
 
 
 def _write(level: int, limit: Limit, now: int) -> bytes:

@@ -26,6 +26,7 @@ The figures are doubles, and `stores/redis/lua/fair.lua` works them out in the s
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import starmap
 from math import ceil
@@ -55,7 +56,7 @@ ROSTER_FULLNESS: Final = 253
 # After the common head: `_last_id`, `_shared_at`, `_overrun`, and the number of claims.
 _HEAD: Final = Struct("<dddd")
 _CLAIM: Final = Struct("<ddddd")
-# ticket, holder
+# the slot's number, its holder
 _SLOT: Final = Struct("<dd")
 
 
@@ -223,23 +224,22 @@ class RateRoster(Roster):
 
 
 class SlotsRoster(Roster):
-    """A release does not touch it. The next charge finds the ticket gone from the budget."""
+    """A release does not touch it. The next charge finds the slot gone from the budget."""
 
     def wait(self, algorithm: Arithmetic, budget: bytes | None) -> int:
         now, capacity, leases = self._now, self._charge.limit.capacity, leases_in(budget, self._now)
         self._pass_time(now - self._written_at)
-        self._holders = {ticket: id for ticket, id in self._holders.items() if ticket in leases}
-        held = self._held()
+        self._holders = {slot: id for slot, id in self._holders.items() if slot in leases}
+        held = Counter(self._holders.values())
         self._claims = [x for x in self._claims if x.id in held or now - x.asked_at < _SLOTS_MEMORY]
         self._own = own = self._own_claim()
-        place = (own.backlog + (held.get(own.id, 0) - 1) * _TURN) / own.weight
+        place = (own.backlog + (held[own.id] - 1) * _TURN) / own.weight
         kept = sum(
-            now - x.asked_at < _IN_LINE
-            and (x.backlog + held.get(x.id, 0) * _TURN) / x.weight < place
+            now - x.asked_at < _IN_LINE and (x.backlog + held[x.id] * _TURN) / x.weight < place
             for x in self._claims
         )
-        most_held = max(held.get(x.id, 0) / x.weight for x in self._claims)
-        is_light = place <= 0 or (held.get(own.id, 0) + 1) / own.weight < most_held
+        most_held = max(held[x.id] / x.weight for x in self._claims)
+        is_light = place <= 0 or (held[own.id] + 1) / own.weight < most_held
         if not (is_light or self._claimant.waits):  # the next caller cannot wait either
             kept = max(kept, _kept_back(capacity))
         return SUGGESTED_WAIT if capacity - len(leases) <= kept else 0
@@ -252,17 +252,11 @@ class SlotsRoster(Roster):
             self._own.asked_at = self._now
         return self._packed(HOUR)
 
-    def _held(self) -> dict[float, int]:
-        held: dict[float, int] = {}
-        for id in self._holders.values():
-            held[id] = held.get(id, 0) + 1
-        return held
-
     def _pass_time(self, elapsed: float) -> None:
         """The fall has a top speed, so that a moment out of line changes little."""
-        held, fastest, least = self._held(), 0.0, float("inf")
+        held, fastest, least = Counter(self._holders.values()), 0.0, float("inf")
         for each in self._claims:
-            used = held.get(each.id, 0) * elapsed
+            used = held[each.id] * elapsed
             each.backlog, fastest = each.backlog + used, max(fastest, used / each.weight)
             if self._now - each.asked_at < _IN_LINE:
                 # A little is left, so that a newcomer goes before all who are in line.

@@ -8,7 +8,6 @@ So neither a clock that steps back nor a host whose clock is ahead can open a pe
 is the Unix time of a charge, which shows the period that a refund belongs to.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Final, NamedTuple
 
@@ -17,7 +16,7 @@ from ..limit import Limit
 from ..meter import KEPT_AFTER_PERIOD, PLAIN_SIZE, Meter
 from ..periods import Schedule
 from ..step import SOON, Charge, Op, QuotaVerdict, Verdict
-from ..units import LONGEST_WAIT, NEVER, ceil_div
+from ..units import NEVER, ceil_div
 from .base import HEAD, LOOK_ONLY, ON_CALENDAR, Arithmetic
 from .reservations import drop_lapsed, renew, reserve
 from .slots import LEASE
@@ -45,15 +44,9 @@ class Quota(Arithmetic):
     lua_code = "q"
     can_reserve = False
     follows_calendar = True
-
-    def __init__(
-        self, name: str, unix_time: Callable[[int], int] = int, lease: int = LEASE
-    ) -> None:
-        super().__init__(name)
-        self.unix_time = unix_time
-        self._lease = lease
-        # Of the server, for a store that can restart with less than it had. See `core.books`.
-        self.run = 0
+    lease = LEASE
+    # Of the server, for a store that can restart with less than it had. See `core.books`.
+    run = 0
 
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
@@ -73,11 +66,8 @@ class Quota(Arithmetic):
             if left > 0 and not meter.debt and meter.is_current(limit, schedule, time, self.run):
                 meter.adopt(limit)
                 meter.included += amount
-                ticket = meter.written_at = (
-                    time if time > meter.written_at else meter.written_at + 1
-                )
                 left, reset_after = left + meter.credit, meter.ends_at - time
-                verdict = QuotaVerdict(charge, 0, left, reset_after, ticket, meter=meter)
+                verdict = QuotaVerdict(charge, 0, left, reset_after, meter.stamp(time), meter=meter)
                 return verdict, meter.repack(record, HEAD.size)
         meter, row = self._read(record, charge, time)
         needed = (amount or 1) + meter.reserved
@@ -85,14 +75,14 @@ class Quota(Arithmetic):
         # A shadow goes on counting, to show how far past its size a caller would go.
         if max_wait == LOOK_ONLY or not (fits or charge.limit.shadow):
             return look_at(charge, meter, time), None
-        ticket = meter.written_at = max(time, meter.written_at + 1)
+        charged_at = meter.stamp(time)
         if not charge.reserves:
             meter.draw(amount)
         elif amount:
-            row = reserve(row, ticket, amount, time + self._lease)
+            row = reserve(row, charged_at, amount, time + self.lease)
             meter.reserved += amount
         wait = 0 if fits else wait_for(charge, meter, time)
-        return verdict_on(charge, meter, time, wait, ticket), record_of(meter, row)
+        return verdict_on(charge, meter, time, wait, charged_at), record_of(meter, row)
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
         """Raises OutOfDate."""
@@ -107,13 +97,10 @@ class Quota(Arithmetic):
         else:
             raise OutOfDate
         if charge.leases:
-            row, freed = renew(row, charge.leases, time + self._lease)
+            row, freed = renew(row, charge.leases, time + self.lease)
             meter.reserved -= freed
-        meter.written_at = max(time, meter.written_at + 1)
+        meter.stamp(time)
         return record_of(meter, row)
-
-    def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> None:
-        """A level cannot tell a loss from a refund, so a quota is restored by its books."""
 
     def after_amendment(
         self, old: bytes | None, new: bytes | None, charge: Charge, now: int
@@ -125,7 +112,7 @@ class Quota(Arithmetic):
         """A record's meter and its live reservations."""
         meter = Meter.unpack(record, HEAD.size)
         if row := record[HEAD.size + meter.packed_size :]:
-            row, freed = drop_lapsed(row, time, self._lease)
+            row, freed = drop_lapsed(row, time, self.lease)
             meter.reserved -= freed
         return meter, row
 
@@ -135,12 +122,6 @@ class Quota(Arithmetic):
 
     def spell(self, limit: Limit) -> str:
         return f"{limit.count}/{limit.period_name}"
-
-    def with_endless_leases(self) -> "Quota":
-        return Quota(self.name, self.unix_time, LONGEST_WAIT)
-
-    def with_unix_time(self, unix_time: Callable[[int], int]) -> "Quota":
-        return Quota(self.name, unix_time, self._lease)
 
     def _read(self, record: bytes | None, charge: Charge, time: int) -> tuple[Meter, bytes]:
         limit, schedule = charge.limit, schedule_of(charge)

@@ -15,18 +15,18 @@ from typing import Final
 
 from ..limit import UNLIMITED, Limit
 from ..step import Charge, Verdict
-from .base import HEAD, LOOK_ONLY, PROTECTED
-from .slots import Leased
+from .base import HEAD, LOOK_ONLY, PROTECTED, Arithmetic
+from .slots import LEASE
 
-# ticket, amount, end of lease
+# id, amount, end of lease. The id is the ticket of the charge that made the reservation.
 _ITEM: Final = Struct("<qqq")
-_TICKET: Final = Struct("<q")
-# A rate's record has these after its head: the last ticket, and the sum.
+_ID: Final = Struct("<q")
+# A rate's record has these after its head: the last id, and the sum.
 _SUMS: Final = Struct("<qq")
 
 
-def reserve(row: bytes, ticket: int, amount: int, until: int) -> bytes:
-    return row + _ITEM.pack(ticket, amount, until)
+def reserve(row: bytes, id: int, amount: int, until: int) -> bytes:
+    return row + _ITEM.pack(id, amount, until)
 
 
 def drop_lapsed(row: bytes, now: int, lease: int) -> tuple[bytes, int]:
@@ -41,48 +41,48 @@ def drop_lapsed(row: bytes, now: int, lease: int) -> tuple[bytes, int]:
 
 
 def renew(row: bytes, leases: Sequence[tuple[int, int]], until: int) -> tuple[bytes, int]:
-    """Keep at most that amount under each ticket. Returns the row, and the sum that is freed."""
-    found = {_position(row, ticket): amount for ticket, amount in leases}
+    """Keep at most that amount under each id. Returns the row, and the sum that is freed."""
+    found = {_position(row, id): amount for id, amount in leases}
     others, renewed, start, freed = [], [], 0, 0
     for position in sorted(found.keys() - {-1}):
-        ticket, amount, _ = _ITEM.unpack_from(row, position)
+        id, amount, _ = _ITEM.unpack_from(row, position)
         if kept := min(amount, found[position]):
-            renewed.append(_ITEM.pack(ticket, kept, until))
+            renewed.append(_ITEM.pack(id, kept, until))
         others.append(row[start:position])
         start, freed = position + _ITEM.size, freed + amount - kept
     return b"".join([*others, row[start:], *renewed]), freed
 
 
-def _position(row: bytes, ticket: int) -> int:
-    packed = _TICKET.pack(ticket)
+def _position(row: bytes, id: int) -> int:
+    packed = _ID.pack(id)
     position = row.rfind(packed)
     while position > 0 and position % _ITEM.size:  # the same bytes, in another field
-        position = row.rfind(packed, 0, position + _TICKET.size - 1)
+        position = row.rfind(packed, 0, position + _ID.size - 1)
     return position
 
 
-class Reservations(Leased):
+class Reservations(Arithmetic):
     lua_name = "reservations"
     lua_code = "r"
+    can_reserve = False
+    holds_slots = True
+    lease = LEASE
 
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
     ) -> tuple[Verdict, bytes | None]:
-        ticket, total, row = self._read(record, now)
+        id, total, row = self._read(record, now)
         if max_wait == LOOK_ONLY:
             return Verdict(charge, 0, UNLIMITED - total, self.lease if total else 0), None
-        ticket, total = max(now, ticket + 1), total + charge.amount
-        row = reserve(row, ticket, charge.amount, now + self.lease)
-        verdict = Verdict(charge, 0, UNLIMITED - total, self.lease, ticket)
-        return verdict, self._write(ticket, total, row, now)
+        id, total = max(now, id + 1), total + charge.amount
+        row = reserve(row, id, charge.amount, now + self.lease)
+        verdict = Verdict(charge, 0, UNLIMITED - total, self.lease, id)
+        return verdict, self._write(id, total, row, now)
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        ticket, total, row = self._read(record, now)
+        id, total, row = self._read(record, now)
         row, freed = renew(row, charge.leases, now + self.lease)
-        return self._write(ticket, total - freed, row, now)
-
-    def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> None:
-        return None
+        return self._write(id, total - freed, row, now)
 
     def most_within(self, limit: Limit, span: int) -> int:
         return UNLIMITED
@@ -90,13 +90,13 @@ class Reservations(Leased):
     def _read(self, record: bytes | None, now: int) -> tuple[int, int, bytes]:
         if not record or len(record) == HEAD.size:
             return 0, 0, b""
-        ticket, total = _SUMS.unpack_from(record, HEAD.size)
+        id, total = _SUMS.unpack_from(record, HEAD.size)
         row, freed = drop_lapsed(record[HEAD.size + _SUMS.size :], now, self.lease)
-        return ticket, total - freed, row
+        return id, total - freed, row
 
-    def _write(self, ticket: int, total: int, row: bytes, now: int) -> bytes:
+    def _write(self, id: int, total: int, row: bytes, now: int) -> bytes:
         head = HEAD.pack(PROTECTED, now + self.lease, now)
-        return head + _SUMS.pack(ticket, total) + row if row else head
+        return head + _SUMS.pack(id, total) + row if row else head
 
 
 RESERVATIONS: Final = Reservations("reservations")

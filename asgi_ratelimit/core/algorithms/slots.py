@@ -1,39 +1,27 @@
-"""`concurrent`: a set of slots, each held on a lease and named by its ticket."""
+"""`concurrent`: a set of slots, each held on a lease under a number that is its ticket."""
 
 from struct import Struct
-from typing import Final, Self
+from typing import Final
 
 from ..limit import Limit
 from ..step import Charge, Verdict
-from ..units import LONGEST_WAIT, NEVER, SECOND
+from ..units import NEVER, SECOND
 from .base import HEAD, LOOK_ONLY, PROTECTED, Arithmetic, head_of
 
-# How long a slot outlives a worker that was killed while holding it.
 LEASE: Final = 10 * SECOND
 # Nobody knows when a slot will come free, so a refusal suggests this.
 SUGGESTED_WAIT: Final = SECOND
 
-# ticket, end of lease
+# number, end of lease
 _SLOT: Final = Struct("<qq")
 
 
-class Leased(Arithmetic):
-    """Its charges are held on a lease until they are released, and not spent."""
-
-    can_reserve = False
-    holds_slots = True
-
-    def __init__(self, name: str, lease: int = LEASE) -> None:
-        super().__init__(name)
-        self.lease = lease
-
-    def with_endless_leases(self) -> Self:
-        return type(self)(self.name, LONGEST_WAIT)
-
-
-class Slots(Leased):
+class Slots(Arithmetic):
     lua_name = "slots"
     lua_code = "s"
+    can_reserve = False
+    holds_slots = True
+    lease = LEASE
 
     def charge(
         self, record: bytes | None, charge: Charge, now: int, max_wait: int, delay: int
@@ -44,23 +32,21 @@ class Slots(Leased):
             return Verdict(charge, SUGGESTED_WAIT if capacity else NEVER, 0, SUGGESTED_WAIT), None
         if max_wait == LOOK_ONLY:
             return Verdict(charge, 0, free, SUGGESTED_WAIT if held else 0), None
-        ticket = max(now, max(held, default=0) + 1)
-        held[ticket] = now + self.lease
-        return Verdict(charge, 0, free - 1, SUGGESTED_WAIT, ticket), _write(held, now)
+        slot = max(now, max(held, default=0) + 1)
+        held[slot] = now + self.lease
+        return Verdict(charge, 0, free - 1, SUGGESTED_WAIT, slot), _write(held, now)
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
         held = leases_in(record, now)
-        for ticket in (charge.ticket, *charge.other_tickets):
+        for slot in (charge.ticket, *charge.other_tickets):
             if charge.amount < 0:
-                held.pop(ticket, None)
-            elif charge.amount or ticket in held:
-                held[ticket] = now + self.lease
+                held.pop(slot, None)
+            elif charge.amount or slot in held:
+                held[slot] = now + self.lease
         return _write(held, now)
 
     def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes:
-        held = leases_in(record, now)
-        held.pop(charge.ticket, None)
-        return _write(held, now)
+        return self.adjust(record, Charge(charge.limit, charge.who, -1, ticket=charge.ticket), now)
 
     def raise_to(self, record: bytes | None, reported: Verdict, now: int) -> bytes | None:
         if not reported.ticket:
@@ -75,12 +61,12 @@ class Slots(Leased):
 
 
 def leases_in(record: bytes | None, now: int) -> dict[int, int]:
-    """The end of each live lease, by ticket."""
+    """The end of each live lease, by its slot's number."""
     if not record:
         return {}
     step_back = max(0, head_of(record).written_at - now)
     slots = _SLOT.iter_unpack(record[HEAD.size :])
-    return {ticket: until - step_back for ticket, until in slots if until - step_back > now}
+    return {slot: until - step_back for slot, until in slots if until - step_back > now}
 
 
 def _write(held: dict[int, int], now: int) -> bytes:

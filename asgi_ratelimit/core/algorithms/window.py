@@ -3,7 +3,8 @@
 Above _EXACT_UP_TO, admissions in the same hundredth of the window share an item, dated by the
 last of them, so capacity can return late but never early. Reservations and debt are items in
 the future, and nothing is admitted before the last item. A record expires a period after that
-item, so an ordinary charge reads only the head and the oldest item.
+item, so an ordinary charge reads only the head and the oldest item. A charge's ticket is the time
+at which it is spent.
 """
 
 from struct import Struct
@@ -49,15 +50,15 @@ class SlidingWindow(Arithmetic):
             log = _append(log, newest, limit, now, amount)
             return Verdict(charge, 0, left, period, now), head + log
         wait = _wait(log, total, newest, limit, now, amount or 1)
-        ticket, written = 0, None
+        spent_at, written = 0, None
         if wait <= max_wait:
-            ticket = now + max(wait, delay)
+            spent_at = now + max(wait, delay)
             if amount:
-                log = _append(log, newest, limit, ticket, amount)
-                total, newest = total + amount, ticket
+                log = _append(log, newest, limit, spent_at, amount)
+                total, newest = total + amount, spent_at
             written = _write(log, total, limit, now)
         remaining, reset_after = _figures(total, newest, limit, now)
-        return Verdict(charge, wait, remaining, reset_after, ticket), written
+        return Verdict(charge, wait, remaining, reset_after, spent_at), written
 
     def adjust(self, record: bytes | None, charge: Charge, now: int) -> bytes:
         limit, amount = charge.limit, charge.amount
@@ -177,13 +178,13 @@ def _overspend(log: bytes, total: int, newest: int, limit: Limit, now: int, amou
     return _append(log, newest, limit, max(start, min(at, now + LONGEST_WAIT)), rest + 1)
 
 
-def _refund(log: bytes, amount: int, ticket: int) -> bytes:
-    """Take `amount` off the item that the ticket's charge went into, else off the newest.
+def _refund(log: bytes, amount: int, spent_at: int) -> bytes:
+    """Take `amount` off the item that the charge of that time went into, else off the newest.
 
     Any more than that item holds was taken afterwards, so it comes off those that follow.
     """
     start = len(log) - _SIZE
-    while start and _unpack_item(log, start - _SIZE)[0] >= ticket:
+    while start and _unpack_item(log, start - _SIZE)[0] >= spent_at:
         start -= _SIZE
     end, kept = start, b""
     while amount > 0 and end < len(log):

@@ -108,7 +108,18 @@ class Meter:
     def repack(self, old: bytes, offset: int) -> bytes:
         """`old`, which has this meter at `offset`, with the numbers that a charge changes."""
         start = offset + _START.size
-        changing = _pack_changing(*_changing_of(self))
+        changing = _pack_changing(
+            self.written_at,
+            self.included,
+            self.granted,
+            self.overage,
+            self.debt,
+            self.credit,
+            self.reserved,
+            self.allowance,
+            self.most_overage,
+            self.rollover,
+        )
         return old[:start] + changing + old[start + len(changing) :]
 
     def pack(self) -> bytes:
@@ -206,9 +217,7 @@ _numbers_of: Final = attrgetter(*_NAMES)
 _NUMBERS: Final = Struct(f"<BH{len(_NAMES)}q")
 _START: Final = Struct("<BH")
 _unpack_numbers: Final = Struct(f"<{len(_NAMES)}q").unpack_from
-_CHANGING: Final = _NAMES[: _NAMES.index("edition")]
-_changing_of: Final = attrgetter(*_CHANGING)
-_pack_changing: Final = Struct(f"<{len(_CHANGING)}q").pack
+_pack_changing: Final = Struct("<10q").pack
 # Of a meter with no alerted shares.
 PLAIN_SIZE: Final = _NUMBERS.size
 

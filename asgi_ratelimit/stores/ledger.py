@@ -33,15 +33,7 @@ from ..core.algorithms.quota import (
 from ..core.books import Former, Stored
 from ..core.limit import FORMER_DEFAULT, Algorithm, Limit
 from ..core.meter import NO_TERMS, Meter
-from ..core.step import (
-    ANY_TICKET,
-    CHARGE,
-    Charge,
-    Op,
-    Outcome,
-    Verdict,
-    level_of,
-)
+from ..core.step import ANY_TICKET, CHARGE, Charge, Op, Outcome, Verdict, level_of
 from ..core.units import NEVER, SECOND
 from ..runtime.io import IO, Coro
 from .contract import Backend, Missed, StoreFull
@@ -49,15 +41,16 @@ from .eviction import Eviction, NoEviction
 from .table import Table
 
 AnyTable = TypeVar("AnyTable", bound=Table[Any])
+T = TypeVar("T")
 # Whatever the table's `find` gives.
 Key: TypeAlias = Any
+# For each charge of a step: its limit and key, and its record before and after.
+_Writes: TypeAlias = list[tuple[Limit, Key, bytes | None, bytes | None]]
 
 # Who is charged in place of a new key when the table is full.
 _OVERFLOW: Final = "overflow"
 # Another store's report may be this much older than a record that was written after it.
 _SLOWEST_REPORT: Final = SECOND
-
-T = TypeVar("T")
 
 
 class Ledger(Generic[AnyTable]):
@@ -74,8 +67,7 @@ class Ledger(Generic[AnyTable]):
         self.table = table
         self._eviction = eviction
         self._algorithms: dict[Algorithm, Arithmetic] = {
-            each: each.for_store(eviction.unix_time, leases_end=leases_end)
-            for each in ALGORITHMS.values()
+            x: x.for_store(eviction.unix_time, leases_end=leases_end) for x in ALGORITHMS.values()
         }
         self.quota = cast(Quota, self._algorithms[QUOTA])
 
@@ -87,15 +79,14 @@ class Ledger(Generic[AnyTable]):
         if len(charges) != 1:
             return self._charge_together(charges, now)
         # Most steps have one charge, to a budget that exists. It can be written once it is decided.
-        [charge] = charges
+        charge = charges[0]
         limit = charge.limit
         key, old = self.table.find(limit.tag, charge.who)
         if old is None or charge.claimant or limit.shadow:
             return self._charge_together(charges, now)
+        algorithm = self._algorithms[limit.algorithm]
         try:
-            verdict, new = self._algorithms[limit.algorithm].charge(
-                old, charge, now, charge.max_wait, 0
-            )
+            verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
         except OutOfDate:
             return self._charge_together(charges, now)
         if new is None:
@@ -110,9 +101,9 @@ class Ledger(Generic[AnyTable]):
     def _charge_together(self, charges: Sequence[Charge], now: int) -> Outcome:
         """Decide each charge as if it were alone, and write only once all have been decided."""
         verdicts: list[Verdict] = []
-        writes: list[tuple[Limit, Key, bytes | None, bytes | None]] = []
+        writes: _Writes = []
+        rosters: dict[int, Roster] = {}
         all_fit = True
-        rosters: tuple[tuple[int, Roster], ...] = ()
         for charge in charges:
             limit = charge.limit
             key, old = self.table.find(limit.tag, charge.who)
@@ -128,7 +119,7 @@ class Ledger(Generic[AnyTable]):
                 else:
                     _, record = self.table.find(limit.roster_tag, charge.who)
                     verdict, new, roster = charge_fairly(algorithm, old, record, charge, now)
-                    rosters += ((len(verdicts), roster),)
+                    rosters[len(verdicts)] = roster
             except OutOfDate:
                 old = self._store(charge, self._posting(CHARGE, charge, now), now)
                 verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
@@ -136,21 +127,73 @@ class Ledger(Generic[AnyTable]):
                 all_fit = False
             verdicts.append(verdict)
             writes.append((limit, key, old, new))
-        if rosters:
-            return self._finish_with_rosters(verdicts, writes, rosters, now)
-        if not all_fit:
-            return self._refuse_or_reserve(verdicts, writes, now)
+        if rosters or not all_fit:
+            return self._finish(verdicts, writes, rosters, now)
         for limit, key, old, new in writes:
-            if old and new and len(new) == len(old):
-                self.table.replace(key, new)
-            else:
-                self._put(limit, key, old, new)
+            self._put(limit, key, old, new)
         return Outcome(True, verdicts)
+
+    def _finish(
+        self, verdicts: list[Verdict], writes: _Writes, rosters: dict[int, Roster], now: int
+    ) -> Outcome:
+        """For a step in which some charge does not fit now, or is to a fair budget."""
+        allowed, shadows_allowed, may_claim, delay = True, True, True, 0
+        for verdict in verdicts:
+            if verdict.charge.limit.shadow:
+                shadows_allowed = shadows_allowed and not verdict.refuses
+            elif verdict.ticket:
+                delay = max(delay, verdict.wait)
+            else:
+                allowed = False
+                # A caller whom their own limits refuse could not use a share, so they claim none.
+                may_claim = may_claim and verdict.charge.claimant is not None
+        for position, (limit, key, old, new) in enumerate(writes):
+            charge = verdicts[position].charge
+            if new is None:
+                if old:
+                    self._note_refusal(key, old, charge, now)
+            elif not allowed or (
+                limit.shadow and not (shadows_allowed or limit.algorithm.follows_calendar)
+            ):
+                verdicts[position], new = self._look(old, charge, now), None
+            elif charge.max_wait and not limit.shadow:  # reserve the same time as the others
+                algorithm = self._algorithms[limit.algorithm]
+                verdicts[position], new = algorithm.charge(old, charge, now, charge.max_wait, delay)
+            self._put(limit, key, old, new)
+        for position, roster in rosters.items():
+            verdict = verdicts[position]
+            if verdict.ticket or (may_claim and 0 < verdict.wait < NEVER):
+                key, old = self.table.find(verdict.charge.limit.roster_tag, verdict.charge.who)
+                if old or self._eviction.make_room(now, ROSTER_FULLNESS, [x[1] for x in writes]):
+                    self.table.put(key, roster.after(verdict.ticket), old)
+        return Outcome(allowed, verdicts, delay if allowed else 0)
+
+    def _note_refusal(self, key: Key, record: bytes, charge: Charge, now: int) -> None:
+        """Mark the record against eviction."""
+        used, _, written_at = HEAD.unpack_from(record)
+        # If the clock has stepped back, nothing would drain until it caught up.
+        if now < written_at and used != ON_CALENDAR:
+            algorithm = self._algorithms[charge.limit.algorithm]
+            new = algorithm.adjust(record, replace(charge, amount=0), now)
+            self._put(charge.limit, key, record, protected(new or record))
+        elif used < ON_CALENDAR:
+            self.table.replace(key, protected(record))
+
+    def _charge_without_room(self, charges: Sequence[Charge], quota: Charge, now: int) -> Outcome:
+        """Do as `on_store_error` says, for a step whose `quota` cannot be stored."""
+        on_error = "fallback" if quota.limit.shadow else self._on_error  # a shadow never refuses
+        self._eviction.warn_of_no_room_for_quota(on_error)
+        if on_error != "fallback":
+            return Outcome(on_error == "allow", degraded=True)
+        moved = [_on_overflow(each) if each is quota else each for each in charges]
+        return replace(self.step(CHARGE, moved, now).answering(charges), degraded=True)
+
+    # The other operations
 
     def _other_step(self, op: Op, charges: Sequence[Charge], now: int) -> Outcome:
         if op is Op.PEEK:
             looks = [self._peek(each, now) for each in charges]
-            return Outcome(not _longest_delay(looks), looks)
+            return Outcome(all(x.charge.limit.shadow for x in looks if x.wait), looks)
         if op is Op.POST:
             return self._post(op, charges, now)
         if op is not Op.RESET:
@@ -164,18 +207,53 @@ class Ledger(Generic[AnyTable]):
                 self.forget(charge)
         return Outcome(True, verdicts)
 
-    def forget(self, charge: Charge) -> None:
-        for tag in filter(
-            None, (charge.limit.tag, charge.limit.former_tag, charge.limit.roster_tag)
-        ):
-            key, old = self.table.find(tag, charge.who)
-            if old is not None:
-                self.table.delete(key, old)
-
     def _peek(self, charge: Charge, now: int) -> Verdict:
         if charge.limit.algorithm.follows_calendar:
             return report_on(charge, self._posting(Op.PEEK, charge, now), self.quota.unix_time(now))
         return self._look(self.record_of(charge) or self._carried_over(charge, now), charge, now)
+
+    def _look(self, record: bytes | None, charge: Charge, now: int) -> Verdict:
+        return self._algorithms[charge.limit.algorithm].charge(record, charge, now, LOOK_ONLY, 0)[0]
+
+    def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
+        algorithm = self._algorithms[charge.limit.algorithm]
+        key, old = self.table.find(charge.limit.tag, charge.who)
+        takes = op is not Op.CANCEL and charge.amount > 0
+        if old is None and (takes or self._carried_over(charge, now)):
+            try:
+                key, old = self._place(charge, key, now, [])
+            except StoreFull:
+                self._eviction.warn_of_no_room_for_quota(self._on_error)
+                return replace(self._amend(op, _on_overflow(charge), now), charge=charge)
+        if op is Op.RAISE:
+            new = algorithm.raise_to(old, level_of(charge), now)
+        else:
+            amend = algorithm.adjust if op is Op.ADJUST else algorithm.cancel
+            try:
+                new = amend(old, charge, now)
+            except OutOfDate:
+                posting = self._posting(op, charge, now)
+                old = self._store(charge, posting, now)
+                new = amend(old, posting.rest, now)
+            if charge.claimant and new and charge.amount and not algorithm.holds_slots:
+                self._amend_roster(charge, charge.amount * (1 if op is Op.ADJUST else -1), now)
+        if takes or old is not None:
+            self._put(charge.limit, key, old, new)
+        verdict = algorithm.after_amendment(old, new, charge, now)
+        verdict.charge, verdict.ticket = charge, 0 if new is None else ANY_TICKET
+        return verdict
+
+    def _amend_roster(self, charge: Charge, amount: int, now: int) -> None:
+        key, old = self.table.find(charge.limit.roster_tag, charge.who)
+        if old and is_current(old, now):
+            self.table.put(key, RateRoster(old, charge, now).amended(amount), old)
+
+    def forget(self, charge: Charge) -> None:
+        limit = charge.limit
+        for tag in filter(None, (limit.tag, limit.former_tag, limit.roster_tag)):
+            key, old = self.table.find(tag, charge.who)
+            if old is not None:
+                self.table.delete(key, old)
 
     # A quota's books, which are a second record beside its meter
 
@@ -184,15 +262,12 @@ class Ledger(Generic[AnyTable]):
         for charge, (key, old) in zip(charges, found, strict=True):
             if old is None:  # find room for all of them before changing any
                 self._place(charge, key, now, [other for other, _ in found if other != key])
-        postings = [self._posting(op, each, now) for each in charges]
-        allowed, verdicts = not any(posting.problem for posting in postings), []
-        for charge, posting in zip(charges, postings, strict=True):
-            verdicts.append(
-                report_on(charge, posting, self.quota.unix_time(now), is_stored=allowed)
-            )
-            if allowed:
+        postings = [(each, self._posting(op, each, now)) for each in charges]
+        if allowed := not any(posting.problem for _, posting in postings):
+            for charge, posting in postings:
                 self._store(charge, posting, now)
-        return Outcome(allowed, verdicts)
+        time = self.quota.unix_time(now)
+        return Outcome(allowed, [report_on(*each, time, is_stored=allowed) for each in postings])
 
     def _posting(self, op: Op, charge: Charge, now: int) -> Posting:
         record, time = self.record_of(charge), self.quota.unix_time(now)
@@ -248,6 +323,13 @@ class Ledger(Generic[AnyTable]):
             if new and (old or self._eviction.make_room(now, head_of(new).fullness, ())):
                 self._put(limit, key, old, new)
 
+    def _is_outdated(self, record: bytes, reported: Verdict, now: int) -> bool:
+        """Whether the record shows more spent than the report, and is surely older."""
+        is_older = now - head_of(record).written_at > _SLOWEST_REPORT
+        if not is_older or reported.charge.limit.algorithm.holds_slots:
+            return False
+        return self._look(record, reported.charge, now).remaining < reported.remaining
+
     def replay(self, missed: Missed, now: int) -> Verdict:
         """The store must have checked the id. It never restarts alone, so it has no baselines."""
         if missed.reset:
@@ -260,116 +342,10 @@ class Ledger(Generic[AnyTable]):
         record = self.record_of(charge)
         return None if record is None else head_of(record).written_at
 
-    # The rarer parts of a step
-
-    def _charge_without_room(self, charges: Sequence[Charge], quota: Charge, now: int) -> Outcome:
-        """Do as `on_store_error` says, for a step whose `quota` cannot be stored."""
-        on_error = "fallback" if quota.limit.shadow else self._on_error  # a shadow never refuses
-        self._eviction.warn_of_no_room_for_quota(on_error)
-        if on_error != "fallback":
-            return Outcome(on_error == "allow", degraded=True)
-        moved = [_on_overflow(each) if each is quota else each for each in charges]
-        return replace(self.step(CHARGE, moved, now).answering(charges), degraded=True)
-
-    def _refuse_or_reserve(
-        self,
-        verdicts: list[Verdict],
-        writes: list[tuple[Limit, Key, bytes | None, bytes | None]],
-        now: int,
-    ) -> Outcome:
-        """Finish a step in which some charge does not fit now."""
-        allowed, shadows_allowed, delay = True, True, 0
-        for verdict in verdicts:
-            if verdict.charge.limit.shadow:
-                shadows_allowed = shadows_allowed and not verdict.refuses
-            elif not verdict.ticket:
-                allowed = False
-            elif verdict.wait > delay:
-                delay = verdict.wait
-        for position, (limit, key, old, new) in enumerate(writes):
-            charge = verdicts[position].charge
-            if not verdicts[position].ticket:
-                if old:
-                    self._note_refusal(key, old, charge, now)
-            elif not allowed or (
-                limit.shadow and not (shadows_allowed or limit.algorithm.follows_calendar)
-            ):
-                verdicts[position], new = self._look(old, charge, now), None
-            elif charge.max_wait and not limit.shadow:  # reserve the same time as the others
-                algorithm = self._algorithms[limit.algorithm]
-                verdicts[position], new = algorithm.charge(old, charge, now, charge.max_wait, delay)
-            if new:
-                self._put(limit, key, old, new)
-        return Outcome(allowed, verdicts, delay if allowed else 0)
-
-    def _finish_with_rosters(
-        self,
-        verdicts: list[Verdict],
-        writes: list[tuple[Limit, Key, bytes | None, bytes | None]],
-        rosters: Sequence[tuple[int, Roster]],
-        now: int,
-    ) -> Outcome:
-        """A caller whom their own limits refuse could not use a share, so they claim none."""
-        may_claim = all(x.ticket or x.charge.claimant or x.charge.limit.shadow for x in verdicts)
-        outcome = self._refuse_or_reserve(verdicts, writes, now)
-        for position, roster in rosters:
-            verdict = verdicts[position]
-            if verdict.ticket or (may_claim and 0 < verdict.wait < NEVER):
-                key, old = self.table.find(verdict.charge.limit.roster_tag, verdict.charge.who)
-                if old or self._eviction.make_room(now, ROSTER_FULLNESS, [x[1] for x in writes]):
-                    self.table.put(key, roster.after(verdict.ticket), old)
-        return outcome
-
-    def _amend_roster(self, charge: Charge, amount: int, now: int) -> None:
-        key, old = self.table.find(charge.limit.roster_tag, charge.who)
-        if old and is_current(old, now):
-            self.table.put(key, RateRoster(old, charge, now).amended(amount), old)
-
-    def _note_refusal(self, key: Key, record: bytes, charge: Charge, now: int) -> None:
-        """Mark the record against eviction."""
-        used, _, written_at = HEAD.unpack_from(record)
-        # If the clock has stepped back, nothing would drain until it caught up.
-        if now < written_at and used != ON_CALENDAR:
-            new = self._algorithms[charge.limit.algorithm].adjust(
-                record, replace(charge, amount=0), now
-            )
-            self._put(charge.limit, key, record, protected(new or record))
-        elif used < ON_CALENDAR:
-            self.table.replace(key, protected(record))
-
-    def _amend(self, op: Op, charge: Charge, now: int) -> Verdict:
-        algorithm = self._algorithms[charge.limit.algorithm]
-        key, old = self.table.find(charge.limit.tag, charge.who)
-        takes = op is not Op.CANCEL and charge.amount > 0
-        if old is None and (takes or self._carried_over(charge, now)):
-            try:
-                key, old = self._place(charge, key, now, [])
-            except StoreFull:
-                self._eviction.warn_of_no_room_for_quota(self._on_error)
-                return replace(self._amend(op, _on_overflow(charge), now), charge=charge)
-        amend = algorithm.adjust if op is Op.ADJUST else algorithm.cancel
-        try:
-            is_raise = op is Op.RAISE
-            new = (
-                algorithm.raise_to(old, level_of(charge), now)
-                if is_raise
-                else amend(old, charge, now)
-            )
-        except OutOfDate:
-            posting = self._posting(op, charge, now)
-            old = self._store(charge, posting, now)
-            new = amend(old, posting.rest, now)
-        if takes or old is not None:
-            self._put(charge.limit, key, old, new)
-        if charge.claimant and new and charge.amount and not (is_raise or algorithm.holds_slots):
-            self._amend_roster(charge, charge.amount if op is Op.ADJUST else -charge.amount, now)
-        verdict = algorithm.after_amendment(old, new, charge, now)
-        verdict.charge, verdict.ticket = charge, 0 if new is None else ANY_TICKET
-        return verdict
+    # Finding and writing a budget's record
 
     def record_of(self, charge: Charge) -> bytes | None:
-        _, record = self.table.find(charge.limit.tag, charge.who)
-        return record
+        return self.table.find(charge.limit.tag, charge.who)[1]
 
     def _carried_over(self, charge: Charge, now: int) -> bytes | None:
         """For a budget with no record: one that holds what is spent of its former budget."""
@@ -385,18 +361,6 @@ class Ledger(Generic[AnyTable]):
             return None
         spent, _ = ALGORITHMS[FORMER_DEFAULT].charge(former, charge, now, LOOK_ONLY, 0)
         return self._algorithms[limit.algorithm].raise_to(None, spent, now)
-
-    def _look(self, record: bytes | None, charge: Charge, now: int) -> Verdict:
-        algorithm = self._algorithms[charge.limit.algorithm]
-        verdict, _ = algorithm.charge(record, charge, now, LOOK_ONLY, 0)
-        return verdict
-
-    def _is_outdated(self, record: bytes, reported: Verdict, now: int) -> bool:
-        """Whether the record shows more spent than the report, and is surely older."""
-        is_older = now - head_of(record).written_at > _SLOWEST_REPORT
-        if not is_older or reported.charge.limit.algorithm.holds_slots:
-            return False
-        return self._look(record, reported.charge, now).remaining < reported.remaining
 
     def _place(
         self, charge: Charge, key: Key, now: int, in_use: list[Key]
@@ -423,9 +387,11 @@ class Ledger(Generic[AnyTable]):
     def _put(self, limit: Limit, key: Key, old: bytes | None, new: bytes | None) -> None:
         if new is None:
             return
-        if old is not None and len(new) > len(old) and self._eviction.must_compact():
-            new = self._algorithms[limit.algorithm].compacted(new)
-        if len(new) > HEAD.size:
+        if old is not None and len(new) == len(old):
+            self.table.replace(key, new)
+        elif len(new) > HEAD.size:
+            if old is not None and len(new) > len(old) and self._eviction.must_compact():
+                new = self._algorithms[limit.algorithm].compacted(new)
             self.table.put(key, new, old)
         elif old is not None:  # a record that is only a head holds nothing
             self.table.delete(key, old)
@@ -434,10 +400,6 @@ class Ledger(Generic[AnyTable]):
 def _on_overflow(charge: Charge) -> Charge:
     """A budget that many share follows nobody's anchor."""
     return replace(charge, who=_OVERFLOW, terms=NO_TERMS)
-
-
-def _longest_delay(verdicts: Sequence[Verdict]) -> int:
-    return max((each.wait for each in verdicts if not each.charge.limit.shadow), default=0)
 
 
 # Is given the ledger and the time.

@@ -23,9 +23,15 @@ _LAST_SHARD: Final = _SHARDS - 1
 
 class MemoryTable:
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._shards: list[dict[str, bytes]] = [{} for _ in range(_SHARDS)]
-        self._keys = self._bytes = 0
-        self.keys_by_tag: Counter[str] = Counter()
+        self._count = self._bytes = 0
+        # By a limit's tag.
+        self.keys: Counter[str] = Counter()
+        self.allowed: Counter[str] = Counter()
+        self.denied: Counter[str] = Counter()
         self._scanning = 0
         self._unscanned: list[str] = []
         self._notes: OrderedDict[bytes, bytes] = OrderedDict()
@@ -44,23 +50,23 @@ class MemoryTable:
         self._shards[hash(key) & _LAST_SHARD][key] = record
         if old is None:
             self._bytes += len(record)
-            self._keys += 1
-            self.keys_by_tag[key[:TAG_LENGTH]] += 1
+            self._count += 1
+            self.keys[key[:TAG_LENGTH]] += 1
         else:
             self._bytes += len(record) - len(old)
 
     def delete(self, key: str, old: bytes) -> None:
         del self._shards[hash(key) & _LAST_SHARD][key]
         self._bytes -= len(old)
-        self._keys -= 1
+        self._count -= 1
         tag = key[:TAG_LENGTH]
-        self.keys_by_tag[tag] -= 1
-        if not self.keys_by_tag[tag]:  # callers' own limits can have any number of tags
-            del self.keys_by_tag[tag]
+        self.keys[tag] -= 1
+        if not self.keys[tag]:  # callers' own limits can have any number of tags
+            del self.keys[tag]
 
     def scan(self, most: int) -> list[tuple[str, bytes]]:
         found: dict[str, bytes] = {}
-        most = min(most, self._keys)
+        most = min(most, self._count)
         while len(found) < most:
             if not self._unscanned:
                 self._scanning = (self._scanning + 1) % _SHARDS
@@ -70,7 +76,7 @@ class MemoryTable:
         return list(found.items())
 
     def count(self) -> int:
-        return self._keys
+        return self._count
 
     def size(self) -> int:
         return self._bytes
@@ -95,23 +101,12 @@ class MemoryStore:
     def __init__(
         self, max_keys: int, clock: Clock, log: Log, *, leases_end: bool, on_error: str = "fallback"
     ) -> None:
-        self._on_error = on_error
-        self._unix_time = clock.unix_time
-        self._leases_end = leases_end
         self._max_keys = max_keys
         self._now = clock.now
-        self._log = log
         self._lock = threading.Lock()
-        self._empty()
-
-    def _empty(self) -> None:
-        self._table = MemoryTable()
-        eviction = Eviction(self._table, self._max_keys, self._log, self._unix_time)
-        self._ledger = Ledger(
-            self._table, eviction, leases_end=self._leases_end, on_error=self._on_error
-        )
-        self._allowed: Counter[str] = Counter()
-        self._denied: Counter[str] = Counter()
+        self._table = table = MemoryTable()
+        eviction = Eviction(table, max_keys, log, clock.unix_time)
+        self._ledger = Ledger(table, eviction, leases_end=leases_end, on_error=on_error)
 
     def reach(self) -> str:
         return "memory, which holds limits for this process"
@@ -135,19 +130,19 @@ class MemoryStore:
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         with self._lock:
-            self._allowed[limit.tag] += allowed
-            self._denied[limit.tag] += denied
+            self._table.allowed[limit.tag] += allowed
+            self._table.denied[limit.tag] += denied
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
-        tag = limit.tag
-        return Totals(self._allowed[tag], self._denied[tag], self._table.keys_by_tag[tag])
+        table, tag = self._table, limit.tag
+        return Totals(table.allowed[tag], table.denied[tag], table.keys[tag])
 
     def shared(self) -> Shared:
         return shared_in_embedded(self)
 
     async def clear(self, io: IO) -> None:
         with self._lock:
-            self._empty()
+            self._table.clear()
 
     async def describe(self, io: IO) -> Mapping[str, str]:
         return {"server": "none (memory)"}

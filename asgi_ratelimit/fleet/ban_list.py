@@ -8,13 +8,12 @@ all.
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from operator import index
+from operator import attrgetter, index
 from secrets import token_hex
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple, Self, TypeVar
 from zlib import crc32
 
 from ..core.caller import Caller, caller_named, escaped
@@ -28,17 +27,24 @@ from ..runtime.log import logger
 from ..stores.contract import Note, Notes, StoreError
 from .broadcast import Broadcast, Subscriber
 
-MARKER: Final = "bans:v1"
+T = TypeVar("T")
+
+_MARKER: Final = "bans:v1"
 PAGES: Final = 256
 # The most that a page holds of bans by hand that are in force, and of all other records.
 MOST_BY_HAND: Final = 64
 MOST_OTHERS: Final = 32
 # Begins the key of a ban that a shadow limit would have made.
 SHADOW: Final = "shadow "
-
 # Begins the name in a ban by hand that was given a bare id, which may be a signed-in user's.
 ANY_KIND: Final = "any:"
 _KEPT_AFTER_END: Final = 30 * DAY
+# Of a record's fields.
+_TYPES: Final = [str, str, int, int, str, str, int, int]
+# The kind of the event. Its payload is the changed pages' numbers, as two hex digits each.
+_CHANGED: Final = "bans"
+# More full pages than this might not arrive within `store_timeout`.
+_PAGES_IN_A_READ: Final = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,78 +121,39 @@ class Record(NamedTuple):
         return self.changed_at > other.changed_at and not would_lengthen
 
 
-class Page(NamedTuple):
-    origin: str
-    version: int
-    records: Mapping[str, Record]
+class _Page(NamedTuple):
+    origin: str = ""
+    version: int = 0
+    records: Mapping[str, Record] = {}
 
-    def follows(self, earlier: "Page") -> bool:
-        return self.origin == earlier.origin and self.version >= earlier.version
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """What the limiter could not have written is read as no page."""
+        with suppress(ValueError, TypeError, RecursionError):
+            origin, version, rows = json.loads(text)
+            if all([*map(type, row)] == _TYPES for row in rows):
+                return cls(str(origin), index(version), {row[0]: Record(*row) for row in rows})
+        return cls()
 
-    def with_records(self, changes: Iterable[Record], now: int) -> "Page":
-        records = merged(self.records, changes, now)
-        return Page(self.origin or token_hex(6), self.version + 1, records)
-
-    def as_note(self, now: int) -> Note:
-        text = json.dumps([self.origin, self.version, [*self.records.values()]], separators=_TIGHT)
-        return Note(text, outlasting(self.records.values(), now) - now, must_stay=True)
+    def next(self, records: Mapping[str, Record], now: int) -> Note:
+        """The next version, which holds these records."""
+        page = [self.origin or token_hex(6), self.version + 1, [*records.values()]]
+        text = json.dumps(page, separators=(",", ":"))
+        return Note(text, _outlasting(records.values(), now) - now, must_stay=True)
 
 
-NO_PAGE: Final = Page("", 0, {})
-_TIGHT: Final = (",", ":")
-_TYPES: Final = [str, str, int, int, str, str, int, int]
-
-
-def page_of(key: str) -> int:
+def _page_of(key: str) -> int:
     return crc32(key.encode()) % PAGES
 
 
-def page_name(number: int) -> str:
-    return f"{MARKER}:{number}"
-
-
-def read_page(text: str, known: Mapping[str, Record]) -> Page:
-    """What the limiter could not have written is read as no page.
-
-    Unchanged records are taken from `known`, since in a flood each page is read again and again.
-    """
-    with suppress(ValueError, TypeError, RecursionError):
-        origin, version, rows = json.loads(text)
-        records = {}
-        for key, *fields in rows:
-            record = known.get(key)
-            if record is None or record != (key, *fields):
-                record = _read_record(key, *fields)
-            records[record.key] = record
-        return Page(str(origin), index(version), records)
-    return NO_PAGE
-
-
-def _read_record(*fields: Any) -> Record:
-    if [*map(type, fields)] != _TYPES:
-        raise TypeError
-    record = Record(*fields)
-    return record._replace(
-        name=record.key if record.name == record.key else record.name,
-        limit_name=_interned(record.limit_name),
-        reason=_interned(record.reason),
-    )
-
-
-@lru_cache(maxsize=256)
-def _interned(text: str) -> str:
-    """One object for equal texts, since thousands of records may have the same."""
-    return text
-
-
-def outlasting(records: Iterable[Record], now: int) -> int:
+def _outlasting(records: Iterable[Record], now: int) -> int:
     """A time after all of them have expired. It is a whole day, so that it seldom changes."""
     return (max([now, *(each.expires_at for each in records)]) // DAY + 2) * DAY
 
 
-def merged(records: Mapping[str, Record], changes: Iterable[Record], now: int) -> dict[str, Record]:
+def _merged(page: Mapping[str, Record], changes: Iterable[Record], now: int) -> dict[str, Record]:
     """With the changes that win, and without the records that have expired or do not fit."""
-    result = dict(records)
+    result = dict(page)
     for change in changes:
         if change.supersedes(result.get(change.key)):
             result.pop(change.key, None)  # of two that end together, the older is dropped first
@@ -197,14 +164,6 @@ def merged(records: Mapping[str, Record], changes: Iterable[Record], now: int) -
         if position < len(others) - MOST_OTHERS or each.expires_at <= now:
             del result[each.key]
     return result
-
-
-# The kind of the event. Its payload is the changed pages' numbers, as two hex digits each.
-_CHANGED: Final = "bans"
-# More full pages than this might not arrive within `store_timeout`.
-_PAGES_IN_A_READ: Final = 32
-_MOST_UNSENT_IN_A_PAGE: Final = MOST_OTHERS * 5 // 4
-_ALL_PAGES: Final = range(PAGES)
 
 
 class ListFull(Exception):
@@ -224,44 +183,38 @@ class BanList(Subscriber):
     def use(self, policy: Policy) -> None:
         self._has_deny_list = policy.identity.deny is not None
         # Putting a limit in shadow must stop it refusing anyone, by its earlier bans too.
-        self._names_in_shadow = frozenset(_names_in_shadow(policy))
-        self._broadcast.require_check()
+        names = (*policy.plans, *policy.limits)
+        self._names_in_shadow = {name for name in names if _is_shadow(policy, name)}
+        self._broadcast.needs_check = True
 
     def _forget(self) -> None:
         # By page: what the store last had, the records that it has yet to get, and both together.
-        self._stored = [NO_PAGE] * PAGES
-        self._unsent: dict[int, dict[str, Record]] = {}
-        self._records: list[dict[str, Record]] = [{} for _ in _ALL_PAGES]
-        # The same records in one table, since finding a name's page would slow every request.
-        self._by_key: dict[str, Record] = {}
+        # Each is replaced and never changed, so that a request can read it without the lock.
+        self._stored = [_Page()] * PAGES
+        self._unsent: dict[int, list[Record]] = {}
+        self._records = [page.records for page in self._stored]
         # The kinds of name that have had a record, such as "ip". A request works out only those.
         self.kinds: set[str] = set()
-        self._last_ends = [0] * PAGES
-        # When the last ban in force will have ended.
-        self._last_end = 0
+        # When the last ban in force will have ended: of each page, and of all.
+        self._last_ends, self._last_end = [0] * PAGES, 0
         # The pages to read after the next poll.
-        self._outdated = set(_ALL_PAGES)
+        self._outdated = set(range(PAGES))
 
     def record_of(self, key: str) -> Record | None:
-        return self._by_key.get(key)
+        return self._records[_page_of(key)].get(key)
 
     def longest(self, records: Iterable[Record | None]) -> Banned | None:
         """The refusal for the ban that ends last, of those that are in force."""
-        last = None
-        for record in records:
-            if record is None or record.limit_name in self._names_in_shadow:
-                continue
-            if last is None or record.ends_at > last.ends_at:
-                last = record
-        if last is None or not (wait := last.left(self._now())):
+        bans = [x for x in records if x and x.limit_name not in self._names_in_shadow]
+        if not bans:
             return None
-        return Banned(wait, last.limit_name or None)
+        last = max(bans, key=attrgetter("ends_at"))
+        wait = last.left(self._now())
+        return Banned(wait, last.limit_name or None) if wait else None
 
     def in_force(self) -> list[Record]:
         now = self._now()
-        with self._lock:
-            records = [*self._by_key.values()]
-        return [x for x in records if x.enforced_until > now]
+        return [x for page in self._records for x in page.values() if x.enforced_until > now]
 
     async def ban(self, io: IO, who: str, name: str, duration: int, reason: str) -> Record:
         """By hand, in place of any ban that the caller has. Raises StoreError or ListFull."""
@@ -280,7 +233,7 @@ class BanList(Subscriber):
         self, key: str, name: str, limit_name: str, rule: BanRule, since: int
     ) -> Record | None:
         """A limit's ban, which holds here at once. None if the record has changed after `since`."""
-        now, number, durations = self._now(), page_of(key), rule.durations
+        now, number, durations = self._now(), _page_of(key), rule.durations
         times = "once" if rule.refusals == 1 else f"{rule.refusals} times"
         with self._lock:
             last = self.record_of(key)
@@ -294,46 +247,39 @@ class BanList(Subscriber):
                 changed_at=max(now, since + 1),
                 ends_at=ends_at,
                 limit_name=limit_name,
-                reason=_interned(f"refused {times} by {limit_name!r}"),
+                reason=f"refused {times} by {limit_name!r}",
                 level=level + 1,
                 level_ends_at=ends_at + durations[-1],
             )
-            unsent = self._unsent.setdefault(number, {})
-            self._records[number][key] = unsent[key] = record
-            self._index({key: record})
-            self._note_end(number, max(self._last_ends[number], record.enforced_until))
-            if len(unsent) > _MOST_UNSENT_IN_A_PAGE:
-                self._combine(number)
+            self._hold(number, _merged(self._records[number], [record], now))
         return record
 
-    async def send(self, io: IO, keys: Iterable[str] | None = None) -> None:
-        """Send what is unsent, or only the pages of these keys. A failure is left for later."""
-        if not (self._unsent and self._broadcast.is_shared) or self._broadcast.feature.blocks_calls:
+    async def send(self, io: IO, key: str | None = None) -> None:
+        """Send what is unsent, or only the page of this key. A failure is left for later."""
+        due = {n: x for n, x in self._unsent.copy().items() if key is None or n == _page_of(key)}
+        if not (due and self._broadcast.is_shared) or self._broadcast.feature.blocks_calls:
             return
-        with self._lock:
-            numbers = self._unsent if keys is None else map(page_of, keys)
-            due = {n: [*self._unsent[n].values()] for n in numbers if n in self._unsent}
         sent = []
         try:
             await self._mark(io, [record for records in due.values() for record in records])
             for number, records in due.items():
-                await self._write(io, number, records)
+                await self._write(io, number, _always(records))
                 sent.append(number)
         except StoreError as error:
             self._broadcast.feature.note_failure(error)
         if sent:
             await self._announce(io, sent)
 
-    async def load(self, io: IO, numbers: Sequence[int] = _ALL_PAGES) -> None:
+    async def load(self, io: IO, numbers: Sequence[int] = range(PAGES)) -> None:
         """Raises StoreError."""
         is_first = len(numbers) == PAGES and not any(page.origin for page in self._stored)
-        if is_first and await self._notes.read(io, [MARKER]) == [""]:
+        if is_first and await self._notes.read(io, [_MARKER]) == [""]:
             return
         for start in range(0, len(numbers), _PAGES_IN_A_READ):
             before = {n: self._stored[n] for n in numbers[start : start + _PAGES_IN_A_READ]}
-            texts = await self._notes.read(io, [*map(page_name, before)])
+            texts = await self._notes.read(io, [f"{_MARKER}:{n}" for n in before])
             for number, text in zip(before, texts, strict=True):
-                self._adopt(number, read_page(text, self._by_key), before[number])
+                self._adopt(number, _Page.read(text), before[number])
 
     async def clear(self, io: IO) -> None:
         """After the store was cleared. A page that stayed missing would be restored by others."""
@@ -341,8 +287,7 @@ class BanList(Subscriber):
             pages = {n: page for n, page in enumerate(self._stored) if page.origin}
             self._forget()
         for number, page in pages.items():
-            empty = Page(page.origin, page.version + 1, {}).as_note(self._now())
-            await self._notes.update(io, page_name(number), _always(empty))
+            await self._notes.update(io, f"{_MARKER}:{number}", _always(page.next({}, self._now())))
         if pages:
             await self._announce(io, pages)
 
@@ -351,7 +296,7 @@ class BanList(Subscriber):
             self._outdated.update(bytes.fromhex(payload))
 
     def on_missed(self) -> None:
-        self._outdated.update(_ALL_PAGES)
+        self._outdated.update(range(PAGES))
 
     async def after_poll(self, io: IO, *, has_failed: bool) -> None:
         if self._outdated and not has_failed:
@@ -370,7 +315,7 @@ class BanList(Subscriber):
         return self._now() < self._last_end
 
     async def _replace(self, io: IO, record: Record) -> None:
-        def latest(page: Page) -> list[Record]:
+        def latest(page: _Page) -> list[Record]:
             now = record.changed_at
             others = (each for each in page.records.values() if each.key != record.key)
             if record.is_by_hand(now) and sum(x.is_by_hand(now) for x in others) >= MOST_BY_HAND:
@@ -378,94 +323,73 @@ class BanList(Subscriber):
             lasts = (page.records.get(record.key), self.record_of(record.key))
             return [record._replace(changed_at=max([now, *(x.changed_at + 1 for x in lasts if x)]))]
 
+        number = _page_of(record.key)
         try:
             await self._mark(io, [record])
-            page = await self._write(io, page_of(record.key), [record], latest)
+            page = await self._write(io, number, latest)
         except StoreError as error:
             self._broadcast.feature.note_failure(error)
             raise
         if record.ends_at and not latest(page):
             raise ListFull
-        if not await self._announce(io, [page_of(record.key)]):
+        if not await self._announce(io, [number]):
             raise StoreError("it has the change, but the other processes could not be told")
 
     async def _mark(self, io: IO, records: Sequence[Record]) -> None:
-        """Before writing these records, see that MARKER exists and will outlast them."""
+        """Before writing these records, see that the marker exists and will outlast them."""
         now = self._now()
-        until = outlasting(records, now)
+        until = _outlasting(records, now)
 
         def extend(text: str) -> Note:
             latest = max(until, int(text) if text.isdecimal() and len(text) < 18 else 0)
             return Note(str(latest), latest - now, must_stay=True)
 
-        await self._notes.update(io, MARKER, extend)
+        await self._notes.update(io, _MARKER, extend)
 
-    async def _write(
-        self,
-        io: IO,
-        number: int,
-        records: Sequence[Record],
-        amended: Callable[[Page], Sequence[Record]] | None = None,
-    ) -> Page:
+    async def _write(self, io: IO, number: int, changes: Callable[[_Page], list[Record]]) -> _Page:
         now, before = self._now(), self._stored[number]
 
         def change(text: str) -> Note:
-            page = read_page(text, self._by_key)
-            return page.with_records(amended(page) if amended else records, now).as_note(now)
+            page = _Page.read(text)
+            return page.next(_merged(page.records, changes(page), now), now)
 
-        text = await self._notes.update(io, page_name(number), change)
-        page = read_page(text, self._by_key)
-        self._adopt(number, page, before, records)
+        page = _Page.read(await self._notes.update(io, f"{_MARKER}:{number}", change))
+        self._adopt(number, page, before)
         return page
 
-    def _adopt(self, number: int, page: Page, before: Page, sent: Sequence[Record] = ()) -> None:
+    def _adopt(self, number: int, page: _Page, before: _Page) -> None:
         """`before` is what this process held when it asked the store."""
         with self._lock:
-            unsent, held = self._unsent.setdefault(number, {}), self._stored[number]
-            for record in sent:
-                if unsent.get(record.key) is record:
-                    del unsent[record.key]
-            if held is before or page.version > held.version:  # else a later answer came first
-                self._stored[number] = page
-                if not page.follows(before):
-                    self._unsent[number] = {**held.records, **unsent}
-            self._combine(number)
+            held = self._stored[number]
+            if held is not before and page.version <= held.version:
+                return  # a later answer came first
+            was_lost = page.origin != before.origin or page.version < before.version
+            ours = self._records[number].values() if was_lost else self._unsent.get(number)
+            self._stored[number] = page
+            self._hold(number, _merged(page.records, ours, self._now()) if ours else page.records)
 
-    def _combine(self, number: int) -> None:
-        stored, unsent = self._stored[number].records, self._unsent.pop(number, {})
-        records = merged(stored, unsent.values(), self._now()) if unsent else dict(stored)
-        for key in self._records[number].keys() - records.keys():
-            del self._by_key[key]
-        self._records[number] = records
-        self._index(records)
-        if needed := {key: x for key, x in records.items() if x != stored.get(key)}:
-            self._unsent[number] = needed
-        self._note_end(number, max((x.enforced_until for x in records.values()), default=0))
-
-    def _index(self, records: Mapping[str, Record]) -> None:
-        self.kinds.update([key.partition(":")[0] for key in records if key not in self._by_key])
-        self._by_key.update(records)
-
-    def _note_end(self, number: int, last_end: int) -> None:
-        if last_end != self._last_ends[number]:
-            self._last_ends[number] = last_end
-            self._last_end = max(self._last_ends)
-            self._broadcast.require_check()
+    def _hold(self, number: int, records: Mapping[str, Record]) -> None:
+        self.kinds |= {key.partition(":")[0] for key in records}
+        self._records[number], stored = records, self._stored[number].records
+        if unsent := [each for key, each in records.items() if each != stored.get(key)]:
+            self._unsent[number] = unsent
+        else:
+            self._unsent.pop(number, None)
+        self._last_ends[number] = max((x.enforced_until for x in records.values()), default=0)
+        self._last_end = max(self._last_ends)
+        self._broadcast.needs_check = True
 
     async def _announce(self, io: IO, numbers: Iterable[int]) -> bool:
         return await self._broadcast.publish(io, _CHANGED, bytes(numbers).hex())
 
 
-def _names_in_shadow(policy: Policy) -> Iterator[str]:
-    for name in (*policy.plans, *policy.limits):
-        limits = policy.limits_named(name, with_overrides=False)
-        banning = [each for each in limits if each.ban]
-        if policy.shadow or (banning and all(each.shadow for each in banning)):
-            yield name
+def _is_shadow(policy: Policy, name: str) -> bool:
+    banning = [each for each in policy.limits_named(name, with_overrides=False) if each.ban]
+    return policy.shadow or (bool(banning) and all(each.shadow for each in banning))
 
 
-def _always(note: Note) -> Callable[[str], Note]:
-    return lambda _: note
+def _always(value: T) -> Callable[[object], T]:
+    return lambda _: value
 
 
 def log_ban(ban: Record) -> None:

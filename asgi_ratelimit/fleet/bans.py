@@ -212,20 +212,11 @@ class Batch(NamedTuple):
 Batches: TypeAlias = list[Batch]
 
 
-def count_key(who: str, limit_name: str, period: int, since: int) -> str:
-    text = f"{who}\n{limit_name}\n{period}\n{since}"
-    return blake2b(text.encode("utf-8", "replace"), digest_size=8).hexdigest()
-
-
-def _page_name(key: str) -> str:
-    return f"refusals:v1:{int(key[:2], 16)}"
-
-
-def total(batches: Batches) -> int:
+def _total(batches: Batches) -> int:
     return sum([batch.refusals for batch in batches])
 
 
-def combined(batches: Iterable[Batch], now: int) -> Batches:
+def _combined(batches: Iterable[Batch], now: int) -> Batches:
     """The batches that still count, in order of expiry.
 
     While there are too many, the two that are closest in time become one, with the earlier expiry.
@@ -233,7 +224,7 @@ def combined(batches: Iterable[Batch], now: int) -> Batches:
     live = sorted([batch for batch in batches if batch.expires_at > now])
     while len(live) > _MOST_BATCHES:
         at = min(range(len(live) - 1), key=lambda n: live[n + 1].expires_at - live[n].expires_at)
-        live[at : at + 2] = [Batch(live[at].expires_at, total(live[at : at + 2]))]
+        live[at : at + 2] = [Batch(live[at].expires_at, _total(live[at : at + 2]))]
     return live
 
 
@@ -245,14 +236,14 @@ def _read_page(text: str) -> dict[str, Batches]:
     return {}
 
 
-def with_added(text: str, added: Mapping[str, Batches], now: int) -> Note:
+def _with_added(text: str, added: Mapping[str, Batches], now: int) -> Note:
     """A full page keeps the highest counts in one half, and the newest of the rest in the other."""
     page = _read_page(text)
     for key, batches in added.items():
         page[key] = page.pop(key, []) + batches
-    page = {key: live for key, batches in page.items() if (live := combined(batches, now))}
+    page = {key: live for key, batches in page.items() if (live := _combined(batches, now))}
     if (excess := len(page) - _MOST_IN_A_PAGE) > 0:
-        highest = set(sorted(page, key=lambda key: total(page[key]))[-_MOST_IN_A_PAGE // 2 :])
+        highest = set(sorted(page, key=lambda key: _total(page[key]))[-_MOST_IN_A_PAGE // 2 :])
         for key in [key for key in page if key not in highest][:excess]:
             del page[key]
     last = max((batch.expires_at for each in page.values() for batch in each), default=now)
@@ -277,7 +268,7 @@ class _Count:
     @property
     def nearness(self) -> float:
         """1 when a ban is due."""
-        return total(self.known) / self.rule.refusals
+        return _total(self.known) / self.rule.refusals
 
 
 # The refusals of one page that the store has yet to be told of.
@@ -306,24 +297,24 @@ class Strikes:
         if record is not None and record.ends_at > now:
             return
         since = 0 if record is None else record.changed_at
-        key = count_key(record_key, limit.name, rule.period, since)
-        batch = Batch(now + rule.period, 1)
+        text = f"{record_key}\n{limit.name}\n{rule.period}\n{since}"
+        key = blake2b(text.encode("utf-8", "replace"), digest_size=8).hexdigest()
+        page, batch = f"refusals:v1:{int(key[:2], 16)}", Batch(now + rule.period, 1)
         with self._lock:
-            count = self._find(key) or self._keep(
-                _Count(key, name, limit.name, rule, record_key, since)
-            )
+            count = self._take(key) or _Count(key, name, limit.name, rule, record_key, since)
+            (self._repeated if count.known else self._once).put(key, count)
             count.rule = rule  # the policy may have been reloaded
-            count.known = combined([*count.known, batch], now)
+            count.known = _combined([*count.known, batch], now)
             count.in_a_row = count.in_a_row + 1 if now - count.last_refused_at < _FLOOD_GAP else 1
             count.last_refused_at = now
         is_shared = self._broadcast.is_shared
         if is_shared:
-            self._outbox.add(_page_name(key), {count: [batch]})
+            self._outbox.add(page, {count: [batch]})
         if is_shared and count.nearness < 1:
             if count.in_a_row <= _FLOOD_REFUSALS and self._may_send():
-                await io.shielded(self._outbox.send(io, _page_name(key)))
+                await io.shielded(self._outbox.send(io, page))
         elif (ban := self._ban_if_due(count)) is not None:
-            await io.shielded(self._confirm(io, ban, at_once=self._may_send()))
+            await io.shielded(self._confirm(io, ban))
 
     def clear(self) -> None:
         with self._lock:
@@ -341,18 +332,14 @@ class Strikes:
             if not await self._outbox.send(io, name):
                 return
 
-    def _find(self, key: str) -> _Count | None:
-        count = self._once.pop(key, None) or self._repeated.pop(key, None)
-        return count and self._keep(count)
-
-    def _keep(self, count: _Count) -> _Count:
-        return (self._repeated if count.known else self._once).put(count.key, count)
+    def _take(self, key: str) -> _Count | None:
+        return self._once.pop(key, None) or self._repeated.pop(key, None)
 
     def _merge(self, earlier: _Unsent, later: _Unsent) -> _Unsent:
         """The store would keep no more than a page of them."""
         now, merged = self._clock.epoch(), dict(earlier)
         for count, batches in later.items():
-            merged[count] = combined(merged.pop(count, []) + batches, now)
+            merged[count] = _combined(merged.pop(count, []) + batches, now)
         while len(merged) > _MOST_IN_A_PAGE:
             del merged[min(merged, key=lambda count: count.nearness)]
         return merged
@@ -365,28 +352,27 @@ class Strikes:
 
     async def _send(self, io: IO, name: str, unsent: _Unsent) -> None:
         now, added = self._clock.epoch(), {count.key: its for count, its in unsent.items()}
-        page = _read_page(await self._notes.update(io, name, lambda x: with_added(x, added, now)))
+        page = _read_page(await self._notes.update(io, name, lambda x: _with_added(x, added, now)))
         since_sent = self._outbox.unsent().get(name, {})
         for count in unsent:
             with self._lock:
-                fleets = combined(page.get(count.key, []) + since_sent.get(count, []), now)
-                count.known = max(fleets, combined(count.known, now), key=total)
+                fleets = _combined(page.get(count.key, []) + since_sent.get(count, []), now)
+                count.known = max(fleets, _combined(count.known, now), key=_total)
             if (ban := self._ban_if_due(count)) is not None:
-                await self._confirm(io, ban, at_once=self._may_send())
+                await self._confirm(io, ban)
 
     def _ban_if_due(self, count: _Count) -> Record | None:
         if count.nearness < 1:
             return None
         with self._lock:
-            self._once.pop(count.key, None)
-            self._repeated.pop(count.key, None)
+            self._take(count.key)
         return self._bans.impose(
             count.record_key, count.name, count.limit_name, count.rule, count.since
         )
 
-    async def _confirm(self, io: IO, ban: Record, *, at_once: bool) -> None:
+    async def _confirm(self, io: IO, ban: Record) -> None:
         """Send a new ban, and report it unless another process turns out to have been first."""
-        if at_once:
-            await self._bans.send(io, [ban.key])
+        if self._may_send():
+            await self._bans.send(io, ban.key)
         if self._bans.record_of(ban.key) in (ban, None):
             self.report(ban)

@@ -25,11 +25,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from math import inf
 from secrets import token_hex
-from time import monotonic
 from typing import Final
 
 from ..core.units import SECOND
-from ..runtime.clock import Clock, GivenClock
+from ..runtime.clock import Clock, GivenClock, Stopwatch
 from ..runtime.io import BLOCKING, IO, run_blocking
 from ..runtime.log import Log
 from ..runtime.threads import PeriodicTask
@@ -37,7 +36,7 @@ from ..stores.contract import Event, EventLog, StoreError, Unsupported
 from .outbox import OptionalFeature
 
 _POLL_SECONDS: Final = 0.5
-_CURRENT_SECONDS: Final = 1.0
+_CURRENT_FOR: Final = SECOND
 # How often to ask whether a subscriber that restricts has stopped.
 _REVIEW_EVERY: Final = SECOND // 2
 _MOST_UNSENT: Final = 256
@@ -90,16 +89,14 @@ class CacheSubscriber(Subscriber):
 
 @dataclass(frozen=True, slots=True)
 class _Poll:
-    # When it was sent: on the limiter's clock, and in real time.
     sent_at: int
-    really_sent_at: float = field(default_factory=monotonic)
+    age: Stopwatch
     # Whether the process was still current then. If so, no request waits for it.
     is_renewal: bool = False
     finished: Future[None] = field(default_factory=Future)
 
-    def is_recent(self, now: int) -> bool:
-        age = max((now - self.sent_at) / SECOND, monotonic() - self.really_sent_at)
-        return age < _CURRENT_SECONDS
+    def is_recent(self) -> bool:
+        return self.age.elapsed() < _CURRENT_FOR
 
 
 class Broadcast:
@@ -117,6 +114,7 @@ class Broadcast:
         self._unsent: list[Event] = []
         # Empty until the log has had an event.
         self._last_read = ""
+        # A subscriber sets it when it may have begun to restrict.
         self.needs_check = True
         self._review_at = 0
         # The ticks cannot keep up with a clock that was given to the limiter, which may jump.
@@ -135,14 +133,10 @@ class Broadcast:
         event = self._new_event(kind, payload)
         with self._lock:
             self._deliver(event)
-        self.require_check()
-        return not self.is_shared or await io.shielded(self._send(io, [event]))
+        self.needs_check = True
+        return not self.is_shared or await io.shielded(self._send(io, event))
 
-    async def flush(self, io: IO) -> None:
-        if self._unsent:
-            await self._send(io, [])
-
-    async def _send(self, io: IO, new: list[Event]) -> bool:
+    async def _send(self, io: IO, *new: Event) -> bool:
         """Send unsent events, then `new`. If the store's answer is lost, they may arrive twice."""
         with self._lock:
             events, self._unsent = [*self._unsent, *new], []
@@ -181,10 +175,6 @@ class Broadcast:
                 if self._restricts():  # another thread has just begun to
                     self.needs_check = True
 
-    def require_check(self) -> None:
-        """For a subscriber that may have begun to restrict."""
-        self.needs_check = True
-
     def _restricts(self) -> bool:
         return any(each.restricts() for each in self._subscribers.values())
 
@@ -194,13 +184,13 @@ class Broadcast:
         now = self._clock.now()
         with self._lock:
             theirs = self._in_flight
-            if theirs is None or theirs.finished.done() or not theirs.is_recent(now):
-                mine = _Poll(now, is_renewal=now < self._current_until)
+            if theirs is None or theirs.finished.done() or not theirs.is_recent():
+                mine = _Poll(now, Stopwatch(self._clock), is_renewal=now < self._current_until)
                 theirs, self._in_flight = None, mine
         if theirs is None:
             await io.shielded(self._poll(io, mine))
         elif not theirs.is_renewal:
-            await io.wait_for(theirs.finished, _CURRENT_SECONDS)
+            await io.wait_for(theirs.finished, _CURRENT_FOR / SECOND)
 
     def expire(self) -> None:
         """Have the next request catch up."""
@@ -209,7 +199,7 @@ class Broadcast:
         self.needs_check = True
 
     async def close(self, io: IO) -> None:
-        await self.flush(io)
+        await self._send(io)
         if self._unsent:
             message = "closing while the store is down, so the last events reach no other process"
             self._log.sparingly("unsent events", logging.ERROR, message)
@@ -219,9 +209,9 @@ class Broadcast:
     def _tick(self) -> None:
         self.needs_check = True
         # A clock that was given to the limiter may stand still, or step back.
-        if self._current_poll is not None and not self._current_poll.is_recent(self._clock.now()):
+        if self._current_poll is not None and not self._current_poll.is_recent():
             self.expire()
-        run_blocking(self.flush(BLOCKING))
+        run_blocking(self._send(BLOCKING))
         if self._was_asked:
             self._was_asked = False
             run_blocking(self.catch_up(BLOCKING))
@@ -239,8 +229,8 @@ class Broadcast:
                 await subscriber.after_poll(io, has_failed=has_failed)
             if self._in_flight is poll:
                 # A failure may have taken all of the time for which a poll counts.
-                self._current_poll = counted = _Poll(self._clock.now()) if has_failed else poll
-                self._current_until = counted.sent_at + _CURRENT_SECONDS * SECOND
+                counted = _Poll(self._clock.now(), Stopwatch(self._clock)) if has_failed else poll
+                self._current_poll, self._current_until = counted, counted.sent_at + _CURRENT_FOR
         finally:
             poll.finished.set_result(None)
 

@@ -189,17 +189,14 @@ class StatsBuffer:
             except StoreError:
                 if insist:
                     raise
-                totals = self._unsent(limit)
+                unsent, same = self._outbox.unsent(), (limit.name, limit.budget)
+                totals = _sum(*(unsent[x] for x in unsent if (x.name, x.budget) == same))
             found.append(Stats(name, limit.rate, limit.algorithm.name, *totals))
         return found
 
     async def flush(self, io: IO) -> None:
         self._fold()
         await self._outbox.flush(io)
-
-    def _unsent(self, limit: Limit) -> Totals:
-        unsent = self._outbox.unsent().items()
-        return _sum(*(its for x, its in unsent if (x.name, x.budget) == (limit.name, limit.budget)))
 
     def _fold(self) -> None:
         allowed, self._allowed = self._allowed, defaultdict(int)

@@ -8,7 +8,7 @@ from typing import Final, Generic, TypeVar
 from ..core.units import SECOND
 from ..runtime.clock import Clock
 from ..runtime.io import IO, Coro
-from ..runtime.locks import PolledLock
+from ..runtime.locks import Busy, LockWait
 from ..runtime.log import Log
 from ..stores.breaker import Breaker
 from ..stores.contract import StoreError, Unsupported
@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 
 # How long a store that lacks a command or a right is left alone. It may be given one meanwhile.
 _RETRY_AFTER: Final = 30 * SECOND
+_LONGEST_WAIT_SECONDS: Final = 1.0
 
 
 class OptionalFeature(Breaker):
@@ -50,7 +51,8 @@ class Outbox(Generic[Key, Item]):
         self._feature = feature
         self._items: dict[Key, Item] = {}
         self._lock = threading.Lock()
-        self._flushing = PolledLock()
+        self._flushing = threading.Lock()
+        self._wait = LockWait(_LONGEST_WAIT_SECONDS)
 
     def add(self, key: Key, item: Item) -> None:
         with self._lock:
@@ -65,13 +67,20 @@ class Outbox(Generic[Key, Item]):
             self._items = {key: item for key, item in self._items.items() if not is_dropped(key)}
 
     async def flush(self, io: IO) -> None:
-        """Returns only once a flush that is under way has ended, so that totals read true."""
-
-        async def send_all(io: IO) -> None:
+        """Waits a second for a flush that is under way to end, so that totals read true."""
+        try:
+            await self._wait.until_free(io, self._begin_flush)
+        except TimeoutError:
+            return
+        try:
             for key in self.unsent():
                 await self.send(io, key)
+        finally:
+            self._flushing.release()
 
-        await self._flushing.run(io, send_all)
+    def _begin_flush(self, seconds: float) -> None:
+        if not self._flushing.acquire(True, seconds):
+            raise Busy
 
     async def send(self, io: IO, key: Key) -> bool:
         """False if the store did not take the item."""

@@ -33,13 +33,18 @@ _PAUSED: Final = "pause"
 _TRUSTED_FOR: Final = SECOND
 
 
-class Budget(NamedTuple):
+class _Target(NamedTuple):
+    """What can be paused: one owner's budgets under the name of a plan or limit."""
+
     name: str
     who: str
 
+    def timer(self, debt: int = 1) -> Charge:
+        return Charge(_timer(self.name), self.who, debt)
+
 
 # No policy can have an empty name, and no caller is called this.
-_ANY_NAME: Final = Budget("", EVERYONE)
+_ANY_NAME: Final = _Target("", EVERYONE)
 _ANYONE: Final = "any"
 
 
@@ -75,14 +80,14 @@ class Pauses(Subscriber):
 
     async def begin(self, io: IO, name: str, owners: Iterable[str], duration: int) -> None:
         """A pause that would end later stays as it is."""
-        budgets = [*(Budget(name, who) for who in owners), Budget(name, _ANYONE), _ANY_NAME]
+        targets = [*(_Target(name, who) for who in owners), _Target(name, _ANYONE), _ANY_NAME]
         debt = ceil_div(duration, MILLISECOND)
-        await self._store.step(io, Op.RAISE, [Charge(_timer(x.name), x.who, debt) for x in budgets])
+        await self._store.step(io, Op.RAISE, [target.timer(debt) for target in targets])
         await self._broadcast.publish(io, _PAUSED, name)
 
     async def end(self, io: IO, name: str, owners: Iterable[str]) -> bool:
         """False if the store was not reached. The name stays marked, as others may be paused."""
-        timers = [Charge(_timer(name), who) for who in owners]
+        timers = [_Target(name, who).timer() for who in owners]
         outcomes = [await self._store.step(io, Op.RESET, [timer]) for timer in timers]
         return not any(outcome.degraded for outcome in outcomes)
 
@@ -91,8 +96,8 @@ class Pauses(Subscriber):
     ) -> int:
         """How long these charges are paused for, as the store has it now."""
         charges = charges or self._stand_in(identity, checklist)
-        budgets = {budget for each in charges for budget in _pausable(identity, checklist, each)}
-        return max((await self._times_left(io, budgets)).values(), default=0)
+        targets = {target for each in charges for target in _pausable(identity, checklist, each)}
+        return max((await self._times_left(io, targets)).values(), default=0)
 
     async def refusal(
         self, io: IO, identity: Identity, checklist: Checklist, charges: Sequence[Charge]
@@ -104,8 +109,8 @@ class Pauses(Subscriber):
         if not (names := self._names):
             return None
         asked = [replace(x, max_wait=0) for x in charges] or self._stand_in(identity, checklist)
-        budgets = {x for each in asked for x in _pausable(identity, checklist, each)}
-        if not (left := await self._times_left(io, [x for x in budgets if x.name in names])):
+        targets = {x for each in asked for x in _pausable(identity, checklist, each)}
+        if not (left := await self._times_left(io, [x for x in targets if x.name in names])):
             return None
         looked = (await self._store.step(io, Op.PEEK, asked)).verdicts if charges else ()
         verdicts = []
@@ -117,9 +122,9 @@ class Pauses(Subscriber):
             verdicts.append(verdict)
         return Paused(False, verdicts)
 
-    async def _times_left(self, io: IO, budgets: Collection[Budget]) -> dict[Budget, int]:
-        left = await self._read(io, budgets)
-        self._add(budget.name for budget in left)
+    async def _times_left(self, io: IO, targets: Collection[_Target]) -> dict[_Target, int]:
+        left = await self._read(io, targets)
+        self._add(target.name for target in left)
         return left
 
     def _stand_in(self, identity: Identity, checklist: Checklist) -> list[Charge]:
@@ -151,21 +156,20 @@ class Pauses(Subscriber):
             added = self._added
         names = (*policy.plans, *policy.limits)
         if (known or self._uses_scripts(policy, names)) and await self._read(io, [_ANY_NAME]):
-            paused = await self._read(io, [Budget(name, _ANYONE) for name in names])
+            paused = await self._read(io, [_Target(name, _ANYONE) for name in names])
         with self._lock:
             if self._added is added:  # else a later read is under way
-                self._names = frozenset(added.union(budget.name for budget in paused))
+                self._names = frozenset(added.union(target.name for target in paused))
                 self._since_read = stopwatch
         if paused:
-            self._add(budget.name for budget in paused)
+            self._add(target.name for target in paused)
 
-    async def _read(self, io: IO, budgets: Collection[Budget]) -> dict[Budget, int]:
-        if not budgets or (self._own_commands and not self._own_commands.has_lua):
+    async def _read(self, io: IO, targets: Collection[_Target]) -> dict[_Target, int]:
+        if not targets or (self._own_commands and not self._own_commands.has_lua):
             return {}
-        timers = [Charge(_timer(budget.name), budget.who) for budget in budgets]
-        outcome = await self._store.step(io, Op.PEEK, timers)
-        pairs = zip(budgets, outcome.verdicts, strict=False)
-        return {budget: verdict.wait for budget, verdict in pairs if verdict.wait}
+        outcome = await self._store.step(io, Op.PEEK, [target.timer() for target in targets])
+        pairs = zip(targets, outcome.verdicts, strict=False)
+        return {target: verdict.wait for target, verdict in pairs if verdict.wait}
 
     def _uses_scripts(self, policy: Policy, names: Iterable[str]) -> bool:
         """A policy that needs only the store's own commands is never sent a script unasked."""
@@ -178,7 +182,7 @@ class Pauses(Subscriber):
             with self._lock:
                 self._added |= new
                 self._names |= new
-            self._broadcast.require_check()
+            self._broadcast.needs_check = True
 
 
 @lru_cache(maxsize=1024)
@@ -186,9 +190,9 @@ def _timer(name: str) -> Limit:
     return Limit(f"{name} (pause)", 1, MILLISECOND, 1, GCRA, unit=REQUESTS, refundable=True)
 
 
-def _pausable(identity: Identity, checklist: Checklist, charge: Charge) -> set[Budget]:
+def _pausable(identity: Identity, checklist: Checklist, charge: Charge) -> set[_Target]:
     """A direct call may have no budget of its own, so its caller can be paused by name."""
     if charge.limit.shadow:
         return set()
     owners = {charge.who} if checklist.name is None else {charge.who, identity.who}
-    return {Budget(charge.limit.name, who) for who in owners}
+    return {_Target(charge.limit.name, who) for who in owners}

@@ -5,14 +5,13 @@ So a waiter polls.
 """
 
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Final, TypeVar
 
 from .clock import Patience
-from .io import IO, Coro
+from .io import IO
 
 T = TypeVar("T")
 
@@ -22,7 +21,6 @@ TIME_OUTS_WHILE_BUSY: Final = 20
 _QUICK_TRIES: Final = 8
 _POLL_SECONDS: Final = 0.001
 _LONGEST_POLL_SECONDS: Final = 0.025
-_SHARED_LOCK_SECONDS: Final = 1.0
 
 _yield_processor: Callable[[], None] = getattr(os, "sched_yield", lambda: None)  # not on Windows
 
@@ -81,26 +79,3 @@ class LockWait:
         finally:
             self._sleepers.remove(sleeper)
         return monotonic() - due
-
-
-class PolledLock:
-    """A lock among this process's threads and event loops, whose holder may wait."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._wait = LockWait(_SHARED_LOCK_SECONDS)
-
-    async def run(self, io: IO, work: Callable[[IO], Coro[None]]) -> None:
-        """Do the work with the lock held, or leave it undone if that is busy for a second."""
-        try:
-            await self._wait.until_free(io, self._take)
-        except TimeoutError:
-            return
-        try:
-            await work(io)
-        finally:
-            self._lock.release()
-
-    def _take(self, seconds: float) -> None:
-        if not self._lock.acquire(True, seconds):
-            raise Busy

@@ -11,7 +11,6 @@ from prometheus_client import CollectorRegistry
 from asgi_ratelimit import Ban, Caller, ConfigError, StoreUnavailable, opentelemetry, prometheus
 from asgi_ratelimit.fastapi import limit_by
 from asgi_ratelimit.fleet import ban_list
-from asgi_ratelimit.fleet import ban_list as records
 from asgi_ratelimit.testing import clear, disabled
 from tests.support.sites import PEER, AsgiSite
 
@@ -167,9 +166,8 @@ def test_every_ban_and_unban_is_logged_with_its_fields(make, policy, serve, capl
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(records, "MOST_OTHERS", 1)
+    monkeypatch.setattr(ban_list, "MOST_OTHERS", 1)
     monkeypatch.setattr(ban_list, "MOST_BY_HAND", 1)
-    monkeypatch.setattr(ban_list, "_MOST_UNSENT_IN_A_PAGE", 1)
 
 
 @pytest.mark.usefixtures("small_pages")
@@ -179,7 +177,7 @@ def test_a_flood_of_bans_is_bounded_and_pushes_out_none_by_hand(store, policy, s
     app.limiter.ban(PEER, 60)
     for n in range(300):
         app.get("/login", peer=f"10.0.{n // 256}.{n % 256}")
-    assert len(app.limiter.bans()) <= records.PAGES + 1
+    assert len(app.limiter.bans()) <= ban_list.PAGES + 1
     assert app.get().status == app.get(peer="10.0.1.43").status == 429
 
 
@@ -187,7 +185,7 @@ def test_a_flood_of_bans_is_bounded_and_pushes_out_none_by_hand(store, policy, s
 def test_a_full_list_refuses_another_ban_by_hand_and_keeps_the_rest(make, policy):
     limiter, banned = make(policy()), set()
     with pytest.raises(StoreUnavailable, match="is full; unban some"):
-        for n in range(records.PAGES + 1):
+        for n in range(ban_list.PAGES + 1):
             limiter.ban(n)
             banned.add(Caller(n))
     assert {ban.caller for ban in limiter.bans()} == banned

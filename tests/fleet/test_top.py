@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import subprocess
 import sys
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -221,15 +220,23 @@ def test_bad_arguments_say_what_is_wanted(make, arguments, message):
         make("3/day").top(**arguments)
 
 
-def test_an_idle_process_sends_nothing_and_the_keys_expire():
-    with RedisServer() as server, contextlib.closing(Limiter(POLICY, store=server.url)) as limiter:
+def test_an_idle_process_sends_nothing_and_the_keys_expire(clock, tick):
+    def idle(seconds):
+        for _ in range(2 * seconds):
+            clock.advance(0.5)
+            tick()
+
+    with (
+        RedisServer() as server,
+        contextlib.closing(Limiter(POLICY, store=server.url, clock=clock)) as limiter,
+    ):
         QuickSite(limiter).statuses(5)
-        eventually(lambda: server.call("KEYS", "*:activity:*:denied"))
-        time.sleep(3)  # until the totals have been sent, and the hosts counted
+        idle(3)  # until the totals have been sent, and the hosts counted
+        assert server.call("KEYS", "*:activity:*:denied")
         for key in server.call("KEYS", "*:activity:*"):
             assert 600 < server.call("TTL", key) <= 660
         server.call("CONFIG", "RESETSTAT")
-        time.sleep(1.2)
+        idle(2)
         assert commands_run(server) == set()
 
 

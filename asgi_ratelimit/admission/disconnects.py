@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from starlette.types import Message, Receive
 
 from ..identity.request import RequestView
-from ..runtime.io import ASYNCIO, spawn_cancellable
+from ..runtime.io import ASYNCIO, spawn
 
 # Past this much of a body, the rest waits in the network, and a disconnect waits behind it.
 _MOST_BYTES = 1024 * 1024
@@ -56,7 +56,7 @@ class ReadAhead:
         self._on_leaving = on_leaving
         # Reading would tell a client that expects it to send its body, which is the app's decision.
         if self._cancel is None and self._request.header(b"expect") is None:
-            self._cancel = spawn_cancellable(self._read())
+            self._cancel = spawn(self._read())
 
     def stop(self) -> None:
         self._on_leaving = None

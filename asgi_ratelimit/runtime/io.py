@@ -145,35 +145,22 @@ async def result_of(io: IO, future: Future[T], seconds: float = LONGEST_WAIT_SEC
     return future.result()
 
 
-def spawn(work: Coro[Any]) -> None:
-    """Run `work` in the background, on this thread's event loop."""
-    if trio := _trio():
-        trio.lowlevel.spawn_system_task(_logging_errors, work, context=copy_context())
-    else:
-        _start_task(work)
-
-
-def spawn_cancellable(work: Coro[Any]) -> Callable[[], object]:
-    """As `spawn`. Returns a function that cancels the work, for use on the same loop."""
+def spawn(work: Coro[Any]) -> Callable[[], object]:
+    """Run `work` in the background, on this thread's event loop. Returns what cancels it there."""
     if not (trio := _trio()):
         return _start_task(work).cancel
     scope = trio.CancelScope()
 
     async def in_scope() -> None:
-        with scope:
-            await work
+        try:
+            with scope:
+                await work
+        except Exception:  # one that left a system task would end the whole program
+            logger.exception("a background task failed")
 
-    spawn(in_scope())
+    trio.lowlevel.spawn_system_task(in_scope, context=copy_context())
     cancel: Callable[[], object] = scope.cancel
     return cancel
-
-
-async def _logging_errors(work: Coro[Any]) -> None:
-    """An exception that leaves one of trio's system tasks would end the whole program."""
-    try:
-        await work
-    except Exception:
-        logger.exception("a background task failed")
 
 
 # asyncio keeps only weak references to its tasks.
@@ -217,10 +204,10 @@ def on_selector_loop() -> bool:
 
 async def run_on_selector_loop(work: Coro[T]) -> T:
     """Await `work` that needs `add_reader`, by running it on a background thread's loop."""
-    return await run_on_background_loop(ASYNCIO, work)
+    return await _run_on_background_loop(ASYNCIO, work)
 
 
-async def run_on_background_loop(io: IO, work: Coro[T]) -> T:
+async def _run_on_background_loop(io: IO, work: Coro[T]) -> T:
     return await result_of(io, spawn_on(_background_loop(os.getpid()), work))
 
 
@@ -246,7 +233,7 @@ async def run_together(io: IO, jobs: Sequence[Callable[[IO], Coro[T]]]) -> list[
     async def gather() -> list[T]:
         return await asyncio.gather(*(job(ASYNCIO) for job in jobs))
 
-    return await run_on_background_loop(io, gather())
+    return await _run_on_background_loop(io, gather())
 
 
 def run_blocking(work: Coro[T]) -> T:

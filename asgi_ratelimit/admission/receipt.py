@@ -119,8 +119,6 @@ class _Line:
 class Receipt:
     """Any thread of the work may use it. Costs may be reported before anything is charged."""
 
-    # Whether `settle` may have anything to send.
-    needs_settling = False
     # Most work is never settled, so the lines are made from the admissions only when needed.
     _lines: dict[BudgetId, _Line] | None = None
     _entered = 0
@@ -135,6 +133,8 @@ class Receipt:
     def __init__(self) -> None:
         # Those that were allowed, oldest first.
         self.admissions: list[Admission] = []
+        # Whether `settle` may have anything to send.
+        self.needs_settling = False
         self._lock = threading.Lock()
 
     def add(self, admission: Admission) -> None:
@@ -143,9 +143,9 @@ class Receipt:
             self.needs_settling = True
 
     def expect_refunds(self) -> None:
-        """The response is no success, so a quota may be owed one."""
-        if any(each.demand.has_quota for each in self.admissions):
-            self.needs_settling = True
+        """The work is no success, so a quota may be owed one."""
+        for admission in self.admissions:
+            self.needs_settling |= admission.demand.has_quota
 
     def report(self, amounts: Amounts, *, add: bool) -> Amounts:
         """Returns how far that changes what the work has reported, for any work around it."""

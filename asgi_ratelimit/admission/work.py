@@ -45,18 +45,14 @@ class RateLimitExceeded(Refused):
 class Work:
     """Whoever has it admitted must `settle` it in the end, or `withdraw` it if it never begins."""
 
-    # The admission that says who is charged and how they stand. None until there is one.
-    admission: Admission | None = None
-    _status = 0
-    # Whether a hold's block, or a response's stream, has raised.
-    has_failed = False
+    # Python is slow to read a class's default, so what every request reads is set in `__init__`.
+
     # Is done when the costs so far, which are being sent in the background, have been.
     _sending: Future[None] | None = None
     # The last refusal that was raised inside a request.
     raised: RateLimitExceeded | None = None
     # Whether the app names a request's caller itself, by `limit_by`.
     is_named_by_app = False
-    is_closed = False
     # Whether its block has ended, though the context in which it began still names it.
     is_left_behind = False
     # The `on_settled` hook, until it has been called.
@@ -73,20 +69,16 @@ class Work:
         # middleware of ours, so that a request hides whatever it was made in.
         self.outer = outer
         self.receipt = Receipt()
+        # The admission that says who is charged and how they stand. None until there is one.
+        self.admission: Admission | None = None
+        # Of a request's response, once that has started.
+        self.status = 0
+        # Whether a hold's block, or a response's stream, has raised.
+        self.has_failed = False
+        self.is_closed = False
         if engine.hooks.on_settled is not None:
             self._on_settled = [engine.hooks.on_settled]
             self.receipt.needs_settling = True
-
-    @property
-    def status(self) -> int:
-        """Of a request's response, once that has started."""
-        return self._status
-
-    @status.setter
-    def status(self, status: int) -> None:
-        self._status = status
-        if status >= 300:
-            self.receipt.expect_refunds()
 
     def note_units(self, units: Iterable[str]) -> None:
         """The work has reported a cost in these, which its route may not have declared."""
@@ -136,9 +128,15 @@ class Work:
             outer = outer.outer
         return outer is not None
 
-    async def end(self, io: IO) -> None:
+    def mark_closed(self) -> bool:
+        """For work that has ended. True if it has yet to be settled."""
         self.is_closed = True
-        if self.receipt.needs_settling:
+        if self.has_failed or not 0 < self.status < 300:
+            self.receipt.expect_refunds()
+        return self.receipt.needs_settling
+
+    async def end(self, io: IO) -> None:
+        if self.mark_closed():
             self.engine.started().forget_costs(self)
             await self.settle(io)
 

@@ -22,7 +22,7 @@ from ..routing.router import report_bad_marks
 from ..routing.table import IS_LIMITER, forced_root_path, has_cors, layers
 from ..routing.validation import check_setup
 from ..runtime.io import ASYNCIO
-from .exchange import EXCHANGE_KEY
+from .exchange import EXCHANGE_KEY, Exchange
 from .further import REDIRECTS, refund_if_respelt
 from .gate import Gate
 from .headers import AppHeaders, cors_headers, lacking
@@ -35,6 +35,8 @@ _LIMITED = frozenset({"http", "websocket"})
 # How long a shutdown waits for the requests that the server has cancelled.
 _SHUTDOWN_SECONDS: Final = 5.0
 _POLL_SECONDS: Final = 0.01
+# The requests that an app has been given, until they are settled.
+_unsettled: Final[set["ASGIExchange"]] = set()
 
 
 class RateLimitMiddleware:
@@ -52,8 +54,6 @@ class RateLimitMiddleware:
         self._attached = False
         self._root_path = ""
         self._checks_rewrites = False
-        # The requests that the app has been given, until they are settled.
-        self._unsettled: set[ASGIExchange] = set()
         registry.apps.add(self)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,7 +75,7 @@ class RateLimitMiddleware:
                 return
 
             scope[EXCHANGE_KEY] = exchange
-            exchange.begin(self._unsettled)
+            _unsettled.add(exchange)
             token = CURRENT.set(exchange)
             try:
                 await self.app(scope, exchange.receive, exchange.send)
@@ -89,11 +89,10 @@ class RateLimitMiddleware:
             finally:
                 CURRENT.reset(token)
                 scope[EXCHANGE_KEY] = exchange.outer
-                exchange.is_closed = not exchange.has_streams_to_close()
-                if exchange.is_closed and not exchange.receipt.needs_settling:
-                    exchange.unsettled.discard(exchange)
-                else:
+                if exchange.has_streams_to_close() or exchange.mark_closed():
                     await exchange.finish()
+                else:
+                    _unsettled.discard(exchange)
         finally:
             if exchange.read_ahead is not None:
                 exchange.read_ahead.stop()
@@ -127,11 +126,15 @@ class RateLimitMiddleware:
         message = await receive()
         if message["type"] == "lifespan.shutdown":
             deadline = time.monotonic() + _SHUTDOWN_SECONDS
-            while self._unsettled and time.monotonic() < deadline:
+            while self._own_unsettled() and time.monotonic() < deadline:
                 await ASYNCIO.sleep(_POLL_SECONDS)
-            for exchange in list(self._unsettled):  # at what they have reported so far
+            for exchange in self._own_unsettled():  # at what they have reported so far
                 await exchange.settle(ASYNCIO)
         return message
+
+    def _own_unsettled(self) -> list["ASGIExchange"]:
+        """Also those of a middleware further in, since a mounted app has no lifespan."""
+        return [x for x in list(_unsettled) if any(y.gate is self._gate for y in x.passes())]
 
     def _checking_start_up(self, scope: Scope, send: Send) -> Send:
         """Check once the app's own start-up is done, since that may add routes."""
@@ -188,10 +191,6 @@ class _Held(NamedTuple):
 
 
 class ASGIExchange(StreamingExchange):
-    # What a shutdown waits for. It is the outermost middleware's, since a mount has no lifespan.
-    unsettled: set["ASGIExchange"]
-    read_ahead: ReadAhead | None = None
-    held: _Held | None = None
     # Whether the server has told the app that the client has gone.
     has_left = False
 
@@ -200,17 +199,14 @@ class ASGIExchange(StreamingExchange):
     ) -> None:
         identities = gate.engine.started_identities()
         request = ASGIRequest(scope, identities.policy.identity, gate.engine.log, root_path)
-        super().__init__(gate, request, identities, scope.get(EXCHANGE_KEY))
+        Exchange.__init__(self, gate, request, identities, scope.get(EXCHANGE_KEY))
         # What the app is given to receive with.
         self.receive = receive
         if scope["type"] == "websocket":
             self.receive = partial(self._receive_unless_banned, receive)
-        self._scope = scope
         self._send = send
-
-    def begin(self, unsettled: set["ASGIExchange"]) -> None:
-        self.unsettled = self.outer.unsettled if isinstance(self.outer, ASGIExchange) else unsettled
-        self.unsettled.add(self)
+        self.read_ahead: ReadAhead | None = None
+        self.held: _Held | None = None
 
     async def finish(self) -> None:
         """End the request, even if it is cancelled meanwhile. Memory settles without a wait."""
@@ -219,7 +215,7 @@ class ASGIExchange(StreamingExchange):
             try:
                 await self.end(ASYNCIO)
             finally:
-                self.unsettled.discard(self)
+                _unsettled.discard(self)
 
         is_instant = self.is_closed and self.engine.started().is_private
         await (end() if is_instant else ASYNCIO.shielded(end()))
@@ -337,7 +333,7 @@ class ASGIExchange(StreamingExchange):
 
     async def send_reply(self, reply: Reply, kept: AppHeaders = ()) -> None:
         """`kept` are headers that carry over from a response that this one replaces."""
-        scope = self._scope
+        scope = self.request.raw
         prefix = "websocket." if scope["type"] == "websocket" else ""
         if prefix and "websocket.http.response" not in (scope.get("extensions") or ()):
             await self._close_socket()

@@ -40,6 +40,8 @@ from .replies import MISCONFIGURED, Reply, busy, is_the_apps_own, refusal, undec
 # Where an exchange is kept in the scope or environ, for a limiter further in to find.
 EXCHANGE_KEY: Final = "asgi_ratelimit.exchange"
 
+_NO_PARAMETERS: Final[Mapping[str, str]] = {}
+_NO_UNITS: Final[frozenset[str]] = frozenset()
 # How many routes a caller's demand is kept for.
 _MOST_DEMANDS: Final = 16
 # What a router answers by itself: a redirect to the right spelling, or that it has no such route.
@@ -52,31 +54,31 @@ _REFUSAL_AS_SUCCESS: Final = (
 class Exchange(Work):
     request: RequestView
     outer: "Exchange | None"
-    # The request whose endpoint made this one, in this process.
-    made_by: "Exchange | None" = None
-    route: RoutePolicy | None = None
-    parameters: Mapping[str, str] = {}
-    # Units that the endpoint is known to report. They are checked as if it had declared 0 of each.
-    _undeclared: frozenset[str] = frozenset()
-    # What to send in place of the app's response.
-    reply: Reply | None = None
     # The admission of the request's address, while the rest of the charge waits for `limit_by`.
     deferred: Admission | None = None
     # The refusal that has reached the app's framework, which nothing in the app has caught.
     unhandled: RateLimitExceeded | None = None
     # The reply that is due once the exception from `interrupt` has come back out of the app.
     _interruption: tuple[Decision, Reply] | None = None
-    # Whether `top` has counted the request as allowed. None until it has counted it at all.
-    counted_as_allowed: bool | None = None
-    # Ours, for the app's response.
-    headers: Headers | None = None
 
     def __init__(
         self, gate: Gate, request: RequestView, identities: Identities, outer: "Exchange | None"
     ) -> None:
-        super().__init__(gate.engine, identities.policy, request, outer)
+        Work.__init__(self, gate.engine, identities.policy, request, outer)
         self.gate = gate
         self.identities = identities
+        self.route: RoutePolicy | None = None
+        self.parameters = _NO_PARAMETERS
+        # Units that the endpoint is known to report. They count as if it had declared 0 of each.
+        self._undeclared = _NO_UNITS
+        # Whether `top` has counted the request as allowed. None until it has counted it at all.
+        self.counted_as_allowed: bool | None = None
+        # Ours, for the app's response.
+        self.headers: Headers | None = None
+        # What to send in place of the app's response.
+        self.reply: Reply | None = None
+        # The request whose endpoint made this one, in this process.
+        self.made_by: Exchange | None = None
         if CURRENT.get() is not None:
             self._find_maker()
 
@@ -97,7 +99,7 @@ class Exchange(Work):
         self.route = route
         self.parameters = {**self.parameters, **parameters} if served else parameters
         if gate.reported_units:
-            self._undeclared = gate.reported_units.get(self._endpoint(), frozenset())
+            self._undeclared = gate.reported_units.get(self._endpoint(), _NO_UNITS)
         may_be_exempt = route.may_be_exempt or request.method == "OPTIONS"
         if may_be_exempt and gate.is_exempt(request, route, policy):
             return
@@ -111,7 +113,9 @@ class Exchange(Work):
             elif served is not None:
                 reply = await self._charge_again(io, route, served)
             else:
-                identity = await self._identify(io)
+                is_plain = not gate.asks_hooks and self.made_by is None
+                identity = self.identities.of_plain_request(request) if is_plain else None
+                identity = identity or await self._identify(io)
                 demand = None if self._undeclared else identity.demands.get(route.limit_set.token)
                 reply = await self.charge(
                     io, identity, demand or await self._first_demand(io, identity, route)
@@ -132,13 +136,10 @@ class Exchange(Work):
         self._answer_with(reply)
 
     async def _identify(self, io: IO) -> Identity:
-        gate, request, identities = self.gate, self.request, self.identities
-        identity = None if gate.asks_hooks else identities.of_plain_request(request)
-        if identity is None and is_denied(request, self.policy):
-            identity = identities.of_request(request)
-        elif identity is None:
-            identity = await gate.ask_hooks(io, request, identities)
-        return identity if self.made_by is None else await self._or_makers(io, identity)
+        request, identities = self.request, self.identities
+        if is_denied(request, self.policy):  # so that a denied address cannot try keys
+            return await self._or_makers(io, identities.of_request(request))
+        return await self._or_makers(io, await self.gate.ask_hooks(io, request, identities))
 
     async def _first_demand(self, io: IO, identity: Identity, route: RoutePolicy) -> Demand:
         """It is kept with the caller, if it will be the same for their next request."""
@@ -187,18 +188,18 @@ class Exchange(Work):
         checklist = demand.checklist
         connection = self.connection() if checklist.may_wait and watches_client else None
         admission = await admit(io, self, identity, demand, connection)
-        outcome, clock = admission.outcome, self.engine.clock
+        outcome, now = admission.outcome, admission.refused_at or self.engine.clock.epoch()
         if outcome.allowed and checklist.awaits_caller:
             self.deferred = admission
             return None
         self._count_in_top(identity, outcome.allowed)
         if not outcome.allowed:
             self.admission = self.admission or admission
-            return refusal(outcome.verdicts, admission.decision, self.policy, clock)
+            return refusal(outcome.verdicts, admission.decision, self.policy, now)
         if len(self.receipt.admissions) > 1:
             admission = replace(self.admission or admission, outcome=self.receipt.outcome())
         self.admission = admission
-        self.headers = describe(admission.outcome.verdicts, False, self.policy, clock)
+        self.headers = describe(admission.outcome.verdicts, False, self.policy, now)
         if self.is_closed:  # the caller is a task that has outlived its request
             await self.settle(io)
         return None
@@ -210,7 +211,7 @@ class Exchange(Work):
     def _count_in_top(self, identity: Identity, allowed: bool) -> None:
         """A request counts once, and as denied if any of its charges is refused."""
         first = (self._earlier_passes() or [self])[0] if self.outer else self
-        activity = self.engine.started().activity
+        activity = (self.engine.session or self.engine.start()).activity
         if first.counted_as_allowed is None:
             activity.count(identity.name, allowed)
             first.counted_as_allowed = allowed
@@ -281,7 +282,7 @@ class Exchange(Work):
         if new := set(units).difference(BUILT_IN_UNITS, declared, self._undeclared):
             self._undeclared |= new
             known, endpoint = self.gate.reported_units, self._endpoint()
-            known.put(endpoint, self._undeclared | known.get(endpoint, frozenset()))
+            known.put(endpoint, self._undeclared | known.get(endpoint, _NO_UNITS))
 
     def _endpoint(self) -> Hashable:
         """Where the app's routes cannot be read, each path counts as one."""
@@ -393,7 +394,7 @@ class Exchange(Work):
         if is_the_apps_own(decision):
             return busy(decision)
         verdicts = details_of(decision).verdicts
-        return refusal(verdicts, lambda: decision, self.policy, self.engine.clock)
+        return refusal(verdicts, lambda: decision, self.policy, self.engine.clock.epoch())
 
     def _answer_with(self, reply: Reply) -> Reply:
         self.reply = reply.as_accepted(self.request.header(b"accept"))
@@ -402,6 +403,8 @@ class Exchange(Work):
     def response_headers(self, status: int, theirs: AppHeaders) -> list[Any]:
         """Note the status, and add our headers to the response's."""
         self.status = status
+        if status >= 300:
+            self.receipt.expect_refunds()
         ours = self.headers
         if self.reply is not None:
             ours = self.reply.headers

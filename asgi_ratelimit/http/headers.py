@@ -10,7 +10,6 @@ from ..core.algorithms import until_more
 from ..core.step import Verdict, longest_wait, tightest
 from ..core.units import BUILT_IN_UNITS, NEVER, SECOND, ceil_div
 from ..policy.model import Policy
-from ..runtime.clock import Clock
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 # As an app gave them. ASGI allows any iterable, and a pair may be a list.
@@ -38,7 +37,7 @@ NO_RETRY: Final = (b"x-should-retry", b"false")
 LONGEST_RETRIED_WAIT: Final = 120 * SECOND
 
 
-def describe(verdicts: Sequence[Verdict], refused: bool, policy: Policy, clock: Clock) -> Headers:
+def describe(verdicts: Sequence[Verdict], refused: bool, policy: Policy, now: int) -> Headers:
     """The X-RateLimit headers have room for only one of the verdicts; the IETF's list them all."""
     if len(verdicts) == 1:
         deciding: Verdict | None = verdicts[0]
@@ -48,7 +47,7 @@ def describe(verdicts: Sequence[Verdict], refused: bool, policy: Policy, clock: 
         return []
     headers: Headers = []
     if policy.sends_x_ratelimit:
-        reset = deciding.reset_after + (clock.epoch() if policy.reset_as_epoch else 0)
+        reset = deciding.reset_after + (now if policy.reset_as_epoch else 0)
         headers = [
             (b"x-ratelimit-limit", deciding.charge.limit.capacity_text or b"%d" % deciding.size),
             (b"x-ratelimit-remaining", b"%d" % deciding.remaining),

@@ -24,7 +24,6 @@ from ..core.limit import PER_ALL, Limit
 from ..core.step import Verdict, is_busy, longest_wait
 from ..core.units import MILLISECOND, NEVER, SECOND
 from ..policy.model import Policy
-from ..runtime.clock import Clock
 from .headers import LONGEST_RETRIED_WAIT, NO_RETRY, Headers, describe
 
 _PROBLEM_TYPES: Final = "https://iana.org/assignments/http-problem-types"
@@ -84,22 +83,26 @@ def _prefers_html(accept: bytes) -> bool:
 
 
 def refusal(
-    verdicts: Sequence[Verdict], decision: Callable[[], Decision], policy: Policy, clock: Clock
+    verdicts: Sequence[Verdict], decision: Callable[[], Decision], policy: Policy, now: int
 ) -> Reply:
-    """The response to a refusal with these verdicts."""
-    refusing = [each for each in verdicts if each.refuses and not each.charge.limit.shadow]
-    if is_busy(refusing):
-        return busy(decision())
-    refusing = [each for each in refusing if not is_busy([each])]
+    """The response to a refusal with these verdicts, at this Unix time."""
+    refusing: list[Verdict] = []
+    violated: tuple[str, ...] = ()
+    is_shared_out = False
+    for verdict in verdicts:
+        if verdict.refuses and not verdict.charge.limit.shadow:
+            if verdict.charge.claimant and is_busy([verdict]):
+                is_shared_out = True
+            else:
+                refusing.append(verdict)
+                violated += (verdict.charge.limit.name,)
     deciding = longest_wait(refusing)
-    if deciding is None:  # a ban, an outage, or a decision that the app has made itself
-        return _without_verdicts(decision(), clock)
-    wait = deciding.retry_after
-    is_quota = deciding.charge.limit.schedule is not None and not deciding.awaits_settling
-    headers = describe(refusing, True, policy, clock) + _retry_headers(wait, is_quota=is_quota)
-    violated = tuple(verdict.charge.limit.name for verdict in refusing)
-    advice = retry_advice(wait, clock.epoch())
-    body = _refusal_body(deciding.charge.limit, deciding.charge.amount, advice, violated)
+    if deciding is None:
+        return busy(decision()) if is_shared_out else _without_verdicts(decision(), now)
+    charge, wait = deciding.charge, deciding.retry_after
+    is_quota = charge.limit.schedule is not None and not deciding.awaits_settling
+    headers = describe(refusing, True, policy, now) + _retry_headers(wait, is_quota=is_quota)
+    body = _refusal_body(charge.limit, charge.amount, retry_advice(wait, now), violated)
     return Reply(429, headers, body, decision)
 
 
@@ -118,10 +121,11 @@ def busy(decision: Decision) -> Reply:
     return Reply(503, _retry_headers(wait), body, lambda: decision)
 
 
-def _without_verdicts(decision: Decision, clock: Clock) -> Reply:
+def _without_verdicts(decision: Decision, now: int) -> Reply:
+    """For a ban, an outage, or a decision that the app has made itself."""
     wait = _wait_of(decision)
     if decision.banned:
-        status, body = _ban(retry_advice(wait, clock.epoch()), decision.violated)
+        status, body = _ban(retry_advice(wait, now), decision.violated)
     else:
         status = 503 if is_outage(decision) else 429
         body = _body(status, explain_refusal(decision), decision.violated)

@@ -72,7 +72,7 @@ class WSGIExchange(Exchange):
     def __init__(self, gate: Gate, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         identities = gate.engine.started_identities()
         request = WSGIRequest(environ, identities.policy.identity, gate.engine.log)
-        super().__init__(gate, request, identities, outer_exchange(environ))
+        Exchange.__init__(self, gate, request, identities, outer_exchange(environ))
         self._start_response = start_response
         self._body: Iterable[bytes] = ()
         self._app_headers: AppHeaders = ()
@@ -215,8 +215,7 @@ class WSGIExchange(Exchange):
 
     def _finish(self) -> None:
         self.request.raw[EXCHANGE_KEY] = self.outer
-        self.is_closed = True
-        if self.receipt.needs_settling:
+        if self.mark_closed():
             run_blocking(self.settle(BLOCKING))
 
 

@@ -285,18 +285,25 @@ def test_a_hold_on_the_requests_own_plan_is_billed_once(make, site):
     assert billed(limiter) == {"tokens": (7, 0)}
 
 
-def test_a_stream_that_breaks_before_it_reports_is_not_billed(make, site):
+# A request under a plain quota reserves nothing, and must be refunded all the same.
+with_and_without_estimate = pytest.mark.parametrize("estimate", [{"tokens": 500}, {}])
+
+
+@with_and_without_estimate
+def test_a_stream_that_breaks_before_it_reports_is_not_billed(make, site, estimate):
     def stream():
         yield fail()
 
     limiter = make([REQUESTS, TOKENS], identify=identify)
+    mark = cost(1, **estimate)
     with suppress(RuntimeError):
-        site(limiter).route("/chat", cost(tokens=500), handler=stream).get("/chat", KEY)
+        site(limiter).route("/chat", mark, handler=stream).get("/chat", KEY)
     assert billed(limiter) == {"cost": (0, 0), "tokens": (0, 0)}
 
 
+@with_and_without_estimate
 @pytest.mark.parametrize("kind", ["http", "websocket"])
-def test_work_that_ends_with_no_response_is_not_billed(make, kind):
+def test_work_that_ends_with_no_response_is_not_billed(make, kind, estimate):
     async def app(scope, receive, send):
         if kind == "http":
             raise asyncio.CancelledError
@@ -305,7 +312,7 @@ def test_work_that_ends_with_no_response_is_not_billed(make, kind):
     async def send(message):
         pass
 
-    rule = {"match": "/chat", "cost": {"tokens": 500}}
+    rule = {"match": "/chat", "cost": estimate or 1}
     limiter = make({"plans": {"default": [REQUESTS, TOKENS]}, "routes": [rule]}, identify=identify)
     scope = {"type": kind, "method": "GET", "path": "/chat", "headers": [(b"x-customer", b"ann")]}
     with suppress(asyncio.CancelledError):

@@ -184,7 +184,7 @@ class RequestView(Request):
         """All the lines of a header, as one."""
 
     def last_header(self, name: bytes) -> bytes | None:
-        """The last line of a header that has several."""
+        """The last line of a header, where there may be several."""
         return None
 
     def _first_and_last(self, kind: str, name: bytes) -> Sequence[bytes]:
@@ -218,7 +218,9 @@ class RequestView(Request):
 
 
 class ASGIRequest(RequestView):
-    __slots__ = ("_first_lines",)
+    __slots__ = ("_first_lines", "_last_lines")
+
+    _last_lines: dict[bytes, bytes]
 
     def __init__(
         self, scope: MutableMapping[str, Any], rules: IdentityRules, log: Log, root_path: str = ""
@@ -237,7 +239,10 @@ class ASGIRequest(RequestView):
         lines = scope.get("headers", ())
         if type(lines) is not list:  # ASGI allows any iterable, even one that can be read only once
             lines = scope["headers"] = list(lines)
-        self._first_lines: dict[bytes, bytes] = dict(reversed(lines))
+        # The two are one dict unless a header is repeated.
+        self._first_lines = self._last_lines = dict(lines)
+        if len(lines) != len(self._last_lines):
+            self._first_lines = dict(reversed(lines))
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -251,14 +256,12 @@ class ASGIRequest(RequestView):
         return self._first_lines.get(name)
 
     def joined_header(self, name: bytes, separator: bytes = b",") -> bytes | None:
-        lines = self._raw["headers"]
-        if name not in self._first_lines or len(lines) == len(self._first_lines):
+        if name not in self._first_lines or self._first_lines is self._last_lines:
             return self._first_lines.get(name)
-        return separator.join([value for key, value in lines if key == name])
+        return separator.join([value for key, value in self._raw["headers"] if key == name])
 
     def last_header(self, name: bytes) -> bytes | None:
-        lines = self._raw["headers"]
-        return None if len(lines) == len(self._first_lines) else dict(lines).get(name)
+        return None if self._last_lines is self._first_lines else self._last_lines.get(name)
 
     def _query_string(self) -> str:
         return _query_string_of(self._raw)

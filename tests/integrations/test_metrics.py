@@ -30,7 +30,10 @@ def traffic(site, make, tmp_path):
     return send
 
 
-def test_prometheus(traffic):
+@pytest.mark.parametrize("has_workers", [False, True])
+def test_prometheus(traffic, has_workers, monkeypatch, tmp_path):
+    if has_workers:
+        monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
     registry = CollectorRegistry()
     prometheus.Metrics(registry=registry)
     traffic(prometheus.Metrics(registry=registry))
@@ -39,6 +42,13 @@ def test_prometheus(traffic):
     assert {tuple(sample.labels.values()): sample.value for sample in decisions} == EXPECTED
     assert registry.get_sample_value("ratelimit_store_seconds_count") == 5
     assert registry.get_sample_value("ratelimit_degraded") == 1
+    buckets = {x.labels["le"]: x.value for x in samples if x.name.endswith("_bucket")}
+    assert [*buckets][:2] + [*buckets][-2:] == ["1e-05", "5e-05", "1.0", "+Inf"]
+    assert [*buckets.values()] == sorted(buckets.values())
+    assert buckets["+Inf"] == 5
+    assert registry.get_sample_value("ratelimit_store_seconds_sum") > 0
+    only_one = registry.restricted_registry(["ratelimit_degraded"])
+    assert [metric.name for metric in only_one.collect()] == ["ratelimit_degraded"]
 
 
 def test_opentelemetry(traffic):

@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from enum import Enum, auto
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Final, TypeAlias
 from uuid import UUID
@@ -14,13 +16,15 @@ from ..core.algorithms.reservations import reservations_of
 from ..core.caller import EVERYONE, hashed, key_name, key_safe
 from ..core.errors import CannotDecide
 from ..core.limit import PER_ALL, Limit
+from ..core.meter import NO_TERMS, Terms
+from ..core.periods import Schedule
 from ..core.step import Charge, Claimant
 from ..core.units import BUILT_IN_UNITS, COST
 from ..identity.callers import Identity
 from ..identity.request import RequestView
 from ..policy.checklist import Checklist
 from ..policy.model import Policy
-from .anchors import Anchors
+from ..runtime.log import Log
 
 # By unit.
 Amounts: TypeAlias = Mapping[str, int]
@@ -29,6 +33,8 @@ _NUMBER: Final = re.compile(r"\s*[-+]?\d[\d_]{0,40}(?:\.0*)?\s*")
 # A WSGI server joins a header's lines with commas. One in parentheses is part of a comment.
 _BETWEEN_LINES: Final = re.compile(r",(?![^(),]*\))")
 _MOST_VALUES: Final = 16
+_ANCHOR_TYPES: Final = (str, date, int)
+_MOST_CACHED_ANCHORS: Final = 16_384
 _NO_SUCH_ATTRIBUTE: Final = (
     "per = %r names none of a caller's attrs (%.200s), so that caller has a budget of their own; "
     "check the spelling, or give the attribute as None"
@@ -72,6 +78,36 @@ class WorkKind(Enum):
             return True
         # A call that a rate has let through has been made, so there is no use in retrying soon.
         return self is WorkKind.HOLD and limit.algorithm.follows_calendar
+
+
+class Anchors:
+    """Each caller's own periods, for a quota that has an anchor."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._anchored = lru_cache(_MOST_CACHED_ANCHORS)(self._with_anchor)
+
+    def terms(self, limit: Limit, identity: Identity) -> Terms:
+        """What a charge to this limit needs to know of its caller. Raises CannotDecide."""
+        if limit.schedule is None:
+            return NO_TERMS
+        attrs = identity.caller.attrs
+        anchor = attrs.get(limit.anchor) if limit.anchor and attrs else None
+        if anchor is None and not (limit.anchor and limit.needs_anchor):
+            return NO_TERMS
+        build = self._anchored if isinstance(anchor, _ANCHOR_TYPES) else self._with_anchor
+        try:
+            return build(limit.schedule, anchor)
+        except ValueError as error:
+            problem = f"{limit.name!r}: anchor = 'caller.{limit.anchor}': {error}"
+            message = "the requests of %s get 503, for %s"
+            self._log.sparingly("anchor", logging.ERROR, message, identity.name, problem)
+            raise CannotDecide(problem) from None
+
+    def _with_anchor(self, schedule: Schedule, anchor: object) -> Terms:
+        if isinstance(anchor, str) and not anchor and not schedule.needs_anchor:
+            return NO_TERMS
+        return Terms(schedule.anchored(anchor))
 
 
 def make_demand(

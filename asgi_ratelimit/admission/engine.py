@@ -21,7 +21,7 @@ from ..runtime.io import IO
 from ..runtime.log import Log
 from ..runtime.threads import PeriodicTask
 from ..stores.opening import StoreOpener, quota_problem
-from .anchors import Anchors
+from .demand import Anchors
 from .session import Session
 
 

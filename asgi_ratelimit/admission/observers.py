@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Awaitable, Hashable, Sequence
 from typing import Any, Final
 
@@ -57,7 +56,7 @@ async def _finish(
         log.failure(name, error, *(request.api_keys() if request else ()))
 
 
-# Within any one minute.
+# In each minute, which begins with a refusal.
 MOST_NAMED: Final = 100
 
 
@@ -100,20 +99,17 @@ class _Lines:
         self._label = label
         self._event = event
         self._lock = threading.Lock()
-        # When each topic of the last minute had its line, oldest first.
-        self._named_at: OrderedDict[Hashable, int] = OrderedDict()
-        self._oldest_named_at = 0
+        self._minute_began_at = 0
+        # The topics that have had their line in this minute.
+        self._named: set[Hashable] = set()
         # Refusals without a line: of callers who have had one, and of those beyond MOST_NAMED.
         self._repeated = self._unnamed = 0
-        self._counting_since = 0
 
     def note(self, topic: Hashable, name: str | None, limit: Limit) -> None:
         if not logger.isEnabledFor(self._level):
             return
-        now = self._now()
-        if not _within_a_minute(self._counting_since, now):
-            self._summarise()
-        if self._take_line(topic, now):
+        self.flush(only_if_due=True)
+        if self._take_line(topic):
             fields = {
                 "ratelimit_event": self._event,
                 "ratelimit_caller": name,
@@ -124,38 +120,27 @@ class _Lines:
                 self._level, self._message, limit.name, name or "a direct call", extra=fields
             )
 
-    def _take_line(self, topic: Hashable, now: int) -> bool:
+    def _take_line(self, topic: Hashable) -> bool:
         """True if the topic may have a line now. If not, the refusal is counted."""
         with self._lock:
-            named_at = self._named_at
-            if not _within_a_minute(self._oldest_named_at, now):
-                self._forget_old_topics()
-            if topic not in named_at and len(named_at) < MOST_NAMED:
-                named_at[topic] = now
-                return True
-            if not (self._repeated or self._unnamed):
-                self._counting_since = now
-            if topic in named_at:
+            if topic in self._named:
                 self._repeated += 1
-            else:
+            elif len(self._named) >= MOST_NAMED:
                 self._unnamed += 1
-            return False
-
-    def _forget_old_topics(self) -> None:
-        # The time is read under the lock, so that no topic is dated later than it.
-        now, named_at = self._now(), self._named_at
-        while named_at and not _within_a_minute(next(iter(named_at.values())), now):
-            named_at.popitem(last=False)
-        self._oldest_named_at = next(iter(named_at.values()), now)
+            else:
+                if not self._named:
+                    self._minute_began_at = self._now()
+                self._named.add(topic)
+                return True
+        return False
 
     def flush(self, only_if_due: bool) -> None:
-        if not (only_if_due and _within_a_minute(self._counting_since, self._now())):
-            self._summarise()
-
-    def _summarise(self) -> None:
+        """End the minute. It is also due if a clock that was given has stepped back."""
+        if only_if_due and 0 <= self._now() - self._minute_began_at < MINUTE:
+            return
         with self._lock:
             repeated, unnamed = self._repeated, self._unnamed
-            self._repeated = self._unnamed = 0
+            self._named, self._repeated, self._unnamed = set(), 0, 0
         if repeated or unnamed:
             logger.log(
                 self._level,
@@ -171,10 +156,4 @@ class _Lines:
 
     def clear(self) -> None:
         with self._lock:
-            self._named_at.clear()
-            self._repeated = self._unnamed = 0
-
-
-def _within_a_minute(then: int, now: int) -> bool:
-    """False too if a clock that was given to the limiter has stepped back."""
-    return 0 <= now - then < MINUTE
+            self._named, self._repeated, self._unnamed = set(), 0, 0

@@ -47,6 +47,12 @@ class Setup:
         return self.daily_quota == REFUSING_QUOTA
 
     @property
+    def is_like_ours(self) -> bool:
+        """Whether it sends headers and never admits double. Of the peers' algorithms, only this log
+        of requests holds every span of one period to the limit."""
+        return self.algorithm == "moving-window"
+
+    @property
     def on_redis(self) -> bool:
         return (self.store or "").startswith("redis")
 

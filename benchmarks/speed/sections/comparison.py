@@ -126,7 +126,7 @@ def _race(hosts: Sequence[Host], effort: Effort, at_once: int = 1) -> list[Timin
 
     def is_finalist(setup: Setup) -> bool:
         alike = [each for each in ranked if each.name == setup.name]
-        return setup.name == OURS or setup in alike[:_FINALISTS_A_PEER]
+        return setup.name == OURS or setup.is_like_ours or setup in alike[:_FINALISTS_A_PEER]
 
     return time_added([host for host in hosts if is_finalist(host.setup)], effort, at_once)
 
@@ -149,15 +149,16 @@ def _compare(title: str, note: str, timings: Sequence[Timing], target: float) ->
             best.setdefault(timing.setup.name, timing)
     others = list(best.values())
     fastest_peer = next(timing for timing in others if not timing.setup.is_floor)
+    like_ours = min((x for x in timings if x.setup.is_like_ours), key=lambda x: x.added.median)
 
     columns = ["Limiter", "µs added", "Bare app, µs", "To the fastest peer", "Target", "Result"]
-    table = Table(title, note, columns)
-    for timing in [*ours, *others]:
+    table = Table(title, note, [*columns, "To the fastest exact peer with headers"])
+    for timing in [*ours, *others, *([] if like_ours in others else [like_ours])]:
         ratio = timing.added.median / fastest_peer.added.median
         judged = against(ratio, target) if timing in ours else [f"{ratio:.2f}x", "", ""]
-        table.rows.append(
-            [timing.setup.label, timing.added.text(), f"{timing.bare.median:.1f}", *judged]
-        )
+        figures = [timing.added.text(), f"{timing.bare.median:.1f}", *judged]
+        to_exact = timing.added.median / like_ours.added.median
+        table.rows.append([timing.setup.label, *figures, f"{to_exact:.2f}x"])
     table.measurements = [
         {
             "name": timing.setup.name,

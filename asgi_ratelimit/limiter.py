@@ -34,8 +34,7 @@ from .identity.hooks import (
     OnThreshold,
     is_async,
 )
-from .policy.model import Credentials, Overrides
-from .policy.names import check_name
+from .policy.model import Credentials, Overrides, check_name
 from .policy.reloading import PolicyWatcher
 from .routing.discovery import import_table_readers
 from .routing.validation import validate_app

@@ -26,7 +26,7 @@ from .core.decision import Decision
 from .core.errors import ConfigError
 from .core.units import COST, DAY, MINUTE, SECOND
 from .limiter import Limiter, engine_of
-from .policy.names import check_name
+from .policy.model import check_name
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 
 _LONGEST_PAUSE = DAY

@@ -12,8 +12,7 @@ from weakref import WeakSet
 from ..core.step import BudgetId, Charge
 from ..core.units import COST, REQUESTS, checked_amount
 from ..identity.callers import Identity
-from ..policy.model import Policy
-from ..policy.names import checked_units, warn_of_unknown_units
+from ..policy.model import Policy, checked_units, warn_of_unknown_units
 from ..runtime.io import run_soon
 from ..runtime.log import logger
 from .demand import Amounts

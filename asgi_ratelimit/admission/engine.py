@@ -9,9 +9,7 @@ from ..core.errors import ConfigError
 from ..identity.callers import Identities
 from ..identity.hooks import Hooks
 from ..policy.checklist import LimitSet
-from ..policy.durability import has_quota, warn_if_forgetful
-from ..policy.model import Policy
-from ..policy.names import check_name
+from ..policy.model import Policy, check_name, has_quota, warn_if_forgetful
 from ..policy.reloading import POLL_SECONDS, PolicyWatcher
 from ..routing.router import Router
 from ..routing.validation import unmatched_rules

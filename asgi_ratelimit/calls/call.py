@@ -16,7 +16,7 @@ from ..core.step import NOTHING_COUNTED
 from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, checked_amount, seconds_in
 from ..identity.callers import Identity
 from ..policy.checklist import Checklist
-from ..policy.names import warn_of_unknown_units
+from ..policy.model import warn_of_unknown_units
 from ..runtime.clock import Stopwatch
 from ..runtime.io import IO
 from .budgets import Budgets, Key, budgets_of, through_account

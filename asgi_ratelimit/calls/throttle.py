@@ -12,7 +12,7 @@ from ..admission.work import Resumption
 from ..core.errors import ConfigError
 from ..core.units import COST, checked_amount
 from ..identity.hooks import is_async
-from ..policy.names import check_name, checked_units
+from ..policy.model import check_name, checked_units
 from ..runtime.finalizers import is_collecting, run_apart
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
 from .call import Call

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..core.limit import Limit
-from ..policy.durability import lost_at_reboot
-from ..policy.model import Limits, Policy
+from ..policy.model import Limits, Policy, lost_at_reboot
 from ..routing.route_policy import RoutePolicy, route_policy_for
 from .callers import anchor_problems, missing_anchors
 from .output import spell_costs

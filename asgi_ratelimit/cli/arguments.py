@@ -17,8 +17,7 @@ from ..core.address import parse_address
 from ..core.errors import ConfigError, suggest
 from ..limiter import Limiter, engine_of
 from ..policy.loading import PolicySource
-from ..policy.model import Overrides, Policy
-from ..policy.names import check_name
+from ..policy.model import Overrides, Policy, check_name
 from ..routing.discovery import AppMap
 from ..routing.django import configured_limiter, django_order_warnings, is_django, limiter_position
 from ..routing.marks import alive, registry

@@ -12,8 +12,7 @@ from ..core.limit import Limit
 from ..core.step import CHARGE, Charge
 from ..core.units import SECOND
 from ..identity.hooks import Hooks
-from ..policy.durability import has_quota
-from ..policy.model import Policy
+from ..policy.model import Policy, has_quota
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError

@@ -18,8 +18,7 @@ from ..core.decision import Stats
 from ..core.limit import Limit
 from ..core.step import Verdict
 from ..core.units import SECOND
-from ..policy.model import Policy
-from ..policy.names import check_name
+from ..policy.model import Policy, check_name
 from ..runtime.clock import Clock, Stopwatch
 from ..runtime.io import IO
 from ..runtime.log import Log

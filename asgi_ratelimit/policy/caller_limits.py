@@ -10,10 +10,18 @@ from ..core.errors import suggest
 from ..core.limit import Limit
 from ..runtime.cache import BoundedCache
 from ..runtime.log import Log
-from .durability import warn_if_forgetful
 from .expansion import Normalizer, decoded_json, plain_scalar
 from .limits import LimitCompiler, is_amendment
-from .model import QUOTA_AMOUNTS, Limits, NamedLimit, Override, OwnLimits, Policy, name_meant
+from .model import (
+    QUOTA_AMOUNTS,
+    Limits,
+    NamedLimit,
+    Override,
+    OwnLimits,
+    Policy,
+    name_meant,
+    warn_if_forgetful,
+)
 from .problems import Problems, inside
 from .rates import is_unlimited
 

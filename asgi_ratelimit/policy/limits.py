@@ -19,13 +19,13 @@ from ..core.limit import PER_CALLER, UNLIMITED, BanRule, Limit
 from ..core.meter import WHOLE_SHARE
 from ..core.periods import common_schedule
 from ..core.units import COST, DAY, MAX_AMOUNT, REQUESTS, SECOND
-from .durability import durability_problem
 from .model import (
     PER_ONE_ANCHOR,
     QUOTA_AMOUNTS,
     Limits,
     NamedLimit,
     StoreSettings,
+    durability_problem,
     inheriting,
     quotas_in,
     with_stated,

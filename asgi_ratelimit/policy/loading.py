@@ -13,12 +13,11 @@ from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND
 from ..runtime.apps import real_path
 from ..runtime.collector import no_full_collections
-from .durability import durability_problem
 from .expansion import Normalizer
 from .files import USE_LOOKUP, parse_file, read_bytes
 from .identity import UNKNOWN_LIMIT, Customers, compile_identity, parse_timeout
 from .limits import LimitCompiler
-from .model import Overrides, Policy, StoreSettings
+from .model import Overrides, Policy, StoreSettings, durability_problem
 from .problems import Problems, inside
 from .rules import RuleCompiler
 from .schema import MOST_CUSTOMERS, MOST_NAMES, MOST_RULES, PolicyFile

@@ -1,5 +1,6 @@
 """A policy as the request path uses it: checked, compiled and never changed again."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,11 +9,14 @@ from typing import TYPE_CHECKING, Any, Final
 
 from ..core.address import Networks
 from ..core.caller import Caller, stored_name
+from ..core.errors import ConfigError, suggest
 from ..core.limit import PER_CALLER, Limit
 from ..core.meter import WHOLE_SHARE
-from ..core.units import BUILT_IN_UNITS
+from ..core.periods import WEEK
+from ..core.units import BUILT_IN_UNITS, checked_amount
 from ..runtime.apps import App
 from ..runtime.cache import BoundedCache
+from ..runtime.log import Log
 from .store_url import StoreURL
 
 if TYPE_CHECKING:
@@ -265,3 +269,101 @@ class Policy:
         for limit in found:
             budgets.setdefault(limit.budget, limit)
         return list(budgets.values())
+
+
+def unknown_named_limit(name: str, limits: Collection[str], plans: Collection[str]) -> str:
+    if name in plans:
+        return f"{name!r} is a plan, not a named limit; define one under [limits]"
+    return f"unknown named limit {name!r:.60}; {suggest(name, limits)}"
+
+
+def unknown_unit(unit: str, units: Collection[str]) -> str:
+    fix = suggest(unit, units) if units else f"add a limit with unit = {unit!r:.60}"
+    return f"no limit uses the unit {unit!r:.60}; {fix}"
+
+
+def missing_parameter(limit: NamedLimit, parameters: Collection[str]) -> str | None:
+    """What is wrong if the limit is counted by a path parameter that the route lacks."""
+    for variant in limit.variants():
+        kind, _, name = variant.per.partition(":")
+        if kind == "path" and name not in parameters:
+            return f"{variant.name!r} is counted per {variant.per}, but the path has no {{{name}}}"
+    return None
+
+
+def check_name(policy: Policy, name: str) -> None:
+    if name in policy.plans or name in policy.limits:
+        return
+    if any(limit.name == name for limit in policy.identity.unknown_limit):
+        raise ConfigError(
+            f"{name} is kept by each server for itself, so it cannot be reached by name; it "
+            "refills within its period, and a higher one takes effect at a reload"
+        )
+    fix = suggest(str(name), [*policy.plans, *policy.limits])
+    raise ConfigError(f"{policy.source}: no plan or named limit is called {name!r:.60}; {fix}")
+
+
+def checked_units(
+    units: Mapping[str, Any], policy: Policy, *, may_be_own: bool = False
+) -> dict[str, int]:
+    """With `may_be_own`, a unit that the policy lacks may be one of a caller's own limits."""
+    for unit in units:
+        if unit in BUILT_IN_UNITS:
+            raise ConfigError(f"{unit!r} is not a unit of your own; give the cost as a number")
+        if unit not in policy.custom_units and not may_be_own:
+            raise ConfigError(unknown_unit(unit, policy.custom_units))
+    return {unit: checked_amount(amount, unit) for unit, amount in units.items()}
+
+
+def warn_of_unknown_units(units: Iterable[str], policy: Policy, limits: Limits, log: Log) -> None:
+    """For units that passed as `may_be_own`, if the `limits` in force do not count them either."""
+    for unit in units:
+        is_known = unit in policy.custom_units or unit in BUILT_IN_UNITS
+        if not is_known and all(limit.unit != unit for limit in limits):
+            problem = unknown_unit(unit, policy.custom_units)
+            log.sparingly("unknown unit", logging.WARNING, "a cost went uncounted: %s", problem)
+
+
+_LOST_AT_REBOOT: Final = (
+    "allows {}, but a reboot empties a file store and so refills it; 'sqlite://', 'postgresql://' "
+    "and 'redis://' with persistence keep it"
+)
+
+
+def durability_problem(store: StoreSettings, limit: Limit) -> str | None:
+    """Why the default store cannot be trusted with the limit. With no app, that store is memory,
+    and whoever runs a test or a notebook expects nothing to be kept."""
+    if store.url.kind != "default" or store.app is None or not _is_long(limit):
+        return None
+    return (
+        f"{limit.rate} needs a store that keeps it, and the default one does not outlive a deploy "
+        "or a reboot; set store = 'sqlite:///limits.db' (or 'redis://' or 'postgresql://'), or "
+        "store = 'memory://' if you mean to forget it"
+    )
+
+
+def durability_problems(policy: Policy, limits: Iterable[Limit]) -> list[str]:
+    """The same, for limits that have no place in the policy, such as those of marks."""
+    return [problem for x in limits if (problem := durability_problem(policy.store, x))]
+
+
+def lost_at_reboot(store: StoreSettings, limits: Iterable[Limit]) -> Iterator[str]:
+    """A warning for each long limit in a `file://` store, which the user has chosen."""
+    if store.url.kind == "file":
+        yield from (_LOST_AT_REBOOT.format(x.rate) for x in limits if _is_long(x))
+
+
+def warn_if_forgetful(policy: Policy, log: Log, limits: Iterable[Limit] | None = None) -> None:
+    """Once, for the first such limit among `limits`, or else among the policy's own."""
+    for warning in lost_at_reboot(policy.store, policy.all_limits() if limits is None else limits):
+        log.once(_LOST_AT_REBOOT, logging.WARNING, "a limit %s", warning)
+        return
+
+
+def has_quota(policy: Policy) -> bool:
+    """A shadow quota refuses nobody, so it is no reason to refuse a store."""
+    return any(x.algorithm.follows_calendar and not x.shadow for x in policy.all_limits())
+
+
+def _is_long(limit: Limit) -> bool:
+    return limit.algorithm.follows_calendar or (limit.count > 0 and limit.period >= WEEK)

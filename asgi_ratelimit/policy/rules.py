@@ -7,8 +7,7 @@ from typing import Any
 
 from ..core.errors import suggest
 from ..core.units import COST, checked_amount
-from .model import NamedLimit
-from .names import missing_parameter, unknown_named_limit, unknown_unit
+from .model import NamedLimit, missing_parameter, unknown_named_limit, unknown_unit
 from .problems import Problems, inside
 from .rates import parse_count
 from .routes import Pattern, Rule, RuleTable

@@ -8,9 +8,14 @@ from ..core.algorithms import SLIDING_WINDOW
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
 from ..policy.checklist import LimitSet
-from ..policy.durability import durability_problems
-from ..policy.model import Limits, NamedLimit, Policy
-from ..policy.names import unknown_named_limit, unknown_unit
+from ..policy.model import (
+    Limits,
+    NamedLimit,
+    Policy,
+    durability_problems,
+    unknown_named_limit,
+    unknown_unit,
+)
 from ..policy.numbers import with_numbers
 from .marks import Amount
 from .views import Endpoint

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from ..core.errors import ConfigError
 from ..core.units import BUILT_IN_UNITS
-from ..policy.model import Policy
-from ..policy.names import missing_parameter
+from ..policy.model import Policy, missing_parameter
 from ..policy.routes import PARAMETER, PathIndex, canonical_path
 from ..runtime.log import Log
 from .discovery import AppMap, read_every_limited_app

@@ -16,8 +16,8 @@ from ..core.units import NEVER, SECOND
 from ..fleet.bans import is_denied
 from ..http.exchange import Exchange
 from ..identity.callers import Identity
-from ..policy.limits import HEADER_NAME
 from ..policy.model import Policy
+from ..policy.schema import HEADER_NAME
 from ..routing.route_policy import route_policy_for
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking

@@ -3,15 +3,14 @@
 from collections.abc import Hashable, Mapping, Set
 from sys import getsizeof
 from types import MappingProxyType
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from ..core.algorithms import GCRA
 from ..core.errors import suggest
 from ..core.limit import Limit
 from ..runtime.cache import BoundedCache
 from ..runtime.log import Log
-from .expansion import Normalizer, decoded_json, plain_scalar
-from .limits import LimitCompiler, is_amendment
+from .limits import MEASURES, LimitCompiler, is_amendment
 from .model import (
     QUOTA_AMOUNTS,
     Limits,
@@ -22,24 +21,17 @@ from .model import (
     name_meant,
     warn_if_forgetful,
 )
-from .problems import Problems, inside
 from .rates import is_unlimited
+from .tables import Place, decoded_json, plain, plain_scalar
 
 _MOST_CACHED: Final = 16_384
 # Roughly in characters. It bounds the work of reading a value, and the bytes of the caches.
 _LARGEST_VALUE: Final = 8192
 _LONGEST_JSON: Final = 65_536
 _LONGEST_PROBLEM: Final = 400
-_KINDS: Final = ("concurrent", "quota", "rate")
-_NUMBERS: Final = frozenset({*_KINDS, *QUOTA_AMOUNTS, "burst", "plans"})
+_NUMBERS: Final = frozenset({*MEASURES, *QUOTA_AMOUNTS, "burst", "plans"})
 # Where the totals go of a limit that stands in for none of the policy's.
 _UNLISTED: Final = Limit("callers' own", 0, 0, 0, GCRA)
-
-
-class Compiled(NamedTuple):
-    limits: OwnLimits
-    # What is wrong with the values that were left out, by name. The name is "" if it is unknown.
-    problems: Mapping[str, str]
 
 
 class CallerLimits:
@@ -50,9 +42,9 @@ class CallerLimits:
         self._log = log
         self._names = {*policy.plans, *policy.limits}
         self._values: BoundedCache[Hashable, NamedLimit | str] = BoundedCache(_MOST_CACHED)
-        self._mappings: BoundedCache[Hashable, Compiled] = BoundedCache(_MOST_CACHED)
+        self._mappings: BoundedCache[Hashable, OwnLimits] = BoundedCache(_MOST_CACHED)
 
-    def compile(self, given: object, override: Override | None = None) -> Compiled:
+    def compile(self, given: object, override: Override | None = None) -> OwnLimits:
         """`override` is the caller's in the policy, which these replace in turn. Never raises."""
         try:
             key = _fingerprint(given) if override is None else (_fingerprint(given), override)
@@ -60,7 +52,7 @@ class CallerLimits:
             return self._compile(given, override)
         return self._mappings.get(key) or self._mappings.put(key, self._compile(given, override))
 
-    def _compile(self, given: object, override: Override | None) -> Compiled:
+    def _compile(self, given: object, override: Override | None) -> OwnLimits:
         if isinstance(given, str | bytes) and len(given) <= _LONGEST_JSON:
             given = {} if _is_blank(given) else decoded_json(given)
         if given is None:
@@ -70,7 +62,7 @@ class CallerLimits:
                 "limits: expected a mapping such as {'pro': '100/minute'}, or its JSON in up to "
                 f"{_LONGEST_JSON:,} characters, not this {type(given).__name__}"
             )
-            return Compiled(OwnLimits({}, problems={"": problem}), {"": problem})
+            return OwnLimits({}, problems={"": problem})
         by_name: dict[str, NamedLimit] = {}
         problems: dict[str, str] = {}
         for key, value in given.items():
@@ -86,19 +78,19 @@ class CallerLimits:
                 )
                 break
             if name in by_name or name in problems:
-                problems[name] = f"{inside('limits', name)}: duplicate key; keep one"
+                problems[name] = f"{Place()['limits'][name]}: duplicate key; keep one"
             elif isinstance(result := self._value(name, value, override), str):
                 problems[name] = result
             else:
                 by_name[name] = result
-        return Compiled(OwnLimits(by_name, problems=problems), problems)
+        return OwnLimits(by_name, problems=problems)
 
     def _value(self, name: str, value: Any, override: Override | None) -> NamedLimit | str:
         """The limits, or what is wrong."""
         try:
             key = (name, _fingerprint(value), override)
         except Exception as error:
-            return f"{inside('limits', name)}: {error!s:.{_LONGEST_PROBLEM}}"
+            return f"{Place()['limits'][name]}: {error!s:.{_LONGEST_PROBLEM}}"
         if (result := self._values.get(key)) is None:
             try:
                 result = self._parse(name, value, override)
@@ -108,21 +100,17 @@ class CallerLimits:
         return result
 
     def _parse(self, name: str, value: Any, override: Override | None) -> NamedLimit:
-        policy, place, problems = self._policy, inside("limits", name), Problems("")
+        policy, at = self._policy, Place()["limits"][name]
         replaced = policy.limits.get(name) or NamedLimit(policy.overridden(name, override))
-        compiler = LimitCompiler(
-            problems, policy.plans, policy.shadow, policy.store, replaced=replaced
-        )
-        normalizer = Normalizer(problems, fills_variables=False)
-        items = _listed(normalizer.plain(value, ("limits", name)))
+        compiler = LimitCompiler(policy.plans, policy.shadow, policy.store, replaced=replaced)
+        items = _listed(plain(value, at, fills_variables=False))
         if name in policy.plans:
-            parsed = NamedLimit(compiler.plan(place, name, _unlisted(items)))
+            parsed = NamedLimit(compiler.plan(at, name, _unlisted(items)))
         else:
             models = _listed(policy.limit_sources[name])
             models += models[-1:] * len(items)
-            items = [_modelled_on(model, item) for model, item in zip(models, items, strict=False)]
-            parsed = compiler.named(place, name, _unlisted(items))
-        problems.raise_any()
+            parsed = compiler.named(at, name, _unlisted(list(map(_modelled_on, models, items))))
+        at.raise_any()
         warn_if_forgetful(policy, self._log, parsed.variants())
         theirs = policy.limits_named(name, with_overrides=False)
         for limits in (parsed.usual, *parsed.by_plan.values()):
@@ -146,22 +134,20 @@ def _is_blank(value: object) -> bool:
 
 def _modelled_on(model: Any, item: Any) -> Any:
     """`item`, with the settings of the policy's own table wherever it gives none."""
-    if not isinstance(model, Mapping) or not isinstance(item, Mapping | str | int | float):
+    if not isinstance(model, dict) or is_amendment(item):
         return item
-    if is_amendment(item):
+    measure = next(each for each in MEASURES if each in model)
+    if isinstance(item, str | int | float) and not is_unlimited(str(item)):
+        item = {measure: item}
+    if not isinstance(item, dict):
         return item
-    kind = next(each for each in _KINDS if each in model)
-    if not isinstance(item, Mapping):
-        if isinstance(item, str) and is_unlimited(item):
-            return item
-        item = {kind: item}
-    if kind in item:
+    if measure in item:
         inherited = model.keys() - _NUMBERS
     else:  # a rate's algorithm, for one, would be a mistake on a quota
         inherited = {"per", "shadow", "ban"}
         inherited |= set() if "concurrent" in item else {"unit", "refund_on"}
         inherited |= set() if "quota" in item else {"fair"}
-    return {key: model[key] for key in model if key in inherited} | dict(item)
+    return {key: model[key] for key in model if key in inherited} | item
 
 
 def _mark_as_own(limits: Limits, theirs: list[Limit]) -> None:
@@ -170,14 +156,11 @@ def _mark_as_own(limits: Limits, theirs: list[Limit]) -> None:
     spare = [each for each in theirs if each.budget not in budgets]
     for limit in limits:
         same = [each for each in theirs if each.budget == limit.budget]
-        alike = [each for each in spare if _measure(each) == _measure(limit)]
+        in_unit = (each for each in spare if each.unit == limit.unit)
+        alike = [x for x in in_unit if x.algorithm.holds_slots == limit.algorithm.holds_slots]
         counted_as = next(iter(same or alike), _UNLISTED)
         spare = [each for each in spare if each is not counted_as]
         limit.mark_as_own(counted_as)
-
-
-def _measure(limit: Limit) -> tuple[str, bool]:
-    return limit.unit, limit.algorithm.holds_slots
 
 
 def _fingerprint(value: object) -> Hashable:

@@ -1,18 +1,21 @@
-"""Reading TOML, JSON and YAML files into plain data, however an editor saved them."""
+"""Reading TOML, JSON and YAML files into plain data, however an editor saved them.
+
+The parsers are imported at first use, since a policy that is given in code needs none.
+"""
 
 import json
 import re
-import tomllib
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from ..core.errors import ConfigError, install_hint
-from .table import Table
+from .tables import Pairs
 
 _LARGEST_FILE = 64 * 2**20
+_MOST_YAML_VALUES = 5_000_000
+_YAML_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 USE_LOOKUP = "keep customers in a database, with lookup"
 
 
@@ -28,8 +31,13 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse_file(path: Path, content: bytes) -> Any:
-    parser = _PARSERS.get(path.suffix.lower())
-    if parser is None:
+    parsers = {
+        ".toml": _parse_toml,
+        ".json": _parse_json,
+        ".yaml": _parse_yaml,
+        ".yml": _parse_yaml,
+    }
+    if (parser := parsers.get(path.suffix.lower())) is None:
         raise ConfigError(f"{path}: unknown kind of file; name it .toml, .json or .yaml")
     try:
         return parser(_decode(content))
@@ -40,6 +48,8 @@ def parse_file(path: Path, content: bytes) -> Any:
 
 
 def _decode(content: bytes) -> str:
+    import webencodings
+
     try:
         text, _ = webencodings.decode(content, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
@@ -80,6 +90,8 @@ def _line(text: str, number: int) -> str:
 
 
 def _parse_toml(text: str) -> Any:
+    import tomllib
+
     try:
         return tomllib.loads(text + "\n")
     except tomllib.TOMLDecodeError as error:
@@ -88,7 +100,7 @@ def _parse_toml(text: str) -> Any:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=Table)
+        return json.loads(text, object_pairs_hook=Pairs)
     except json.JSONDecodeError as error:
         cause = f"{error.msg} (at line {error.lineno}, column {error.colno})"
         raise _syntax_error("JSON", cause, text) from None
@@ -99,11 +111,9 @@ def _parse_yaml(text: str) -> Any:
         import yaml
     except ModuleNotFoundError:
         raise ValueError(f"to read YAML, {install_hint('yaml')}") from None
-    from .yaml_values import Document
-
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        return Document(yaml.parse(text, loader)).read()
+        return _YamlDocument(yaml.parse(text, loader)).read()
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):
             raise RecursionError from None
@@ -115,9 +125,82 @@ def _parse_yaml(text: str) -> Any:
         raise ValueError("not valid YAML: remove its control characters") from None
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": _parse_toml,
-    ".json": _parse_json,
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-}
+class _YamlDocument:
+    """Plain data from YAML's events.
+
+    Every scalar stays text, so that a customer `007` or a plan `no` is as written. PyYAML's own
+    composer would hold up every other thread until it had finished, and deep nesting can crash it.
+    """
+
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = ((type(event).__name__.removesuffix("Event"), event) for event in events)
+        # How many values have been read, with aliases expanded.
+        self._size = 0
+        # Each anchored value and its size. None while it is still being read.
+        self._anchors: dict[str, tuple[Any, int] | None] = {}
+
+    def read(self) -> Any:
+        root = {}
+        for kind, event in self._events:
+            if kind == "DocumentStart":
+                if self._size:
+                    raise _mistake(event, "a second document starts here; keep one")
+                root = self._value(*next(self._events))
+        return root
+
+    def _value(self, kind: str, event: Any) -> Any:
+        anchor, size_before = event.anchor, self._size
+        if size_before > _MOST_YAML_VALUES:
+            raise ValueError(f"more than {_MOST_YAML_VALUES:,} values once aliases are expanded")
+        if kind == "Alias":
+            if anchor not in self._anchors:
+                raise _mistake(event, "undefined alias; put text that starts with * in quotes")
+            if (anchored := self._anchors[anchor]) is None:
+                raise RecursionError
+            value, size = anchored
+            self._size += size
+            return value
+        if anchor in self._anchors:
+            raise _mistake(event, "duplicate anchor; rename one")
+        if anchor:
+            self._anchors[anchor] = None
+        self._size += 1
+        if kind == "Scalar":
+            value = None if _is_null(event) else event.value
+        elif kind == "SequenceStart":
+            value = [self._value(*each) for each in self._until("SequenceEnd")]
+        else:
+            value = _merged(Pairs([self._pair(*each) for each in self._until("MappingEnd")]), event)
+        if anchor:
+            self._anchors[anchor] = value, self._size - size_before
+        return value
+
+    def _until(self, end: str) -> Iterator[tuple[str, Any]]:
+        return takewhile(lambda each: each[0] != end, self._events)
+
+    def _pair(self, kind: str, event: Any) -> tuple[str, Any]:
+        key = self._value(kind, event)
+        if kind != "Scalar" and not isinstance(key, str):
+            raise _mistake(event, "a key must be plain text")
+        self._size -= 1  # keys are not counted
+        return event.value if key is None else key, self._value(*next(self._events))
+
+
+def _is_null(scalar: Any) -> bool:
+    if scalar.tag not in (None, "!"):
+        return bool(scalar.tag.endswith(":null"))
+    is_unquoted, _ = scalar.implicit
+    return is_unquoted and scalar.value in _YAML_NULLS
+
+
+def _merged(table: Pairs, start: Any) -> Pairs:
+    merged = table.pop("<<", [])
+    for inherited in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(inherited, dict):
+            raise _mistake(start, "'<<' needs a table")
+        table |= {key: value for key, value in inherited.items() if key not in table}
+    return table
+
+
+def _mistake(event: Any, message: str) -> ValueError:
+    return ValueError(f"line {event.start_mark.line + 1}: {message}")

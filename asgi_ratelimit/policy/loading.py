@@ -1,82 +1,61 @@
 """Putting a whole policy together, or raising one ConfigError with all its mistakes."""
 
 import re
-import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
+from ..core.address import Networks
+from ..core.caller import LONGEST_API_KEY, Caller, api_key_digest, stored_name
 from ..core.errors import ConfigError, suggest
-from ..core.units import BUILT_IN_UNITS, SECOND
+from ..core.units import BUILT_IN_UNITS, COST
 from ..runtime.apps import real_path
 from ..runtime.collector import no_full_collections
-from .expansion import Normalizer
 from .files import USE_LOOKUP, parse_file, read_bytes
-from .identity import UNKNOWN_LIMIT, Customers, compile_identity, parse_timeout
-from .limits import LimitCompiler
-from .model import Overrides, Policy, StoreSettings, durability_problem
-from .problems import Problems, inside
-from .rules import RuleCompiler
-from .schema import MOST_CUSTOMERS, MOST_NAMES, MOST_RULES, PolicyFile
+from .limits import LimitCompiler, request_limits
+from .model import (
+    UNKNOWN_LIMIT,
+    IdentityRules,
+    Limits,
+    NamedLimit,
+    Override,
+    Overrides,
+    Policy,
+    StoreSettings,
+    missing_parameter,
+    quotas_in,
+    unknown_named_limit,
+    unknown_unit,
+)
+from .routes import Pattern, Rule, RuleTable
+from .schema import CustomerTable, IdentityTable, PolicyFile, RouteTable
 from .store_url import StoreURL, parse_store_url
+from .tables import Place, plain
 
-_SIZE_LIMITS = {
-    "customers": MOST_CUSTOMERS,
-    "routes": MOST_RULES,
-    "plans": MOST_NAMES,
-    "limits": MOST_NAMES,
-}
+_MOST_ENTRIES = {"customers": 1_000_000, "routes": 20_000, "plans": 10_000, "limits": 10_000}
 _LONGEST_NAME = 100
-_COARSEST_FILE_TIME = 2.0
 
 
-@dataclass
 class PolicySource:
     """A policy file, with the settings that the program overrides."""
 
-    path: Path
-    overrides: Overrides
-
-    def __post_init__(self) -> None:
-        self._absolute = self.path.absolute()  # the program may change directory later
-        self._folder = real_path(self.path).parent
+    def __init__(self, path: Path, overrides: Overrides) -> None:
+        self.path = path
+        self.absolute = path.absolute()  # the program may change directory later
+        self._folder = real_path(path).parent
+        self._overrides = overrides
 
     def read(self) -> bytes:
-        return read_bytes(self._absolute)
+        return read_bytes(self.absolute)
 
-    def stamp(self) -> tuple[int, ...] | None:
-        """Changes when the file does. None while it is too new for its times to show that."""
-        try:
-            status = self._absolute.stat()
-        except OSError:
-            return None
-        settled = abs(time.time() - status.st_ctime) > _COARSEST_FILE_TIME
-        return (
-            (status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
-            if settled
-            else None
-        )
-
-    def load(self, content: bytes, running_store: StoreSettings | None = None) -> Policy:
-        """At a reload, the limits must suit `running_store`, which changes only at a restart."""
-        policy = self._load(content)
-        if running_store is None or running_store == policy.store:
-            return policy
-        for limit in policy.all_limits():
-            if durability_problem(running_store, limit):
-                raise ConfigError(
-                    f"{self.path}: {limit.rate} needs the new store, but the default one is in "
-                    "use until a restart; restart the workers"
-                )
-        return policy
-
-    def _load(self, content: bytes) -> Policy:
+    def load(self, content: bytes) -> Policy:
         with suppress(MemoryError), no_full_collections():
             data = parse_file(self.path, content)
-            return _compile(data, str(self.path), self.overrides, self._folder)
+            return _compile(data, str(self.path), self._overrides, self._folder)
         raise ConfigError(f"{self.path}: too large for this process's memory; {USE_LOOKUP}")
 
 
@@ -95,38 +74,38 @@ def load_value(value: Any, overrides: Overrides) -> Policy:
 
 
 def _compile(data: Any, source: str, overrides: Overrides, folder: Path | None = None) -> Policy:
-    problems = Problems(source)
     if not isinstance(data, Mapping):
         raise ConfigError(f"{source}: expected a table at the top, with a key such as 'plans'")
-    for key, most in _SIZE_LIMITS.items():
+    for key, most in _MOST_ENTRIES.items():
         if isinstance(data.get(key), Mapping | list) and len(data[key]) > most:
             fix = USE_LOOKUP if key == "customers" else "remove some"
             raise ConfigError(f"{source}: {key}: more than the limit of {most:,}; {fix}")
-    plain = Normalizer(problems, fills_variables=True).plain(_overridden(data, overrides))
-    file = problems.table("", PolicyFile, plain)
-    _check_names(file, problems)
+    at = Place(source)
+    file = PolicyFile(plain(_overridden(data, overrides), at, fills_variables=True), at)
+    _check_names(at, file)
     if not data.get("plans") and not data.get("limits"):
-        problems.add("plans", "there are no limits; add a plan such as default = '100/minute'")
-
-    store = _store_settings(file, overrides, folder, problems)
-    compiler = LimitCompiler(problems, file.plans, file.shadow, store)
-    plans = {n: compiler.plan(inside("plans", n), n, value) for n, value in file.plans.items()}
-    limits = {n: compiler.named(inside("limits", n), n, value) for n, value in file.limits.items()}
-    customers = Customers(file.customers, plans, compiler)
-    custom_units = frozenset(compiler.units - BUILT_IN_UNITS)
-    default_plan = _default_plan(file, problems)
+        at["plans"].report("there are no limits; add a plan such as default = '100/minute'")
     if {"ietf-10", "ietf-12"} <= set(file.headers):
-        problems.add("headers", "ietf-10 and ietf-12 use the same header names; keep one")
+        at["headers"].report("ietf-10 and ietf-12 use the same header names; keep one")
 
+    store = _store(at["store"], file, overrides, folder)
+    compiler = LimitCompiler(file.plans, file.shadow, store)
+    plans = {name: compiler.plan(at["plans"][name], name, x) for name, x in file.plans.items()}
+    limits = {name: compiler.named(at["limits"][name], name, x) for name, x in file.limits.items()}
+    customers = _Customers(plans, compiler)
+    for id, value in file.customers.items():
+        customers.add(at["customers"][id], id, value)
+    custom_units = frozenset(compiler.units - BUILT_IN_UNITS)
+    default_plan = _default_plan(at["default_plan"], file)
     policy = Policy(
         source=source,
         store=store,
-        identity=compile_identity(file.identity, compiler, default_plan),
+        identity=_identity(at["identity"], file, default_plan),
         plans=plans,
         default_plan=default_plan,
         limits=limits,
         limit_sources=file.limits,
-        rules=RuleCompiler(problems, plans, limits, custom_units).table(file.routes),
+        rules=_rules(at["routes"], file, limits, custom_units),
         customers=customers.callers,
         api_keys=customers.api_keys,
         overrides=customers.overrides,
@@ -139,7 +118,7 @@ def _compile(data: Any, source: str, overrides: Overrides, folder: Path | None =
         reload=file.reload,
         max_waiters=file.max_waiters,
     )
-    problems.raise_any()
+    at.raise_any()
     return policy
 
 
@@ -152,50 +131,184 @@ def _overridden(data: Mapping[str, Any], overrides: Overrides) -> Mapping[str, A
     return data
 
 
-def _check_names(file: PolicyFile, problems: Problems) -> None:
+def _check_names(at: Place, file: PolicyFile) -> None:
     for section, names in (("plans", file.plans), ("limits", file.limits)):
         for name in names:
-            place = inside(section, name)
+            place = at[section][name]
             if not 0 < len(name) <= _LONGEST_NAME or not name.replace("\xa0", " ").isprintable():
-                problems.add(place, f"a name needs 1 to {_LONGEST_NAME} printable characters")
-                problems.raise_any()
+                place.report(f"a name needs 1 to {_LONGEST_NAME} printable characters")
+                place.raise_any()
             elif name == UNKNOWN_LIMIT:
-                problems.add(place, "this name is taken by the identity setting; rename it")
+                place.report("this name is taken by the identity setting; rename it")
             elif section == "limits" and name in file.plans:
-                problems.add(place, "a plan has this name too; rename one of them")
+                place.report("a plan has this name too; rename one of them")
 
 
-def _default_plan(file: PolicyFile, problems: Problems) -> str | None:
-    if file.default_plan:
-        if file.default_plan not in file.plans:
-            fix = suggest(file.default_plan, file.plans)
-            problems.add("default_plan", f"unknown plan {file.default_plan!r:.60}; {fix}")
-        return file.default_plan
-    if len(file.plans) > 1:
-        problems.add(
-            "default_plan",
+def _known_plan(at: Place, plan: str | None, plans: Collection[str]) -> str | None:
+    if plan is not None and plan not in plans:
+        at.report(f"unknown plan {plan!r:.60}; {suggest(plan, plans)}")
+    return plan
+
+
+def _default_plan(at: Place, file: PolicyFile) -> str | None:
+    first = next(iter(file.plans), None)
+    if not file.default_plan and len(file.plans) > 1:
+        at.report(
             "with several plans, say which is for anonymous callers, as in default_plan = "
-            f"{next(iter(file.plans))!r} (in TOML, above the first [table])",
+            f"{first!r} (in TOML, above the first [table])"
         )
-    return next(iter(file.plans), None)
+    return _known_plan(at, file.default_plan or first, file.plans)
 
 
-def _store_settings(
-    file: PolicyFile, overrides: Overrides, folder: Path | None, problems: Problems
-) -> StoreSettings:
-    if not re.fullmatch(r"[\w.:/-]{1,64}", file.prefix, re.ASCII):
-        problems.add("prefix", "use 1 to 64 letters, digits and any of _ . : / -")
+def _store(at: Place, file: PolicyFile, overrides: Overrides, folder: Path | None) -> StoreSettings:
     # A path that the program gives is the program's own, and starts at its working folder.
-    parse_url = partial(parse_store_url, folder=None if overrides.store else folder)
-    url = problems.parse("store", parse_url, file.store, StoreURL())
-    # A mistake in the URL must not also be reported as the lack of a store.
+    url = at.parse(parse_store_url, file.store, None if overrides.store else folder)
     return StoreSettings(
-        url=StoreURL("memory") if problems.has("store") else url,
+        # A mistake in the URL must not also be reported as the lack of a store.
+        url=url if url and not at.is_spoiled else StoreURL("memory"),
         prefix=file.prefix,
-        timeout=problems.parse("store_timeout", parse_timeout, file.store_timeout, SECOND),
+        timeout=file.store_timeout,
         on_error=file.on_store_error,
         fallback_share=file.fallback_share,
         max_keys=file.max_keys,
         credentials=overrides.credentials,
         app=overrides.app,
     )
+
+
+class _Customers:
+    def __init__(self, plans: Mapping[str, Limits], compiler: LimitCompiler) -> None:
+        self.callers: dict[str, Caller] = {}
+        self.api_keys: dict[bytes, Caller] = {}
+        self.overrides: dict[str, Override] = {}
+        self._plans = plans
+        self._compiler = compiler
+        # Many customers share a few overrides, and compiling each anew would slow the load.
+        self._compiled: dict[tuple[str | None, str], Override] = {}
+
+    def add(self, at: Place, id: str, value: Any) -> None:
+        table = CustomerTable(value, at)
+        caller = Caller(id, _known_plan(at["plan"], table.plan, self._plans), table.attrs)
+        who = stored_name(caller)
+        self.callers[who] = caller
+        for index, key in enumerate(table.api_keys):
+            place = at["api_keys"][index]
+            # An empty key is an optional variable that was left unset.
+            digest = place.parse(_key_digest, key) if key else None
+            if digest and (owner := self.api_keys.setdefault(digest, caller)) is not caller:
+                place.report(
+                    f"this API key also belongs to {Place()['customers'][owner.id]}; "
+                    "give each customer keys of their own"
+                )
+        if table.override is not None:
+            same = (table.plan, repr(table.override))
+            if same not in self._compiled:
+                only_plan = next(iter(self._plans)) if len(self._plans) == 1 else ""
+                replaced = NamedLimit(self._plans.get(table.plan or only_plan, ()))
+                compiler = replace(self._compiler, replaced=replaced)
+                limits = compiler.plan(at["override"], table.plan or "", table.override)
+                self._compiled[same] = Override(table.plan, limits)
+            self.overrides[who] = self._compiled[same]
+
+
+def _key_digest(text: str) -> bytes:
+    """The digest of a key as a policy gives it: in the clear, or already as `sha256:HEX`."""
+    if text[:7].lower() != "sha256:":
+        if len(text) > LONGEST_API_KEY:
+            raise ValueError(f"longer than {LONGEST_API_KEY} characters, so it would never match")
+        return api_key_digest(text)
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text[7:].strip()):
+        raise ValueError("'sha256:' needs 64 hex digits; `asgi-ratelimit hash-key` prints them")
+    return bytes.fromhex(text[7:].strip())
+
+
+def _identity(at: Place, file: PolicyFile, default_plan: str | None) -> IdentityRules:
+    table = IdentityTable(file.identity, at)
+    if table.api_key_plan and len(table.api_key) != 1:
+        at["api_key_plan"].report(
+            "trusts any key, so name the one source that your gateway verifies, "
+            "as in api_key = 'header:X-API-Key'"
+        )
+    if not 1 <= table.ipv6_prefix <= 128:
+        at["ipv6_prefix"].report("must be from 1 to 128; 64 is one subscriber")
+    guesses = partial(request_limits, UNKNOWN_LIMIT, per="ip", shadow=file.shadow)
+    unknown_limit = at["unknown_limit"].parse(guesses, table.unknown_limit) or ()
+    if quotas_in(unknown_limit):
+        at["unknown_limit"].report("this cannot be a quota; write a rate such as '60/minute'")
+    proxies, allow, deny = map(_words, (table.trusted_proxies, table.allow, table.deny))
+    return IdentityRules(
+        key_sources=tuple(table.api_key),
+        api_key_plan=_known_plan(at["api_key_plan"], table.api_key_plan or None, file.plans),
+        user_plan=_known_plan(at["user_plan"], table.user_plan or None, file.plans) or default_plan,
+        has_user_plan=bool(table.user_plan),
+        trusted_proxies=_networks(at["trusted_proxies"], proxies, but="unix"),
+        trusts_unix="unix" in proxies,
+        forwarded_header=table.forwarded_header,
+        ipv6_prefix=table.ipv6_prefix,
+        allow=_networks(at["allow"], allow) or None,
+        deny=_networks(at["deny"], deny) or None,
+        deny_texts=tuple(deny),
+        lookup_ttl=table.lookup_ttl,
+        lookup_timeout=table.lookup_timeout,
+        unknown_limit=unknown_limit,
+    )
+
+
+def _words(texts: list[str]) -> list[str]:
+    """One environment variable often holds several networks."""
+    return [word for text in texts for word in text.lower().replace(",", " ").split()]
+
+
+def _networks(at: Place, texts: list[str], but: str = "") -> Networks:
+    networks = []
+    for index, text in enumerate(texts):
+        try:
+            if text != but:
+                networks.append(ip_network(text, strict=False))
+        except ValueError:
+            fix = "write one like '10.0.0.0/8'"
+            at[index].report(f"{text!r:.60} is not an address or network; {fix}")
+    return Networks(networks)
+
+
+def _rules(
+    at: Place, file: PolicyFile, limits: Mapping[str, NamedLimit], units: Collection[str]
+) -> RuleTable:
+    rules = RuleTable()
+    for index, value in enumerate(file.routes):
+        table, match = RouteTable(value, at[index]), at[index]["match"]
+        rule = _rule(at[index], table, file, units)
+        if isinstance(value, dict) and not value.get("match"):
+            match.report("missing; add one like match = 'POST /export'")
+        for position, text in enumerate(table.match):
+            place = match[position] if len(table.match) > 1 else match
+            if (pattern := place.parse(Pattern, text)) is None:
+                continue
+            earlier, earlier_rule = rules.hiding(pattern) or (pattern, rule)
+            if earlier_rule is not rule:
+                place.report(
+                    f"{pattern.text!r} is hidden by {earlier_rule.place} ({earlier.text!r}), as "
+                    "the first match wins; move it above that rule, or merge the two"
+                )
+            for named in filter(None, map(limits.get, rule.limits)):
+                if problem := missing_parameter(named, pattern.parameters):
+                    place.report(problem)
+            rules.add(pattern, rule)
+    return rules
+
+
+def _rule(at: Place, table: RouteTable, file: PolicyFile, units: Collection[str]) -> Rule:
+    plan = _known_plan(at["plan"], table.plan, file.plans)
+    for index, name in enumerate(table.limits):
+        if name not in file.limits:
+            at["limits"][index].report(unknown_named_limit(name, file.limits, file.plans))
+    if table.exempt and (table.cost is not None or table.limits or plan):
+        at["exempt"].report(
+            "lifts everything, so cost, limits and plan would do nothing; remove them, "
+            "or write cost = 0 to lift only the plan"
+        )
+    for unit in table.cost or ():
+        if unit != COST and unit not in units:
+            at["cost"][unit].report(unknown_unit(unit, units))
+    limits = tuple(dict.fromkeys(table.limits))
+    return Rule(str(at), table.cost or {}, plan, table.exempt, limits, table.optional)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from ..core.address import Networks
 from ..core.caller import Caller, stored_name
@@ -17,13 +17,12 @@ from ..core.units import BUILT_IN_UNITS, checked_amount
 from ..runtime.apps import App
 from ..runtime.cache import BoundedCache
 from ..runtime.log import Log
+from .routes import RuleTable
 from .store_url import StoreURL
-
-if TYPE_CHECKING:
-    from .routes import RuleTable
 
 Limits = tuple[Limit, ...]
 
+UNKNOWN_LIMIT: Final = "identity.unknown_limit"
 # How each `per` begins whose budgets are spent by callers with one anchor.
 PER_ONE_ANCHOR: Final = (PER_CALLER, "api_key")
 # The keys of a quota that are in its unit.
@@ -95,6 +94,9 @@ class NamedLimit:
     def variants(self) -> Iterator[Limit]:
         for limits in (self.usual, *self.by_plan.values()):
             yield from limits
+
+    def map(self, change: Callable[[Limits], Limits]) -> "NamedLimit":
+        return NamedLimit(change(self.usual), {plan: change(x) for plan, x in self.by_plan.items()})
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +173,7 @@ class StoreSettings:
     app: App | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class Overrides:
     """What the program sets besides its policy, or in place of the policy's own settings."""
 
@@ -184,9 +186,9 @@ class Overrides:
     def __post_init__(self) -> None:
         # As from `os.environ.get("STORE", "")`, which must not switch off the policy's store.
         if self.store is not None and not self.store.strip():
-            object.__setattr__(self, "store", None)
+            self.store = None
         if isinstance(self.trusted_proxies, Iterator):  # each reload reads it again
-            object.__setattr__(self, "trusted_proxies", list(self.trusted_proxies))
+            self.trusted_proxies = list(self.trusted_proxies)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -201,7 +203,7 @@ class Policy:
     limits: Mapping[str, NamedLimit]
     # The same as they were written, since a caller's own limits inherit their settings.
     limit_sources: Mapping[str, Any]
-    rules: "RuleTable"
+    rules: RuleTable
     # These two are by each customer's stored name.
     customers: Mapping[str, Caller]
     overrides: Mapping[str, Override]
@@ -271,6 +273,9 @@ class Policy:
         return list(budgets.values())
 
 
+# What is wrong with the name of a plan, a limit, a unit or a parameter.
+
+
 def unknown_named_limit(name: str, limits: Collection[str], plans: Collection[str]) -> str:
     if name in plans:
         return f"{name!r} is a plan, not a named limit; define one under [limits]"
@@ -294,7 +299,7 @@ def missing_parameter(limit: NamedLimit, parameters: Collection[str]) -> str | N
 def check_name(policy: Policy, name: str) -> None:
     if name in policy.plans or name in policy.limits:
         return
-    if any(limit.name == name for limit in policy.identity.unknown_limit):
+    if name == UNKNOWN_LIMIT:
         raise ConfigError(
             f"{name} is kept by each server for itself, so it cannot be reached by name; it "
             "refills within its period, and a higher one takes effect at a reload"
@@ -324,10 +329,7 @@ def warn_of_unknown_units(units: Iterable[str], policy: Policy, limits: Limits, 
             log.sparingly("unknown unit", logging.WARNING, "a cost went uncounted: %s", problem)
 
 
-_LOST_AT_REBOOT: Final = (
-    "allows {}, but a reboot empties a file store and so refills it; 'sqlite://', 'postgresql://' "
-    "and 'redis://' with persistence keep it"
-)
+# Whether the store keeps a budget for as long as its period lasts.
 
 
 def durability_problem(store: StoreSettings, limit: Limit) -> str | None:
@@ -342,22 +344,20 @@ def durability_problem(store: StoreSettings, limit: Limit) -> str | None:
     )
 
 
-def durability_problems(policy: Policy, limits: Iterable[Limit]) -> list[str]:
-    """The same, for limits that have no place in the policy, such as those of marks."""
-    return [problem for x in limits if (problem := durability_problem(policy.store, x))]
-
-
-def lost_at_reboot(store: StoreSettings, limits: Iterable[Limit]) -> Iterator[str]:
+def lost_at_reboot(store: StoreSettings, limits: Iterable[Limit]) -> list[str]:
     """A warning for each long limit in a `file://` store, which the user has chosen."""
-    if store.url.kind == "file":
-        yield from (_LOST_AT_REBOOT.format(x.rate) for x in limits if _is_long(x))
+    return [
+        f"allows {limit.rate}, but a reboot empties a file store and so refills it; 'sqlite://', "
+        "'postgresql://' and 'redis://' with persistence keep it"
+        for limit in (limits if store.url.kind == "file" else ())
+        if _is_long(limit)
+    ]
 
 
 def warn_if_forgetful(policy: Policy, log: Log, limits: Iterable[Limit] | None = None) -> None:
     """Once, for the first such limit among `limits`, or else among the policy's own."""
-    for warning in lost_at_reboot(policy.store, policy.all_limits() if limits is None else limits):
-        log.once(_LOST_AT_REBOOT, logging.WARNING, "a limit %s", warning)
-        return
+    if warnings := lost_at_reboot(policy.store, policy.all_limits() if limits is None else limits):
+        log.once("lost at reboot", logging.WARNING, "a limit %s", warnings[0])
 
 
 def has_quota(policy: Policy) -> bool:

@@ -9,7 +9,7 @@ from typing import Final
 
 from ..core.limit import Limit
 from .model import Limits, Policy, counts_alike, quotas_in
-from .problems import inside
+from .tables import Place
 
 _FIX: Final = (
     "would leave callers' usage and top-ups behind; undo that, or to start afresh, remove the "
@@ -27,8 +27,8 @@ def orphaned_quotas(old: Policy, new: Policy) -> list[str]:
         for lost in (quota for budget, quota in had.items() if budget not in has):
             changed = [x for x in quotas_in(after or ()) if x.budget not in had]
             if successors := changed or [x for x in added if _is_alike(x, lost)]:
-                problems[place] = f"{new.source}: {place}: {_edit(lost, successors[0])} {_FIX}"
-    return list(problems.values())
+                problems[str(place)] = f"{_edit(lost, successors[0])} {_FIX}"
+    return [f"{new.source}: {place}: {problem}" for place, problem in problems.items()]
 
 
 def _quotas(policy: Policy) -> dict[str, Limit]:
@@ -37,24 +37,21 @@ def _quotas(policy: Policy) -> dict[str, Limit]:
     return {quota.budget: quota for quota in quotas_in((*policy.all_limits(), *imposed))}
 
 
-def _counterparts(old: Policy, new: Policy) -> Iterator[tuple[str, Limits, Limits | None]]:
+def _counterparts(old: Policy, new: Policy) -> Iterator[tuple[Place, Limits, Limits | None]]:
     """Each place in the old policy, with its limits then and now. None if the place has gone."""
+    at = Place()
     for before, after in ((old.plans, new.plans), (old.imposed, new.imposed)):
         for name, limits in before.items():
-            yield inside("plans", name), limits, after.get(name)
+            yield at["plans"][name], limits, after.get(name)
     for name, named in old.limits.items():
         now = new.limits.get(name)
         for plan in (None, *named.by_plan, *(now.by_plan if now else ())):
             if plan is None or (plan in old.plans and plan in new.plans):
-                yield (
-                    inside("limits", name),
-                    named.on_plan(plan),
-                    now.on_plan(plan) if now else None,
-                )
+                yield at["limits"][name], named.on_plan(plan), now.on_plan(plan) if now else None
     for who, override in old.overrides.items():
         if who in new.overrides and quotas_in(override.limits):
-            place = inside("customers", old.customers[who].id)
-            yield f"{place}.override", override.limits, new.overrides[who].limits
+            place = at["customers"][old.customers[who].id]["override"]
+            yield place, override.limits, new.overrides[who].limits
 
 
 def _is_alike(one: Limit, other: Limit) -> bool:

@@ -5,23 +5,23 @@ an edit stops only a new server, and never a worker that a running one starts or
 """
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
 from ..runtime.log import logger
 from ..runtime.places import file_of_workers
-from .model import Policy, StoreSettings
-
-if TYPE_CHECKING:  # importing the package should not load pydantic
-    from .loading import PolicySource
+from .files import USE_LOOKUP
+from .loading import PolicySource
+from .model import Policy, StoreSettings, durability_problem
+from .orphans import orphaned_quotas
 
 # Freeing what a larger file's reload has parsed would hold up requests.
 _LARGEST_RELOAD = 16 * 2**20
 POLL_SECONDS = 0.25
+_COARSEST_FILE_TIME = 2.0
 
 # What would stop working under a policy.
 Objections = Callable[[Policy], list[str]]
@@ -32,9 +32,11 @@ _NOT_RELOADED = "the policy was not reloaded, and the last good one stays in for
 class PolicyWatcher:
     """Opens the file by its name each time, so a replaced file or a swapped link is followed."""
 
-    def __init__(self, source: "PolicySource") -> None:
+    def __init__(self, source: PolicySource) -> None:
         self._source = source
-        self._last_good = LastGood(source.path)
+        # Names the last version that the server accepted, which it keeps for its later workers.
+        # A process that is not a worker has no such file, so a fresh start never reads it.
+        self._last_good_name = f"policy:{source.absolute}"
         # The text of the policy in force.
         self._content = b""
         # What the file held, or why it could not be read: when last acted on, and when last read.
@@ -55,10 +57,12 @@ class PolicyWatcher:
             logger.error(_NOT_RELOADED, error)
             return last_good
         if not policy.reload:
-            self._last_good.forget()
+            with suppress(OSError):
+                if (file := file_of_workers(self._last_good_name)) is not None:
+                    file.unlink()
             return policy
-        if self._last_good.read() is None:  # else wait for `confirm`, as it may break a mark
-            self._last_good.keep(self._content)
+        if self._last_good() is None:  # else wait for `confirm`, as it may break a mark
+            self._keep_as_last_good()
         if obstacle := self._obstacle():
             logger.warning("%s", obstacle)
         return policy
@@ -67,7 +71,7 @@ class PolicyWatcher:
         """Note that the policy in force suits the app."""
         # A worker forked from a preloading master starts from a version that may be outdated.
         if self._read() == self._content:
-            self._last_good.keep(self._content)
+            self._keep_as_last_good()
 
     def step_back(self, problems: list[str], objections: Objections) -> Policy | None:
         """The last good policy, if it differs from the one in force, which has `problems`."""
@@ -80,7 +84,7 @@ class PolicyWatcher:
         """The policy to use from now on. A change counts once two polls agree, since a file that
         is still being written may be valid so far."""
         self._running_store = current.store
-        stamp = self._source.stamp()
+        stamp = self._stamp_now()
         if stamp is not None and stamp == self._stamp and self._seen == self._handled:
             return current
         before, self._seen = self._seen, self._read()
@@ -95,8 +99,10 @@ class PolicyWatcher:
             logger.error(_NOT_RELOADED, obstacle)
             return current
         try:
-            policy = self._accept(self._seen, lambda x: _orphaned(current, x) or objections(x))
-            self._last_good.keep(self._content)
+            policy = self._accept(
+                self._seen, lambda x: orphaned_quotas(current, x) or objections(x)
+            )
+            self._keep_as_last_good()
             logger.info("reloaded %s", policy.source)
         except ConfigError as error:
             logger.error(_NOT_RELOADED, error)
@@ -111,30 +117,39 @@ class PolicyWatcher:
 
     def _orphaned_since_last_good(self, policy: Policy) -> list[str]:
         """A new worker must refuse what the others have, or a quota would be kept in two places."""
-        content = self._last_good.read()
+        content = self._last_good()
         if policy.reload and content is not None and content != self._seen:
             with suppress(ConfigError):
-                return _orphaned(self._source.load(content), policy)
+                return orphaned_quotas(self._source.load(content), policy)
         return []
 
     def _obstacle(self) -> str | None:
+        if isinstance(self._seen, str) or len(self._seen) <= _LARGEST_RELOAD:
+            return None
         return (
-            _reload_obstacle(self._source.path, self._seen)
-            if isinstance(self._seen, bytes)
-            else None
+            f"{self._source.path}: over {_LARGEST_RELOAD // 2**20} MiB, so it is too large to "
+            f"reload; restart the workers to apply a change, or {USE_LOOKUP}"
         )
 
     def _accept(self, content: bytes | str, objections: Objections) -> Policy:
         if isinstance(content, str):
             raise ConfigError(content)
-        policy = self._source.load(content, self._running_store)
+        policy = self._source.load(content)
+        # The limits must suit the store that is running, which changes only at a restart.
+        store = self._running_store or policy.store
+        for limit in policy.all_limits() if store != policy.store else ():
+            if durability_problem(store, limit):
+                raise ConfigError(
+                    f"{policy.source}: {limit.rate} needs the new store, but the default one is "
+                    "in use until a restart; restart the workers"
+                )
         if problems := objections(policy):
             raise ConfigError(*problems)
         self._content = content
         return policy
 
     def _accept_last_good(self, objections: Objections) -> Policy | None:
-        content = self._last_good.read()
+        content = self._last_good()
         if content is not None and content != self._content:
             with suppress(ConfigError):
                 return self._accept(content, objections)
@@ -145,54 +160,32 @@ class PolicyWatcher:
         try:
             return self._source.read()
         except ConfigError as error:
-            [reason] = error.args
-            return str(reason)
+            return str(error)
 
-
-class LastGood:
-    """The last version of the file that a server accepted, kept for its later workers.
-
-    It keeps nothing in a process that is not a worker, so a fresh start never reads it.
-    """
-
-    def __init__(self, policy_path: Path) -> None:
-        self._name = f"policy:{policy_path.absolute()}"
-
-    def read(self) -> bytes | None:
+    def _stamp_now(self) -> tuple[int, ...] | None:
+        """Changes when the file does. None while it is too new for its times to show that."""
         with suppress(OSError):
-            if (file := file_of_workers(self._name)) is not None:
+            status = self._source.absolute.stat()
+            if abs(time.time() - status.st_ctime) > _COARSEST_FILE_TIME:
+                return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
+        return None
+
+    def _last_good(self) -> bytes | None:
+        with suppress(OSError):
+            if (file := file_of_workers(self._last_good_name)) is not None:
                 return file.read_bytes()
         return None
 
-    def keep(self, content: bytes) -> None:
+    def _keep_as_last_good(self) -> None:
         try:
-            if self.read() != content and (file := file_of_workers(self._name)) is not None:
+            file = file_of_workers(self._last_good_name)
+            if file is not None and self._last_good() != self._content:
                 partial = file.with_suffix(f".{os.getpid()}")
                 partial.touch(0o600)
                 try:
-                    partial.write_bytes(content)
+                    partial.write_bytes(self._content)
                     partial.replace(file)
                 finally:
                     partial.unlink(missing_ok=True)
         except OSError as error:
             logger.warning("new workers cannot be given a copy of the last good policy: %s", error)
-
-    def forget(self) -> None:
-        with suppress(OSError):
-            if (file := file_of_workers(self._name)) is not None:
-                file.unlink()
-
-
-def _reload_obstacle(path: Path, content: bytes) -> str | None:
-    if len(content) <= _LARGEST_RELOAD:
-        return None
-    return (
-        f"{path}: over {_LARGEST_RELOAD // 2**20} MiB, so it is too large to reload; restart the "
-        "workers to apply a change, or keep customers in a database, with lookup"
-    )
-
-
-def _orphaned(old: Policy, new: Policy) -> list[str]:
-    from .orphans import orphaned_quotas  # importing the package should not load pydantic
-
-    return orphaned_quotas(old, new)

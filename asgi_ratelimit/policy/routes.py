@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Final, Generic, TypeVar
+from itertools import count
+from typing import Any, Final, Generic, TypeVar
 
 from starlette.convertors import CONVERTOR_TYPES
 from starlette.routing import compile_path
@@ -18,7 +19,6 @@ WEBSOCKET = "WS"
 PARAMETER = re.compile(r"{(?P<name>[a-zA-Z_]\w*)(?::(?P<convertor>[a-zA-Z_]\w*))?}", re.ASCII)
 # The convertors that never match a slash.
 _ONE_SEGMENT = frozenset({"", "str", "int", "float", "uuid"})
-_REPEATED_SLASHES = re.compile("//+")
 
 METHODS: Final = frozenset(
     {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY"}
@@ -32,6 +32,8 @@ _ANY_SPELLING = {
     "float": r"\s*+[-+]?(?:\d[\d_]*+(?:\.[\d_]*+)??|\.\d[\d_]*+)(?:[eE][-+]?\d++)?\s*+",
     "uuid": r"(?:urn:uuid:|\{)?(?:[0-9a-fA-F]-?){31}[0-9a-fA-F]\}?",
 }
+# Orders the templates of an index, whichever branches they are on.
+_ranks = count()
 
 
 def canonical_path(path: str) -> str:
@@ -40,7 +42,7 @@ def canonical_path(path: str) -> str:
     if path[:1] != "/":
         path = "/" + path
     if "//" in path:
-        path = _REPEATED_SLASHES.sub("/", path)
+        path = re.sub("//+", "/", path)
     # A route compiled with `$` also matches with a newline after it.
     return path.rstrip("/\n")
 
@@ -49,66 +51,53 @@ def may_span_segments(segment: str) -> bool:
     return any(kind not in _ONE_SEGMENT for _, kind in PARAMETER.findall(segment))
 
 
-class _Node(Generic[T]):
-    """One segment. It holds the templates that end here, and those that go on with `{x:path}`."""
+class PathIndex(Generic[T]):
+    """A tree of segments. It only narrows the search: the caller checks each candidate."""
 
     __slots__ = ("ending_here", "literal", "parameter", "spanning")
 
     def __init__(self) -> None:
-        self.literal: dict[str, _Node[T]] = {}
-        self.parameter: _Node[T] | None = None
+        self.literal: dict[str, PathIndex[T]] = {}
+        self.parameter: PathIndex[T] | None = None
+        # The templates that end at this segment, and those that go on with `{x:path}`.
         self.ending_here: list[tuple[int, T]] = []
         self.spanning: list[tuple[int, T]] = []
 
-
-class PathIndex(Generic[T]):
-    """A tree of segments. It only narrows the search: the caller checks each candidate."""
-
-    def __init__(self) -> None:
-        self._root: _Node[T] = _Node()
-        self._size = 0
-
     def add(self, template: str, value: T) -> None:
-        self._size += 1
-        node = self._root
+        node = self
         for segment in template.split("/")[1:]:
             if may_span_segments(segment):
-                node.spanning.append((self._size, value))
+                node.spanning.append((next(_ranks), value))
                 return
             if PARAMETER.search(segment):
-                node.parameter = node.parameter or _Node()
+                node.parameter = node.parameter or PathIndex()
                 node = node.parameter
             else:
-                node = node.literal.setdefault(segment, _Node())
-        node.ending_here.append((self._size, value))
+                node = node.literal.setdefault(segment, PathIndex())
+        node.ending_here.append((next(_ranks), value))
 
     def candidates(self, path: str) -> list[tuple[int, T]]:
         """The values whose templates could match, as (rank, value) in the order they were added."""
         found: list[tuple[int, T]] = []
-        _collect(self._root, path.split("/"), 1, found)
+        _collect(self, path.split("/"), 1, found)
         if len(found) > 1:
             found.sort()
         return found
 
-    def overlapping(self, template: str) -> Iterator[T]:
-        """Each value whose template could match some path that this one matches."""
-        return (value for _, value in _overlapping(self._root, template.split("/")[1:]))
+    def overlapping(self, segments: list[str]) -> Iterator[tuple[int, T]]:
+        """Each template that could match some path which a template of these segments matches."""
+        yield from self.spanning
+        spans = bool(segments) and may_span_segments(segments[0])
+        if spans or not segments:
+            yield from self.ending_here
+        if segments:
+            is_parameter = PARAMETER.search(segments[0])
+            children = self.literal.values() if is_parameter else [self.literal.get(segments[0])]
+            for child in filter(None, (*children, self.parameter)):
+                yield from child.overlapping(segments if spans else segments[1:])
 
 
-def _overlapping(node: _Node[T], segments: list[str]) -> Iterator[tuple[int, T]]:
-    yield from node.spanning
-    spans = bool(segments) and may_span_segments(segments[0])
-    if spans or not segments:
-        yield from node.ending_here
-    if not segments:
-        return
-    is_parameter = PARAMETER.search(segments[0])
-    children = node.literal.values() if is_parameter else [node.literal.get(segments[0])]
-    for child in filter(None, (*children, node.parameter)):
-        yield from _overlapping(child, segments if spans else segments[1:])
-
-
-def _collect(node: _Node[T], segments: list[str], depth: int, found: list[tuple[int, T]]) -> None:
+def _collect(node: PathIndex[Any], segments: list[str], depth: int, found: list[Any]) -> None:
     for segment in segments[depth:]:
         depth += 1
         if node.spanning:
@@ -171,6 +160,10 @@ class Pattern:
         return len(mine) == len(theirs)
 
 
+# A rule, and the path parameters that it names.
+RuleMatch = tuple[Rule, dict[str, str]]
+
+
 class RuleTable:
     """The rules of a policy, in order. The first match wins."""
 
@@ -178,20 +171,20 @@ class RuleTable:
         self._index: PathIndex[tuple[Pattern, Rule]] = PathIndex()
         self.patterns: list[tuple[Pattern, Rule]] = []
         # By path and method. Only paths that a rule spells out are kept, so it stays small.
-        self._literal_matches: dict[tuple[str, str], tuple[Rule, dict[str, str]]] = {}
+        self._literal_matches: dict[tuple[str, str], RuleMatch] = {}
 
     def add(self, pattern: Pattern, rule: Rule) -> None:
         self._index.add(pattern.template, (pattern, rule))
         self.patterns.append((pattern, rule))
 
-    def find(self, method: str, path: str) -> tuple[Rule, dict[str, str]] | None:
-        """The first rule that matches, and the path parameters that it names."""
+    def find(self, method: str, path: str) -> RuleMatch | None:
         if known := self._literal_matches.get((path, method)):
             return known
         canonical = canonical_path(path)
         candidates = self._index.candidates(canonical)
         # canonical_path drops newlines after the last slash, but they may be a parameter's value.
-        longer = canonical + "/\n" if "\n" in path and _ends_in_blank_segment(path) else None
+        ends_blank = "\n" in path and "/\n" in path[len(path.rstrip("/\n")) :]
+        longer = canonical + "/\n" if ends_blank else None
         if longer:
             candidates = sorted(dict(candidates + self._index.candidates(longer)).items())
         for _, (pattern, rule) in candidates:
@@ -205,9 +198,7 @@ class RuleTable:
                     return rule, parameters
         return None
 
-    def find_for_alias(
-        self, method: str, alias: str, main: str
-    ) -> tuple[Rule, dict[str, str]] | None:
+    def find_for_alias(self, method: str, alias: str, main: str) -> RuleMatch | None:
         """For a path such as `/exports.json`, which the app serves as its route `/exports`.
 
         The rule of the main path applies, unless the alias has a rule that the main path has not.
@@ -217,30 +208,20 @@ class RuleTable:
             return for_main
         rule, _ = for_alias
         main = canonical_path(main)
-        patterns = (
-            pattern for _, (pattern, owner) in self._index.candidates(main) if owner is rule
-        )
-        covers_both = any(pattern.match(main) is not None for pattern in patterns)
-        return for_main if covers_both and for_main else for_alias
+        for _, (pattern, owner) in self._index.candidates(main) if for_main else ():
+            if owner is rule and pattern.match(main) is not None:
+                return for_main
+        return for_alias
 
     def hiding(self, pattern: Pattern) -> tuple[Pattern, Rule] | None:
         """The earlier pattern that leaves `pattern` nothing to match, if there is one."""
         unclaimed = set(pattern.methods or ())
-        for earlier, rule in self.covering(pattern):
-            unclaimed -= earlier.methods or set()
-            if earlier.methods is None or (pattern.methods and not unclaimed):
-                return earlier, rule
-        return None
-
-    def covering(self, pattern: Pattern) -> Iterator[tuple[Pattern, Rule]]:
-        """The earlier patterns that match all of this one's paths, for some method or other."""
         for _, (earlier, rule) in self._index.candidates(pattern.template):
             if earlier.covers(pattern):
-                yield earlier, rule
-
-
-def _ends_in_blank_segment(path: str) -> bool:
-    return "/\n" in path[len(path.rstrip("/\n")) :]
+                unclaimed -= earlier.methods or set()
+                if earlier.methods is None or (pattern.methods and not unclaimed):
+                    return earlier, rule
+        return None
 
 
 def _parse_methods(text: str) -> frozenset[str] | None:

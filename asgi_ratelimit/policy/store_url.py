@@ -1,83 +1,27 @@
 """Reading a store's URL: its kind, its hosts or files, and its options."""
 
 import inspect
+import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl, quote, unquote, unquote_plus, urlencode, urlsplit
 
 from ..core.errors import install_hint, suggest
+from .tables import FLAGS
 
-ENCODING_ADVICE = "percent-encode any of / ? # @ , in a password"
-
-_CONNECT_SECONDS = 5.0
-_LONGEST_CONNECT_SECONDS = 3600
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
-_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
-# As in HotKV's own client, naming one of these files turns TLS on.
-_HOTKV_FILES = {
-    "tls_ca_file": "ssl_ca_certs",
-    "tls_certfile": "ssl_certfile",
-    "tls_keyfile": "ssl_keyfile",
-}
-# Other clients' names for redis-py's options: HotKV's, and Celery's `virtual_host`.
-_ALIASES = {**_HOTKV_FILES, "connect_timeout": "socket_connect_timeout", "virtual_host": "db"}
-_TLS_FILES = {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"}
-_HOTKV_TLS = {"tls_server_hostname", "tls_insecure_skip_verify"}
-_TEXTS = {"username", "password", "client_name"}
-_SENTINEL_LOGIN = {"sentinel_username", "sentinel_password"}
-_STEP_TIMEOUTS = {"socket_timeout", "command_timeout", "timeout"}
-# Ignoring one of these would mean talking to another server, or as another user, than was meant.
-_NOT_IGNORABLE = {
-    "self",
-    "kwargs",
-    "host",
-    "port",
-    "url",
-    "unix_socket_path",
-    "credential_provider",
-}
-
-_POSTGRES_FILE = re.compile(
-    r"(?<=[?&])(sslrootcert|sslcert|sslkey|sslcrl|sslcrldir|passfile)=([^&@]+)(?=&|$)"
-)
-# Prisma's and asyncpg's options, which libpq would refuse. All but `schema` tune their own pools.
-_OF_OTHER_DRIVERS = {
-    "schema",
-    "pgbouncer",
-    "connection_limit",
-    "pool_timeout",
-    "socket_timeout",
-    "max_connection_lifetime",
-    "max_idle_connection_lifetime",
-    "statement_cache_size",
-    "prepared_statement_cache_size",
-}
-# Their options for TLS, which are not safe to ignore.
-_LIBPQ_SPELLINGS = {
-    "ssl": "'sslmode', as in '?sslmode=require'",
-    "sslaccept": "'sslmode=verify-full', with 'sslrootcert'",
-    "sslidentity": "'sslcert' and 'sslkey', which name PEM files",
-}
-# Not the plus in a value, such as `-ctimezone=UTC+3`.
-_PLUS_BETWEEN_OPTIONS = re.compile(r"(?<=-c)\+|(?<=%5C)\+|\+(?=\+*-)")
-_HOST_AND_PORT = re.compile(r"([^:/,]*|\[[^]]*\]):([^:]*)")
 Kind = Literal["default", "memory", "file", "redis", "hotkv", "sqlite", "postgres"]
-Layout = Literal["single", "cluster", "sentinel"]
-# scheme -> kind, TLS
-_SERVERS: dict[str, tuple[Kind, bool]] = {
-    "redis": ("redis", False),
-    "rediss": ("redis", True),
-    "valkey": ("redis", False),
-    "valkeys": ("redis", True),
-    "hotkv": ("hotkv", False),
-    "hotkvs": ("hotkv", True),
-}
-_LAYOUTS: dict[str, Layout] = {"": "single", "cluster": "cluster", "sentinel": "sentinel"}
+
+# Each of these may have an "s" after it for TLS, and then "+cluster" or "+sentinel".
+_SERVERS: dict[str, Kind] = {"redis": "redis", "valkey": "redis", "hotkv": "hotkv"}
 _SOCKET_SCHEMES = {"unix", "redis+unix", "redis+socket", "valkey+unix", "hotkv+unix"}
-_SCHEMES = {"memory", "file", "sqlite", "postgresql", "postgres"}
+_USUAL_SCHEMES = {"memory", "file", "sqlite", "postgresql", "postgres", "redis+sentinel"}
+_USUAL_SCHEMES |= {"redis+cluster", "hotkv+cluster", *_SERVERS, *(x + "s" for x in _SERVERS)}
+_ENCODING_ADVICE = "percent-encode any of / ? # @ , in a password"
+_CONNECT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -98,32 +42,178 @@ class ConnectionOptions:
     ignored: tuple[str, ...] = ()
 
 
-def located(path: str, folder: Path | None) -> str:
+@dataclass(frozen=True)
+class StoreURL:
+    kind: Kind = "default"
+    # The URL without credentials or options, for logs.
+    shown: str = "the default embedded store"
+    # "single", "cluster" or "sentinel"
+    layout: str = "single"
+    # The folder of a file store, a SQLite file, or a Unix socket.
+    path: str = ""
+    hosts: tuple[tuple[str, int], ...] = ()
+    service: str = ""
+    options: ConnectionOptions = field(default_factory=ConnectionOptions, repr=False)
+    # For PostgreSQL: the URL as libpq reads it, and the table's schema if the URL names one.
+    conninfo: str = field(default="", repr=False)
+    schema: str = ""
+
+
+def parse_store_url(text: str, folder: Path | None = None) -> StoreURL:
+    """`folder` is that of the policy file, if the URL is from one."""
+    if not text.strip():
+        return StoreURL()
+    scheme, separator, rest = text.strip().partition("://")
+    scheme = scheme.lower()
+    if not separator or not scheme.replace("+", "").isalnum():
+        raise ValueError("not a URL; write one like 'redis://host:6379' or 'file:///var/lib/app'")
+    if scheme == "memory":
+        if rest.strip("/"):
+            raise ValueError("'memory://' takes no host, path or options")
+        return StoreURL("memory", "memory://")
+    if scheme == "file":
+        path = unquote(rest.removeprefix("localhost"))
+        if not path.startswith("/") or "?" in rest or "\0" in path:
+            raise ValueError("write an absolute folder, with three slashes: 'file:///var/lib/app'")
+        return StoreURL("file", f"file://{path}", path=path)
+    if not _is_printable(rest):
+        raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
+    # SQLAlchemy names its driver after a plus. That is ignored, so that an app can reuse its URL.
+    server, _, driver = scheme.partition("+")
+    if server == "sqlite":
+        path = _located(_sqlite_path(rest), folder)
+        return StoreURL("sqlite", f"sqlite:///{path}", path=path)
+    if server in ("postgresql", "postgres"):
+        return _postgres_url(server, rest, folder, names_driver=bool(driver))
+    return _redis_url(scheme, rest, folder)
+
+
+def _is_printable(text: str) -> bool:
+    return text.replace("\xa0", " ").isprintable()
+
+
+def _exists(path: str | Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - pathlib raises for a long name or a closed folder
+
+
+def _located(path: str, folder: Path | None) -> str:
     """The absolute path. A relative one starts at `folder`, or else at the working folder."""
-    in_working_folder = Path(path)
-    if folder is None or in_working_folder.is_absolute():
-        return str(in_working_folder.absolute())
-    meant = folder / path
-    if _exists(path) and not (_exists(str(meant)) and meant.samefile(path)):
+    in_working_folder = Path(path).absolute()
+    meant = in_working_folder if folder is None else folder / path
+    if _exists(path) and not (_exists(meant) and meant.samefile(path)):
         raise ValueError(
             f"a relative path starts at the policy file's folder, so this one means {meant}, but "
-            f"the working folder has {in_working_folder.absolute()}; move or remove one of them, "
+            f"the working folder has {in_working_folder}; move or remove one of them, "
             "or write the absolute path of the one that you mean"
         )
     return str(meant)
 
 
-def read_options(
+def _the_option(name: str, given: Mapping[str, str]) -> str:
+    """Its name, unless that may be part of a password in which a ? or an & was not encoded."""
+    earlier = list(given)[: list(given).index(name)]
+    if not given[name] or "@" in name + "".join(given.values()) or "password" in "".join(earlier):
+        return "an option in the URL"
+    return f"the URL's option {name!r:.60}"
+
+
+def _sqlite_path(rest: str) -> str:
+    """The file's path. `rest` is what follows `sqlite://`."""
+    path = unquote(rest[1:])
+    if not rest or path in ("", ":memory:"):
+        raise ValueError("name a file, as in 'sqlite:///limits.db', or else use 'memory://'")
+    if "?" in rest:
+        raise ValueError("'sqlite://' takes no options; for a wait, set 'store_timeout'")
+    if not rest.startswith("/") or path.endswith("/") or not _is_printable(path):
+        raise ValueError(
+            "write three slashes before a relative file and four before an absolute one: "
+            "'sqlite:///limits.db' or 'sqlite:////var/lib/app/limits.db'"
+        )
+    if path.startswith("~"):
+        raise ValueError("'~' is not expanded; write 'sqlite:///${HOME}/limits.db'")
+    return path
+
+
+# Redis, Valkey and HotKV.
+
+# As in HotKV's own client, naming one of these files turns TLS on.
+_HOTKV_FILES = {
+    "tls_ca_file": "ssl_ca_certs",
+    "tls_certfile": "ssl_certfile",
+    "tls_keyfile": "ssl_keyfile",
+}
+# Other clients' names for redis-py's options: HotKV's, and Celery's `virtual_host`.
+_ALIASES = {**_HOTKV_FILES, "connect_timeout": "socket_connect_timeout", "virtual_host": "db"}
+_TLS_FILES = {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"}
+_TLS_OPTIONS = {*_TLS_FILES, "ssl_password", "tls_server_hostname", "tls_insecure_skip_verify"}
+_KEPT = {"db", "username", "password", "client_name"}
+_SENTINEL_LOGIN = {"sentinel_username", "sentinel_password"}
+_STEP_TIMEOUTS = {"socket_timeout", "command_timeout", "timeout"}
+# Ignoring one of these would mean talking to another server, or as another user, than was meant.
+_NOT_IGNORABLE = {"host", "port", "url", "unix_socket_path", "credential_provider"}
+
+
+def _redis_url(scheme: str, rest: str, folder: Path | None) -> StoreURL:
+    server, _, layout = scheme.partition("+")
+    is_socket, tls = scheme in _SOCKET_SCHEMES, server.endswith("s") and server[:-1] in _SERVERS
+    server = server[:-1] if tls else server
+    if not is_socket and (server not in _SERVERS or layout not in ("", "cluster", "sentinel")):
+        fix = suggest(scheme, _USUAL_SCHEMES | _SOCKET_SCHEMES)
+        raise ValueError(f"unknown scheme {scheme!r}; {fix}")
+    kind = _SERVERS.get(server, "redis")
+    authority_end = min((rest.index(mark) for mark in "/?#" if mark in rest), default=len(rest))
+    credentials, _, host_list = rest[:authority_end].rpartition("@")
+    path, _, query = rest[authority_end:].partition("?")
+    # A slash in a password would push the rest of it into the path, which is logged.
+    cuts_password = "@" in path or ("@" in query and ":" in host_list and not credentials and path)
+    if "#" in rest or (cuts_password and (host_list or not is_socket)):
+        raise ValueError(f"the URL is malformed; {_ENCODING_ADVICE}")
+
+    given = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))
+    username, _, password = map(unquote, credentials.partition(":"))
+    given |= {name: x for name, x in (("username", username), ("password", password)) if x}
+    shown = f"{scheme}://{host_list}{path}"
+    if is_socket:
+        if host_list or not path or "%00" in path:
+            raise ValueError("write the socket's absolute path: 'unix:///run/redis.sock'")
+        options = _read_options(given, folder, tls=False, sentinel=False)
+        if options.tls:
+            raise ValueError("a Unix socket has no TLS; remove its options from the URL")
+        return StoreURL(kind, shown, path=unquote(path), options=options)
+
+    sentinel = layout == "sentinel"
+    hosts = tuple(_parse_host(x, 26379 if sentinel else 6379) for x in host_list.split(","))
+    segments = [unquote(segment) for segment in path.split("/") if segment]
+    if sentinel and not segments:
+        raise ValueError("name the monitored service: 'redis+sentinel://host:26379/mymaster'")
+    if not layout and len(hosts) > 1:
+        raise ValueError("several hosts need 'redis+cluster://' or 'redis+sentinel://'")
+    service = segments.pop(0) if sentinel else ""
+    if segments:
+        given["db"] = "/".join(segments)
+    options = _read_options(given, folder, tls=tls, sentinel=sentinel)
+    return StoreURL(kind, shown, layout or "single", "", hosts, service, options)
+
+
+def _parse_host(text: str, usual_port: int) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit("//" + text.strip())
+        host = parts.hostname or ""
+        if host.encode("idna") and " " not in host.replace("\xa0", " ") and parts.port != 0:
+            return host, parts.port or usual_port
+    raise ValueError(f"the host or port is malformed; write 'host:6379', and {_ENCODING_ADVICE}")
+
+
+def _read_options(
     given: Mapping[str, str], folder: Path | None, *, tls: bool, sentinel: bool
 ) -> ConnectionOptions:
     """`tls` is whether the scheme asks for it. No error repeats a value that may be a password."""
     # Not at the top: only a policy that names a server should pay for this import.
     import redis.asyncio
-    from redis.connection import URL_QUERY_ARGUMENT_PARSERS
+    from redis.connection import URL_QUERY_ARGUMENT_PARSERS, parse_url
 
-    tls_names = _TLS_FILES | _HOTKV_TLS | {"ssl_password"}
-    tls_names |= {name for name in _arguments(redis.asyncio.SSLConnection) if "ssl_" in name}
-    honoured = {"db", "ssl", "socket_keepalive", "socket_connect_timeout", *_TEXTS, *tls_names}
+    tls_names = _TLS_OPTIONS | {x for x in _arguments(redis.asyncio.SSLConnection) if "ssl_" in x}
+    honoured = {"ssl", "socket_keepalive", "socket_connect_timeout", *_KEPT, *tls_names}
     honoured |= _SENTINEL_LOGIN if sentinel else set()
     of_redis_py = _arguments(redis.Redis, redis.RedisCluster) | URL_QUERY_ARGUMENT_PARSERS.keys()
     known = (honoured | of_redis_py | _ALIASES.keys()) - _NOT_IGNORABLE
@@ -142,7 +232,7 @@ def read_options(
         if name in tls_names and not tls:
             raise ValueError(f"{name} needs TLS; use 'rediss://' or 'hotkvs://', or add 'ssl=true'")
         if name in _TLS_FILES:
-            text = located(text, folder)
+            text = _located(text, folder)
             if not _exists(text):
                 raise ValueError(f"{written} names {text!r}, which does not exist")
         texts[name] = text
@@ -150,37 +240,24 @@ def read_options(
     db = texts.get("db", "0")
     if not db.isdecimal() or len(db) > 9:
         raise ValueError(
-            f"the database must be a number, as in 'redis://host/0'; {ENCODING_ADVICE}"
+            f"the database must be a number, as in 'redis://host/0'; {_ENCODING_ADVICE}"
         )
-    values = _read_by_redis_py({name: texts[name] for name in texts.keys() & honoured})
+    # redis-py's errors name the option and not the value. Some of its versions decode a value
+    # twice, so text is taken as it was given.
+    query = urlencode({name: texts[name] for name in texts.keys() & honoured})
+    typed = parse_url(f"redis://?{query}")  # type: ignore[no-untyped-call]
+    values: dict[str, Any] = {x: texts[x] if type(y) is str else y for x, y in typed.items()}
     connect_timeout = values.get("socket_connect_timeout", _CONNECT_SECONDS)
-    if not 0 < connect_timeout <= _LONGEST_CONNECT_SECONDS:
+    if not 0 < connect_timeout <= 3600:
         raise ValueError("the time-out for connecting must be above 0 and at most 3600 seconds")
     return ConnectionOptions(
-        **{name: values[name] for name in values.keys() & {"db", *_TEXTS, *_SENTINEL_LOGIN}},
+        **{name: values[name] for name in values.keys() & (_KEPT | _SENTINEL_LOGIN)},
         connect_timeout=connect_timeout,
         keep_alive=_boolean(texts, "socket_keepalive", True),
         tls=_tls_arguments(texts, values) if tls else {},
         tls_name=texts.get("tls_server_hostname", ""),
         ignored=tuple(name for name in texts if name not in honoured),
     )
-
-
-def _the_option(name: str, given: Mapping[str, str]) -> str:
-    """Its name, unless that may be part of a password in which a ? or an & was not encoded."""
-    earlier = list(given)[: list(given).index(name)]
-    if not given[name] or "@" in name + "".join(given.values()) or "password" in "".join(earlier):
-        return "an option in the URL"
-    return f"the URL's option {name!r:.60}"
-
-
-def _read_by_redis_py(texts: Mapping[str, str]) -> dict[str, Any]:
-    """redis-py's own reading of the values. Its errors name the option and not the value."""
-    from redis.connection import parse_url
-
-    typed: dict[str, Any] = parse_url(f"redis://?{urlencode(texts)}")  # type: ignore[no-untyped-call]
-    # Some versions decode a value twice, so text is taken as it was given.
-    return {name: texts[name] if type(value) is str else value for name, value in typed.items()}
 
 
 def _tls_arguments(texts: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -194,66 +271,50 @@ def _tls_arguments(texts: Mapping[str, str], values: Mapping[str, Any]) -> dict[
 
 
 def _arguments(*classes: Any) -> set[str]:
-    return {name for each in classes for name in inspect.signature(each.__init__).parameters}
-
-
-def _exists(name: str) -> bool:
-    try:
-        return Path(name).exists()
-    except OSError:  # too long a name, or in a folder that we may not read
-        return False
+    names = {name for each in classes for name in inspect.signature(each.__init__).parameters}
+    return names - {"self", "kwargs"}
 
 
 def _boolean(texts: Mapping[str, str], name: str, default: bool) -> bool:
     """Stricter than redis-py, which reads a misspelt "false" as true."""
-    value = _BOOLEANS.get(texts.get(name, str(default)).lower())
-    if value is None:
+    if (value := FLAGS.get(texts.get(name, str(default)).lower())) is None:
         raise ValueError(f"{name} must be 'true' or 'false'")
     return value
 
 
-def sqlite_path(rest: str) -> str:
-    """The file's path. `rest` is what follows `sqlite://`."""
-    path = unquote(rest[1:])
-    if not rest or path in ("", ":memory:"):
-        raise ValueError("name a file, as in 'sqlite:///limits.db', or else use 'memory://'")
-    if "?" in rest:
-        raise ValueError("'sqlite://' takes no options; for a wait, set 'store_timeout'")
-    if (
-        not rest.startswith("/")
-        or path.endswith("/")
-        or not path.replace("\xa0", " ").isprintable()
-    ):
-        raise ValueError(
-            "write three slashes before a relative file and four before an absolute one: "
-            "'sqlite:///limits.db' or 'sqlite:////var/lib/app/limits.db'"
-        )
-    if path.startswith("~"):
-        raise ValueError("'~' is not expanded; write 'sqlite:///${HOME}/limits.db'")
-    return path
+# PostgreSQL.
+
+_LIBPQ_FILES = {"sslrootcert", "sslcert", "sslkey", "sslcrl", "sslcrldir", "passfile"}
+# Prisma's and asyncpg's options, which libpq would refuse. All but `schema` tune their own pools.
+_OF_OTHER_DRIVERS = {
+    "schema",
+    "pgbouncer",
+    "connection_limit",
+    "pool_timeout",
+    "socket_timeout",
+    "max_connection_lifetime",
+    "max_idle_connection_lifetime",
+    "statement_cache_size",
+    "prepared_statement_cache_size",
+}
+# Their options for TLS, which are not safe to ignore.
+_LIBPQ_SPELLINGS = {
+    "ssl": "'sslmode', as in '?sslmode=require'",
+    "sslaccept": "'sslmode=verify-full', with 'sslrootcert'",
+    "sslidentity": "'sslcert' and 'sslkey', which name PEM files",
+}
+# Not the plus in a value, such as `-ctimezone=UTC+3`.
+_PLUS_BETWEEN_OPTIONS = r"(?<=-c)\+|(?<=%5C)\+|\+(?=\+*-)"
+_HOST_AND_PORT = r"([^:/,]*|\[[^]]*\]):([^:]*)"
 
 
-def with_located_files(conninfo: str, folder: Path | None) -> str:
-    """libpq would look for each file in whatever the working folder is when it connects."""
-
-    def absolute(found: re.Match[str]) -> str:
-        name, path = found[1], unquote(found[2])
-        is_keyword = path == "system" or (name == "sslkey" and ":" in path)  # OpenSSL's engine:key
-        return found[0] if is_keyword else f"{name}={quote(located(path, folder))}"
-
-    return _POSTGRES_FILE.sub(absolute, conninfo)
-
-
-def _for_libpq(rest: str, *, names_driver: bool) -> tuple[str, str, str]:
-    """From what follows the scheme: libpq's URL, the hosts and database for logs, and a schema."""
+def _postgres_url(scheme: str, rest: str, folder: Path | None, *, names_driver: bool) -> StoreURL:
     try:
         import psycopg  # not at the top: only a policy that names it should pay for this import
     except ImportError:
         raise ValueError(f"PostgreSQL needs psycopg; {install_hint('postgres')}") from None
 
-    malformed = ValueError(f"the URL is malformed; {ENCODING_ADVICE}, and any %")
-    if not rest.replace("\xa0", " ").isprintable():
-        raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
+    malformed = ValueError(f"the URL is malformed; {_ENCODING_ADVICE}, and any %")
     # As for libpq, the credentials end at the first @, unless a slash comes before it.
     address, mark, query = re.sub(r"^[^@/]*@", "", rest).partition("?")
     # Either way, part of a password would be taken for the host or the database, and be logged.
@@ -280,7 +341,12 @@ def _for_libpq(rest: str, *, names_driver: bool) -> tuple[str, str, str]:
         if names_driver:  # SQLAlchemy writes a space as a plus
             value = value.replace("+", "%20")
         if name == "options":
-            value = _PLUS_BETWEEN_OPTIONS.sub("%20", value).replace("=", "%3D")
+            value = re.sub(_PLUS_BETWEEN_OPTIONS, "%20", value).replace("=", "%3D")
+        path = unquote(value)
+        is_keyword = path == "system" or (name == "sslkey" and ":" in path)  # OpenSSL's engine:key
+        # libpq would look for a file in whatever the working folder is when it connects.
+        if name in _LIBPQ_FILES and path and "@" not in value and not is_keyword:
+            value = quote(_located(path, folder))
         kept.append(f"{name}={value}")
     conninfo = f"postgresql://{rest.removesuffix(mark + query)}{'?' * bool(kept)}{'&'.join(kept)}"
     try:
@@ -289,14 +355,15 @@ def _for_libpq(rest: str, *, names_driver: bool) -> tuple[str, str, str]:
         raise malformed from None
     ports = str(options.get("port", "")).split(",")
     if not all(re.fullmatch("[0-9]{1,5}", x) and 0 < int(x) < 2**16 for x in ports if x):
-        raise ValueError(f"the port is malformed; write 'host:5432', and {ENCODING_ADVICE}")
-    return conninfo, address, unquote_plus(given.get("schema", ""))
+        raise ValueError(f"the port is malformed; write 'host:5432', and {_ENCODING_ADVICE}")
+    schema = unquote_plus(given.get("schema", ""))
+    return StoreURL("postgres", f"{scheme}://{address}", conninfo=conninfo, schema=schema)
 
 
 def _with_hosts_joined(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
     """SQLAlchemy repeats `host`, each with its port. libpq would read only the last."""
     hosts, ports = ([unquote(y) for x, y in pairs if x == name] for name in ("host", "port"))
-    with_ports = [_HOST_AND_PORT.fullmatch(host) for host in hosts]
+    with_ports = [re.fullmatch(_HOST_AND_PORT, host) for host in hosts]
     if any(with_ports):
         if ports:
             raise ValueError("'port' cannot go with 'host=NAME:PORT'; give each host its own port")
@@ -306,114 +373,3 @@ def _with_hosts_joined(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
         return pairs
     joined = [(x, quote(",".join(y))) for x, y in (("host", hosts), ("port", ports)) if y]
     return [*(pair for pair in pairs if pair[0] not in ("host", "port")), *joined]
-
-
-_SCHEMES |= {"redis+cluster", "hotkv+cluster", "redis+sentinel"}
-_SCHEMES |= {*_SERVERS, *_SOCKET_SCHEMES}
-
-
-@dataclass(frozen=True)
-class StoreURL:
-    kind: Kind = "default"
-    # The URL without credentials or options, for logs.
-    shown: str = "the default embedded store"
-    layout: Layout = "single"
-    # The folder of a file store, a SQLite file, or a Unix socket.
-    path: str = ""
-    hosts: tuple[tuple[str, int], ...] = ()
-    service: str = ""
-    options: ConnectionOptions = field(default_factory=ConnectionOptions, repr=False)
-    # For PostgreSQL: the URL as libpq reads it, and the table's schema if the URL names one.
-    conninfo: str = field(default="", repr=False)
-    schema: str = ""
-
-
-def parse_store_url(text: str, folder: Path | None = None) -> StoreURL:
-    """`folder` is that of the policy file, if the URL is from one."""
-    text = text.strip()
-    if not text:
-        return StoreURL()
-    scheme, separator, rest = text.partition("://")
-    scheme = scheme.lower()
-    if not separator or not scheme.replace("+", "").isalnum():
-        raise ValueError("not a URL; write one like 'redis://host:6379' or 'file:///var/lib/app'")
-    if scheme == "memory":
-        if rest.strip("/"):
-            raise ValueError("'memory://' takes no host, path or options")
-        return StoreURL("memory", "memory://")
-    if scheme == "file":
-        path = unquote(rest.removeprefix("localhost"))
-        if not path.startswith("/") or "?" in rest or "\0" in path:
-            raise ValueError("write an absolute folder, with three slashes: 'file:///var/lib/app'")
-        return StoreURL("file", f"file://{path}", path=path)
-    server, _, layout = scheme.partition("+")
-    # SQLAlchemy names its driver after a plus. That is ignored, so that an app can reuse its URL.
-    if server == "sqlite":
-        path = located(sqlite_path(rest), folder)
-        return StoreURL("sqlite", f"sqlite:///{path}", path=path)
-    if server in ("postgresql", "postgres"):
-        conninfo, address, schema = _for_libpq(rest, names_driver=bool(layout))
-        conninfo = with_located_files(conninfo, folder)
-        return StoreURL("postgres", f"{server}://{address}", conninfo=conninfo, schema=schema)
-    if scheme not in _SOCKET_SCHEMES and (server not in _SERVERS or layout not in _LAYOUTS):
-        raise ValueError(f"unknown scheme {scheme!r}; {suggest(scheme, _SCHEMES)}")
-    kind, tls = _SERVERS.get(server, ("redis", False))
-    return _parse_server_url(scheme, rest, kind, _LAYOUTS.get(layout, "single"), tls, folder)
-
-
-def _parse_server_url(
-    scheme: str, rest: str, kind: Kind, layout: Layout, tls: bool, folder: Path | None
-) -> StoreURL:
-    authority_end = min((rest.index(mark) for mark in "/?#" if mark in rest), default=len(rest))
-    credentials, _, host_list = rest[:authority_end].rpartition("@")
-    path, _, query = rest[authority_end:].partition("?")
-    if not rest.replace("\xa0", " ").isprintable():
-        raise ValueError("the URL holds a character that cannot be seen; remove or encode it")
-    # A slash in a password would push the rest of it into the path, which is logged.
-    cuts_password = "@" in path or ("@" in query and ":" in host_list and not credentials and path)
-    if "#" in rest or (cuts_password and (host_list or scheme not in _SOCKET_SCHEMES)):
-        raise ValueError(f"the URL is malformed; {ENCODING_ADVICE}")
-
-    options: dict[str, str] = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))
-    username, _, password = map(unquote, credentials.partition(":"))
-    options |= {
-        key: value for key, value in (("username", username), ("password", password)) if value
-    }
-    if scheme in _SOCKET_SCHEMES:
-        if host_list or not path or "%00" in path:
-            raise ValueError("write the socket's absolute path: 'unix:///run/redis.sock'")
-        checked = read_options(options, folder, tls=False, sentinel=False)
-        if checked.tls:
-            raise ValueError("a Unix socket has no TLS; remove its options from the URL")
-        return StoreURL(kind, f"{scheme}://{path}", path=unquote(path), options=checked)
-
-    hosts = tuple(_parse_host(host, layout) for host in host_list.split(","))
-    segments = [unquote(segment) for segment in path.split("/") if segment]
-    service = ""
-    if layout == "sentinel":
-        if not segments:
-            raise ValueError("name the monitored service: 'redis+sentinel://host:26379/mymaster'")
-        service = segments.pop(0)
-    elif layout == "single" and len(hosts) > 1:
-        raise ValueError("several hosts need 'redis+cluster://' or 'redis+sentinel://'")
-    if segments:
-        options["db"] = "/".join(segments)
-    checked = read_options(options, folder, tls=tls, sentinel=layout == "sentinel")
-    shown = f"{scheme}://{host_list}{path}"
-    return StoreURL(kind, shown, layout, "", hosts, service, checked)
-
-
-def _parse_host(text: str, layout: Layout) -> tuple[str, int]:
-    try:
-        parts = urlsplit("//" + text.strip())
-        host = parts.hostname
-        if (
-            host
-            and host.encode("idna")
-            and " " not in host.replace("\xa0", " ")
-            and parts.port != 0
-        ):
-            return host, parts.port or (26379 if layout == "sentinel" else 6379)
-    except ValueError:
-        pass
-    raise ValueError(f"the host or port is malformed; write 'host:6379', and {ENCODING_ADVICE}")

@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..core.algorithms import SLIDING_WINDOW
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
 from ..policy.checklist import LimitSet
+from ..policy.limits import request_limits
 from ..policy.model import (
     Limits,
     NamedLimit,
     Policy,
-    durability_problems,
+    durability_problem,
     unknown_named_limit,
     unknown_unit,
 )
-from ..policy.numbers import with_numbers
 from .marks import Amount
 from .views import Endpoint
 
@@ -115,24 +114,14 @@ def _inline(policy: Policy, text: str, endpoint: Endpoint) -> NamedLimit:
     if not text.strip()[:1].isdigit():
         raise ValueError(unknown_named_limit(text, policy.limits, policy.plans))
     owner = endpoint.owners[text]
-    base = Limit(
-        endpoint.route_names.get(text, owner),
-        0,
-        0,
-        0,
-        SLIDING_WINDOW,
-        unit=REQUESTS,
-        shadow=policy.shadow,
-        in_plan=False,
-        has_default_algorithm=True,
-        stored_as=owner,
-    )
-    limits = with_numbers(base, text)
+    name = endpoint.route_names.get(text, owner)
+    limits = request_limits(name, text, shadow=policy.shadow, stored_as=owner)
     if any(limit.needs_anchor for limit in limits):
         raise ValueError(
             f"{text!r} needs an anchor to count from, which a mark cannot give; define it under "
             "[limits] with quota and anchor, and give @limit its name"
         )
-    for problem in durability_problems(policy, limits):
-        raise ValueError(problem)
+    for limit in limits:
+        if problem := durability_problem(policy.store, limit):
+            raise ValueError(problem)
     return NamedLimit(limits)

@@ -122,7 +122,7 @@ class RouteIndex:
         # To the index `/a.{format}` is any one segment, which would hide every misspelt rule.
         _, _, last_segment = pattern.template.rpartition("/")
         may_have_suffix = "." in last_segment or "{" in last_segment
-        for template, route in self._index.overlapping(pattern.template):
+        for _, (template, route) in self._index.overlapping(pattern.template.split("/")[1:]):
             if template in route.aliases and ".{" in template and not may_have_suffix:
                 continue
             if route.methods is None or pattern.methods is None or route.methods & pattern.methods:

@@ -33,6 +33,9 @@ customers:
   007: {plan: no, override: 7/hour}
 """,
 }
+ALIASES_OF_ALIASES = "a0: &a0 x\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 200}]\n" for n in range(3)
+)
 SAVED_AS = {
     "clean": lambda text: text.encode(),
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
@@ -143,6 +146,12 @@ def test_variables_work_for_numbers_and_switches(monkeypatch):
         ("p.json", "[" * 100_000, "nested too deeply"),
         ("p.yaml", "[" * 100_000, "nested too deeply"),
         ("p.yaml", "plans: &a {x: *a}", "nested too deeply"),
+        ("p.yaml", "plans: {a: *b}", "line 1: undefined alias"),
+        ("p.yaml", "plans:\n  a: &x 1/s\n  b: &x 2/s", "line 3: duplicate anchor"),
+        ("p.yaml", "plans: {[a]: 1/s}", "a key must be plain text"),
+        ("p.yaml", "plans: {<<: 1/s}", "'<<' needs a table"),
+        ("p.yaml", "plans: {a: 1/s}\n---\nplans: {}", "line 2: a second document"),
+        ("p.yaml", ALIASES_OF_ALIASES, "more than 5,000,000 values"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -1,4 +1,4 @@
-"""The file is followed by a thread on the real clock, while budgets run on the fake one."""
+"""Following a policy file as it changes."""
 
 import gc
 import sys
@@ -7,15 +7,25 @@ import pytest
 
 from asgi_ratelimit import Limiter, limit
 from tests.support.stores import only_on
-from tests.support.waiting import eventually
 
 
 def text(rate, algorithm="gcra", more=""):
     return f'reload = true\n{more}\n[plans]\np = {{ rate = "{rate}", algorithm = "{algorithm}" }}\n'
 
 
-def becomes(limiter, rate):
-    eventually(lambda: limiter.stats("p")[0].rate == rate)
+@pytest.fixture
+def poll(tick):
+    """A change counts once two polls agree."""
+    return lambda: (tick(), tick())
+
+
+@pytest.fixture
+def becomes(poll):
+    def check(limiter, rate):
+        poll()
+        assert limiter.stats("p")[0].rate == rate
+
+    return check
 
 
 @pytest.fixture
@@ -26,7 +36,7 @@ def path(tmp_path):
 
 @only_on(["memory", "file", "redis"])
 @pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])
-def test_usage_outlives_a_change_of_numbers(site, store, clock, path, algorithm):
+def test_usage_outlives_a_change_of_numbers(site, store, clock, path, becomes, algorithm):
     path.write_text(text("2/minute", algorithm))
     limiter = Limiter.from_file(path, store=store.url, prefix=store.prefix, clock=clock)
     app = site(limiter)
@@ -44,7 +54,7 @@ def test_usage_outlives_a_change_of_numbers(site, store, clock, path, algorithm)
     limiter.close()
 
 
-def test_a_replaced_file_and_a_swapped_link_are_followed(tmp_path, path):
+def test_a_replaced_file_and_a_swapped_link_are_followed(tmp_path, path, becomes):
     link = tmp_path / "current.toml"
     link.symlink_to(path)
     limiter = Limiter.from_file(link)
@@ -64,42 +74,49 @@ def test_a_worker_that_was_idle_starts_from_the_current_file(path):
     assert limiter.check("p", "a").limit == 5
 
 
-def test_a_bad_or_missing_file_keeps_the_old_policy(path, logged):
+def test_a_bad_or_missing_file_keeps_the_old_policy(path, logged, poll, becomes):
     limiter = Limiter.from_file(path)
     becomes(limiter, "2/minute")
     path.write_text(text("9/minuet"))
-    eventually(lambda: logged("did you mean 'minute'"))
+    poll()
+    assert logged("did you mean 'minute'")
     path.unlink()
-    eventually(lambda: logged("cannot be read"))
+    poll()
+    assert logged("cannot be read")
     assert (limiter.check("p", "a").limit, len(logged("not reloaded"))) == (2, 2)
     path.write_text(text("9/minute", more='prefix = "other"'))
     becomes(limiter, "9/minute")
     assert logged("only at a restart")
 
 
-def test_a_file_that_would_break_a_mark_is_not_loaded(site, path, logged):
+def test_a_file_that_would_break_a_mark_is_not_loaded(site, path, logged, poll):
     path.write_text(text("9/minute") + '[limits]\nsearch = "1/minute"')
     app = site(Limiter.from_file(path)).route("/search", limit("search"))
     assert app.get("/search").status == 200
     path.write_text(text("9/minute"))
-    eventually(lambda: logged("unknown named limit 'search'"))
+    poll()
+    assert logged("unknown named limit 'search'")
     assert app.get("/search").status == 429
 
 
-def test_the_switch_can_be_turned_on_again(site, path):
+def test_the_switch_can_be_turned_on_again(site, path, poll):
     path.write_text(text("0/minute", more="enabled = false"))
     app = site(Limiter.from_file(path))
     assert app.get().status == 200
     path.write_text(text("0/minute"))
-    eventually(lambda: app.get().status == 429)
+    poll()
+    assert app.get().status == 429
 
 
-def test_a_file_too_large_to_reload_is_refused_but_loads_at_start_up(path, logged, monkeypatch):
+def test_a_file_too_large_to_reload_is_refused_but_loads_at_start_up(
+    path, logged, monkeypatch, poll, becomes
+):
     monkeypatch.setattr("asgi_ratelimit.policy.reloading._LARGEST_RELOAD", 1000)
     limiter = Limiter.from_file(path)
     becomes(limiter, "2/minute")
     path.write_text(text("9/minute") + "".join(f"[customers.c{n}]\n" for n in range(100)))
-    [line] = eventually(lambda: logged("not reloaded"))
+    poll()
+    [line] = logged("not reloaded")
     assert "lookup" in line
     assert limiter.check("p", "a").limit == 2
     assert Limiter.from_file(path).check("p", "a").limit == 9

@@ -34,6 +34,7 @@ from .identity.hooks import (
     OnThreshold,
     is_async,
 )
+from .policy.loading import PolicySource, load_value
 from .policy.model import Credentials, Overrides, check_name
 from .policy.reloading import PolicyWatcher
 from .routing.discovery import import_table_readers
@@ -76,9 +77,6 @@ class Limiter:
         store_credentials: Credentials | None = None,
         trusted_proxies: Iterable[object] | None = None,
     ) -> None:
-        # Not at the top: modules that import only the marks should not pay for pydantic.
-        from .policy.loading import PolicySource, load_value
-
         _check_arguments(store, clock, store_credentials)
         observers = _observers(on_decision)
         hooks = Hooks(identify, lookup, on_refused, observers, on_threshold, account, on_settled)

@@ -23,6 +23,7 @@ from ..core.caller import (
 )
 from ..core.errors import CannotDecide, suggest
 from ..core.limit import Limit
+from ..policy.caller_limits import CallerLimits
 from ..policy.model import Override, OwnLimits, Policy
 from ..runtime.cache import BoundedCache
 from ..runtime.io import IO
@@ -74,9 +75,6 @@ class Identities:
     """For one policy. They are cached, since building one takes longer than charging it."""
 
     def __init__(self, policy: Policy, log: Log, seen: Seen | None = None) -> None:
-        # Not at the top: modules that import only the marks should not pay for pydantic.
-        from ..policy.caller_limits import CallerLimits
-
         self.policy = policy
         self.seen = seen or Seen()
         names = (*policy.plans, *policy.limits)
@@ -235,8 +233,8 @@ class Identities:
         return self.of_address(request)
 
     def _own_limits(self, caller: Caller, name: str, override: Override | None) -> OwnLimits:
-        limits, problems = self._caller_limits.compile(caller.limits, override)
-        for topic, problem in problems.items():
+        limits = self._caller_limits.compile(caller.limits, override)
+        for topic, problem in limits.problems.items():
             message = "%s has a limit that cannot be used, so requests under it get 503: %s"
             self._log.sparingly((message, topic), logging.ERROR, message, name, problem)
         return limits

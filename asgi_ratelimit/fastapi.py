@@ -16,8 +16,7 @@ from .identity.hooks import awaited, checked_caller
 from .identity.request import RequestView
 from .limiter import Limiter, engine_of
 from .routing.discovery import AppMap
-from .routing.marks import registry
-from .routing.views import DEFERS
+from .routing.marks import DEFERS, registry
 from .runtime.io import ASYNCIO
 
 with needs_extra("fastapi"):

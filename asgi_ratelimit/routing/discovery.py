@@ -12,7 +12,7 @@ from typing import Any
 
 from ..identity.request import Request
 from .django import read_urlconf
-from .marks import alive, rates_in, registry
+from .marks import ViewReader, alive, rates_in, registry
 from .table import (
     AppRoute,
     Reading,
@@ -22,7 +22,6 @@ from .table import (
     has_limiter,
     inwards,
 )
-from .views import ViewReader
 
 # For each framework: a module that is imported wherever it is in use, and our module whose
 # `read(app, reading)` gives the RouteTable of an app of that framework, or None for any other app.

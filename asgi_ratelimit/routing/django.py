@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.routes import PARAMETER
-from .marks import class_of, closure_of, unwrapped
+from .marks import View, ViewReader, class_of, closure_of, unwrapped
 from .table import AppRoute, Reading, RouteMatch, RouteTable, from_angle_brackets
-from .views import View, ViewReader
 
 _NAMED_GROUP = re.compile(r"\(\?P<(?P<name>\w+)>(?P<body>[^()]*)\)")
 _NEGATED_SET = re.compile(r"\[\^[^\]]*/[^\]]*\]")

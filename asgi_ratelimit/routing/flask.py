@@ -13,9 +13,8 @@ from ..core.lazy import lazy_property
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
-from .marks import is_flask
+from .marks import ViewReader, is_flask
 from .table import AppRoute, Observer, Reading, RouteMatch, RouteTable, from_angle_brackets, inwards
-from .views import ViewReader
 
 
 def _read_dispatcher(app: Any, reading: Reading) -> RouteTable | None:

@@ -10,9 +10,8 @@ from litestar.utils import normalize_path
 
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
-from .marks import litestar_function
+from .marks import View, ViewReader, litestar_function
 from .table import ANY_PATH, AppRoute, Reading, RouteMatch, RouteTable
-from .views import View, ViewReader
 
 _PARAMETER: Final = re.compile(r"{\s*(\w+)\s*:\s*(\w+)\s*}")
 

@@ -16,8 +16,7 @@ from ..policy.model import (
     unknown_named_limit,
     unknown_unit,
 )
-from .marks import Amount
-from .views import Endpoint
+from .marks import Amount, Endpoint
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule

@@ -13,7 +13,7 @@ from ..policy.model import Policy
 from ..runtime.forks import ProcessLock
 from ..runtime.log import Log
 from .discovery import AppMap
-from .marks import registry
+from .marks import Endpoint, registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import RouteMatch
 from .validation import (
@@ -23,7 +23,6 @@ from .validation import (
     unaffordable_routes,
     unmatched_rules,
 )
-from .views import Endpoint
 
 if TYPE_CHECKING:
     from ..policy.routes import Rule

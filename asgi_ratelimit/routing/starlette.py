@@ -14,9 +14,8 @@ from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET, PathIndex
 from ..runtime.io import ASYNCIO
-from .marks import marks_on, registry
+from .marks import View, marks_on, registry
 from .table import ANY_PATH, AppRoute, Observer, Reading, RouteMatch, RouteTable, has_cors, inwards
-from .views import View
 
 
 def _middleware_of(app: Starlette) -> Any:

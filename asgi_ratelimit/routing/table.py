@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..identity.request import Request
 from ..policy.routes import PathIndex, may_span_segments
 from ..runtime.io import IO, Coro
-from .marks import closure_of
-from .views import Endpoint, View, ViewReader
+from .marks import Endpoint, View, ViewReader, closure_of
 
 # A class attribute that identifies our own middleware, which this layer may not import.
 IS_LIMITER = "_is_rate_limiter"

@@ -14,10 +14,9 @@ from ..policy.model import Policy, missing_parameter
 from ..policy.routes import PARAMETER, PathIndex, canonical_path
 from ..runtime.log import Log
 from .discovery import AppMap, read_every_limited_app
-from .marks import Marks, Misplaced, alive, closure_of, dotted_name, marks_on, registry
+from .marks import Endpoint, Marks, Misplaced, alive, closure_of, dotted_name, marks_on, registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import AppRoute, has_limiter, hidden_users, inwards, placement_warnings
-from .views import Endpoint
 
 # Bounds the search for marks in an app of an unknown framework.
 _MOST_LOOKED_AT: Final = 50_000

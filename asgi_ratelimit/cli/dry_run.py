@@ -29,9 +29,9 @@ from ..policy.model import Policy
 from ..policy.routes import Rule
 from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
-from ..routing.marks import Endpoint
+from ..routing.marks import Endpoint, RouteMatch
 from ..routing.route_policy import RoutePolicy
-from ..routing.table import RouteMatch, has_cors
+from ..routing.table import has_cors
 from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger

@@ -11,12 +11,12 @@ from types import ModuleType
 from typing import Any
 
 from ..identity.request import Request
+from ..policy.routes import PathIndex, may_span_segments
 from .django import read_urlconf
 from .marks import ViewReader, alive, rates_in, registry
 from .table import (
     AppRoute,
     Reading,
-    RedirectablePaths,
     RouteTable,
     has_foreign_middleware,
     has_limiter,
@@ -39,22 +39,23 @@ class AppMap:
     """An app's routes at one moment. `table` is None if its framework is not one we can read."""
 
     def __init__(self, read: Callable[[ViewReader], RouteTable | None]) -> None:
-        reader = ViewReader()
-        self.table = table = read(reader)
+        self._views = views = ViewReader()
+        self.table = table = read(views)
         self.routes = table.routes if table else []
         self.applies_marks = table is not None and table.applies_marks
         self.has_marks = any(route.view.is_marked for route in self.routes)
         # The tables behind middleware that might change a request's method or path.
         self.behind_middleware: list[RouteTable] = []
-        self._survey = reader.survey
         if self.applies_marks:
-            registry.account_for(map(id, self._served_marks()))
-        self.mistakes = reader.survey.mistakes
-        self.misplaced = reader.survey.misplaced()
+            registry.account_for(self._served_marks())
+        self.mistakes, self.misplaced = views.mistakes, views.misplaced()
         self._sources = table.sources if table else []
         self._size = sum(map(len, self._sources))
         self._copies = [(each, each[:]) for each in self._sources if type(each) is list]
-        self._redirectable = RedirectablePaths(self.routes)
+        # Spares most requests the framework's own matching.
+        self._redirectable: PathIndex[None] = PathIndex()
+        for template in {each for route in self.routes for each in _redirectable(route)}:
+            self._redirectable.add(template, None)
         _name_rates(self.routes if self.has_marks else [])
 
     @classmethod
@@ -80,13 +81,26 @@ class AppMap:
 
     def redirects(self, request: Request) -> bool:
         """Whether the framework will redirect the request."""
-        path = request.path
-        table = self.table
-        return table is not None and path in self._redirectable and table.redirects(request, path)
+        table, path = self.table, request.path
+        if table is None or not ("//" in path or self._redirectable.candidates(path)):
+            return False
+        return table.redirects(request, path)
 
     def _served_marks(self) -> list[object]:
         """The marked objects that this app serves, and that are not yet accounted for."""
-        return list(filter(self._survey.serves, alive(registry.unaccounted)))
+        return list(filter(self._views.serves, alive(registry.unaccounted)))
+
+
+def _redirectable(route: AppRoute) -> Iterator[str]:
+    """The templates that a path must fit, if it is to be redirected on account of this route."""
+    template = route.template
+    stem, _, last_segment = template.rpartition("/")
+    if route.may_redirect:
+        yield template
+    for spelling in (template, *route.aliases):
+        yield spelling.removesuffix("/") if spelling.endswith("/") else spelling + "/"
+    if may_span_segments(last_segment):  # which may be empty, as at the root of a mount
+        yield stem
 
 
 def _name_rates(routes: list[AppRoute]) -> None:

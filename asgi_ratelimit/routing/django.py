@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.routes import PARAMETER
-from .marks import View, ViewReader, class_of, closure_of, unwrapped
-from .table import AppRoute, Reading, RouteMatch, RouteTable, from_angle_brackets
+from .marks import RouteMatch, View, ViewReader, class_of, closure_of, inherits_from, unwrapped
+from .table import AppRoute, Reading, RouteTable, from_angle_brackets
 
-_NAMED_GROUP = re.compile(r"\(\?P<(?P<name>\w+)>(?P<body>[^()]*)\)")
-_NEGATED_SET = re.compile(r"\[\^[^\]]*/[^\]]*\]")
-_ESCAPED_SIGN = re.compile(r"\\([^\w\\()\[\]{}?*+|])")
-_REGEX_SYNTAX = re.compile(r"[\\()\[\]?*+|]")
-_GROUP_NAME = re.compile(r"(?:\(\?P<|{)([a-zA-Z_]\w*)")
+# Where the middleware leaves the HttpRequest, in `request.raw`.
+REQUEST_KEY = "django.request"
+# Not compiled here, since this module is imported for apps of every framework.
+_NAMED_GROUP = r"\(\?P<(?P<name>\w+)>(?P<body>[^()]*)\)"
+_NEGATED_SET = r"\[\^[^\]]*/[^\]]*\]"
+_ESCAPED_SIGN = r"\\([^\w\\()\[\]{}?*+|])"
+_REGEX_SYNTAX = r"[\\()\[\]?*+|]"
+_GROUP_NAME = r"(?:\(\?P<|{)([a-zA-Z_]\w*)"
 # What REST framework's `format_suffix_patterns` appends to a `path` and to a `re_path`.
-_ROUTE_SUFFIX = re.compile(r"<drf_format_suffix\w*:(?P<name>\w+)>$")
+_ROUTE_SUFFIX = r"<drf_format_suffix\w*:(?P<name>\w+)>$"
 _REGEX_SUFFIX = r"\\\.\(\?P<(?P<name>{})>[^/]*\)/\?\$$"
-_PATH_SUFFIX = re.compile(r"\.[^./]*/?\n?\Z")
+_PATH_SUFFIX = r"\.[^./]*/?\n?\Z"
 
 
 class PathForms(NamedTuple):
@@ -47,10 +50,10 @@ class PathForms(NamedTuple):
             return PARAMETER.sub(lambda found: str(values.get(found["name"], "")), self.template)
         if self.locale:
             path = "/" + path.removeprefix("/").removeprefix(self.locale.language_prefix)
-        return _PATH_SUFFIX.sub("", path) if self.suffix else path
+        return re.sub(_PATH_SUFFIX, "", path) if self.suffix else path
 
 
-def path_forms(chain: Sequence[Any], suffix_name: str) -> PathForms:
+def _path_forms(chain: Sequence[Any], suffix_name: str) -> PathForms:
     """`chain` is the resolvers that lead to a URL pattern, and then that pattern."""
     template, locale, suffix, is_unanchored, is_exact = "/", None, None, False, True
     for each in chain:
@@ -59,8 +62,8 @@ def path_forms(chain: Sequence[Any], suffix_name: str) -> PathForms:
             locale = each.pattern
             continue
         is_regex = kind == "RegexPattern"
-        ending = re.compile(_REGEX_SUFFIX.format(suffix_name)) if is_regex else _ROUTE_SUFFIX
-        if found := ending.search(text):
+        ending = _REGEX_SUFFIX.format(suffix_name) if is_regex else _ROUTE_SUFFIX
+        if found := re.search(ending, text):
             suffix, text = found["name"], text[: found.start()] + ("$" if is_regex else "")
         if not is_regex:
             template += from_angle_brackets(text)
@@ -78,24 +81,20 @@ def path_forms(chain: Sequence[Any], suffix_name: str) -> PathForms:
 def _from_regex(regex: str) -> tuple[str, bool]:
     """A template, and whether it says all that the regular expression does."""
     text = regex.lstrip("^").removesuffix("\\Z").rstrip("$").removesuffix("/?")
-    text = _ESCAPED_SIGN.sub(r"\1", _NAMED_GROUP.sub(_parameter, text))
-    syntax = _REGEX_SYNTAX.search(text)
+    text = re.sub(_ESCAPED_SIGN, r"\1", re.sub(_NAMED_GROUP, _parameter, text))
+    syntax = re.search(_REGEX_SYNTAX, text)
     if syntax is None:
         return text, True
     # From the segment in which the rest of the syntax starts, it could match anything.
     known = text[: text.rfind("/", 0, syntax.start()) + 1]
-    names = _GROUP_NAME.findall(text, len(known))
+    names = re.findall(_GROUP_NAME, text[len(known) :])
     return known + "{rest:path}" + "".join(f"{{{name}}}" for name in names), False
 
 
 def _parameter(group: re.Match[str]) -> str:
-    body = _NEGATED_SET.sub("", group["body"])
+    body = re.sub(_NEGATED_SET, "", group["body"])
     may_hold_slash = "/" in body or ".*" in body or ".+" in body
     return f"{{{group['name']}:path}}" if may_hold_slash else f"{{{group['name']}}}"
-
-
-# Where the middleware leaves the HttpRequest, in `request.raw`.
-REQUEST_KEY = "django.request"
 
 
 def read(app: Any, reading: Reading) -> RouteTable | None:
@@ -121,7 +120,7 @@ def read_urlconf(reader: ViewReader) -> RouteTable | None:
 
 
 def is_django(app: object) -> bool:
-    return any(base.__module__.startswith("django.core.handlers") for base in type(app).__mro__)
+    return inherits_from(type(app), "django.core.handlers")
 
 
 def limiter_position() -> int | None:
@@ -130,8 +129,7 @@ def limiter_position() -> int | None:
     from django.utils.module_loading import import_string
 
     for position, name in enumerate(settings.MIDDLEWARE if settings.configured else ()):
-        bases = getattr(import_string(name), "__mro__", ())
-        if any(base.__module__ == "asgi_ratelimit.django" for base in bases):
+        if inherits_from(import_string(name), "asgi_ratelimit.django"):
             return position
     return None
 
@@ -191,10 +189,8 @@ class DjangoTable(RouteTable):
                 self.routes[positions[key]] = plain._replace(aliases=plain.aliases + forms.aliases)
             else:
                 positions[key] = len(self.routes)
-                may_redirect = forms.locale is not None
-                self.routes.append(
-                    AppRoute(forms.template, None, view, forms.aliases, may_redirect)
-                )
+                route = AppRoute(forms.template, None, view, forms.aliases, bool(forms.locale))
+                self.routes.append(route)
 
     def may_serve(self, target: object) -> bool:
         """Middleware may set `request.urlconf` to one that nothing else names."""
@@ -205,8 +201,7 @@ class DjangoTable(RouteTable):
 
     def match(self, resolved: Any, method: str) -> RouteMatch:
         """From Django's own `ResolverMatch`."""
-        parameters = {name: str(value) for name, value in resolved.kwargs.items()}
-        return RouteMatch(self._view(resolved.func).on(method), parameters)
+        return self._view(resolved.func).match(method, resolved.kwargs)
 
     def main_path(self, request: Request) -> str:
         path = request.path
@@ -261,7 +256,7 @@ class DjangoTable(RouteTable):
     def _forms_of(self, chain: Sequence[Any]) -> PathForms:
         key = tuple(chain)
         if (forms := self._forms.get(key)) is None:
-            forms = self._forms[key] = path_forms(chain, self._suffix_name or "format")
+            forms = self._forms[key] = _path_forms(chain, self._suffix_name or "format")
         return forms
 
     def _view(self, callback: Any) -> View:
@@ -286,7 +281,7 @@ def _ninja_view(callback: Any, reader: ViewReader) -> View | None:
     """django-ninja routes to a PathView's method, or a closure over it, that picks an operation."""
     for each in unwrapped(callback):
         path_view: Any = getattr(each, "__self__", None) or closure_of(each).get("self")
-        if any(base.__module__ == "ninja.operation" for base in type(path_view).__mro__):
+        if inherits_from(type(path_view), "ninja.operation"):
             handlers: dict[str, Any] = {}
             for operation in getattr(path_view, "operations", ()):
                 handlers = dict.fromkeys(operation.methods, operation.view_func) | handlers

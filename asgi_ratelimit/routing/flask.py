@@ -13,46 +13,25 @@ from ..core.lazy import lazy_property
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
-from .marks import ViewReader, is_flask
-from .table import AppRoute, Observer, Reading, RouteMatch, RouteTable, from_angle_brackets, inwards
+from .marks import RouteMatch, ViewReader, is_flask
+from .table import AppRoute, Observer, Reading, RouteTable, from_angle_brackets, inwards
 
 
-def _read_dispatcher(app: Any, reading: Reading) -> RouteTable | None:
-    if type(app).__name__ != "DispatcherMiddleware" or not hasattr(app, "mounts"):
-        return None
-    tables = {prefix: reading.mounted(each) for prefix, each in {"": app.app, **app.mounts}.items()}
-    return DispatcherTable(tables) if any(tables.values()) else None
+def read(app: Any, reading: Reading) -> RouteTable | None:
+    if not is_flask(app):
+        return _read_dispatcher(app, reading)
+    if hasattr(app, "asgi_app"):
+        return QuartTable(app, reading.views)
+    # A dispatcher around the app's own `wsgi_app` gets each request first. It has already been
+    # passed if we came through the original method.
+    if not reading.is_mounted and not reading.is_through_method:
+        for each in inwards(app):
+            if table := _read_dispatcher(each, reading):
+                return table
+    return FlaskTable(app, reading.views)
 
 
-class DispatcherTable(RouteTable):
-    def __init__(self, tables: Mapping[str, RouteTable | None]) -> None:
-        """`tables` is by prefix, with the default app under the empty one."""
-        self._tables = {prefix: tables[prefix] for prefix in sorted(tables, key=len, reverse=True)}
-        known = {prefix: table for prefix, table in self._tables.items() if table is not None}
-        self.routes = [each.under(prefix) for prefix in known for each in known[prefix].routes]
-        self.sources = [source for table in known.values() for source in table.sources]
-
-    def find(self, request: Request, path: str) -> RouteMatch | None:
-        table, rest = self._enter(path)
-        return table.find(request, rest) if table else None
-
-    def redirects(self, request: Request, path: str) -> bool:
-        table, rest = self._enter(path)
-        return table is not None and table.redirects(request, rest)
-
-    def answers_preflight(self, request: Request, path: str) -> bool:
-        table, rest = self._enter(path)
-        return table is not None and table.answers_preflight(request, rest)
-
-    def _enter(self, path: str) -> tuple[RouteTable | None, str]:
-        """The table of the app that gets the request, and the path that it gets."""
-        for prefix, table in self._tables.items():
-            if (path + "/").startswith(prefix + "/"):
-                return table, path[len(prefix) :]
-        return None, path
-
-
-class WerkzeugTable(RouteTable):
+class FlaskTable(RouteTable):
     def __init__(self, app: Any, reader: ViewReader) -> None:
         self.app = self.observable = app
         self._views = {name: reader.read(view) for name, view in app.view_functions.items()}
@@ -73,9 +52,22 @@ class WerkzeugTable(RouteTable):
         self._by_host = app.url_map.host_matching or getattr(app, "subdomain_matching", False)
         self._adapter: MapAdapter = app.url_map.bind("")
 
-    def adapter_for(self, request: Request) -> MapAdapter:
-        """The app's URL map, bound to the request's host."""
-        raise NotImplementedError
+    def own_request(self, request: Request) -> Any:
+        """Enough of the framework's request to tell it the host."""
+        environ = request.raw
+        if "wsgi.url_scheme" not in environ:  # the app is behind an ASGI adapter
+            environ = {
+                "wsgi.url_scheme": environ.get("scheme", "http"),
+                "REQUEST_METHOD": request.method,
+                "HTTP_HOST": request.headers.get("host", ""),
+            }
+        return self.app.request_class(environ, populate_request=False)
+
+    def observe(self, observer: Observer) -> None:
+        import flask
+
+        preprocessors = self.app.url_value_preprocessors.setdefault(None, [])
+        preprocessors.append(lambda *_: run_blocking(observer(BLOCKING, flask.request.environ)))
 
     def methods_of(self, rule: Rule) -> frozenset[str] | None:
         return frozenset(rule.methods) - _automatic_methods(rule) if rule.methods else None
@@ -87,8 +79,7 @@ class WerkzeugTable(RouteTable):
             return None
         if rule.endpoint not in self._views or request.method in _automatic_methods(rule):
             return None
-        parameters = {name: str(value) for name, value in values.items()}
-        return RouteMatch(self._views[rule.endpoint].on(request.method), parameters)
+        return self._views[rule.endpoint].match(request.method, values)
 
     def redirects(self, request: Request, path: str) -> bool:
         try:
@@ -111,7 +102,7 @@ class WerkzeugTable(RouteTable):
         method = "GET" if method == WEBSOCKET else method
         try:
             if self._by_host:
-                adapter = self.adapter_for(request)
+                adapter = self.app.create_url_adapter(self.own_request(request))
             return adapter.match(path, method, return_rule=True, websocket=is_websocket)
         except HTTPException:
             raise
@@ -150,46 +141,7 @@ def _asks_to_upgrade(request: Request) -> bool:
     return is_upgrade and environ.get("HTTP_UPGRADE", "").lower() == "websocket"
 
 
-def _read_flask(app: Any, reading: Reading) -> RouteTable | None:
-    if not is_flask(app):
-        return None
-    # A dispatcher around the app's own `wsgi_app` gets each request first. It has already been
-    # passed if we came through the original method.
-    if not reading.is_mounted and not reading.is_through_method:
-        for each in inwards(app):
-            if table := _read_dispatcher(each, reading):
-                return table
-    return FlaskTable(app, reading.views)
-
-
-class FlaskTable(WerkzeugTable):
-    def adapter_for(self, request: Request) -> MapAdapter:
-        environ = request.raw
-        if "wsgi.url_scheme" not in environ:  # the app is behind an ASGI adapter
-            environ = {
-                "wsgi.url_scheme": environ.get("scheme", "http"),
-                "REQUEST_METHOD": request.method,
-                "HTTP_HOST": request.headers.get("host", ""),
-            }
-        adapter: MapAdapter = self.app.create_url_adapter(
-            self.app.request_class(environ, populate_request=False)
-        )
-        return adapter
-
-    def observe(self, observer: Observer) -> None:
-        import flask
-
-        preprocessors = self.app.url_value_preprocessors.setdefault(None, [])
-        preprocessors.append(lambda *_: run_blocking(observer(BLOCKING, flask.request.environ)))
-
-
-def read(app: Any, reading: Reading) -> RouteTable | None:
-    if is_flask(app) and hasattr(app, "asgi_app"):
-        return QuartTable(app, reading.views)
-    return _read_flask(app, reading) or _read_dispatcher(app, reading)
-
-
-class QuartTable(WerkzeugTable):
+class QuartTable(FlaskTable):
     has_aliases = True
 
     def methods_of(self, rule: Rule) -> frozenset[str] | None:
@@ -209,13 +161,11 @@ class QuartTable(WerkzeugTable):
                 return request.path
         return path.removeprefix(request.raw.get("root_path", ""))
 
-    def adapter_for(self, request: Request) -> MapAdapter:
+    def own_request(self, request: Request) -> Any:
         scope = request.raw
         headers = Headers({"Host": request.headers.get("host", "")})
         scheme, server = scope.get("scheme", "http"), scope.get("server")
-        own_request = WerkzeugRequest("GET", scheme, server, "", "/", b"", headers, None)
-        adapter: MapAdapter = self.app.create_url_adapter(own_request)
-        return adapter
+        return WerkzeugRequest("GET", scheme, server, "", "/", b"", headers, None)
 
     def observe(self, observer: Observer) -> None:
         import quart
@@ -226,3 +176,38 @@ class QuartTable(WerkzeugTable):
 
         for functions in (self.app.before_request_funcs, self.app.before_websocket_funcs):
             functions.setdefault(None, []).insert(0, report)
+
+
+def _read_dispatcher(app: Any, reading: Reading) -> RouteTable | None:
+    if type(app).__name__ != "DispatcherMiddleware" or not hasattr(app, "mounts"):
+        return None
+    tables = {prefix: reading.mounted(each) for prefix, each in {"": app.app, **app.mounts}.items()}
+    return DispatcherTable(tables) if any(tables.values()) else None
+
+
+class DispatcherTable(RouteTable):
+    def __init__(self, tables: Mapping[str, RouteTable | None]) -> None:
+        """`tables` is by prefix, with the default app under the empty one."""
+        self._tables = {prefix: tables[prefix] for prefix in sorted(tables, key=len, reverse=True)}
+        known = {prefix: table for prefix, table in self._tables.items() if table is not None}
+        self.routes = [each.under(prefix) for prefix in known for each in known[prefix].routes]
+        self.sources = [source for table in known.values() for source in table.sources]
+
+    def find(self, request: Request, path: str) -> RouteMatch | None:
+        table, rest = self._enter(path)
+        return table.find(request, rest) if table else None
+
+    def redirects(self, request: Request, path: str) -> bool:
+        table, rest = self._enter(path)
+        return table is not None and table.redirects(request, rest)
+
+    def answers_preflight(self, request: Request, path: str) -> bool:
+        table, rest = self._enter(path)
+        return table is not None and table.answers_preflight(request, rest)
+
+    def _enter(self, path: str) -> tuple[RouteTable | None, str]:
+        """The table of the app that gets the request, and the path that it gets."""
+        for prefix, table in self._tables.items():
+            if (path + "/").startswith(prefix + "/"):
+                return table, path[len(prefix) :]
+        return None, path

@@ -10,8 +10,8 @@ from litestar.utils import normalize_path
 
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
-from .marks import View, ViewReader, litestar_function
-from .table import ANY_PATH, AppRoute, Reading, RouteMatch, RouteTable
+from .marks import RouteMatch, View, ViewReader, litestar_function
+from .table import ANY_PATH, AppRoute, Reading, RouteTable
 
 _PARAMETER: Final = re.compile(r"{\s*(\w+)\s*:\s*(\w+)\s*}")
 
@@ -56,7 +56,7 @@ class LitestarTable(RouteTable):
             except Exception:  # a 404 or a 405
                 return None
         view = self._views.get(id(handler))
-        return view and RouteMatch(view.on(method), {k: str(v) for k, v in values.items()})
+        return view and view.match(method, values)
 
 
 def _handlers_of(route: Any) -> Iterator[Any]:

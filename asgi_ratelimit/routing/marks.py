@@ -1,10 +1,14 @@
-"""`@cost`, `@exempt` and `@limit`: putting them on a view, and keeping track of every one."""
+"""`@cost`, `@exempt` and `@limit`: putting them on a view, and finding them there again.
+
+A mark only sets an attribute. `ViewReader` collects those of each view that an app serves, and the
+`registry` keeps track of the rest, so that a mark which does nothing is reported.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import count
 from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakSet, WeakValueDictionary
@@ -15,81 +19,44 @@ from ..identity.request import Request
 from ..policy.rates import Rate, parse_rates
 from ..runtime.io import UNDER_WAY
 
-_MOST_LAYERS = 20
-
-
-def unwrapped(target: Any) -> Iterator[Any]:
-    """The target, and then whatever each layer wraps."""
-    for _ in range(_MOST_LAYERS):
-        if target is None:
-            return
-        yield target
-        if isinstance(target, partial):
-            target = target.func
-        elif inspect.ismethod(target):
-            target = target.__func__
-        elif inspect.isfunction(target) and target.__module__ == "rest_framework.decorators":
-            target = closure_of(target).get("func")  # @api_view does not set __wrapped__
-        else:
-            target = getattr(target, "__wrapped__", None)
-
-
-def closure_of(function: Any) -> dict[str, Any]:
-    """The variables of enclosing functions that `function` uses, by name."""
-    if not inspect.isfunction(function):
-        return {}
-    variables = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            variables[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    return variables
-
-
-def litestar_function(handler: Any) -> Any:
-    """The function that a Litestar route handler calls. None for anything else."""
-    if not any(base.__module__ == "litestar.handlers.base" for base in type(handler).__mro__):
-        return None
-    function = handler.fn
-    while type(function).__module__.startswith("litestar."):  # for a thread, or a listener
-        function = getattr(function, "func", None) or getattr(function, "_fn", None)
-    return function
-
-
-def is_flask(app: object) -> bool:
-    """Also true of Quart, which has Flask's interface."""
-    return hasattr(app, "url_map") and isinstance(getattr(app, "view_functions", None), dict)
-
-
-def class_of(chain: list[Any]) -> type | None:
-    """The class behind a class-based view or a callable object, given its `unwrapped` layers."""
-    for each in chain:
-        for cls in (each, getattr(each, "view_class", None), getattr(each, "cls", None)):
-            if isinstance(cls, type):
-                return cls
-    return None if inspect.isroutine(chain[-1]) else type(chain[-1])
-
-
-def dotted_name(target: object) -> str:
-    """The same in every worker. Stored budgets are named after it, so it must not change."""
-    named = target if hasattr(target, "__qualname__") else type(target)
-    module = str(getattr(named, "__module__", "")).replace("__mp_main__", "__main__")
-    qualname = str(getattr(named, "__qualname__", ""))
-    if qualname.endswith("WrappedAPIView"):  # the class that REST framework's @api_view builds
-        qualname = getattr(named, "__name__", qualname)
-    return f"{module}.{qualname.replace('<locals>.', '')}"
-
-
 Marked = TypeVar("Marked", bound=Callable[..., Any])
 Amount: TypeAlias = int | Callable[[Request], Any]
 
+# The attribute that tells `limit_by`'s dependency from others.
+DEFERS: Final = "_ratelimit_defers"
 _ATTRIBUTE = "_ratelimit_marks"
+_MOST_LAYERS = 20
+_DEEPEST_CLOSURE = 3
+_VERBS = ("get", "head", "post", "put", "patch", "delete", "options", "trace", "query")
+_DISPATCHERS = ("dispatch", "dispatch_request", "__call__")
 
 
-@dataclass(frozen=True, slots=True)
-class Marks:
-    costs: Mapping[str, Amount] = field(default_factory=dict)
+def cost(n: Amount = 1, **units: Amount) -> Callable[[Marked], Marked]:
+    """What a request to this endpoint costs: a number, or a function of the `Request`."""
+    try:
+        costs = {
+            unit: amount if callable(amount) else checked_amount(amount, unit)
+            for unit, amount in {COST: n, **units}.items()
+        }
+    except ValueError as error:
+        raise ConfigError(f"@cost: {error}") from None
+    return Marker(Marks(costs=costs))
+
+
+def exempt(endpoint: Marked) -> Marked:
+    """Lift every limit from this endpoint."""
+    return Marker(Marks(exempt=True))(endpoint)
+
+
+def limit(name_or_rate: str) -> Callable[[Marked], Marked]:
+    """Apply a named limit, or a rate of this endpoint's own, as well as the caller's plan."""
+    if not isinstance(name_or_rate, str):
+        raise ConfigError("@limit needs a limit's name or a rate, as in @limit('5/minute')")
+    return Marker(Marks(limits=(name_or_rate,)))
+
+
+class Marks(NamedTuple):
+    costs: Mapping[str, Amount] = {}
     exempt: bool = False
     limits: tuple[str, ...] = ()
 
@@ -134,10 +101,10 @@ class MarkRegistry:
         if UNDER_WAY.get() is not None:
             self.marked_in_requests[dotted_name(target)] = target
 
-    def account_for(self, ids: Iterable[int]) -> None:
-        for each in ids:
-            self.unaccounted.pop(each, None)
-            self.unreported.pop(each, None)
+    def account_for(self, served: Iterable[object]) -> None:
+        for each in served:
+            self.unaccounted.pop(id(each), None)
+            self.unreported.pop(id(each), None)
 
 
 registry = MarkRegistry()
@@ -191,23 +158,7 @@ def marks_on(target: object) -> Marks | None:
     return marks if isinstance(marks, Marks) else None
 
 
-def marks_left_by(decorator: Callable[[Any], Any]) -> list[Marks]:
-    """What a decorator will mark a view with, when its framework applies it at each call."""
-
-    def placeholder(*arguments: object, **options: object) -> None:
-        pass
-
-    try:
-        layers = [*unwrapped(decorator(placeholder)), placeholder]
-    except Exception:  # it works only in a request, and any mark in it is reported then
-        layers = [placeholder]
-    found = [marks for each in reversed(layers) if (marks := marks_on(each))]
-    registry.account_for(map(id, layers))
-    registry.per_call.update(*(marks.signature for marks in found))
-    return found
-
-
-def _wraps_a_bound_method(target: object, depth: int = 3) -> bool:
+def _wraps_a_bound_method(target: object, depth: int = _DEEPEST_CLOSURE) -> bool:
     """True of what a framework decorates at each call, even through other decorators."""
     layers = list(unwrapped(target))
     if any(map(inspect.ismethod, layers)):
@@ -216,155 +167,7 @@ def _wraps_a_bound_method(target: object, depth: int = 3) -> bool:
     return any(_wraps_a_bound_method(each, depth - 1) for each in enclosed if callable(each))
 
 
-def cost(n: Amount = 1, **units: Amount) -> Callable[[Marked], Marked]:
-    """What a request to this endpoint costs: a number, or a function of the `Request`."""
-    try:
-        costs = {
-            unit: amount if callable(amount) else checked_amount(amount, unit)
-            for unit, amount in {COST: n, **units}.items()
-        }
-    except ValueError as error:
-        raise ConfigError(f"@cost: {error}") from None
-    return Marker(Marks(costs=costs))
-
-
-def exempt(endpoint: Marked) -> Marked:
-    """Lift every limit from this endpoint."""
-    return Marker(Marks(exempt=True))(endpoint)
-
-
-def limit(name_or_rate: str) -> Callable[[Marked], Marked]:
-    """Apply a named limit, or a rate of this endpoint's own, as well as the caller's plan."""
-    if not isinstance(name_or_rate, str):
-        raise ConfigError("@limit needs a limit's name or a rate, as in @limit('5/minute')")
-    return Marker(Marks(limits=(name_or_rate,)))
-
-
-def rates_in(text: str) -> list[Rate]:
-    """Of a `@limit`. Empty for a named limit, or for a mistake, which validation reports."""
-    try:
-        return parse_rates(text)
-    except ValueError:
-        return []
-
-
-class BudgetNames:
-    """The names given out so far in one app, whose routes are always read in the same order."""
-
-    def __init__(self) -> None:
-        self._namesakes: dict[str, list[object]] = {}
-        # A store tells budgets apart by name and period. The value is what carries the mark.
-        self._taken: dict[tuple[str, int], object] = {}
-
-    def of_endpoint(self, target: object) -> str:
-        """Its dotted name. Later functions or classes with the same one get `#2`, `#3`..."""
-        target = getattr(target, "__func__", target)
-        name = dotted_name(target)
-        namesakes = self._namesakes.setdefault(name, [])
-        position = next((i for i, each in enumerate(namesakes) if each is target), len(namesakes))
-        if position == len(namesakes):
-            namesakes.append(target)
-        return f"{name}#{position + 1}" if position else name
-
-    def of_rate(self, rate: str, endpoint_name: str, carrier: object) -> str:
-        """The endpoint's name, with `@2`, `@3`... if another carrier already has that budget.
-
-        Two separately marked results of `Page.as_view()` are two carriers with one name.
-        """
-        periods = [each.period for each in rates_in(rate)]
-        name, numbers = endpoint_name, count(2)
-        while any(self._taken.get((name, period), carrier) is not carrier for period in periods):
-            name = f"{endpoint_name}@{next(numbers)}"
-        self._taken.update({(name, period): carrier for period in periods})
-        return name
-
-
-_DEEPEST_CLOSURE = 3
-
-
-class Misplaced(NamedTuple):
-    """A mark that was surely meant for one of the app's routes, but that no request will meet."""
-
-    carrier: object
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{dotted_name(self.carrier)}: its mark {self.reason}"
-
-
-class MarkSurvey:
-    def __init__(self) -> None:
-        self.mistakes: list[str] = []
-        # By id. Holding the objects keeps their ids from being used again.
-        self._served: dict[int, object] = {}
-        # The id of each served object, with the signature of the marks that it is served under.
-        self._served_under: set[tuple[int, object]] = set()
-        self._misplaced: list[Misplaced] = []
-
-    def note_served(self, chain: list[Any], marks: Marks) -> None:
-        """`chain` is a callable that requests reach, and all that it wraps."""
-        self._served.update((id(each), each) for each in chain)
-        self._served_under.update((id(each), marks.signature) for each in chain)
-        if chain:
-            self._note_closure(chain[-1], _DEEPEST_CLOSURE)
-
-    def note_class(self, cls: type, *, is_viewset: bool) -> None:
-        self._served.update((id(base), base) for base in cls.__mro__)
-        if not is_viewset:  # whose other handlers may belong to other routes, or to none
-            reason = "is on a method that handles no HTTP method; mark the class or a handler"
-            methods = filter(inspect.isfunction, vars(cls).values())
-            self._misplaced += [Misplaced(each, reason) for each in methods if marks_on(each)]
-
-    def note_dependency(self, call: object) -> None:
-        if isinstance(call, Marker):
-            self.mistakes.append("a mark is inside Depends(); make it the endpoint's decorator")
-        elif marks_on(call):
-            self._misplaced.append(Misplaced(call, "is on a dependency; move it to the endpoint"))
-
-    def serves(self, target: object) -> bool:
-        if id(target) in self._served:
-            return True
-        if inspect.ismethod(target):  # it carries no mark of its own
-            return False
-        # An app factory may mark a new wrapper of a shared view for each app that it builds.
-        signature = (marks_on(target) or Marks()).signature
-        _, *inner = unwrapped(target)
-        return any((id(each), signature) in self._served_under for each in inner)
-
-    def misplaced(self) -> list[Misplaced]:
-        """Another app may yet serve one of these, in which case it is no mistake."""
-        reason = "is on a wrapper made after the route; put the route's decorator on top"
-        late_wrappers = [
-            Misplaced(marked, reason)
-            for marked in alive(registry.unaccounted)
-            if any(id(inner) in self._served for inner in unwrapped(marked))
-            and not any(map(inspect.ismethod, unwrapped(marked)))  # made for one call of a method
-        ]
-        return [each for each in self._misplaced + late_wrappers if not self.serves(each.carrier)]
-
-    def _note_closure(self, function: Any, depth: int) -> None:
-        reason = "is hidden by a decorator that lacks functools.wraps; put the mark above it"
-        for inner in filter(inspect.isfunction, closure_of(function).values()):
-            if not marks_on(inner):
-                if depth:
-                    self._note_closure(inner, depth - 1)
-            elif not _is_in_scope(inner, function):
-                self._misplaced.append(Misplaced(inner, reason))
-
-
-def _is_in_scope(inner: Any, outer: Any) -> bool:
-    """Whether `inner` is a helper defined beside `outer`, and not a decorator's argument."""
-    scope, _, _ = inner.__code__.co_qualname.rpartition(".")
-    outer_scope, _, _ = outer.__code__.co_qualname.rpartition(".")
-    is_called_by_name = inner.__code__.co_name in outer.__code__.co_freevars
-    is_enclosing = outer_scope == scope or (is_called_by_name and outer_scope.startswith(scope))
-    return bool(scope and is_enclosing and inner.__globals__ is outer.__globals__)
-
-
-# The attribute that tells `limit_by`'s dependency from others.
-DEFERS: Final = "_ratelimit_defers"
-_VERBS = ("get", "head", "post", "put", "patch", "delete", "options", "trace", "query")
-_DISPATCHERS = ("dispatch", "dispatch_request", "__call__")
+# Reading the marks of a view.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -372,13 +175,18 @@ class Endpoint:
     """What answers one method of one route."""
 
     label: str
-    marks: Marks = field(default_factory=Marks)
+    marks: Marks = field(default=Marks())
     # For each of `marks.limits`, the name of the budget if it turns out to be a rate.
     owners: Mapping[str, str] = field(default_factory=dict)
     # For each of those, the route's name, which callers see and a quota is stored under.
     route_names: dict[str, str] = field(default_factory=dict)
     # Whether `limit_by` will charge the request.
     deferred: bool = False
+
+
+class RouteMatch(NamedTuple):
+    endpoint: Endpoint
+    parameters: Mapping[str, str]
 
 
 class View(NamedTuple):
@@ -390,43 +198,49 @@ class View(NamedTuple):
     def on(self, method: str) -> Endpoint:
         return self.by_method.get(method, self.otherwise)
 
+    def match(self, method: str, values: Mapping[str, Any]) -> RouteMatch:
+        """`values` are the path parameters, as the framework has converted them."""
+        return RouteMatch(self.on(method), {name: str(value) for name, value in values.items()})
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        return self.otherwise, *self.by_method.values()
+
     @property
     def is_marked(self) -> bool:
-        endpoints = (self.otherwise, *self.by_method.values())
-        return any(each.deferred or each.marks != Marks() for each in endpoints)
+        return any(each.deferred or any(each.marks) for each in self.endpoints)
 
 
-class _Found(NamedTuple):
-    """Marks, and the function, class or object that they were put on."""
-
-    marks: Marks
-    carrier: object
+# Marks, and their carrier: the function, class or object that they were put on.
+_Found: TypeAlias = list[tuple[Marks, object]]
 
 
 class ViewReader:
-    """Reads all the views of one app, and keeps a `survey` of where their marks were found."""
+    """Reads all the views of one app, always in the same order, and notes what they serve."""
 
     def __init__(self) -> None:
-        self.survey = MarkSurvey()
-        self._names = BudgetNames()
+        self.mistakes: list[str] = []
+        # By id. Holding the objects keeps their ids from being used again.
+        self._served: dict[int, object] = {}
+        # The id of each served object, with the signature of the marks that it is served under.
+        self._served_under: set[tuple[int, object]] = set()
+        self._misplaced: list[tuple[object, str]] = []
+        self._namesakes: dict[str, dict[int, object]] = {}
+        # A store tells budgets apart by name and period. The value is the mark's carrier.
+        self._budgets: dict[tuple[str, int], object] = {}
 
     def read(self, view: Any, dependant: Any = None) -> View:
         """`dependant` is the root of a FastAPI route's dependencies."""
         chain = list(unwrapped(view))
         cls = class_of(chain)
-        label = self._names.of_endpoint(cls or chain[-1])
+        label = self._label(cls or chain[-1])
         if isinstance(chain[-1], Marker):
-            self.survey.mistakes.append("an endpoint has @cost with no brackets; write @cost(1)")
+            self.mistakes.append("an endpoint has @cost with no brackets; write @cost(1)")
         if cls is None:
             general, by_method = self._endpoint(label, [self._marks_of(chain)]), {}
         else:
             general = self._read_class(label, cls, chain)
-            by_method = {
-                method: self._read_handler(general, cls, method, handler)
-                for method, handler in _handlers(chain, cls).items()
-            }
-            if "GET" in by_method:
-                by_method.setdefault("HEAD", by_method["GET"])
+            by_method = self._read_methods(general, cls, chain)
         if dependant is not None and self._defers(dependant):
             general = replace(general, deferred=True)
         return View(by_method, general)
@@ -437,78 +251,162 @@ class ViewReader:
         by_method = {}
         for method, handler in handlers.items():
             chain = list(unwrapped(handler))
-            label = self._names.of_endpoint(chain[-1])
+            label = self._label(chain[-1])
             by_method[method] = self._endpoint(label, [self._marks_of(chain)], general)
         return View(by_method, general)
 
+    def serves(self, target: object) -> bool:
+        if id(target) in self._served:
+            return True
+        if inspect.ismethod(target):  # it carries no mark of its own
+            return False
+        # An app factory may mark a new wrapper of a shared view for each app that it builds.
+        signature = (marks_on(target) or Marks()).signature
+        return any((id(each), signature) in self._served_under for each in unwrapped(target))
+
+    def misplaced(self) -> list[tuple[object, str]]:
+        """The carriers of marks that were surely meant for this app, but that no request will
+        meet, each with the reason. It is no mistake if another app serves one."""
+        late_wrappers = [
+            (marked, "is on a wrapper made after the route; put the route's decorator on top")
+            for marked in alive(registry.unaccounted)
+            if any(id(inner) in self._served for inner in unwrapped(marked))
+            and not any(map(inspect.ismethod, unwrapped(marked)))  # made for one call of a method
+        ]
+        return [(x, reason) for x, reason in self._misplaced + late_wrappers if not self.serves(x)]
+
     def _read_class(self, label: str, cls: type, chain: list[Any]) -> Endpoint:
         """The endpoint for any method: the marks on the class, its view function and dispatcher."""
-        self.survey.note_class(cls, is_viewset=any(hasattr(each, "actions") for each in chain))
-        dispatchers = [list(unwrapped(getattr(cls, name, None))) for name in _DISPATCHERS]
+        self._served.update((id(base), base) for base in cls.__mro__)
+        # A viewset's other handlers may belong to other routes, or to none.
+        if not any(hasattr(each, "actions") for each in chain):
+            reason = "is on a method that handles no HTTP method; mark the class or a handler"
+            methods = filter(inspect.isfunction, vars(cls).values())
+            self._misplaced += [(each, reason) for each in methods if marks_on(each)]
         on_class, on_view = self._marks_of([cls]), self._marks_of(chain)
+        dispatchers = [self._marks_of(list(unwrapped(getattr(cls, x, None)))) for x in _DISPATCHERS]
         # Flask puts a class's `decorators` on each view function that is made from it.
-        listed = [x.marks for x in _listed(cls, "decorators") if isinstance(x, Marker)]
-        layers = [on_class, on_view, *map(self._marks_of, dispatchers)]
-        of_class = [*listed, *(x.marks for layer in layers if layer is not on_view for x in layer)]
+        of_class = [x.marks for x in _listed(cls, "decorators") if isinstance(x, Marker)]
+        of_class += [marks for layer in (on_class, *dispatchers) for marks, _ in layer]
         # A rate that the class declares is one budget, at however many URLs it is served.
         carriers = {text: cls for marks in of_class for text in marks.limits}
-        return self._endpoint(label, layers, carriers=carriers)
+        return self._endpoint(label, [on_class, on_view, *dispatchers], carriers=carriers)
 
-    def _read_handler(self, general: Endpoint, cls: type, method: str, handler: Any) -> Endpoint:
-        chain = list(unwrapped(handler))
-        label = f"{general.label}.{getattr(chain[-1], '__name__', method)}"
-        # Flask-RESTful applies these to the handler at each call.
-        decorators = _listed(cls, "method_decorators", method.lower())
-        found = self._marks_of(chain) + _left_by(decorators, handler)
-        return self._endpoint(label, [found], general)
+    def _read_methods(self, general: Endpoint, cls: type, chain: list[Any]) -> dict[str, Endpoint]:
+        # A REST framework viewset names its handlers in `actions`.
+        actions = next((each.actions for each in chain if getattr(each, "actions", None)), None)
+        names = actions if isinstance(actions, Mapping) else {verb: verb for verb in _VERBS}
+        by_method = {}
+        for verb, name in names.items():
+            if layers := list(unwrapped(getattr(cls, name, None))):
+                label = f"{general.label}.{getattr(layers[-1], '__name__', verb.upper())}"
+                # Flask-RESTful applies these to the handler at each call.
+                decorators = _listed(cls, "method_decorators", verb.lower())
+                found = self._marks_of(layers) + _left_by(decorators, layers[0])
+                by_method[verb.upper()] = self._endpoint(label, [found], general)
+        if "GET" in by_method:
+            by_method.setdefault("HEAD", by_method["GET"])
+        return by_method
 
-    def _marks_of(self, chain: list[Any]) -> list[_Found]:
-        """The marks on a callable and on all that it wraps, innermost first."""
-        found = []
+    def _marks_of(self, chain: list[Any]) -> _Found:
+        """The marks on a callable that is served, and on all that it wraps, innermost first."""
+        found: _Found = []
         for each in reversed(chain):
             if (marks := marks_on(each)) is not None:
-                found.append(_Found(marks, each))
+                found.append((marks, each))
             found += _left_by(_django_method_decorators(each), each)
-        self.survey.note_served(chain, _merged(found))
+        self._served.update((id(each), each) for each in chain)
+        self._served_under.update((id(each), _merged(found).signature) for each in chain)
+        if chain:
+            self._note_hidden_marks(chain[-1], _DEEPEST_CLOSURE)
+        return found
+
+    def _note_hidden_marks(self, function: Any, depth: int) -> None:
+        reason = "is hidden by a decorator that lacks functools.wraps; put the mark above it"
+        for inner in filter(inspect.isfunction, closure_of(function).values()):
+            if not marks_on(inner):
+                if depth:
+                    self._note_hidden_marks(inner, depth - 1)
+            elif not _is_in_scope(inner, function):
+                self._misplaced.append((inner, reason))
+
+    def _defers(self, dependant: Any) -> bool:
+        found = False
+        for each in dependant.dependencies:
+            if isinstance(each.call, Marker):
+                self.mistakes.append("a mark is inside Depends(); make it the endpoint's decorator")
+            elif marks_on(each.call):
+                self._misplaced.append((each.call, "is on a dependency; move it to the endpoint"))
+            found = self._defers(each) or hasattr(each.call, DEFERS) or found
         return found
 
     def _endpoint(
         self,
         label: str,
-        layers: list[list[_Found]],
+        layers: list[_Found],
         general: Endpoint | None = None,
         carriers: Mapping[str, object] | None = None,
     ) -> Endpoint:
         """Each layer's marks go over those of the layer before it, and the first over `general`."""
-        if not any(layers):
-            return general or Endpoint(label)
-        marks = general.marks if general else Marks()
+        general, carriers = general or Endpoint(label), dict(carriers or {})
+        marks = general.marks
         for layer in filter(None, layers):
             marks = _merged(layer).over(marks)
-        carriers = dict(carriers or {})
-        # functools.wraps copies marks outwards, so the innermost carrier is the real one.
-        for found in (each for layer in layers for each in layer):
-            carriers = dict.fromkeys(found.marks.limits, found.carrier) | carriers
-        owners = {text: self._names.of_rate(text, label, each) for text, each in carriers.items()}
-        return Endpoint(label, marks, {**(general.owners if general else {}), **owners})
+            # functools.wraps copies marks outwards, so the innermost carrier is the real one.
+            for found, carrier in layer:
+                carriers = dict.fromkeys(found.limits, carrier) | carriers
+        owners = {text: self._owner(text, label, carrier) for text, carrier in carriers.items()}
+        return Endpoint(label, marks, {**general.owners, **owners}) if any(layers) else general
 
-    def _defers(self, dependant: Any) -> bool:
-        found = False
-        for each in dependant.dependencies:
-            self.survey.note_dependency(each.call)
-            found = self._defers(each) or hasattr(each.call, DEFERS) or found
-        return found
+    def _label(self, target: object) -> str:
+        """Its dotted name. Later functions or classes with the same one get `#2`, `#3`..."""
+        target = getattr(target, "__func__", target)
+        name = dotted_name(target)
+        namesakes = self._namesakes.setdefault(name, {})
+        namesakes[id(target)] = target
+        position = list(namesakes).index(id(target))
+        return f"{name}#{position + 1}" if position else name
+
+    def _owner(self, rate: str, label: str, carrier: object) -> str:
+        """The endpoint's label, with `@2`, `@3`... if another carrier already has that budget.
+
+        Two separately marked results of `Page.as_view()` are two carriers with one name.
+        """
+        periods = [each.period for each in rates_in(rate)]
+        name, numbers = label, count(2)
+        while any(self._budgets.get((name, period), carrier) is not carrier for period in periods):
+            name = f"{label}@{next(numbers)}"
+        self._budgets.update({(name, period): carrier for period in periods})
+        return name
 
 
-def _merged(found: list[_Found]) -> Marks:
-    marks = Marks()
-    for each in found:
-        marks = each.marks.beside(marks)
-    return marks
+def rates_in(text: str) -> list[Rate]:
+    """Of a `@limit`. Empty for a named limit, or for a mistake, which validation reports."""
+    try:
+        return parse_rates(text)
+    except ValueError:
+        return []
 
 
-def _left_by(decorators: Iterable[Callable[[Any], Any]], carrier: object) -> list[_Found]:
-    return [_Found(marks, carrier) for each in decorators for marks in marks_left_by(each)]
+def _merged(found: _Found) -> Marks:
+    return reduce(lambda inner, outer: outer.beside(inner), (marks for marks, _ in found), Marks())
+
+
+def _left_by(decorators: Iterable[Callable[[Any], Any]], carrier: object) -> _Found:
+    """What these will mark a view with, when its framework applies them at each call."""
+    found: list[Marks] = []
+    for decorator in decorators:
+
+        def placeholder(*arguments: object, **options: object) -> None:
+            pass
+
+        layers = [placeholder]
+        with suppress(Exception):  # it works only in a request, and any mark in it is reported then
+            layers[:0] = unwrapped(decorator(placeholder))
+        found += [marks for each in reversed(layers) if (marks := marks_on(each))]
+        registry.account_for(layers)
+    registry.per_call.update(*(marks.signature for marks in found))
+    return [(marks, carrier) for marks in found]
 
 
 def _listed(cls: type, attribute: str, verb: str = "") -> list[Any]:
@@ -526,8 +424,80 @@ def _django_method_decorators(function: object) -> list[Any]:
     return list(closure_of(function).get("decorators", ())) if is_wrapper else []
 
 
-def _handlers(chain: list[Any], cls: type) -> dict[str, Any]:
-    """By HTTP method. A REST framework viewset names its handlers in `actions`."""
-    actions = next((each.actions for each in chain if getattr(each, "actions", None)), None)
-    names = actions if isinstance(actions, Mapping) else {verb: verb for verb in _VERBS}
-    return {verb.upper(): getattr(cls, name) for verb, name in names.items() if hasattr(cls, name)}
+def _is_in_scope(inner: Any, outer: Any) -> bool:
+    """Whether `inner` is a helper defined beside `outer`, and not a decorator's argument."""
+    scope, _, _ = inner.__code__.co_qualname.rpartition(".")
+    outer_scope, _, _ = outer.__code__.co_qualname.rpartition(".")
+    is_called_by_name = inner.__code__.co_name in outer.__code__.co_freevars
+    is_enclosing = outer_scope == scope or (is_called_by_name and outer_scope.startswith(scope))
+    return bool(scope and is_enclosing and inner.__globals__ is outer.__globals__)
+
+
+# Looking inside a view.
+
+
+def unwrapped(target: Any) -> Iterator[Any]:
+    """The target, and then whatever each layer wraps."""
+    for _ in range(_MOST_LAYERS):
+        if target is None:
+            return
+        yield target
+        if isinstance(target, partial):
+            target = target.func
+        elif inspect.ismethod(target):
+            target = target.__func__
+        elif inspect.isfunction(target) and target.__module__ == "rest_framework.decorators":
+            target = closure_of(target).get("func")  # @api_view does not set __wrapped__
+        else:
+            target = getattr(target, "__wrapped__", None)
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables of enclosing functions that `function` uses, by name."""
+    if not inspect.isfunction(function):
+        return {}
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def inherits_from(cls: object, module: str) -> bool:
+    """Whether one of its bases is from that module or package, which need not be imported."""
+    bases = getattr(cls, "__mro__", ())
+    return any(f"{base.__module__}.".startswith(f"{module}.") for base in bases)
+
+
+def litestar_function(handler: Any) -> Any:
+    """The function that a Litestar route handler calls. None for anything else."""
+    if not inherits_from(type(handler), "litestar.handlers.base"):
+        return None
+    function = handler.fn
+    while type(function).__module__.startswith("litestar."):  # for a thread, or a listener
+        function = getattr(function, "func", None) or getattr(function, "_fn", None)
+    return function
+
+
+def is_flask(app: object) -> bool:
+    """Also true of Quart, which has Flask's interface."""
+    return hasattr(app, "url_map") and isinstance(getattr(app, "view_functions", None), dict)
+
+
+def class_of(chain: list[Any]) -> type | None:
+    """The class behind a class-based view or a callable object, given its `unwrapped` layers."""
+    for each in chain:
+        for cls in (each, getattr(each, "view_class", None), getattr(each, "cls", None)):
+            if isinstance(cls, type):
+                return cls
+    return None if inspect.isroutine(chain[-1]) else type(chain[-1])
+
+
+def dotted_name(target: object) -> str:
+    """The same in every worker. Stored budgets are named after it, so it must not change."""
+    named = target if hasattr(target, "__qualname__") else type(target)
+    module = str(getattr(named, "__module__", "")).replace("__mp_main__", "__main__")
+    qualname = str(getattr(named, "__qualname__", ""))
+    if qualname.endswith("WrappedAPIView"):  # the class that REST framework's @api_view builds
+        qualname = getattr(named, "__name__", qualname)
+    return f"{module}.{qualname.replace('<locals>.', '')}"

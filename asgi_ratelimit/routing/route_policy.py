@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
@@ -16,10 +15,8 @@ from ..policy.model import (
     unknown_named_limit,
     unknown_unit,
 )
+from ..policy.routes import Rule
 from .marks import Amount, Endpoint
-
-if TYPE_CHECKING:
-    from ..policy.routes import Rule
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,25 +40,17 @@ class RoutePolicy:
 
         A limit of 0 refuses on purpose, or is prepaid, so it is left out.
         """
-        costs = ((limit, self.costs.get(limit.unit)) for limit in limits)
-        return [
-            (x, cost)
-            for x, cost in costs
-            if isinstance(cost, int) and x.capacity and x.ceiling < cost
-        ]
+        amounts = ((x, cost) for x in limits if isinstance(cost := self.costs.get(x.unit), int))
+        return [(limit, cost) for limit, cost in amounts if limit.capacity and limit.ceiling < cost]
 
     def route_limits(self, plan: str | None) -> Limits:
         return tuple(limit for named in self.limits for limit in named.on_plan(plan))
 
 
-def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> RoutePolicy:
-    costs: dict[str, Amount] = {}
-    limits: dict[str, NamedLimit] = {}
-    problems: list[str] = []
-    exempt = False
-    if endpoint is not None:
-        costs, exempt = dict(endpoint.marks.costs), endpoint.marks.exempt
-        limits, problems = _read_marks(policy, endpoint)
+def route_policy_for(policy: Policy, rule: Rule | None, endpoint: Endpoint | None) -> RoutePolicy:
+    endpoint = endpoint or Endpoint("")
+    costs, exempt = dict(endpoint.marks.costs), endpoint.marks.exempt
+    limits, problems = _read_marks(policy, endpoint)
     if rule is not None:
         if rule.exempt is not None:
             exempt = rule.exempt
@@ -80,7 +69,7 @@ def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | N
         fixed_amounts={COST: 1, REQUESTS: 1, **fixed} if len(fixed) == len(costs) else None,
         limits=tuple(limits.values()),
         limit_set=LimitSet(policy, tuple(limits.values()), plan=plan),
-        deferred=endpoint is not None and endpoint.deferred,
+        deferred=endpoint.deferred,
         problems=tuple(problems),
     )
 

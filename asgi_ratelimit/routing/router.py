@@ -4,28 +4,19 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from ..core.errors import ConfigError
 from ..core.units import COST
 from ..identity.request import Request
 from ..policy.model import Policy
+from ..policy.routes import Rule
 from ..runtime.forks import ProcessLock
 from ..runtime.log import Log
 from .discovery import AppMap
-from .marks import Endpoint, registry
+from .marks import Endpoint, RouteMatch, registry
 from .route_policy import RoutePolicy, route_policy_for
-from .table import RouteMatch
-from .validation import (
-    mark_problems,
-    report_unused_marks,
-    rule_problems,
-    unaffordable_routes,
-    unmatched_rules,
-)
-
-if TYPE_CHECKING:
-    from ..policy.routes import Rule
+from .validation import mark_problems, report_unused_marks, rule_warnings
 
 _NO_PARAMETERS: Mapping[str, str] = {}
 # A route added late is seen at once if its path matched nothing or its marks are new, else within
@@ -33,7 +24,7 @@ _NO_PARAMETERS: Mapping[str, str] = {}
 _RECHECK_EVERY: Final = 64
 
 
-class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):
+class _RoutePolicies(dict[tuple[Rule | None, Endpoint | None], RoutePolicy]):
     """By rule and endpoint, under one policy. Each is worked out when it is first asked for."""
 
     def __init__(self, policy: Policy) -> None:
@@ -41,9 +32,8 @@ class _RoutePolicies(dict[tuple["Rule | None", Endpoint | None], RoutePolicy]):
         self.has_rules = bool(policy.rules.patterns)
         self.plain = route_policy_for(policy, None, None)
 
-    def __missing__(self, key: tuple["Rule | None", Endpoint | None]) -> RoutePolicy:
-        rule, endpoint = key
-        return self.setdefault(key, route_policy_for(self.policy, rule, endpoint))
+    def __missing__(self, key: tuple[Rule | None, Endpoint | None]) -> RoutePolicy:
+        return self.setdefault(key, route_policy_for(self.policy, *key))
 
 
 class Router:
@@ -82,8 +72,7 @@ class Router:
 
     def named_limits(self, policy: Policy) -> set[str]:
         """The names of the policy's limits that the app's marks refer to."""
-        views = (route.view for route in self.app_map.routes)
-        endpoints = (each for view in views for each in (view.otherwise, *view.by_method.values()))
+        endpoints = (each for route in self.app_map.routes for each in route.view.endpoints)
         return {name for each in endpoints for name in each.marks.limits if name in policy.limits}
 
     def route(
@@ -92,7 +81,9 @@ class Router:
         """The route policy and the path parameters. Django passes what it has `found`."""
         if registry.made:
             if self._marks_seen != registry.made:
-                self._take_in_new_marks(policy)
+                self._marks_seen = registry.made
+                if not self._read_if_stale(policy, closely=True):
+                    report_unused_marks(self.app_map, self._log)
             if found is None:
                 found = self._find(request, policy)
         route_policies = self._route_policies
@@ -107,7 +98,7 @@ class Router:
 
     def find_rule(
         self, request: Request, policy: Policy, found: RouteMatch | None
-    ) -> "tuple[Rule, Mapping[str, str]] | None":
+    ) -> tuple[Rule, Mapping[str, str]] | None:
         """The rule for the route that the framework will serve, and the parameters it names."""
         table, path = self.app_map.table, request.path
         if table is not None and table.has_aliases and (main := table.main_path(request)) != path:
@@ -118,8 +109,7 @@ class Router:
             return rule_match
         if not (self.expects_redirects and self.app_map.redirects(request)):
             return rule_match
-        if self.app_map.is_stale():  # a route may since have been added for this very path
-            self._read_again(policy)
+        if self._read_if_stale(policy):  # a route may since have been added for this very path
             return rule_match
         # The request that follows the redirect pays for the route, so this one must not.
         rule, _ = rule_match
@@ -133,8 +123,7 @@ class Router:
         self.expects_redirects = False
 
     def answers_preflight(self, request: Request, policy: Policy) -> bool:
-        if self.app_map.is_stale():
-            self._read_again(policy)
+        self._read_if_stale(policy)
         table = self.app_map.table
         return table is not None and table.answers_preflight(request, request.path)
 
@@ -147,34 +136,23 @@ class Router:
             if found is not None and self._until_recheck > 0:
                 return found
         self._until_recheck = _RECHECK_EVERY
-        if not app_map.is_stale():
+        if not self._read_if_stale(policy):
             return found
-        self._read_again(policy)
         table = self.app_map.table
         return table.find(request, request.path) if table else None
 
-    def _take_in_new_marks(self, policy: Policy) -> None:
-        self._marks_seen = registry.made
-        if self.app_map.is_stale(closely=True):
-            self._read_again(policy)
-        else:
-            report_unused_marks(self.app_map, self._log)
-
-    def _read_again(self, policy: Policy) -> None:
-        report_bad_marks(self.attach(self._read_app, policy), self._log)
+    def _read_if_stale(self, policy: Policy, *, closely: bool = False) -> bool:
+        if is_stale := self.app_map.is_stale(closely=closely):
+            report_bad_marks(self.attach(self._read_app, policy), self._log)
+        return is_stale
 
     def _warn_of_rules(self, policy: Policy) -> None:
-        app_map = self.app_map
-        misspelt = unmatched_rules(
-            [app_map], policy, only_limiting=True
-        )  # the gate raises for these
-        problems = [each for each in rule_problems(app_map, policy) if each not in misspelt]
-        if problems := problems + unaffordable_routes(app_map, policy):
+        if problems := rule_warnings(self.app_map, policy):
             self._log.once(tuple(problems), logging.WARNING, "%s", ConfigError(*problems))
 
 
 @lru_cache(maxsize=1024)
-def _free_of_charge(rule: "Rule") -> "Rule":
+def _free_of_charge(rule: Rule) -> Rule:
     return replace(rule, cost={COST: 0}, plan=None, limits=())
 
 

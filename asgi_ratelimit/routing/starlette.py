@@ -14,8 +14,8 @@ from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET, PathIndex
 from ..runtime.io import ASYNCIO
-from .marks import View, marks_on, registry
-from .table import ANY_PATH, AppRoute, Observer, Reading, RouteMatch, RouteTable, has_cors, inwards
+from .marks import RouteMatch, View, marks_on, registry
+from .table import ANY_PATH, AppRoute, Observer, Reading, RouteTable, has_cors, inwards
 
 
 def _middleware_of(app: Starlette) -> Any:
@@ -38,7 +38,7 @@ def read(app: Any, reading: Reading) -> RouteTable | None:
     return StarletteTable(router, reading) if isinstance(router, Router) else None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class _Entry:
     route: Any
     # None if only the route's own `matches` can tell: a Host, or a subclass that overrides it.
@@ -58,19 +58,17 @@ class StarletteTable(RouteTable):
         self.routes = []
         self.sources = list(_route_lists(router))
         self._index: PathIndex[_Entry] = PathIndex()
-        self._frontends: PathIndex[_Entry] | None = None
         for route in _effective_routes(router.routes):
             original = getattr(route, "original_route", route)
             if isinstance(original, Mount | Host):
                 self._add_mount(route, original, reading)
             elif getattr(route, "endpoint", None) is not None:
                 self._add_route(route, original, reading)
-        self._add_frontends(reading)
+        self._frontends = self._add_frontends(reading)
 
     def find(self, request: Request, path: str) -> RouteMatch | None:
-        matched = self._match(self._index, request, path) or self._match_frontend(request, path)
-        if matched is None:
-            return None
+        if (matched := self._match(request, path)) is None:
+            return self._find_frontend(request, path)
         entry, parameters, rest = matched
         if entry.inner is None:
             return RouteMatch(entry.view.on(request.method), parameters)
@@ -79,7 +77,7 @@ class StarletteTable(RouteTable):
         return found and RouteMatch(found.endpoint, {**parameters, **found.parameters})
 
     def redirects(self, request: Request, path: str) -> bool:
-        if matched := self._match(self._index, request, path):
+        if matched := self._match(request, path):
             entry, _, rest = matched
             return entry.inner is not None and entry.inner.redirects(request, rest)
         if not self._router.redirect_slashes or request.method == WEBSOCKET or path == "/":
@@ -88,8 +86,7 @@ class StarletteTable(RouteTable):
         return not self._has_path(request, path) and self._has_path(request, other)
 
     def answers_preflight(self, request: Request, path: str) -> bool:
-        matched = self._match(self._index, request, path)
-        if matched is None:
+        if (matched := self._match(request, path)) is None:
             return False
         entry, _, rest = matched
         return entry.has_cors or bool(entry.inner and entry.inner.answers_preflight(request, rest))
@@ -121,7 +118,7 @@ class StarletteTable(RouteTable):
         marked = next((each for each in inwards(route.app) if marks_on(each)), None)
         view = reading.views.read(route.app if marked is None else marked)
         if marked is not None and inner is not None:
-            reading.views.survey.mistakes.append(
+            reading.views.mistakes.append(
                 f"the mount at {getattr(route, 'path', '')!r} has routes of its own, so its mark "
                 "would do nothing; cover them with a rule such as match = '/admin/{path:path}'"
             )
@@ -134,43 +131,36 @@ class StarletteTable(RouteTable):
             self.routes += [each.under(prefix) for each in inner.routes]
             self.sources += inner.sources
 
-    def _add_frontends(self, reading: Reading) -> None:
+    def _add_frontends(self, reading: Reading) -> list[tuple[re.Pattern[str], AppRoute]]:
         """What FastAPI's `frontend()` serves. It offers no public way to list these."""
-        frontends: dict[str, _Entry] = {}
+        by_prefix: dict[str, AppRoute] = {}
         for context in getattr(self._router, "_iter_low_priority_routes", list)():
-            group = getattr(context, "original_route", context)
-            self.sources.append(getattr(group, "routes", ()))
-            for route in getattr(group, "routes", ()):
+            routes = getattr(getattr(context, "original_route", context), "routes", ())
+            self.sources.append(routes)
+            for route in routes:
                 prefix = (getattr(context, "frontend_prefix", "") + route.path).rstrip("/")
                 view = reading.views.read(route.app, getattr(context, "dependant", None))
-                regex, _, _ = compile_path(prefix + ANY_PATH)
-                frontends.setdefault(prefix, _Entry(route, regex, frozenset(route.methods), view))
-        for prefix in sorted(frontends, key=len, reverse=True):  # the longest that fits is served
-            entry = frontends[prefix]
-            self._frontends = self._frontends or PathIndex()
-            self._frontends.add(prefix + ANY_PATH, entry)
-            self.routes.append(AppRoute(prefix + ANY_PATH, entry.methods, entry.view))
+                methods = frozenset(route.methods)
+                by_prefix.setdefault(prefix, AppRoute(prefix + ANY_PATH, methods, view))
+        # The longest that fits is served.
+        frontends = [by_prefix[prefix] for prefix in sorted(by_prefix, key=len, reverse=True)]
+        self.routes += frontends
+        return [(compile_path(each.template)[0], each) for each in frontends]
 
-    def _match_frontend(
-        self, request: Request, path: str
-    ) -> tuple[_Entry, dict[str, str], str] | None:
+    def _find_frontend(self, request: Request, path: str) -> RouteMatch | None:
         """FastAPI prefers a 405 or a redirect to a frontend, and serves its bare prefix too."""
-        frontends = self._frontends
-        if frontends is None or self._has_path(request, path) or self.redirects(request, path):
+        if not self._frontends or self._has_path(request, path) or self.redirects(request, path):
             return None
-        matched = self._match(frontends, request, path + "/")
-        if matched is None:
-            return None
-        entry, parameters, rest = matched
-        return entry, {"path": parameters["path"].removesuffix("/")}, rest
+        for regex, route in self._frontends:
+            if request.method in (route.methods or ()) and (found := regex.match(path + "/")):
+                return route.view.match(request.method, {"path": found["path"].removesuffix("/")})
+        return None
 
-    def _match(
-        self, index: PathIndex[_Entry], request: Request, path: str
-    ) -> tuple[_Entry, dict[str, str], str] | None:
+    def _match(self, request: Request, path: str) -> tuple[_Entry, dict[str, str], str] | None:
         """The first full match, its parameters, and the path for what it mounts."""
         method = request.method
         # Older Starlettes end their patterns with `$`, which lets a newline through.
-        for _, entry in index.candidates(path.removesuffix("\n")):
+        for _, entry in self._index.candidates(path.removesuffix("\n")):
             if entry.methods is None:
                 if method == WEBSOCKET and not entry.is_mount and entry.regex:
                     continue

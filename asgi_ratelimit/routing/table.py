@@ -1,16 +1,19 @@
 """What the limiter needs to know of an app, whichever framework it belongs to."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 from ..identity.request import Request
-from ..policy.routes import PathIndex, may_span_segments
 from ..runtime.io import IO, Coro
-from .marks import Endpoint, View, ViewReader, closure_of
+from .marks import RouteMatch, View, ViewReader, closure_of
 
+# Is given the ASGI scope or WSGI environ with which a request has reached a router. It may raise.
+Observer: TypeAlias = Callable[[IO, MutableMapping[str, Any]], Coro[None]]
+
+ANY_PATH = "/{path:path}"
 # A class attribute that identifies our own middleware, which this layer may not import.
 IS_LIMITER = "_is_rate_limiter"
 
@@ -30,6 +33,81 @@ _WRAPPED_IN = (
     "__self__",
     "__wrapped__",
 )
+
+
+class AppRoute(NamedTuple):
+    # In Starlette's syntax, with the prefixes of all its routers and mounts.
+    template: str
+    # None: any method.
+    methods: frozenset[str] | None
+    view: View
+    # The templates of other paths that the framework serves as this route, such as `/a.{format}`.
+    aliases: tuple[str, ...] = ()
+    # Whether a path that fits `template` may itself be redirected.
+    may_redirect: bool = False
+
+    def under(self, prefix: str) -> "AppRoute":
+        aliases = tuple(prefix + alias for alias in self.aliases)
+        return self._replace(template=prefix + self.template, aliases=aliases)
+
+
+class RouteTable:
+    """One framework's routes. A subclass overrides what its framework can do."""
+
+    routes: list[AppRoute]
+    # The framework's own collections of routes. When one grows, the table is out of date.
+    sources: list[Sized]
+    # False if requests will not be matched to endpoints, so that the marks on them do nothing.
+    applies_marks = True
+    # Whether `main_path` is worth asking.
+    has_aliases = False
+    # Whether the framework's own settings put third-party middleware before its router.
+    has_foreign_middleware = False
+    # The framework's object that `observe` attaches to, if it can.
+    observable: object = None
+
+    def find(self, request: Request, path: str) -> RouteMatch | None:
+        """The endpoint that the app will call, or None if it will call none."""
+        return None
+
+    def redirects(self, request: Request, path: str) -> bool:
+        """Whether the framework will answer with a redirect to another spelling of the path."""
+        return False
+
+    def main_path(self, request: Request) -> str:
+        """The path as its route's template spells it, which differs if it fits an alias."""
+        return request.path
+
+    def answers_preflight(self, request: Request, path: str) -> bool:
+        """Whether a CORS preflight will be answered without calling an endpoint."""
+        return False
+
+    def may_serve(self, target: object) -> bool:
+        """Whether it may be an endpoint of routes that only a request will reveal."""
+        return False
+
+    def observe(self, observer: Observer) -> None:
+        """Have the framework call `observer` for each request that reaches its router."""
+
+
+class Reading(NamedTuple):
+    """What a framework module's `read(app, reading)` is given besides the app."""
+
+    views: ViewReader
+    # Reads an app that is mounted in this one, of any framework.
+    mounted: Callable[[Any], RouteTable | None]
+    is_mounted: bool
+    # Whether the app was reached through one of its methods, such as Flask's `wsgi_app`.
+    is_through_method: bool
+
+
+def from_angle_brackets(route: str) -> str:
+    """A Flask or Django route in Starlette's syntax."""
+    route = re.sub(r"<path(?:\([^)]*\))?:(\w+)>", r"{\1:path}", route)
+    return re.sub(r"<(?:\w+(?:\([^)]*\))?:)?(\w+)>", r"{\1}", route)
+
+
+# The middleware around a router.
 
 
 class Layer(NamedTuple):
@@ -144,126 +222,3 @@ def placement_warnings(app: Any) -> list[str]:
                 "and the X-RateLimit headers to it"
             )
     return warnings
-
-
-# Is given the ASGI scope or WSGI environ with which a request has reached a router. It may raise.
-Observer: TypeAlias = Callable[[IO, MutableMapping[str, Any]], Coro[None]]
-
-ANY_PATH = "/{path:path}"
-
-_ANGLED_PARAMETER = re.compile(r"<(?:(\w+)(?:\([^)]*\))?:)?(\w+)>")
-
-
-class RouteMatch(NamedTuple):
-    endpoint: Endpoint
-    parameters: Mapping[str, str]
-
-
-class AppRoute(NamedTuple):
-    # In Starlette's syntax, with the prefixes of all its routers and mounts.
-    template: str
-    # None: any method.
-    methods: frozenset[str] | None
-    view: View
-    # The templates of other paths that the framework serves as this route, such as `/a.{format}`.
-    aliases: tuple[str, ...] = ()
-    # Whether a path that fits `template` may itself be redirected.
-    may_redirect: bool = False
-
-    def under(self, prefix: str) -> "AppRoute":
-        aliases = tuple(prefix + alias for alias in self.aliases)
-        return self._replace(template=prefix + self.template, aliases=aliases)
-
-
-class RouteTable:
-    """One framework's routes. A subclass overrides what its framework can do."""
-
-    routes: list[AppRoute]
-    # The framework's own collections of routes. When one grows, the table is out of date.
-    sources: list[Sized]
-    # False if requests will not be matched to endpoints, so that the marks on them do nothing.
-    applies_marks = True
-    # Whether `main_path` is worth asking.
-    has_aliases = False
-    # Whether the framework's own settings put third-party middleware before its router.
-    has_foreign_middleware = False
-    # The framework's object that `observe` attaches to, if it can.
-    observable: object = None
-
-    def find(self, request: Request, path: str) -> RouteMatch | None:
-        """The endpoint that the app will call, or None if it will call none."""
-        return None
-
-    def redirects(self, request: Request, path: str) -> bool:
-        """Whether the framework will answer with a redirect to another spelling of the path."""
-        return False
-
-    def main_path(self, request: Request) -> str:
-        """The path as its route's template spells it, which differs if it fits an alias."""
-        return request.path
-
-    def answers_preflight(self, request: Request, path: str) -> bool:
-        """Whether a CORS preflight will be answered without calling an endpoint."""
-        return False
-
-    def may_serve(self, target: object) -> bool:
-        """Whether it may be an endpoint of routes that only a request will reveal."""
-        return False
-
-    def observe(self, observer: Observer) -> None:
-        """Have the framework call `observer` for each request that reaches its router."""
-
-
-class Reading(NamedTuple):
-    """What a framework module's `read(app, reading)` is given besides the app."""
-
-    views: ViewReader
-    # Reads an app that is mounted in this one, of any framework.
-    mounted: Callable[[Any], RouteTable | None]
-    is_mounted: bool
-    # Whether the app was reached through one of its methods, such as Flask's `wsgi_app`.
-    is_through_method: bool
-
-
-def from_angle_brackets(route: str) -> str:
-    """A Flask or Django route in Starlette's syntax."""
-
-    def braces(found: re.Match[str]) -> str:
-        converter, name = found.groups()
-        return f"{{{name}:path}}" if converter == "path" else f"{{{name}}}"
-
-    return _ANGLED_PARAMETER.sub(braces, route)
-
-
-class RedirectablePaths:
-    """Contains every path that an app with these routes might redirect, and a few more."""
-
-    def __init__(self, routes: Iterable[AppRoute]) -> None:
-        self._literal: set[str] = set()
-        self._with_parameters: PathIndex[str] = PathIndex()
-        # Whether any template in that index could fit a path that has no trailing slash.
-        self._has_bare_template = False
-        for template in {each for route in routes for each in _redirectable_templates(route)}:
-            if "{" in template:
-                self._with_parameters.add(template, template)
-                self._has_bare_template |= not template.endswith("/")
-            else:
-                self._literal.add(template)
-
-    def __contains__(self, path: str) -> bool:
-        if path in self._literal or "//" in path:
-            return True
-        may_fit = self._has_bare_template or path.endswith("/")
-        return may_fit and bool(self._with_parameters.candidates(path))
-
-
-def _redirectable_templates(route: AppRoute) -> Iterator[str]:
-    """Those that a path must fit, if it is to be redirected on account of this route."""
-    template = route.template
-    stem, _, last_segment = template.rpartition("/")
-    if route.may_redirect:
-        yield template
-    for spelling in (template, *route.aliases):
-        yield spelling.removesuffix("/") if spelling.endswith("/") else spelling + "/"
-    if may_span_segments(last_segment):  # which may be empty, as at the root of a mount
-        yield stem

@@ -6,92 +6,22 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
+from weakref import WeakValueDictionary
 
 from ..core.errors import ConfigError
 from ..core.units import BUILT_IN_UNITS
 from ..policy.model import Policy, missing_parameter
-from ..policy.routes import PARAMETER, PathIndex, canonical_path
+from ..policy.routes import PARAMETER, PathIndex, Pattern, Rule, canonical_path
 from ..runtime.log import Log
 from .discovery import AppMap, read_every_limited_app
-from .marks import Endpoint, Marks, Misplaced, alive, closure_of, dotted_name, marks_on, registry
+from .marks import Endpoint, Marks, alive, closure_of, dotted_name, marks_on, registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import AppRoute, has_limiter, hidden_users, inwards, placement_warnings
 
 # Bounds the search for marks in an app of an unknown framework.
 _MOST_LOOKED_AT: Final = 50_000
 _LEAD_EVERYWHERE: Final = (ModuleType, FrameType, logging.Logger, asyncio.AbstractEventLoop)
-
-
-def misplaced_marks(app_map: AppMap) -> list[Misplaced]:
-    """Those that were surely meant for this app. They are errors, unlike other unused marks."""
-    if any(id(each.carrier) in registry.unaccounted for each in app_map.misplaced):
-        read_every_limited_app()
-    return [each for each in app_map.misplaced if id(each.carrier) in registry.unaccounted]
-
-
-def unused_marks(app_map: AppMap, ignoring: Iterable[object]) -> list[str]:
-    """A warning for each, whether or not it has been logged."""
-    if registry.unaccounted:
-        read_every_limited_app()
-    skipped = set(map(id, ignoring))
-    unused = _unused(app_map, alive(registry.unaccounted))
-    return [_warning(each) for each in unused if id(each) not in skipped]
-
-
-def report_unused_marks(app_map: AppMap, log: Log) -> None:
-    """Log each once in the process, however many apps it has."""
-    # A function that each request defines and marks anew must not have every app read each time.
-    if not all(log.has_said(_warning(x)) for x in _unused(app_map, alive(registry.unreported))):
-        read_every_limited_app()
-    unreported = [x for x in alive(registry.unreported) if registry.unreported.pop(id(x), None)]
-    for warning in map(_warning, _unused(app_map, unreported)):
-        log.once(warning, logging.WARNING, "%s", warning)
-    registry.marked_in_requests.clear()
-
-
-def _unused(app_map: AppMap, marked: list[object]) -> list[object]:
-    """Without the misplaced, which are errors, and those that the app may yet serve."""
-    misplaced, table = {id(each.carrier) for each in app_map.misplaced}, app_map.table
-    return [x for x in marked if id(x) not in misplaced and not (table and table.may_serve(x))]
-
-
-def _marks_held_by(app: object) -> list[object]:
-    """For an app whose routes cannot be read: what it refers to, of all that has unused marks."""
-    found: list[object] = []
-    seen, queue = {id(app)}, deque([app])
-    while registry.unaccounted and queue and len(seen) < _MOST_LOOKED_AT:
-        each = queue.popleft()
-        if id(each) in registry.unaccounted:
-            found.append(each)
-        held = gc.get_referents(each)
-        if type(each) is FunctionType:  # whose globals would lead to the whole program
-            names = each.__code__.co_names if each in inwards(app) else ()
-            held = [*closure_of(each).values(), *map(each.__globals__.get, names)]
-        for other in held[:_MOST_LOOKED_AT]:
-            if id(other) not in seen and not issubclass(type(other), _LEAD_EVERYWHERE):
-                seen.add(id(other))
-                queue.append(other)
-    return found
-
-
-def _warning(target: object) -> str:
-    name = dotted_name(target)
-    if not hasattr(target, "__qualname__"):  # an object, such as a GraphQL field or a partial
-        inner = getattr(target, "func", None)
-        own_name = dotted_name(inner) if inner else getattr(target, "name", None)
-        name = f"{own_name} (a {name})" if isinstance(own_name, str) else f"a {name}"
-    decorators = sorted({decorator for decorator, _ in (marks_on(target) or Marks()).signature})
-    return (
-        f"{' with '.join(decorators) or 'a mark'} on {name} has no effect, since that is not an "
-        "endpoint of a limited app; move it to the endpoint, decorate the function with "
-        "@limiter.throttle, or call charge, limiter.check or limiter.acquire inside it"
-    )
-
-
-if TYPE_CHECKING:
-    from ..policy.routes import Pattern, Rule
-
 _USUAL_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 # By convertor, a value that stands for any. Other parameters get one that no rule spells out.
 _SAMPLES = {"int": "0", "float": "0", "uuid": "0" * 32}
@@ -103,7 +33,7 @@ class Served(NamedTuple):
     method: str
     template: str
     endpoint: Endpoint
-    rule: "Rule | None"
+    rule: Rule | None
     route_policy: RoutePolicy
     aliases: tuple[str, ...]
 
@@ -117,7 +47,7 @@ class RouteIndex:
             for template in (route.template, *route.aliases):
                 self._index.add(canonical_path(template), (template, route))
 
-    def matched_by(self, pattern: "Pattern") -> Iterator[AppRoute]:
+    def matched_by(self, pattern: Pattern) -> Iterator[AppRoute]:
         # To the index `/a.{format}` is any one segment, which would hide every misspelt rule.
         _, _, last_segment = pattern.template.rpartition("/")
         may_have_suffix = "." in last_segment or "{" in last_segment
@@ -140,12 +70,10 @@ def served(app_map: AppMap, policy: Policy) -> Iterator[Served]:
 
 
 def mark_problems(app_map: AppMap, policy: Policy) -> list[str]:
-    problems = [*app_map.mistakes, *map(str, misplaced_marks(app_map))]
+    problems = [*app_map.mistakes, *_misplaced_marks(app_map)]
     for each in served(app_map, policy) if app_map.has_marks else ():
         problems += each.route_policy.problems
-        parameters = [
-            name for name, _ in PARAMETER.findall(" ".join((each.template, *each.aliases)))
-        ]
+        parameters = dict(PARAMETER.findall(" ".join((each.template, *each.aliases))))
         for name in each.endpoint.marks.limits:
             if name in policy.limits and not each.route_policy.exempt:
                 problem = missing_parameter(policy.limits[name], parameters)
@@ -156,6 +84,13 @@ def mark_problems(app_map: AppMap, policy: Policy) -> list[str]:
 
 def rule_problems(app_map: AppMap, policy: Policy) -> list[str]:
     return unmatched_rules([app_map], policy) + _limits_without_units(app_map, policy)
+
+
+def rule_warnings(app_map: AppMap, policy: Policy) -> list[str]:
+    """For start-up, which fails instead for an unmatched rule that would limit something."""
+    errors = unmatched_rules([app_map], policy, only_limiting=True)
+    warnings = [each for each in rule_problems(app_map, policy) if each not in errors]
+    return warnings + _unaffordable_routes(app_map, policy)
 
 
 def unmatched_rules(
@@ -189,7 +124,7 @@ def _limits_without_units(app_map: AppMap, policy: Policy) -> list[str]:
     ]
 
 
-def unaffordable_routes(app_map: AppMap, policy: Policy) -> list[str]:
+def _unaffordable_routes(app_map: AppMap, policy: Policy) -> list[str]:
     """A cost above one plan's capacity may be meant. One above them all shuts the route."""
     plans = [*policy.plans.values(), *{override.limits for override in policy.overrides.values()}]
     warnings = {}
@@ -232,8 +167,6 @@ def check_setup(app: Any, app_map: AppMap, policy: Policy, log: Log) -> None:
 def _ignored_marks(app: Any, app_map: AppMap) -> list[str]:
     if app_map.table is not None:
         return [route.template for route in app_map.routes if route.view.is_marked]
-    if registry.unaccounted:
-        read_every_limited_app()
     return sorted(map(dotted_name, _marks_held_by(app)))
 
 
@@ -246,3 +179,79 @@ def validate_app(app: Any, policy: Policy, log: Log, *, is_installed: bool) -> N
     check_setup(app, app_map, policy, log)
     if problems := mark_problems(app_map, policy) + rule_problems(app_map, policy):
         raise ConfigError(*problems)
+
+
+# Marks that no route serves.
+
+
+def _unaccounted() -> WeakValueDictionary[int, Any]:
+    """By id, what is marked and served by no limited app, even one that has yet to start."""
+    if registry.unaccounted:
+        read_every_limited_app()
+    return registry.unaccounted
+
+
+def _misplaced_marks(app_map: AppMap) -> list[str]:
+    """Those that were surely meant for this app. They are errors, unlike other unused marks."""
+    unaccounted = _unaccounted() if app_map.misplaced else {}
+    return [
+        f"{dotted_name(carrier)}: its mark {reason}"
+        for carrier, reason in app_map.misplaced
+        if id(carrier) in unaccounted
+    ]
+
+
+def unused_marks(app_map: AppMap, ignoring: Iterable[object]) -> list[str]:
+    """A warning for each, whether or not it has been logged."""
+    skipped, unused = set(map(id, ignoring)), _unused(app_map, alive(_unaccounted()))
+    return [_warning(each) for each in unused if id(each) not in skipped]
+
+
+def report_unused_marks(app_map: AppMap, log: Log) -> None:
+    """Log each once in the process, however many apps it has."""
+    # A function that each request defines and marks anew must not have every app read each time.
+    if not all(log.has_said(_warning(x)) for x in _unused(app_map, alive(registry.unreported))):
+        read_every_limited_app()
+    unreported = [x for x in alive(registry.unreported) if registry.unreported.pop(id(x), None)]
+    for warning in map(_warning, _unused(app_map, unreported)):
+        log.once(warning, logging.WARNING, "%s", warning)
+    registry.marked_in_requests.clear()
+
+
+def _unused(app_map: AppMap, marked: list[object]) -> list[object]:
+    """Without the misplaced, which are errors, and those that the app may yet serve."""
+    misplaced, table = {id(carrier) for carrier, _ in app_map.misplaced}, app_map.table
+    return [x for x in marked if id(x) not in misplaced and not (table and table.may_serve(x))]
+
+
+def _marks_held_by(app: object) -> list[object]:
+    """For an app whose routes cannot be read: what it refers to, of all that has unused marks."""
+    found: list[object] = []
+    unaccounted, seen, queue = _unaccounted(), {id(app)}, deque([app])
+    while unaccounted and queue and len(seen) < _MOST_LOOKED_AT:
+        each = queue.popleft()
+        if id(each) in unaccounted:
+            found.append(each)
+        held = gc.get_referents(each)
+        if type(each) is FunctionType:  # whose globals would lead to the whole program
+            names = each.__code__.co_names if each in inwards(app) else ()
+            held = [*closure_of(each).values(), *map(each.__globals__.get, names)]
+        for other in held[:_MOST_LOOKED_AT]:
+            if id(other) not in seen and not issubclass(type(other), _LEAD_EVERYWHERE):
+                seen.add(id(other))
+                queue.append(other)
+    return found
+
+
+def _warning(target: object) -> str:
+    name = dotted_name(target)
+    if not hasattr(target, "__qualname__"):  # an object, such as a GraphQL field or a partial
+        inner = getattr(target, "func", None)
+        own_name = dotted_name(inner) if inner else getattr(target, "name", None)
+        name = f"{own_name} (a {name})" if isinstance(own_name, str) else f"a {name}"
+    decorators = sorted({decorator for decorator, _ in (marks_on(target) or Marks()).signature})
+    return (
+        f"{' with '.join(decorators) or 'a mark'} on {name} has no effect, since that is not an "
+        "endpoint of a limited app; move it to the endpoint, decorate the function with "
+        "@limiter.throttle, or call charge, limiter.check or limiter.acquire inside it"
+    )

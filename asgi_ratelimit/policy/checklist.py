@@ -16,7 +16,7 @@ from ..core.units import BUILT_IN_UNITS
 from .model import Limits, NamedLimit, OwnLimits, Policy
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Checklist:
     # The name in a direct call. None on a route.
     name: str | None

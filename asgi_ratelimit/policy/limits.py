@@ -43,7 +43,7 @@ def is_amendment(value: Any) -> bool:
     return bool(keys) and keys <= _QUOTA_KEYS
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LimitCompiler:
     plan_names: Collection[str]
     shadow_all: bool

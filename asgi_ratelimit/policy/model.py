@@ -1,4 +1,8 @@
-"""A policy as the request path uses it: checked, compiled and never changed again."""
+"""A policy as the request path uses it: checked, compiled and never changed again.
+
+Its classes have only the methods that are used, since each one that `dataclass` writes slows the
+import.
+"""
 
 import logging
 from collections import Counter
@@ -83,7 +87,7 @@ def counts_alike(one: Limit, other: Limit) -> bool:
     return one.unit == other.unit or {one.unit, other.unit} == BUILT_IN_UNITS
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class NamedLimit:
     usual: Limits
     by_plan: Mapping[str, Limits] = field(default_factory=dict)
@@ -99,13 +103,13 @@ class NamedLimit:
         return NamedLimit(change(self.usual), {plan: change(x) for plan, x in self.by_plan.items()})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Override:
     """A customer's own limits. They take the plan's name, and so carry on from its budgets."""
 
     plan: str | None
     limits: Limits
-    _by_plan: dict[str, Limits] = field(default_factory=dict, compare=False)
+    _by_plan: dict[str, Limits] = field(default_factory=dict)
 
     def replaces(self, plan: str | None) -> bool:
         return self.plan in (plan, None)
@@ -118,7 +122,7 @@ class Override:
         return self._by_plan[plan]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class OwnLimits:
     """What a caller has in place of the policy's limits."""
 
@@ -134,7 +138,7 @@ class OwnLimits:
     )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class IdentityRules:
     # (kind, name), where kind is "header", "bearer", "query" or "cookie"
     key_sources: tuple[tuple[str, bytes], ...]
@@ -158,7 +162,7 @@ class IdentityRules:
 Credentials = Callable[[], tuple[str | None, str]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, repr=False)
 class StoreSettings:
     url: StoreURL
     prefix: str
@@ -168,12 +172,12 @@ class StoreSettings:
     fallback_share: float | None
     max_keys: int
     # The limiter's `store_credentials`, which no policy file sets.
-    credentials: Credentials | None = field(default=None, compare=False, repr=False)
+    credentials: Credentials | None = field(default=None, compare=False)
     # Whose folder holds the default store and the fallback. With None, they are in memory.
     app: App | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Overrides:
     """What the program sets besides its policy, or in place of the policy's own settings."""
 
@@ -191,7 +195,7 @@ class Overrides:
             self.trusted_proxies = list(self.trusted_proxies)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Policy:
     # The file's name, or "policy" for one given in code.
     source: str
@@ -227,15 +231,14 @@ class Policy:
         names = {rule.plan for _, rule in self.rules.patterns if rule.plan in self.plans}
         # Where several plans had one budget, nothing says which of them it was spent under.
         plans_with = Counter(x.budget for limits in self.plans.values() for x in limits)
-        imposed = {
+        self.imposed = {
             name: tuple(x.kept_with_plan(takes_over=plans_with[x.budget] == 1) for x in limits)
             for name, limits in self.plans.items()
             if name in names
         }
         given = {self.default_plan, self.identity.user_plan, self.identity.api_key_plan}
         given.update(customer.plan for customer in self.customers.values())
-        object.__setattr__(self, "imposed", imposed)
-        object.__setattr__(self, "only_imposed", frozenset(imposed.keys() - given))
+        self.only_imposed = frozenset(self.imposed.keys() - given)
 
     def who(self, caller: Caller) -> str:
         return stored_name(caller, self.identity.ipv6_prefix)

@@ -114,7 +114,7 @@ def _collect(node: PathIndex[Any], segments: list[str], depth: int, found: list[
     found += node.spanning
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Rule:
     place: str
     cost: Mapping[str, int]

@@ -24,25 +24,26 @@ _ENCODING_ADVICE = "percent-encode any of / ? # @ , in a password"
 _CONNECT_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
+# Neither of these has a `repr` of its own, which would show the passwords.
+@dataclass(slots=True, repr=False)
 class ConnectionOptions:
     username: str = ""
-    password: str = field(default="", repr=False)
+    password: str = ""
     sentinel_username: str = ""
-    sentinel_password: str = field(default="", repr=False)
+    sentinel_password: str = ""
     db: int = 0
     client_name: str = ""
     connect_timeout: float = _CONNECT_SECONDS
     keep_alive: bool = True
     # Arguments for redis-py's SSLConnection. Empty without TLS.
-    tls: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    tls: Mapping[str, Any] = field(default_factory=dict)
     # The name to expect in every certificate, in place of the host's.
     tls_name: str = ""
     # Options of redis-py's that mean nothing here, such as the size of its pool.
     ignored: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, repr=False)
 class StoreURL:
     kind: Kind = "default"
     # The URL without credentials or options, for logs.
@@ -53,9 +54,9 @@ class StoreURL:
     path: str = ""
     hosts: tuple[tuple[str, int], ...] = ()
     service: str = ""
-    options: ConnectionOptions = field(default_factory=ConnectionOptions, repr=False)
+    options: ConnectionOptions = field(default_factory=ConnectionOptions)
     # For PostgreSQL: the URL as libpq reads it, and the table's schema if the URL names one.
-    conninfo: str = field(default="", repr=False)
+    conninfo: str = ""
     schema: str = ""
 
 

@@ -41,7 +41,7 @@ FLAGS = dict.fromkeys((1, "1", "true", "t", "yes", "y", "on"), True)
 FLAGS |= dict.fromkeys((0, "0", "false", "f", "no", "n", "off"), False)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Place:
     """Such as `top["plans"]["pro"][1]`. All the places of one policy share its mistakes."""
 

@@ -170,7 +170,7 @@ def _wraps_a_bound_method(target: object, depth: int = _DEEPEST_CLOSURE) -> bool
 # Reading the marks of a view.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Endpoint:
     """What answers one method of one route."""
 

@@ -19,7 +19,7 @@ from ..policy.routes import Rule
 from .marks import Amount, Endpoint
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class RoutePolicy:
     exempt: bool
     # Also true if `identity.allow` exempts some clients.

@@ -38,7 +38,7 @@ def read(app: Any, reading: Reading) -> RouteTable | None:
     return StarletteTable(router, reading) if isinstance(router, Router) else None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class _Entry:
     route: Any
     # None if only the route's own `matches` can tell: a Host, or a subclass that overrides it.

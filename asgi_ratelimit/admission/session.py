@@ -3,11 +3,10 @@
 import atexit
 import logging
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache
-from multiprocessing import current_process
-from multiprocessing.util import Finalize
 from weakref import WeakSet
 
 from ..core.caller import Caller
@@ -57,7 +56,9 @@ class Session:
         self.activity = ActivityBuffer(shared.rankings, clock, log)
         self.refusal_log = RefusalLog(clock)
         # A pool may end its daemon workers without running any exit handler.
-        self.may_end_unannounced = not self.is_private and current_process().daemon
+        pools = sys.modules.get("multiprocessing")  # slow to import, and its children have it
+        is_daemon = pools is not None and pools.current_process().daemon
+        self.may_end_unannounced = not self.is_private and is_daemon
         self.unknown_limit = UnknownLimit(local)
         self.passed_credentials = PassedCredentials(clock)
         self.broadcast = Broadcast(shared.events, clock, log, is_shared=not self.is_private)
@@ -195,7 +196,8 @@ _inherited: list[Session] = []
 @cache
 def _send_totals_at_exit(pid: int) -> None:
     """Once a process. A child of multiprocessing or billiard runs finalizers, but not `atexit`."""
-    Finalize(None, _send_last_totals, exitpriority=0)
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _send_last_totals, exitpriority=0)
 
 
 @atexit.register

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 
 
 class ConfigError(ValueError):
@@ -38,6 +37,8 @@ class StoreUnavailable(Exception):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The fix for a word that is none of `known`: the likeliest one, or else the choices."""
+    from difflib import get_close_matches  # only a mistake should pay for this import
+
     choices = sorted(known)
     if close := get_close_matches(word[:80].strip().lower(), choices[:1000], n=1):
         return f"did you mean {close[0]!r}?"

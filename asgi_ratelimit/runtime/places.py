@@ -9,12 +9,12 @@ TEMP is a private folder of this user's. A crash of the machine can tear the fil
 holds the id of the boot, and an earlier boot's files are never opened.
 """
 
-import multiprocessing
 import os
 import re
 import shutil
 import stat
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -125,7 +125,8 @@ def file_of_workers(name: str) -> Path | None:
 
 def _is_worker() -> bool:
     is_fork = int(_process_field("self", _FLAGS_FIELD) or 0) & _FORKED_WITHOUT_EXEC
-    return bool(is_fork) or multiprocessing.parent_process() is not None
+    pools = sys.modules.get("multiprocessing")  # slow to import, and its children have it
+    return bool(is_fork or (pools and pools.parent_process()))
 
 
 def _temporary_place(owner: str, name: str) -> Place:

@@ -18,17 +18,15 @@ from ..runtime.log import Log
 from ..runtime.places import CAN_SHARE_FILES, Place, default_place, fallback_place, named_place
 from ..runtime.threads import call_in_thread
 from .contract import Backend, Refused, Store, StoreError
-from .failover.layer import Failover
-from .failover.shares import Census
-from .failover.standby import Standby
 from .ledger import Embedded
 from .memory import MemoryStore
-from .refusal_cache import RefusalCache
-from .sharding import Sharding
 
 if TYPE_CHECKING:
+    from .failover.layer import Failover
+    from .failover.standby import Standby
     from .file.store import FileStore
     from .redis.store import RedisStore
+    from .refusal_cache import RefusalCache
     from .sql.postgres.store import PostgresStore
     from .sql.sqlite.store import SQLiteStore
 
@@ -67,9 +65,9 @@ class Stores:
     # On this host, and never a network trip away. It is `main` itself if that is embedded.
     local: Store
     backend: Backend
-    standby: Standby | None = None
-    failover: Failover | None = None
-    refusals: RefusalCache | None = None
+    standby: "Standby | None" = None
+    failover: "Failover | None" = None
+    refusals: "RefusalCache | None" = None
 
     def resume(self) -> None:
         if self.failover is not None:
@@ -110,9 +108,11 @@ class StoreOpener:
             )
         # The rest is not left for the first request, which may find no descriptor free.
         if kind in _MODULES:
-            import_module(_MODULES[kind], __package__)
+            for name in (_MODULES[kind], ".failover.layer", ".refusal_cache", ".sharding"):
+                import_module(name, __package__)
         if (place := place_of(self.settings)) is not None:
-            import_module(".file.store", __package__)
+            for name in (".file.store", ".failover.layer"):
+                import_module(name, __package__)
             if kind == "default":  # so that the command finds an app that has had no request yet
                 with suppress(OSError):  # opening the store will fail too, and say why
                     place.create()
@@ -147,6 +147,9 @@ class StoreOpener:
         )
         if files is None:
             return Stores(memory, memory, memory)
+        from .failover.layer import Failover
+        from .failover.standby import Standby
+
         standby = Standby([memory], files.recall, 1.0, clock, log)
         failover = Failover(files, standby, log, settings.on_error)
         return Stores(failover, failover, files, standby, failover)
@@ -198,6 +201,8 @@ class StoreOpener:
         return SQLiteStore(self.settings, self.clock, self.log)
 
     def _open_sqlite(self) -> Stores:
+        from .failover.layer import Failover
+
         backend, standby = self._sqlite(), self._standby(share=1.0)
         on_error = self.settings.on_error
         failover = Failover(backend, standby, self.log, on_error, read_anyway=backend.recall)
@@ -205,6 +210,11 @@ class StoreOpener:
 
     def _open_server(self) -> Stores:
         """A step goes through the refusal cache, then sharding, then failover, to the server."""
+        from .failover.layer import Failover
+        from .failover.shares import Census
+        from .refusal_cache import RefusalCache
+        from .sharding import Sharding
+
         on_error = self.settings.on_error
         share = self.settings.fallback_share if on_error == "fallback" else 1.0
         backend, standby = self.external(), self._standby(share)
@@ -217,8 +227,10 @@ class StoreOpener:
         refusals = RefusalCache(Sharding(failover, backend), self.clock)
         return Stores(refusals, standby, backend, standby, failover, refusals)
 
-    def _standby(self, share: float | None) -> Standby:
+    def _standby(self, share: float | None) -> "Standby":
         """The files that this app's processes share, if there are any, and then memory."""
+        from .failover.standby import Standby
+
         # To work out a share, the standby keeps this host's own use beside each budget.
         max_keys = self.settings.max_keys * (2 if share is None else 1)
         files = self._files(replace(self.settings, on_error="fallback", max_keys=max_keys))

@@ -138,6 +138,22 @@ def test_method_decorators_without_the_middleware_do_no_harm():
     assert statuses(app, "/report") == [200]
 
 
+def test_a_handler_that_a_subclass_switches_off(app):
+    class Page(MethodView):
+        @cost(3)
+        def get(self):
+            return "ok"
+
+        def post(self):
+            return "ok"
+
+    class ReadOnly(Page):
+        methods, post = ("GET",), None
+
+    app.add_url_rule("/page", view_func=ReadOnly.as_view("page"))
+    assert charged(app, "/page") == 3
+
+
 def test_a_rate_in_a_class_is_one_budget_and_one_on_each_view_function_is_its_own(app):
     class Page(MethodView):
         def get(self):

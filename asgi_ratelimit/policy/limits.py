@@ -45,6 +45,8 @@ def is_amendment(value: Any) -> bool:
 
 @dataclass(eq=False, repr=False)
 class LimitCompiler:
+    """Reports mistakes at their place, and carries on without the mistaken part."""
+
     plan_names: Collection[str]
     shadow_all: bool
     store: StoreSettings

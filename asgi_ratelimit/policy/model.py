@@ -89,6 +89,8 @@ def counts_alike(one: Limit, other: Limit) -> bool:
 
 @dataclass(slots=True, eq=False, repr=False)
 class NamedLimit:
+    """The limits under one name, which some plans may have others in place of."""
+
     usual: Limits
     by_plan: Mapping[str, Limits] = field(default_factory=dict)
 
@@ -140,6 +142,8 @@ class OwnLimits:
 
 @dataclass(slots=True, eq=False, repr=False)
 class IdentityRules:
+    """The `[identity]` table."""
+
     # (kind, name), where kind is "header", "bearer", "query" or "cookie"
     key_sources: tuple[tuple[str, bytes], ...]
     api_key_plan: str | None
@@ -164,6 +168,8 @@ Credentials = Callable[[], tuple[str | None, str]]
 
 @dataclass(slots=True, repr=False)
 class StoreSettings:
+    """All that a store is opened with. A reload does not change it."""
+
     url: StoreURL
     prefix: str
     timeout: int
@@ -197,6 +203,8 @@ class Overrides:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Policy:
+    """A reload makes a new one."""
+
     # The file's name, or "policy" for one given in code.
     source: str
     store: StoreSettings

@@ -116,6 +116,8 @@ def _collect(node: PathIndex[Any], segments: list[str], depth: int, found: list[
 
 @dataclass(slots=True, eq=False, repr=False)
 class Rule:
+    """One `[[routes]]` table, without its `match`."""
+
     place: str
     cost: Mapping[str, int]
     plan: str | None

@@ -24,9 +24,10 @@ _ENCODING_ADVICE = "percent-encode any of / ? # @ , in a password"
 _CONNECT_SECONDS = 5.0
 
 
-# Neither of these has a `repr` of its own, which would show the passwords.
 @dataclass(slots=True, repr=False)
 class ConnectionOptions:
+    """For Redis, Valkey and HotKV. It has no `repr` of its own, which would show a password."""
+
     username: str = ""
     password: str = ""
     sentinel_username: str = ""
@@ -45,6 +46,8 @@ class ConnectionOptions:
 
 @dataclass(slots=True, repr=False)
 class StoreURL:
+    """It has no `repr` of its own, which would show a password."""
+
     kind: Kind = "default"
     # The URL without credentials or options, for logs.
     shown: str = "the default embedded store"

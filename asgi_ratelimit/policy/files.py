@@ -67,7 +67,8 @@ def _with_unix_line_ends(text: str) -> str:
 def _syntax_error(language: str, cause: str, text: str) -> ValueError:
     """The parser's own complaint, with the likely fix for what stands at that place."""
     found = re.search(r"line (\d+)(?:, column (\d+))?\)$", cause)
-    line = _line(text, int(found[1])) if found else ""
+    number = int(found[1]) if found else 0
+    line = "".join(text.split("\n", number)[number - 1 : number])
     rest_of_line = line[int(found[2] or 1) - 1 :] if found else ""
     if language == "JSON" and rest_of_line.startswith(("//", "/*", "#")):
         fix = "JSON has no comments: remove this one, or write the policy in TOML or YAML"
@@ -82,11 +83,6 @@ def _syntax_error(language: str, cause: str, text: str) -> ValueError:
     else:
         fix = "check the quotes, commas, brackets and indentation there"
     return ValueError(f"not valid {language}: {cause}; {fix}")
-
-
-def _line(text: str, number: int) -> str:
-    lines = text.split("\n", number)
-    return lines[number - 1] if 0 < number <= len(lines) else ""
 
 
 def _parse_toml(text: str) -> Any:

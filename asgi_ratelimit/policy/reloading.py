@@ -102,7 +102,7 @@ class PolicyWatcher:
             return current
         try:
             policy = self._accept(
-                self._seen, lambda x: orphaned_quotas(current, x) or objections(x)
+                self._seen, lambda x: _orphaned_quotas(current, x) or objections(x)
             )
             self._keep_as_last_good()
             logger.info("reloaded %s", policy.source)
@@ -122,7 +122,7 @@ class PolicyWatcher:
         content = self._last_good()
         if policy.reload and content is not None and content != self._seen:
             with suppress(ConfigError):
-                return orphaned_quotas(self._source.load(content), policy)
+                return _orphaned_quotas(self._source.load(content), policy)
         return []
 
     def _obstacle(self) -> str | None:
@@ -195,13 +195,13 @@ class PolicyWatcher:
 
 # A quota is stored under its unit, period and `per`, and unless it follows its caller from plan to
 # plan, under its name. An edit to any of those looks like one budget going as another comes.
-_FIX: Final = (
+_IF_ORPHANED: Final = (
     "would leave callers' usage and top-ups behind; undo that, or to start afresh, remove the "
     "quota in one reload and add the new one in the next"
 )
 
 
-def orphaned_quotas(old: Policy, new: Policy) -> list[str]:
+def _orphaned_quotas(old: Policy, new: Policy) -> list[str]:
     stored, kept = _quotas(old), _quotas(new)
     added = [quota for budget, quota in kept.items() if budget not in stored]
     problems: dict[str, str] = {}
@@ -211,7 +211,7 @@ def orphaned_quotas(old: Policy, new: Policy) -> list[str]:
         for lost in (quota for budget, quota in had.items() if budget not in has):
             changed = [x for x in quotas_in(after or ()) if x.budget not in had]
             if successors := changed or [x for x in added if _is_alike(x, lost)]:
-                problems[str(place)] = f"{_edit(lost, successors[0])} {_FIX}"
+                problems[str(place)] = f"{_edit(lost, successors[0])} {_IF_ORPHANED}"
     return [f"{new.source}: {place}: {problem}" for place, problem in problems.items()]
 
 

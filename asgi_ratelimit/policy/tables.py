@@ -307,6 +307,7 @@ class Table:
     """A subclass declares its keys. One that is absent or mistaken has its default, so `vars` of
     a table holds just those that were given."""
 
+    # By their names in a policy.
     model_fields: ClassVar[dict[str, Key]]
 
     def __init_subclass__(cls) -> None:

@@ -1,25 +1,32 @@
-"""A policy as the request path uses it: checked, compiled and never changed again."""
+"""A policy as the request path uses it: checked, compiled and never changed again.
 
+Its classes have only the methods that are used, since each one that `dataclass` writes slows the
+import.
+"""
+
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from ..core.address import Networks
 from ..core.caller import Caller, stored_name
+from ..core.errors import ConfigError, suggest
 from ..core.limit import PER_CALLER, Limit
 from ..core.meter import WHOLE_SHARE
-from ..core.units import BUILT_IN_UNITS
+from ..core.periods import WEEK
+from ..core.units import BUILT_IN_UNITS, checked_amount
 from ..runtime.apps import App
 from ..runtime.cache import BoundedCache
+from ..runtime.log import Log
+from .routes import RuleTable
 from .store_url import StoreURL
-
-if TYPE_CHECKING:
-    from .routes import RuleTable
 
 Limits = tuple[Limit, ...]
 
+UNKNOWN_LIMIT: Final = "identity.unknown_limit"
 # How each `per` begins whose budgets are spent by callers with one anchor.
 PER_ONE_ANCHOR: Final = (PER_CALLER, "api_key")
 # The keys of a quota that are in its unit.
@@ -80,8 +87,10 @@ def counts_alike(one: Limit, other: Limit) -> bool:
     return one.unit == other.unit or {one.unit, other.unit} == BUILT_IN_UNITS
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class NamedLimit:
+    """The limits under one name, which some plans may have others in place of."""
+
     usual: Limits
     by_plan: Mapping[str, Limits] = field(default_factory=dict)
 
@@ -92,14 +101,17 @@ class NamedLimit:
         for limits in (self.usual, *self.by_plan.values()):
             yield from limits
 
+    def map(self, change: Callable[[Limits], Limits]) -> "NamedLimit":
+        return NamedLimit(change(self.usual), {plan: change(x) for plan, x in self.by_plan.items()})
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True, eq=False, repr=False)
 class Override:
     """A customer's own limits. They take the plan's name, and so carry on from its budgets."""
 
     plan: str | None
     limits: Limits
-    _by_plan: dict[str, Limits] = field(default_factory=dict, compare=False)
+    _by_plan: dict[str, Limits] = field(default_factory=dict)
 
     def replaces(self, plan: str | None) -> bool:
         return self.plan in (plan, None)
@@ -112,7 +124,7 @@ class Override:
         return self._by_plan[plan]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class OwnLimits:
     """What a caller has in place of the policy's limits."""
 
@@ -128,8 +140,10 @@ class OwnLimits:
     )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class IdentityRules:
+    """The `[identity]` table."""
+
     # (kind, name), where kind is "header", "bearer", "query" or "cookie"
     key_sources: tuple[tuple[str, bytes], ...]
     api_key_plan: str | None
@@ -152,8 +166,10 @@ class IdentityRules:
 Credentials = Callable[[], tuple[str | None, str]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, repr=False)
 class StoreSettings:
+    """All that a store is opened with. A reload does not change it."""
+
     url: StoreURL
     prefix: str
     timeout: int
@@ -162,12 +178,12 @@ class StoreSettings:
     fallback_share: float | None
     max_keys: int
     # The limiter's `store_credentials`, which no policy file sets.
-    credentials: Credentials | None = field(default=None, compare=False, repr=False)
+    credentials: Credentials | None = field(default=None, compare=False)
     # Whose folder holds the default store and the fallback. With None, they are in memory.
     app: App | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Overrides:
     """What the program sets besides its policy, or in place of the policy's own settings."""
 
@@ -180,13 +196,15 @@ class Overrides:
     def __post_init__(self) -> None:
         # As from `os.environ.get("STORE", "")`, which must not switch off the policy's store.
         if self.store is not None and not self.store.strip():
-            object.__setattr__(self, "store", None)
+            self.store = None
         if isinstance(self.trusted_proxies, Iterator):  # each reload reads it again
-            object.__setattr__(self, "trusted_proxies", list(self.trusted_proxies))
+            self.trusted_proxies = list(self.trusted_proxies)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Policy:
+    """A reload makes a new one."""
+
     # The file's name, or "policy" for one given in code.
     source: str
     store: StoreSettings
@@ -197,7 +215,7 @@ class Policy:
     limits: Mapping[str, NamedLimit]
     # The same as they were written, since a caller's own limits inherit their settings.
     limit_sources: Mapping[str, Any]
-    rules: "RuleTable"
+    rules: RuleTable
     # These two are by each customer's stored name.
     customers: Mapping[str, Caller]
     overrides: Mapping[str, Override]
@@ -221,15 +239,14 @@ class Policy:
         names = {rule.plan for _, rule in self.rules.patterns if rule.plan in self.plans}
         # Where several plans had one budget, nothing says which of them it was spent under.
         plans_with = Counter(x.budget for limits in self.plans.values() for x in limits)
-        imposed = {
+        self.imposed = {
             name: tuple(x.kept_with_plan(takes_over=plans_with[x.budget] == 1) for x in limits)
             for name, limits in self.plans.items()
             if name in names
         }
         given = {self.default_plan, self.identity.user_plan, self.identity.api_key_plan}
         given.update(customer.plan for customer in self.customers.values())
-        object.__setattr__(self, "imposed", imposed)
-        object.__setattr__(self, "only_imposed", frozenset(imposed.keys() - given))
+        self.only_imposed = frozenset(self.imposed.keys() - given)
 
     def who(self, caller: Caller) -> str:
         return stored_name(caller, self.identity.ipv6_prefix)
@@ -265,3 +282,99 @@ class Policy:
         for limit in found:
             budgets.setdefault(limit.budget, limit)
         return list(budgets.values())
+
+
+# What is wrong with the name of a plan, a limit, a unit or a parameter.
+
+
+def unknown_named_limit(name: str, limits: Collection[str], plans: Collection[str]) -> str:
+    if name in plans:
+        return f"{name!r} is a plan, not a named limit; define one under [limits]"
+    return f"unknown named limit {name!r:.60}; {suggest(name, limits)}"
+
+
+def unknown_unit(unit: str, units: Collection[str]) -> str:
+    fix = suggest(unit, units) if units else f"add a limit with unit = {unit!r:.60}"
+    return f"no limit uses the unit {unit!r:.60}; {fix}"
+
+
+def missing_parameter(limit: NamedLimit, parameters: Collection[str]) -> str | None:
+    """What is wrong if the limit is counted by a path parameter that the route lacks."""
+    for variant in limit.variants():
+        kind, _, name = variant.per.partition(":")
+        if kind == "path" and name not in parameters:
+            return f"{variant.name!r} is counted per {variant.per}, but the path has no {{{name}}}"
+    return None
+
+
+def check_name(policy: Policy, name: str) -> None:
+    if name in policy.plans or name in policy.limits:
+        return
+    if name == UNKNOWN_LIMIT:
+        raise ConfigError(
+            f"{name} is kept by each server for itself, so it cannot be reached by name; it "
+            "refills within its period, and a higher one takes effect at a reload"
+        )
+    fix = suggest(str(name), [*policy.plans, *policy.limits])
+    raise ConfigError(f"{policy.source}: no plan or named limit is called {name!r:.60}; {fix}")
+
+
+def checked_units(
+    units: Mapping[str, Any], policy: Policy, *, may_be_own: bool = False
+) -> dict[str, int]:
+    """With `may_be_own`, a unit that the policy lacks may be one of a caller's own limits."""
+    for unit in units:
+        if unit in BUILT_IN_UNITS:
+            raise ConfigError(f"{unit!r} is not a unit of your own; give the cost as a number")
+        if unit not in policy.custom_units and not may_be_own:
+            raise ConfigError(unknown_unit(unit, policy.custom_units))
+    return {unit: checked_amount(amount, unit) for unit, amount in units.items()}
+
+
+def warn_of_unknown_units(units: Iterable[str], policy: Policy, limits: Limits, log: Log) -> None:
+    """For units that passed as `may_be_own`, if the `limits` in force do not count them either."""
+    for unit in units:
+        is_known = unit in policy.custom_units or unit in BUILT_IN_UNITS
+        if not is_known and all(limit.unit != unit for limit in limits):
+            problem = unknown_unit(unit, policy.custom_units)
+            log.sparingly("unknown unit", logging.WARNING, "a cost went uncounted: %s", problem)
+
+
+# Whether the store keeps a budget for as long as its period lasts.
+
+
+def durability_problem(store: StoreSettings, limit: Limit) -> str | None:
+    """Why the default store cannot be trusted with the limit. With no app, that store is memory,
+    and whoever runs a test or a notebook expects nothing to be kept."""
+    if store.url.kind != "default" or store.app is None or not _is_long(limit):
+        return None
+    return (
+        f"{limit.rate} needs a store that keeps it, and the default one does not outlive a deploy "
+        "or a reboot; set store = 'sqlite:///limits.db' (or 'redis://' or 'postgresql://'), or "
+        "store = 'memory://' if you mean to forget it"
+    )
+
+
+def lost_at_reboot(store: StoreSettings, limits: Iterable[Limit]) -> list[str]:
+    """A warning for each long limit in a `file://` store, which the user has chosen."""
+    return [
+        f"allows {limit.rate}, but a reboot empties a file store and so refills it; 'sqlite://', "
+        "'postgresql://' and 'redis://' with persistence keep it"
+        for limit in (limits if store.url.kind == "file" else ())
+        if _is_long(limit)
+    ]
+
+
+def warn_if_forgetful(policy: Policy, log: Log, limits: Iterable[Limit] | None = None) -> None:
+    """Once, for the first such limit among `limits`, or else among the policy's own."""
+    if warnings := lost_at_reboot(policy.store, policy.all_limits() if limits is None else limits):
+        log.once("lost at reboot", logging.WARNING, "a limit %s", warnings[0])
+
+
+def has_quota(policy: Policy) -> bool:
+    """A shadow quota refuses nobody, so it is no reason to refuse a store."""
+    return any(x.algorithm.follows_calendar and not x.shadow for x in policy.all_limits())
+
+
+def _is_long(limit: Limit) -> bool:
+    return limit.algorithm.follows_calendar or (limit.count > 0 and limit.period >= WEEK)

@@ -9,9 +9,7 @@ from ..core.errors import ConfigError
 from ..identity.callers import Identities
 from ..identity.hooks import Hooks
 from ..policy.checklist import LimitSet
-from ..policy.durability import has_quota, warn_if_forgetful
-from ..policy.model import Policy
-from ..policy.names import check_name
+from ..policy.model import Policy, check_name, has_quota, warn_if_forgetful
 from ..policy.reloading import POLL_SECONDS, PolicyWatcher
 from ..routing.router import Router
 from ..routing.validation import unmatched_rules
@@ -21,7 +19,7 @@ from ..runtime.io import IO
 from ..runtime.log import Log
 from ..runtime.threads import PeriodicTask
 from ..stores.opening import StoreOpener, quota_problem
-from .anchors import Anchors
+from .demand import Anchors
 from .session import Session
 
 

@@ -2,24 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from ..core.algorithms import SLIDING_WINDOW
 from ..core.limit import Limit
 from ..core.units import COST, REQUESTS
 from ..policy.checklist import LimitSet
-from ..policy.durability import durability_problems
-from ..policy.model import Limits, NamedLimit, Policy
-from ..policy.names import unknown_named_limit, unknown_unit
-from ..policy.numbers import with_numbers
-from .marks import Amount
-from .views import Endpoint
+from ..policy.limits import request_limits
+from ..policy.model import (
+    Limits,
+    NamedLimit,
+    Policy,
+    durability_problem,
+    unknown_named_limit,
+    unknown_unit,
+)
+from ..policy.routes import Rule
+from .marks import Amount, Endpoint
 
-if TYPE_CHECKING:
-    from ..policy.routes import Rule
 
-
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class RoutePolicy:
     exempt: bool
     # Also true if `identity.allow` exempts some clients.
@@ -40,25 +40,17 @@ class RoutePolicy:
 
         A limit of 0 refuses on purpose, or is prepaid, so it is left out.
         """
-        costs = ((limit, self.costs.get(limit.unit)) for limit in limits)
-        return [
-            (x, cost)
-            for x, cost in costs
-            if isinstance(cost, int) and x.capacity and x.ceiling < cost
-        ]
+        amounts = ((x, cost) for x in limits if isinstance(cost := self.costs.get(x.unit), int))
+        return [(limit, cost) for limit, cost in amounts if limit.capacity and limit.ceiling < cost]
 
     def route_limits(self, plan: str | None) -> Limits:
         return tuple(limit for named in self.limits for limit in named.on_plan(plan))
 
 
-def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | None) -> RoutePolicy:
-    costs: dict[str, Amount] = {}
-    limits: dict[str, NamedLimit] = {}
-    problems: list[str] = []
-    exempt = False
-    if endpoint is not None:
-        costs, exempt = dict(endpoint.marks.costs), endpoint.marks.exempt
-        limits, problems = _read_marks(policy, endpoint)
+def route_policy_for(policy: Policy, rule: Rule | None, endpoint: Endpoint | None) -> RoutePolicy:
+    endpoint = endpoint or Endpoint("")
+    costs, exempt = dict(endpoint.marks.costs), endpoint.marks.exempt
+    limits, problems = _read_marks(policy, endpoint)
     if rule is not None:
         if rule.exempt is not None:
             exempt = rule.exempt
@@ -77,7 +69,7 @@ def route_policy_for(policy: Policy, rule: "Rule | None", endpoint: Endpoint | N
         fixed_amounts={COST: 1, REQUESTS: 1, **fixed} if len(fixed) == len(costs) else None,
         limits=tuple(limits.values()),
         limit_set=LimitSet(policy, tuple(limits.values()), plan=plan),
-        deferred=endpoint is not None and endpoint.deferred,
+        deferred=endpoint.deferred,
         problems=tuple(problems),
     )
 
@@ -110,24 +102,14 @@ def _inline(policy: Policy, text: str, endpoint: Endpoint) -> NamedLimit:
     if not text.strip()[:1].isdigit():
         raise ValueError(unknown_named_limit(text, policy.limits, policy.plans))
     owner = endpoint.owners[text]
-    base = Limit(
-        endpoint.route_names.get(text, owner),
-        0,
-        0,
-        0,
-        SLIDING_WINDOW,
-        unit=REQUESTS,
-        shadow=policy.shadow,
-        in_plan=False,
-        has_default_algorithm=True,
-        stored_as=owner,
-    )
-    limits = with_numbers(base, text)
+    name = endpoint.route_names.get(text, owner)
+    limits = request_limits(name, text, shadow=policy.shadow, stored_as=owner)
     if any(limit.needs_anchor for limit in limits):
         raise ValueError(
             f"{text!r} needs an anchor to count from, which a mark cannot give; define it under "
             "[limits] with quota and anchor, and give @limit its name"
         )
-    for problem in durability_problems(policy, limits):
-        raise ValueError(problem)
+    for limit in limits:
+        if problem := durability_problem(policy.store, limit):
+            raise ValueError(problem)
     return NamedLimit(limits)

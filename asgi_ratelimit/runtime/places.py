@@ -11,7 +11,6 @@ boot's files are never opened.
 """
 
 import inspect
-import multiprocessing
 import os
 import re
 import shutil
@@ -181,7 +180,8 @@ def file_of_workers(name: str) -> Path | None:
 
 def _is_worker() -> bool:
     is_fork = int(_process_field("self", _FLAGS_FIELD) or 0) & _FORKED_WITHOUT_EXEC
-    return bool(is_fork) or multiprocessing.parent_process() is not None
+    pools = sys.modules.get("multiprocessing")  # slow to import, and its children have it
+    return bool(is_fork or (pools and pools.parent_process()))
 
 
 def _temporary_place(owner: str, name: str) -> Place:

@@ -10,15 +10,12 @@ from uuid import UUID
 
 from .admission.costs import note_limiter
 from .admission.engine import Engine
-from .calls.bans import ban, bans_in_force, unban
+from .calls.accounts import adjust, grant, history, peek, usage
 from .calls.budgets import Key
 from .calls.call import Call, allowed_or_raise, max_wait_of
-from .calls.entries import adjust, grant
-from .calls.history import history
+from .calls.controls import ban, bans_in_force, invalidate, pause, pause_duration, reset, unban
 from .calls.hold import Attempt, Hold
-from .calls.resets import invalidate, pause, pause_duration, reset
 from .calls.throttle import Throttle
-from .calls.usage import peek, usage
 from .core.decision import Decision, Spend, Stats, Usage
 from .core.errors import ConfigError
 from .fleet.ban_list import Ban

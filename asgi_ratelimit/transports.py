@@ -21,7 +21,7 @@ from urllib.request import getproxies
 from .admission.engine import Engine
 from .calls.budgets import Key
 from .calls.call import Call, max_wait_of
-from .calls.resets import pause
+from .calls.controls import pause
 from .core.decision import Decision
 from .core.errors import ConfigError
 from .core.units import COST, DAY, MINUTE, SECOND

@@ -23,8 +23,6 @@ from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log
 from ..stores.opening import StoreOpener
-from .access_log.record import spell_time
-from .advice import switch_warnings
 from .arguments import (
     AppFolder,
     AppName,
@@ -39,8 +37,10 @@ from .arguments import (
     load_policy,
 )
 from .callers import Attrs, OwnLimitTexts, check_anchors, missing_anchors, read_account
+from .check import switch_warnings
 from .connection import live_engine
 from .dry_run import NO_MARKS, DryRun, origin_form, route_facts
+from .log_formats import spell_time
 from .output import (
     BAN_HEADINGS,
     Misuse,

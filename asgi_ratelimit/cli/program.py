@@ -12,18 +12,13 @@ import typer
 from ..core.errors import ConfigError
 from ..runtime.log import logger
 from .authoring import hash_key, schema
-from .bans import ban, bans, unban
-from .billing import adjust, grant
-from .budgets import invalidate, peek, stats
-from .check import check
+from .billing import adjust, grant, history
+from .budgets import invalidate, peek, reset, stats, usage
+from .check import check, routes
 from .explain import explain
-from .history import history
+from .incidents import ban, bans, top, unban
 from .output import Failure, Misuse, print_json, say, without_passwords
-from .reset import reset
-from .routes import routes
 from .simulate import simulate
-from .top import top
-from .usage import usage
 
 _NAME = "asgi-ratelimit"
 _INTERRUPTED = 130

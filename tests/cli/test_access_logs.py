@@ -155,7 +155,7 @@ def test_unordered_lines_are_replayed_in_order(replay):
 
 
 def test_lines_far_out_of_order_make_no_false_burst(replay, monkeypatch):
-    monkeypatch.setattr("asgi_ratelimit.cli.access_log.reader.SORTED_LINES", 5)
+    monkeypatch.setattr("asgi_ratelimit.cli.access_log.SORTED_LINES", 5)
     answer = replay(paced([*range(1000, 1030), 1, 2, 3]), "--json").json
     assert (answer["refused"], answer["out_of_order"]) == (0, 3)
     assert "sort the log" in answer["warnings"][0]

@@ -107,7 +107,7 @@ def test_a_line_may_name_its_caller_and_plan(simulate):
 
 
 def test_the_worst_caller_is_found_among_more_than_are_remembered(simulate, monkeypatch):
-    monkeypatch.setattr("asgi_ratelimit.cli.simulation.replay.MOST_CALLERS", 40)
+    monkeypatch.setattr("asgi_ratelimit.cli.replay.MOST_CALLERS", 40)
     requests = [request(user=who) for n in range(200) for who in (f"u{n}", f"u{n}", "worst")]
     answer = simulate({"plans": {"p": "1/hour"}}, requests, "--top", 1000)
     assert (answer["refused"], answer["callers_are_exact"]) == (399, False)

@@ -12,7 +12,7 @@ from uuid import uuid4
 import pytest
 
 from asgi_ratelimit import Limiter
-from asgi_ratelimit.cli import top
+from asgi_ratelimit.cli import incidents
 from tests.support.pages import ROOT
 from tests.support.quick_site import QuickSite
 from tests.support.redis_servers import RedisServer
@@ -43,7 +43,7 @@ def between_updates(monkeypatch):
                     raise KeyboardInterrupt
                 left.pop(0)()
 
-        monkeypatch.setattr(top, "time", Time)
+        monkeypatch.setattr(incidents, "time", Time)
 
     return plan
 

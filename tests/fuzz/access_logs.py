@@ -2,10 +2,10 @@
 
 import json
 
-from asgi_ratelimit.cli.access_log.reader import LogReader
-from asgi_ratelimit.cli.access_log.record import LoggedRequest, is_method, read_time, spell_time
-from asgi_ratelimit.cli.simulation.replay import Replay
-from asgi_ratelimit.cli.simulation.report import findings
+from asgi_ratelimit.cli.access_log import LogReader
+from asgi_ratelimit.cli.log_formats import LoggedRequest, is_method, read_time, spell_time
+from asgi_ratelimit.cli.replay import Replay
+from asgi_ratelimit.cli.simulate import findings
 from asgi_ratelimit.core.units import SECOND
 
 from .policies import COMPILED_POLICY

@@ -15,22 +15,23 @@ from typing import Any, BinaryIO, NamedTuple
 import webencodings
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from ...core.units import MINUTE
-from ..output import Failure, Misuse, console
-from .formats import (
+from ..core.units import MINUTE
+from .log_formats import (
     ALB_START,
     CLOUDFRONT_HEADER,
     ENVOY_START,
     LONGEST_LINE,
     CloudFrontReader,
     JsonReader,
+    LoggedRequest,
+    Unreadable,
     out_of_docker_records,
     read_alb,
     read_common,
     read_envoy,
     without_prefixes,
 )
-from .record import LoggedRequest, Unreadable
+from .output import Failure, Misuse, console
 
 _GZIP = b"\x1f\x8b"
 _OTHER_ARCHIVES = {

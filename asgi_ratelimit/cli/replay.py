@@ -9,17 +9,17 @@ from heapq import heappop, heappush, nlargest
 from typing import Any
 from urllib.parse import quote
 
-from ...admission.waiting import worth_waiting_for
-from ...core.decision import Decision
-from ...core.limit import Limit
-from ...core.step import QuotaVerdict, Verdict
-from ...core.units import NEVER, SECOND
-from ...fleet.ban_list import Record
-from ...http.exchange import Exchange
-from ...policy.model import Limits, NamedLimit, Override, Policy
-from ...runtime.io import ASYNCIO
-from ..access_log.record import LoggedRequest
-from ..dry_run import DryRun, Headers, origin_form
+from ..admission.waiting import worth_waiting_for
+from ..core.decision import Decision
+from ..core.limit import Limit
+from ..core.step import QuotaVerdict, Verdict
+from ..core.units import NEVER, SECOND
+from ..fleet.ban_list import Record
+from ..http.exchange import Exchange
+from ..policy.model import Limits, NamedLimit, Override, Policy
+from ..runtime.io import ASYNCIO
+from .dry_run import DryRun, Headers, origin_form
+from .log_formats import LoggedRequest
 
 MOST_CALLERS = 100_000
 

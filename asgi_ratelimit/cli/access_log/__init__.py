@@ -1,1 +1,0 @@
-"""Reading an access log into requests, in order of time."""

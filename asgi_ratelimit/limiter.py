@@ -10,10 +10,10 @@ from uuid import UUID
 
 from .admission.costs import note_limiter
 from .admission.engine import Engine
-from .calls.accounts import adjust, grant, history, peek, usage
+from .calls.accounts import Entry, history, peek, usage
 from .calls.budgets import Key
 from .calls.call import Call, allowed_or_raise, max_wait_of
-from .calls.controls import ban, bans_in_force, invalidate, pause, pause_duration, reset, unban
+from .calls.controls import ban, bans_in_force, invalidate, pause, reset, unban
 from .calls.hold import Attempt, Hold
 from .calls.throttle import Throttle
 from .core.decision import Decision, Spend, Stats, Usage
@@ -78,7 +78,9 @@ class Limiter:
         from .policy.loading import PolicySource, load_value
 
         _check_arguments(store, clock, store_credentials)
-        observers = _observers(on_decision)
+        is_list = isinstance(on_decision, Iterable) and not callable(on_decision)
+        listed: Any = on_decision if is_list else [on_decision]
+        observers = tuple(each for each in listed if each is not None)
         hooks = Hooks(identify, lookup, on_refused, observers, on_threshold, account, on_settled)
         app = None
         if clock is None and not is_test_run():
@@ -90,12 +92,8 @@ class Limiter:
             loaded = watcher.load()
         else:
             loaded = load_value(policy, overrides)
-        self._engine = Engine(
-            loaded,
-            watcher if loaded.reload else None,
-            hooks,
-            Clock() if clock is None else GivenClock(clock),
-        )
+        own_clock = Clock() if clock is None else GivenClock(clock)
+        self._engine = Engine(loaded, watcher if loaded.reload else None, hooks, own_clock)
         import_table_readers()
         note_limiter(self._engine)
 
@@ -182,7 +180,8 @@ class Limiter:
 
         The same `id` counts once.
         """
-        run_blocking(grant(BLOCKING, self._engine, name, key, amount, id, expires, units))
+        entry = Entry(amount, units, id, expires, is_grant=True)
+        run_blocking(entry.make(BLOCKING, self._engine, name, key))
 
     async def agrant(
         self,
@@ -194,30 +193,20 @@ class Limiter:
         expires: Expiry = None,
         **units: int,
     ) -> None:
-        await grant(ASYNCIO, self._engine, name, key, amount, id, expires, units)
+        await Entry(amount, units, id, expires, is_grant=True).make(
+            ASYNCIO, self._engine, name, key
+        )
 
     def adjust(
-        self,
-        name: str,
-        key: Key,
-        amount: int = 0,
-        *,
-        id: EntryId = None,
-        **units: int,
+        self, name: str, key: Key, amount: int = 0, *, id: EntryId = None, **units: int
     ) -> None:
         """Add to what is used of each quota, or take from it. The same `id` counts once."""
-        run_blocking(adjust(BLOCKING, self._engine, name, key, amount, id, units))
+        run_blocking(Entry(amount, units, id).make(BLOCKING, self._engine, name, key))
 
     async def aadjust(
-        self,
-        name: str,
-        key: Key,
-        amount: int = 0,
-        *,
-        id: EntryId = None,
-        **units: int,
+        self, name: str, key: Key, amount: int = 0, *, id: EntryId = None, **units: int
     ) -> None:
-        await adjust(ASYNCIO, self._engine, name, key, amount, id, units)
+        await Entry(amount, units, id).make(ASYNCIO, self._engine, name, key)
 
     def reset(self, name: str, key: Key) -> None:
         """Forget what `key` has spent, and end its pause."""
@@ -235,17 +224,17 @@ class Limiter:
 
     def stats(self, name: str) -> list[Stats]:
         """Totals for each limit under `name`, from everyone who shares the store."""
-        return run_blocking(self._stats(BLOCKING, name))
+        return run_blocking(self._engine.started().stats.read(BLOCKING, self._engine.policy, name))
 
     async def astats(self, name: str) -> list[Stats]:
-        return await self._stats(ASYNCIO, name)
+        return await self._engine.started().stats.read(ASYNCIO, self._engine.policy, name)
 
     def top(self, n: int = 10, *, by: str = "denied") -> list[Activity]:
         """The callers with the most requests "denied" or "allowed" in about ten minutes."""
-        return run_blocking(self._top(BLOCKING, n, by))
+        return run_blocking(self._engine.started().activity.top(BLOCKING, n, by))
 
     async def atop(self, n: int = 10, *, by: str = "denied") -> list[Activity]:
-        return await self._top(ASYNCIO, n, by)
+        return await self._engine.started().activity.top(ASYNCIO, n, by)
 
     def acquire(
         self, name: str, key: Key, cost: int = 1, *, timeout: Seconds | None = None, **units: int
@@ -287,10 +276,10 @@ class Limiter:
 
     def pause(self, name: str, key: Key, seconds: Seconds) -> None:
         """Stop everyone who shares the store from spending this budget for `seconds`."""
-        run_blocking(pause(BLOCKING, self._engine, name, key, pause_duration(seconds)))
+        run_blocking(pause(BLOCKING, self._engine, name, key, seconds))
 
     async def apause(self, name: str, key: Key, seconds: Seconds) -> None:
-        await pause(ASYNCIO, self._engine, name, key, pause_duration(seconds))
+        await pause(ASYNCIO, self._engine, name, key, seconds)
 
     def ban(self, key: Key, seconds: Seconds | None = None, *, reason: str | None = None) -> None:
         """Refuse a caller on every route that is not exempt, for `seconds` or with no end."""
@@ -328,13 +317,6 @@ class Limiter:
         call = Call(self._engine, name, key, cost, units)
         return allowed_or_raise(await call.wait_and_charge(io, max_wait_of(timeout)))
 
-    async def _top(self, io: IO, n: int, by: str) -> list[Activity]:
-        return await self._engine.started().activity.top(io, n, by)
-
-    async def _stats(self, io: IO, name: str) -> list[Stats]:
-        engine = self._engine
-        return await engine.started().stats.read(io, engine.policy, name)
-
 
 def _check_arguments(store: object, clock: object, store_credentials: object) -> None:
     if clock is not None and (not callable(clock) or isinstance(clock, type)):
@@ -347,11 +329,6 @@ def _check_arguments(store: object, clock: object, store_credentials: object) ->
         raise ConfigError(
             "store_credentials: expected a plain def that returns a user name and a password"
         )
-
-
-def _observers(on_decision: Any) -> tuple[OnDecision, ...]:
-    is_list = isinstance(on_decision, Iterable) and not callable(on_decision)
-    return tuple(x for x in (on_decision if is_list else [on_decision]) if x is not None)
 
 
 def engine_of(limiter: Limiter) -> Engine:

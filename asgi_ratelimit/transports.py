@@ -15,58 +15,22 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import Any, Final, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Final, Generic, NamedTuple, NoReturn, TypeVar, cast
 from urllib.request import getproxies
 
-from .admission.engine import Engine
 from .calls.budgets import Key
 from .calls.call import Call, max_wait_of
 from .calls.controls import pause
-from .core.decision import Decision
 from .core.errors import ConfigError
-from .core.units import COST, DAY, MINUTE, SECOND
+from .core.units import COST, MINUTE
 from .limiter import Limiter, engine_of
 from .policy.names import check_name
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking
 
-_LONGEST_PAUSE = DAY
+_LONGEST_PAUSE_SECONDS = 86_400
 # How long a pause a client sits out if it was given no timeout.
 _DEFAULT_MAX_PAUSE = 10 * MINUTE
 _UNIT_ADVICE = "give the transport an estimate, as in cost=lambda request: {{{unit!r}: N}}"
-
-
-class Outbound:
-    def __init__(self, engine: Engine, name: str, key: Key, timeout: float | None) -> None:
-        check_name(engine.policy, name)
-        self._engine = engine
-        self._name = name
-        self._key = key
-        self._max_wait = max_wait_of(timeout)
-        for limit in engine.policy.limits_named(name):
-            if limit.algorithm.holds_slots:
-                raise ConfigError(
-                    f"a transport takes no slots, so it cannot keep {name!r} to {limit.rate}; move "
-                    "that to a limit of its own, and put the call inside limiter.hold or "
-                    "@limiter.throttle"
-                )
-
-    async def acquire(self, io: IO, amounts: dict[str, Any], max_pause: int) -> Decision:
-        """Wait until the call may leave, or return the refusal."""
-        cost = amounts.pop(COST, 1)
-        call = Call(self._engine, self._name, self._key, cost, amounts, unit_advice=_UNIT_ADVICE)
-        return (await call.wait_and_charge(io, self._max_wait, max_pause)).decision()
-
-    async def note_response(self, io: IO, status: int, headers: Mapping[str, str]) -> None:
-        engine = self._engine
-        if status == 429 and (wait := _asked_wait(headers)) and engine.is_enabled:
-            await pause(io, engine, self._name, self._key, wait)
-            engine.log.sparingly(
-                ("pause", self._name),
-                logging.WARNING,
-                "the partner behind %r answered 429, so its calls pause for %.3g s",
-                self._name,
-                wait / SECOND,
-            )
 
 
 # How long a partner's 429 asks for
@@ -88,7 +52,7 @@ class _PartnersBudget(NamedTuple):
     counts_tokens: bool = False
 
 
-def _asked_wait(headers: Mapping[str, str]) -> int:
+def _asked_wait(headers: Mapping[str, str]) -> float:
     """What Retry-After says, or else the time until the budgets that have run out are reset."""
     stated = (_seconds(name, headers.get(name, "")) for name in ("retry-after-ms", "retry-after"))
     seconds = next((each for each in stated if each is not None), None)
@@ -97,7 +61,7 @@ def _asked_wait(headers: Mapping[str, str]) -> int:
         # A few tokens may be left, and yet too few for the call.
         refusing = [x for x in budgets if x.is_spent] or [x for x in budgets if x.counts_tokens]
         seconds = max((budget.reset_after for budget in refusing), default=0)
-    return round(min(max(0, seconds * SECOND), _LONGEST_PAUSE))
+    return round(min(max(0, seconds), _LONGEST_PAUSE_SECONDS), 6)
 
 
 def _in_reset_headers(headers: Mapping[str, str]) -> Iterator[_PartnersBudget]:
@@ -153,10 +117,12 @@ _NEEDS_ASYNC: Final = "the client is async, so give it AsyncRateLimitTransport"
 _NEEDS_SYNC: Final = "the client is not async, so give it RateLimitTransport"
 
 
-class _Limited(Generic[Request, Inner]):
+class _Limited(Generic[Request, Response, Inner]):
     _library: Any
     # The module's OutboundLimitExceeded.
     _refusal: Any
+    # "Async" or nothing, as the library's classes begin.
+    _kind: str
 
     def __init__(
         self,
@@ -168,23 +134,45 @@ class _Limited(Generic[Request, Inner]):
         timeout: float | None = None,
         transport: Inner | None = None,
     ) -> None:
-        self._outbound = Outbound(engine_of(limiter), name, key, timeout)
-        self._has_timeout = timeout is not None
+        self._engine, self._name, self._key = engine_of(limiter), name, key
+        check_name(self._engine.policy, name)
+        self._max_wait, self._has_timeout = max_wait_of(timeout), timeout is not None
         self._cost = 1 if cost is None else cost
-        if transport is not None:
-            self._check_library(transport, "transport")
+        for limit in self._engine.policy.limits_named(name):
+            if limit.algorithm.holds_slots:
+                raise ConfigError(
+                    f"a transport takes no slots, so it cannot keep {name!r} to {limit.rate}; move "
+                    "that to a limit of its own, and put the call inside limiter.hold or "
+                    "@limiter.throttle"
+                )
+        self._check_library(transport, "transport")
         self._transport: Any = transport or self._default_transport()
 
     def _default_transport(self) -> Any:
-        raise NotImplementedError
+        if getproxies().keys() & {"http", "https", "all"}:
+            return _Proxied(self._library, getattr(self._library, f"{self._kind}Client"))
+        return getattr(self._library, f"{self._kind}HTTPTransport")()
 
     async def _acquire(self, io: IO, request: Request) -> None:
+        """Wait until the call may leave, or raise the refusal."""
         self._check_library(request, "client")
         amount = self._cost(request) if callable(self._cost) else self._cost
-        amounts = dict(amount) if isinstance(amount, Mapping) else {COST: amount}
-        decision = await self._outbound.acquire(io, amounts, self._max_pause(request))
-        if not decision:
+        units = dict(amount) if isinstance(amount, Mapping) else {COST: amount}
+        cost = units.pop(COST, 1)
+        call = Call(self._engine, self._name, self._key, cost, units, unit_advice=_UNIT_ADVICE)
+        admission = await call.wait_and_charge(io, self._max_wait, self._max_pause(request))
+        if not (decision := admission.decision()):
             raise self._refusal(decision, request=request)
+
+    async def _heed(self, io: IO, response: Any) -> Response:
+        """After a 429, every worker pauses for as long as the partner asks."""
+        engine, name = self._engine, self._name
+        wait = _asked_wait(response.headers) if response.status_code == 429 else 0
+        if wait and engine.is_enabled:
+            await pause(io, engine, name, self._key, wait)
+            message = "the partner behind %r answered 429, so its calls pause for %.3g s"
+            engine.log.sparingly(("pause", name), logging.WARNING, message, name, wait)
+        return cast(Response, response)
 
     def _max_pause(self, request: Any) -> int:
         """Unless the transport has a timeout, the client's timeout for getting a connection."""
@@ -205,13 +193,12 @@ class _Limited(Generic[Request, Inner]):
             )
 
 
-class SyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]):
+class SyncTransport(_Limited[Request, Response, Inner]):
+    _kind = ""
+
     def handle_request(self, request: Request) -> Response:
         run_blocking(self._acquire(BLOCKING, request))
-        response = self._transport.handle_request(request)
-        run_blocking(self._outbound.note_response(BLOCKING, response.status_code, response.headers))
-        typed: Response = response
-        return typed
+        return run_blocking(self._heed(BLOCKING, self._transport.handle_request(request)))
 
     def close(self) -> None:
         self._transport.close()
@@ -223,18 +210,13 @@ class SyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner])
     async def __aenter__(self) -> NoReturn:
         raise ConfigError(_NEEDS_ASYNC)
 
-    def _default_transport(self) -> Any:
-        library = self._library
-        return _Proxied(library, library.Client) if _has_proxies() else library.HTTPTransport()
 
+class AsyncTransport(_Limited[Request, Response, Inner]):
+    _kind = "Async"
 
-class AsyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]):
     async def handle_async_request(self, request: Request) -> Response:
         await self._acquire(ASYNCIO, request)
-        response = await self._transport.handle_async_request(request)
-        await self._outbound.note_response(ASYNCIO, response.status_code, response.headers)
-        typed: Response = response
-        return typed
+        return await self._heed(ASYNCIO, await self._transport.handle_async_request(request))
 
     async def aclose(self) -> None:
         await self._transport.aclose()
@@ -246,20 +228,10 @@ class AsyncTransport(_Limited[Request, Inner], Generic[Request, Response, Inner]
     def __enter__(self) -> NoReturn:
         raise ConfigError(_NEEDS_SYNC)
 
-    def _default_transport(self) -> Any:
-        library = self._library
-        if _has_proxies():
-            return _Proxied(library, library.AsyncClient)
-        return library.AsyncHTTPTransport()
-
 
 @cache
 def _default_timeout(library: Any) -> object:
     return inspect.signature(library.Client).parameters["timeout"].default.pool
-
-
-def _has_proxies() -> bool:
-    return bool(getproxies().keys() & {"http", "https", "all"})
 
 
 class _Proxied:

@@ -7,7 +7,7 @@ doubt, the call raises.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Final, TypeAlias
 from uuid import UUID
@@ -30,8 +30,9 @@ from ..core.caller import (
     secret_name,
     short_digest,
 )
+from ..core.errors import ConfigError
 from ..core.limit import PER_ALL, PER_CALLER, Limit
-from ..core.step import Charge, Op, Placeholder, Verdict
+from ..core.step import NOTHING_COUNTED, Charge, Op, Outcome, Placeholder, Verdict
 from ..identity.callers import Identity
 from ..policy.checklist import Checklist, LimitSet
 from ..policy.model import Limits, Policy
@@ -66,13 +67,31 @@ class Budgets:
             return "attr:" + (hashed if self.is_secret else key_safe)(text)
         return owner_from_value(text)
 
-    def charges(self, limits: Limits) -> list[Charge]:
+    def charges(self, limits: Iterable[Limit]) -> list[Charge]:
         """Of 1 against each, as for looking at them. Raises CannotDecide."""
         terms = self.engine.anchors.terms
         return [Charge(x, self.who(x.per), terms=terms(x, self.identity)) for x in limits]
 
-    def owners(self) -> list[str]:
-        return [self.who(limit.per) for limit in self.checklist.limits]
+    async def peek(self, io: IO, limits: Limits = ()) -> Outcome:
+        """Whether a cost of 1 would pass. By default slots count only if there is nothing else."""
+        limits = limits or self.checklist.charged or self.checklist.limits
+        if not limits or not self.engine.is_enabled:
+            return NOTHING_COUNTED
+        session, charges = self.engine.started(), self.charges(limits)
+        paused = await session.pauses.refusal(io, self.identity, self.checklist, charges)
+        outcome = paused or await session.store.step(io, Op.PEEK, charges)
+        for limit in limits:
+            if not session.backend.can_peek(limit):
+                raise ConfigError(
+                    f"{limit.name!r} uses HotKV's GCRA.LIMIT, which has no peek; set "
+                    "refundable = true on it, to run it as a script"
+                )
+        return outcome
+
+    def for_usage(self) -> list[Charge]:
+        """Against the plan, and those of the named limits that are the caller's."""
+        limits = self.checklist.limits
+        return self.charges(x for x in limits if x.in_plan or self.caller_decides(x.per))
 
     def caller_decides(self, per: str) -> bool:
         """Whether the caller alone says whose budget `per` means. A shared one is nobody's."""
@@ -107,32 +126,53 @@ class Budgets:
         pers = (limit.per for limit in self.checklist.on_any_plan)
         return replace(self, values=dict.fromkeys(pers, self.identity.caller.id))
 
+    def of_each_key(self) -> list["Budgets"]:
+        """For each of a customer's API keys in the policy, unless the identity names one key."""
+        identity, policy = self.identity, self.policy
+        if identity.key_digest is not None or identity.who not in policy.customers:
+            return []
+        return [
+            replace(self, identity=replace(identity, key_digest=digest), values=None)
+            for digest, owner in policy.api_keys.items()
+            if owner.id == identity.caller.id
+        ]
 
-def budgets_of(engine: Engine, name: str, key: Key, *, has_end: bool = False) -> Budgets:
-    """Under the plan or named limit `name`. Slots are charged only for work that `has_end`."""
+
+def budgets_of(
+    engine: Engine, name: str, key: Key, *, has_end: bool = False, identity: Identity | None = None
+) -> Budgets:
+    """Under the plan or named limit `name`. Slots are charged only for work that `has_end`.
+
+    `identity` is the key's, where more is known of the caller than the key says.
+    """
     identities = engine.started_identities()
-    limit_set = engine.limit_set(identities.policy, name, has_end)
-    identity = identities.of(as_caller(key))
-    checklist = checklist_of_call(limit_set, identity)
+    policy = identities.policy
+    limit_set = engine.limit_set(policy, name, has_end)
+    identity = identity or identities.of(as_caller(key))
+    caller, plan = identity.caller, identity.plan
+    # Under the name of a plan that a rule imposes, a call means the budgets that the rule charges.
+    # But a caller whose plan nobody has given is taken to be on it, if callers are put on it.
+    if name in policy.imposed and name not in policy.only_imposed:
+        is_known = caller.plan or type(caller) is not Caller or identity.who in policy.customers
+        plan = plan if is_known else name
+    checklist = limit_set.checklist(plan, identity.own)
     values = None
-    if type(identity.caller) is Caller and not isinstance(key, Caller):
+    if type(caller) is Caller and not isinstance(key, Caller):
         pers = {limit.per for limit in checklist.limits}
         if len(pers) > 1:  # the key is a caller's id too, so what follows from that needs no value
             pers = {per for per in pers if per != PER_ALL and not per.startswith("caller.")}
-        values = dict.fromkeys(pers, identity.caller.id)
-    return Budgets(engine, identities.policy, identity, checklist, values)
+        values = dict.fromkeys(pers, caller.id)
+    return Budgets(engine, policy, identity, checklist, values)
 
 
-def checklist_of_call(limit_set: LimitSet, identity: Identity) -> Checklist:
-    """Under the name of a plan that a rule imposes, a call means the budgets that the rule charges.
-
-    A caller whose plan nobody has given is taken to be on that plan, if callers are put on it.
-    """
-    policy, plan, caller = limit_set.policy, identity.plan, identity.caller
-    if limit_set.plan in policy.imposed and limit_set.plan not in policy.only_imposed:
-        is_known = caller.plan or type(caller) is not Caller or identity.who in policy.customers
-        plan = plan if is_known else limit_set.plan
-    return limit_set.checklist(plan, identity.own)
+def all_budgets(
+    engine: Engine, identity: Identity, names: Collection[str], values: Mapping[str, str] | None
+) -> Budgets:
+    """Under the caller's plan and these named limits at once."""
+    policy = engine.policy
+    limit_set = LimitSet(policy, tuple(x for name, x in policy.limits.items() if name in names))
+    checklist = limit_set.checklist(identity.plan, identity.own)
+    return Budgets(engine, policy, identity, checklist, values)
 
 
 # Long, and not a number, an email address or an identity provider's `provider|id`.
@@ -184,14 +224,14 @@ async def through_account(io: IO, engine: Engine, name: str, key: Key) -> Key:
     """For a call under `name`. Under a plan's, a bare id is one that `account` knows."""
     if engine.hooks.account is None or name not in engine.policy.plans:
         return key
-    limits = engine.policy.plans[name]
-    if limits and not any(map(follows_caller, limits)):  # the key is an address, say
+    if key_is_a_value(engine.policy.plans[name]):
         return key
     return await known_caller(io, engine, key) or key
 
 
-def follows_caller(limit: Limit) -> bool:
-    return limit.per.startswith(PER_CALLER)
+def key_is_a_value(limits: Sequence[Limit]) -> bool:
+    """Whether the key for these limits is no caller, but such as an address or a header's value."""
+    return bool(limits) and not any(limit.per.startswith(PER_CALLER) for limit in limits)
 
 
 def as_digest(caller: Caller, policy: Policy) -> Caller:
@@ -225,14 +265,17 @@ async def spenders(
     io: IO, engine: Engine, callers: Sequence[Caller], limits: Iterable[Limit]
 ) -> list[Caller] | None:
     """Those who have spent or been granted anything. None if the store cannot say."""
-    own = [limit for limit in limits if limit.per == PER_CALLER]
-    charges = [Charge(x, engine.policy.who(caller)) for caller in callers for x in own]
-    if not charges:
+    if not (charges := charges_for_each(callers, limits, engine.policy)):
         return []
     verdicts = (await engine.started().store.step(io, Op.PEEK, charges)).verdicts
-    if not verdicts:
-        return None
-    return with_spending(callers, verdicts, engine.policy)
+    return with_spending(callers, verdicts, engine.policy) if verdicts else None
+
+
+def charges_for_each(
+    callers: Sequence[Caller], limits: Iterable[Limit], policy: Policy
+) -> list[Charge]:
+    own = [limit for limit in limits if limit.per == PER_CALLER]
+    return [Charge(limit, policy.who(caller)) for caller in callers for limit in own]
 
 
 def with_spending(

@@ -1,4 +1,4 @@
-"""`reset`, `pause` and `invalidate`: starting a caller afresh, or holding them back."""
+"""Starting a caller afresh, or holding them back: `reset`, `pause`, `invalidate` and bans."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -46,6 +46,8 @@ from .budgets import (
 )
 
 _LONGEST_PAUSE_SECONDS: Final = 366 * DAY // SECOND
+_LONGEST_BAN_SECONDS: Final = 3660 * DAY // SECOND
+_LONGEST_REASON: Final = 500
 
 
 async def reset(io: IO, engine: Engine, name: str, key: Key) -> None:
@@ -59,54 +61,51 @@ async def reset(io: IO, engine: Engine, name: str, key: Key) -> None:
             others = namesakes(caller.id, policy)
             found = await spenders(io, engine, others, budgets.checklist.on_any_plan)
             meant += [budgets_of(engine, name, x) for x in (others if found is None else found)]
-    distinct = {(x, each.who(x.per)): each for each in meant for x in each.checklist.on_any_plan}
-    paused = {who for each in meant for who in pause_owners(each, each.checklist.on_any_plan)}
-    reached = await engine.started().pauses.end(io, name, paused)
-    for (limit, _), each in distinct.items():
-        reached &= await forget(io, each, (limit,))
-    if not reached and policy.store.on_error != "fallback":
+    if not await forget(io, *meant) and policy.store.on_error != "fallback":
         raise StoreUnavailable("the store did not confirm the reset. Try again")
 
 
-async def forget(io: IO, budgets: Budgets, limits: Limits = ()) -> bool:
-    """Reset the budgets, by default on every plan. False if the store was not reached.
+async def forget(io: IO, *meant: Budgets) -> bool:
+    """End the pause of budgets under one name, and reset them on every plan. False if the store
+    was not reached.
 
     Slots stay, as their requests do, and so does a budget that everyone shares.
     """
-    store = budgets.engine.started().store
-    reached = True
-    for limit in limits or budgets.checklist.on_any_plan:
-        who = budgets.who(limit.per)
-        if not limit.algorithm.holds_slots and (who != EVERYONE or who == budgets.identity.who):
-            outcome = await store.step(io, Op.RESET, [Charge(limit, who)])
-            reached = reached and not outcome.degraded
+    session, name = meant[0].engine.started(), meant[0].checklist.name or ""
+    paused = {who for each in meant for who in _pause_owners(each, each.checklist.on_any_plan)}
+    reached = await session.pauses.end(io, name, paused)
+    own = {
+        (limit, who): None
+        for each in meant
+        for limit in each.checklist.on_any_plan
+        if (who := each.who(limit.per)) != EVERYONE or who == each.identity.who
+    }
+    for limit, who in own:
+        if not limit.algorithm.holds_slots:
+            reached &= not (await session.store.step(io, Op.RESET, [Charge(limit, who)])).degraded
     return reached
 
 
-async def pause(io: IO, engine: Engine, name: str, key: Key, duration: int) -> None:
+async def pause(io: IO, engine: Engine, name: str, key: Key, seconds: object) -> None:
     """Pause the key's budgets, but not one that it only shares with everyone."""
+    if (length := seconds_in(seconds)) is None or not 0 <= length <= _LONGEST_PAUSE_SECONDS:
+        raise ValueError(
+            f"seconds must be a number from 0 to {_LONGEST_PAUSE_SECONDS:,} (a year), not "
+            f"{seconds!r:.40}"
+        )
     budgets = budgets_of(engine, name, await through_account(io, engine, name, key))
-    if duration and engine.is_enabled:
-        owners = pause_owners(budgets, budgets.checklist.limits)
+    if (duration := round(length * SECOND)) and engine.is_enabled:
+        owners = _pause_owners(budgets, budgets.checklist.limits)
         await engine.started().pauses.begin(io, name, owners, duration)
 
 
-def pause_owners(budgets: Budgets, limits: Limits) -> set[str]:
+def _pause_owners(budgets: Budgets, limits: Limits) -> set[str]:
     """The names under which a pause of these budgets is kept, with those that `attempt` uses."""
     plain, secret = (
         {each.who(limit.per) for limit in limits} - {EVERYONE}
         for each in (budgets, budgets.as_secret())
     )
     return (plain or {budgets.identity.who}) | secret
-
-
-def pause_duration(seconds: object) -> int:
-    if (length := seconds_in(seconds)) is None or not 0 <= length <= _LONGEST_PAUSE_SECONDS:
-        raise ValueError(
-            f"seconds must be a number from 0 to {_LONGEST_PAUSE_SECONDS:,} (a year), not "
-            f"{seconds!r:.40}"
-        )
-    return round(length * SECOND)
 
 
 async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
@@ -121,12 +120,8 @@ async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
     return await engine.started().broadcast.publish(io, INVALIDATE, payload)
 
 
-_MOST_SECONDS: Final = 3660 * DAY // SECOND
-_LONGEST_REASON: Final = 500
-
-
 async def ban(io: IO, engine: Engine, key: Key, seconds: object, reason: str | None) -> None:
-    duration = duration_of(seconds)
+    duration = ban_duration(seconds)
     if reason is not None and (not isinstance(reason, str) or len(reason) > _LONGEST_REASON):
         raise ValueError(
             f"reason must be text of at most {_LONGEST_REASON} characters, not {reason!r:.40}"
@@ -242,12 +237,12 @@ def caller_of(key: Key, policy: Policy) -> Caller:
     raise ValueError(f"{network} is a network, and a ban is for one caller; use identity.deny")
 
 
-def duration_of(given: object) -> int:
+def ban_duration(given: object) -> int:
     if given is None:
         return NEVER
-    if (seconds := seconds_in(given)) is None or not 0 < seconds <= _MOST_SECONDS:
+    if (seconds := seconds_in(given)) is None or not 0 < seconds <= _LONGEST_BAN_SECONDS:
         raise ValueError(
-            f"seconds must be a number above 0 and up to {_MOST_SECONDS:,} (ten years), or None "
-            f"for a ban with no end; not {given!r:.40}"
+            f"seconds must be a number above 0 and up to {_LONGEST_BAN_SECONDS:,} (ten years), or "
+            f"None for a ban with no end; not {given!r:.40}"
         )
     return max(1, round(seconds * SECOND))

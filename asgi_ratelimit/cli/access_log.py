@@ -2,37 +2,26 @@
 
 import gzip
 import io
+import json
 import os
+import re
 import stat
 import sys
 import zlib
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-import webencodings
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from ..core.units import MINUTE
-from .log_formats import (
-    ALB_START,
-    CLOUDFRONT_HEADER,
-    ENVOY_START,
-    LONGEST_LINE,
-    CloudFrontReader,
-    JsonReader,
-    LoggedRequest,
-    Unreadable,
-    out_of_docker_records,
-    read_alb,
-    read_common,
-    read_envoy,
-    without_prefixes,
-)
+from .log_formats import LineParser, LoggedRequest, Unreadable
 from .output import Failure, Misuse, console
 
+_LONGEST_LINE = 64 * 1024
 _GZIP = b"\x1f\x8b"
 _OTHER_ARCHIVES = {
     b"BZh": "bzcat",
@@ -41,6 +30,21 @@ _OTHER_ARCHIVES = {
     b"PK\3\4": "funzip",
 }
 _BLOCK = 256 * 1024
+# Concatenated files leave byte-order marks, log rotation leaves NULs, and old editors add Ctrl-Z.
+_PADDING = " \t\r\n\ufeff\0\x1a\xa0"
+_COLOUR = re.compile(r"\x1b\[[0-9;]*+[mK]")
+_TIMESTAMP = r"\d{4}-\d\d-\d\dT[\d:.]++(?:Z|[-+][\d:]++)"
+_PREFIXES = re.compile(
+    rf"""(?:(?:
+        [\w.@-]++\ ++\|                                     # docker compose logs
+      | (?:<\d++>)?(?:[A-Z][a-z]{{2}}\ ++\d++\ [\d:]{{8}}|{_TIMESTAMP})
+        \ [\w.-]++\ [\w./-]++(?:\[\d++\])?:                 # syslog: time, host and program
+      | {_TIMESTAMP}(?:\ std(?:out|err)\ F)?                # --timestamps; Kubernetes' files
+    )(?:\s++|$))++""",
+    re.VERBOSE,
+)
+# Docker splits a longer line into records of this many bytes. Only the last ends in a newline.
+_DOCKER_RECORD_BYTES = 16 * 1024
 
 # A line that is up to this many lines out of order is sorted into place.
 SORTED_LINES = 50_000
@@ -50,99 +54,60 @@ _TOLERATED_DELAY = MINUTE
 _MOST_EXAMPLES = 5
 
 
-class _PeekedStream(io.RawIOBase):
-    """A stream whose first bytes can be inspected and still be read, even if it is a pipe."""
-
-    def __init__(self, stream: Any, progress: Progress) -> None:
-        self._stream = stream
-        self._progress = progress
-        (self._task,) = progress.task_ids
-        self.start = self._unread = stream.read(4)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data, self._unread = self._unread or self._stream.read1(len(buffer)), b""
-        buffer[: len(data)] = data
-        self._progress.advance(self._task, len(data))
-        return len(data)
-
-
 def read_lines(name: str, warnings: list[str]) -> Generator[str, None, None]:
-    """A line that is too long is cut to LONGEST_LINE, so that none can fill the memory."""
+    """A line that is too long is cut short, so that none can fill the memory."""
     with ExitStack() as stack:
         try:
             file = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
         except OSError as error:
             raise Misuse(f"{name}: cannot be read ({error.strerror}); check the path") from None
-        progress = stack.enter_context(_progress_bar(file))
         try:
-            blocks = _uncompressed(_PeekedStream(file, progress), name)
-            text, _ = webencodings.iter_decode(blocks, "utf-8", errors="backslashreplace")
-            yield from _split_lines(text)
+            text = _as_text(_with_progress_bar(file, stack), name)
+            is_start = True
+            while piece := text.readline(_LONGEST_LINE):
+                if is_start:
+                    yield piece
+                is_start = piece[-1] == "\n"
         except (EOFError, zlib.error, gzip.BadGzipFile):
             warnings.append("the gzip data is cut short or damaged; only its start was replayed")
         except OSError as error:
             raise Failure(f"{name}: reading failed ({error.strerror})") from None
 
 
-def _uncompressed(stream: _PeekedStream, name: str) -> Iterator[bytes]:
+def _as_text(file: Any, name: str) -> io.TextIOWrapper:
+    stream: Any = io.BufferedReader(file, _BLOCK)
     for magic, program in _OTHER_ARCHIVES.items():
-        if stream.start.startswith(magic):
+        if stream.peek().startswith(magic):
             raise Misuse(f"{name}: only gzip is read directly; pipe it through {program} to '-'")
-    buffered = io.BufferedReader(stream, _BLOCK)
-    file = gzip.GzipFile(fileobj=buffered) if stream.start.startswith(_GZIP) else buffered
-    while block := file.read1(_BLOCK):
-        yield block
+    if stream.peek().startswith(_GZIP):
+        stream = gzip.GzipFile(fileobj=stream)
+    is_wide = stream.peek(2).startswith((BOM_UTF16_LE, BOM_UTF16_BE))
+    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8", "backslashreplace")
 
 
-def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
-    """Split at LF, CRLF or CR. `str.splitlines` would also split at U+2028 inside a field."""
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    unfinished = ""
-    for piece in pieces:
-        *lines, unfinished = (unfinished + line_ends.decode(piece)).split("\n")
-        unfinished = unfinished[:LONGEST_LINE]
-        for line in lines:
-            yield line[:LONGEST_LINE]
-    if unfinished:
-        yield unfinished
-
-
-def _progress_bar(file: BinaryIO) -> Progress:
+def _with_progress_bar(file: BinaryIO, stack: ExitStack) -> BinaryIO:
     progress = Progress(
-        "Replaying",
-        BarColumn(),
-        DownloadColumn(),
-        TimeRemainingColumn(),
+        *("Replaying", BarColumn(), DownloadColumn(), TimeRemainingColumn()),
         console=console(stderr=True),
         disable=not sys.stderr.isatty(),
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
     )
-    try:
-        status = os.fstat(file.fileno())
-        size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    except OSError:
-        size = None
-    progress.add_task("", total=size)
-    return progress
-
-
-class BadLine(NamedTuple):
-    number: int
-    reason: str
-    text: str
+    watched = stack.enter_context(progress).wrap_file(file, total=0)
+    progress.tasks[0].total = None  # a pipe has no size, and `wrap_file` insists on one
+    with suppress(OSError):
+        if stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+            progress.tasks[0].total = status.st_size
+    return watched
 
 
 class LogReader:
     def __init__(self, own_field_names: Mapping[str, str]) -> None:
-        self._json = JsonReader(own_field_names)
-        self._cloudfront: CloudFrontReader | None = None
+        self._parser = LineParser(own_field_names)
         self.lines = self.unreadable = self.too_late = 0
-        self.examples: list[BadLine] = []
+        # Of unreadable lines: the number, the reason and the text.
+        self.examples: list[tuple[int, str, str]] = []
 
     def requests(self, lines: Iterable[str]) -> Iterator[LoggedRequest]:
         """The requests in the lines, in order of time."""
@@ -157,36 +122,47 @@ class LogReader:
                 self.too_late += 1
 
     def _parsed(self, lines: Iterable[str]) -> Iterator[LoggedRequest]:
-        for number, whole_line in out_of_docker_records(lines):
-            line = without_prefixes(whole_line)
+        for number, whole_line in _out_of_docker_records(lines):
+            line = (
+                _COLOUR.sub("", whole_line).strip(_PADDING) if "\x1b" in whole_line else whole_line
+            )
+            if prefixes := _PREFIXES.match(line):
+                line = line[prefixes.end() :]
             if not line or line[0] == "#":
-                if line.startswith(CLOUDFRONT_HEADER):
-                    self._cloudfront = CloudFrontReader(line)
+                self._parser.note_comment(line)
                 continue
             self.lines += 1
             try:
-                yield self._read(line)
+                yield self._parser.read(line)
             except Unreadable as error:
                 self.unreadable += 1
-                self._keep_example(BadLine(number, str(error), whole_line))
+                # The first few are kept, and after those the first one for each reason.
+                is_new = all(str(error) != reason for _, reason, _ in self.examples)
+                if is_new or len(self.examples) < _MOST_EXAMPLES:
+                    self.examples.append((number, str(error), whole_line))
 
-    def _read(self, line: str) -> LoggedRequest:
-        """Each line shows its own format, so logs of several kinds can be joined."""
-        if line[0] == "{":
-            return self._json.read(line)
-        if ENVOY_START.match(line):
-            return read_envoy(line)
-        if ALB_START.match(line):
-            return read_alb(line)
-        if self._cloudfront and '"' not in line:  # CloudFront encodes every quote
-            return self._cloudfront.read(line)
-        return read_common(line)
 
-    def _keep_example(self, line: BadLine) -> None:
-        """Keep the first few unreadable lines, and after those the first one for each reason."""
-        is_new = all(line.reason != each.reason for each in self.examples)
-        if is_new or len(self.examples) < _MOST_EXAMPLES:
-            self.examples.append(line)
+def _out_of_docker_records(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each line with its number. A record of Docker's json-file driver gives the line inside it."""
+    unfinished: dict[str, tuple[int, str]] = {}
+    for number, line in enumerate(lines, start=1):
+        line = line.strip(_PADDING)
+        record = None
+        if line.startswith("{") and '"log"' in line:
+            with suppress(ValueError, RecursionError):
+                record = json.loads(line)
+        match record:
+            case {"log": str(part), "stream": "stdout" | "stderr" as stream}:
+                first_number, start = unfinished.pop(stream, (number, ""))
+                text = (start + part)[:_LONGEST_LINE]
+                is_full = len(part.encode("utf-8", "replace")) >= _DOCKER_RECORD_BYTES
+                if is_full and not part.endswith("\n"):
+                    unfinished[stream] = first_number, text
+                else:
+                    yield first_number, text.strip(_PADDING)
+            case _:
+                yield number, line
+    yield from unfinished.values()
 
 
 def _nearly_sorted(requests: Iterable[LoggedRequest]) -> Iterator[LoggedRequest]:

@@ -5,77 +5,77 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from ..admission.engine import Engine
 from ..core.address import parse_address
+from ..core.caller import api_key_digest
 from ..core.errors import ConfigError, suggest
 from ..limiter import Limiter, engine_of
 from ..policy.loading import PolicySource
 from ..policy.model import Overrides, Policy
 from ..policy.names import check_name
 from ..routing.discovery import AppMap
-from ..routing.django import configured_limiter, django_order_warnings, is_django, limiter_position
-from ..routing.marks import alive, registry
+from ..routing.django import configured_limiter, is_django, limiter_position
 from ..routing.table import IS_LIMITER, inwards
 from ..runtime.apps import app_of_file
-from .output import Failure, Misuse, is_listed_key
+from .output import Failure, Misuse, as_misuse
 
-PolicyPath = Annotated[
-    str, typer.Argument(metavar="POLICY", help="A policy file: TOML, JSON or YAML.")
-]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="A plan or a named limit.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, also for errors.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
-StoreOverride = Annotated[
-    str | None, typer.Option("--store", metavar="URL", help="In place of the policy's store.")
-]
-PrefixOverride = Annotated[
-    str | None, typer.Option("--prefix", metavar="TEXT", help="In place of the policy's prefix.")
-]
-AppName = Annotated[
-    str | None,
-    typer.Option("--app", metavar="MODULE:APP", help="Import this app and apply its marks."),
-]
+PolicyPath = Annotated[str, Argument(metavar="POLICY", help="A policy file: TOML, JSON or YAML.")]
+Store = Annotated[str | None, Option(metavar="URL", help="In place of the policy's store.")]
+Prefix = Annotated[str | None, Option(metavar="TEXT", help="In place of the policy's prefix.")]
 AppFolder = Annotated[
-    str, typer.Option("--app-dir", metavar="FOLDER", help="Where to import the app from.")
+    str, Option("--app-dir", metavar="FOLDER", help="Where to import the app from.")
 ]
-IsFactory = Annotated[
-    bool, typer.Option("--factory", help="APP is a function that returns the app.")
-]
-
+IsFactory = Annotated[bool, Option("--factory", help="APP is a function that returns the app.")]
 # Frames in these places are skipped, to show the line of the user's own code that raised.
 _NOT_THE_APP = ("<", __file__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
-def load_policy(path: str, store: str | None = None, prefix: str | None = None) -> Policy:
-    source = PolicySource(Path(path), Overrides(store, prefix, app=app_of_file(Path(path))))
-    try:
-        content = source.read()
-    except ValueError as error:
-        raise Misuse(str(error)) from None
-    return source.load(content)
+@dataclass
+class PolicyFile:
+    path: PolicyPath
+    store: Store = None
+    prefix: Prefix = None
+
+    def load(self) -> Policy:
+        path = Path(self.path)
+        source = PolicySource(path, Overrides(self.store, self.prefix, app=app_of_file(path)))
+        with as_misuse():
+            content = source.read()
+        return source.load(content)
 
 
-def load_for_name(path: str, store: str | None, prefix: str | None, name: str | None) -> Policy:
-    policy = load_policy(path, store, prefix)
-    if name is not None:
-        check_limit_name(name, policy)
-    return policy
+@dataclass
+class AppOptions:
+    app: Annotated[
+        str | None, Option(metavar="MODULE:APP", help="Import this app and apply its marks.")
+    ] = None
+    folder: AppFolder = "."
+    is_factory: IsFactory = False
+
+    def load(self) -> Any:
+        """None if no app is named."""
+        if self.app is None:
+            return None
+        app = _import_object(self.app, self.folder, "MODULE:APP, such as 'myapp.main:app'")
+        if not callable(app):
+            raise Misuse(f"{self.app} is a {type(app).__name__}, not an ASGI or WSGI app")
+        with running_user_code(self.app.partition(":")[0]):
+            return app() if self.is_factory or self.app.endswith("()") else app
 
 
 def check_limit_name(name: str, policy: Policy) -> None:
-    if name not in (*policy.plans, *policy.limits) and is_listed_key(name, policy):
+    if name not in (*policy.plans, *policy.limits) and api_key_digest(name) in policy.api_keys:
         raise Misuse("NAME is an API key; give a plan or a named limit first")
-    try:
+    with as_misuse():
         check_name(policy, name)
-    except ConfigError as error:
-        raise Misuse(*error.args) from None
 
 
 def check_plan(plan: str | None, policy: Policy) -> None:
@@ -89,7 +89,7 @@ def checked_address(text: str) -> str:
     raise Misuse("--ip: expected one IPv4 or IPv6 address, such as 203.0.113.7")
 
 
-def import_object(name: str, folder: str, expected: str) -> Any:
+def _import_object(name: str, folder: str, expected: str) -> Any:
     module_name, _, attribute = name.removesuffix("()").partition(":")
     if not attribute or module_name.endswith(".py") or not all(module_name.split(".")):
         raise Misuse(f"expected {expected}, not {name!r:.100}")
@@ -104,20 +104,16 @@ def import_object(name: str, folder: str, expected: str) -> Any:
         raise Misuse(f"{module_name} has no {attribute!r}; {suggest(attribute, known)}") from None
 
 
-def import_app(name: str, folder: str, is_factory: bool) -> Any:
-    app = import_object(name, folder, "MODULE:APP, such as 'myapp.main:app'")
-    if not callable(app):
-        raise Misuse(f"{name} is a {type(app).__name__}, not an ASGI or WSGI app")
-    if is_factory or name.endswith("()"):
-        with running_user_code(name.partition(":")[0]):
-            return app()
-    return app
-
-
-def marks_before_importing(name: str) -> list[object]:
-    """If a larger program calls the command, what it has marked so far is not the app's."""
-    module_name, _, _ = name.partition(":")
-    return [] if module_name in sys.modules else alive(registry.unaccounted)
+def import_limiter(name: str, folder: str) -> Engine:
+    found = _import_object(name, folder, "MODULE:LIMITER, such as 'myapp.main:limiter'")
+    if isinstance(found, Limiter):
+        return engine_of(found)
+    if not callable(found) or len(engines := engines_in(found)) != 1:
+        raise Misuse(
+            f"{name} is a {type(found).__name__}, and not a Limiter or an app with just one; name "
+            "the limiter, as in --app myapp.main:limiter"
+        )
+    return engines[0]
 
 
 def read_routes(app: Any) -> AppMap:
@@ -134,17 +130,13 @@ def engines_in(app: Any) -> list[Engine]:
         for added in getattr(each, "user_middleware", ()):
             given = (*added.args, *added.kwargs.values()) if hasattr(added.cls, IS_LIMITER) else ()
             found += [engine_of(value) for value in given if isinstance(value, Limiter)]
-    if _position_in_django(app) is not None:
+    if has_django_middleware(app):
         found.append(engine_of(configured_limiter()))
     return list(dict.fromkeys(found))
 
 
-def order_warnings(app: Any) -> list[str]:
-    return [] if _position_in_django(app) is None else django_order_warnings()
-
-
-def _position_in_django(app: Any) -> int | None:
-    return limiter_position() if any(map(is_django, inwards(app))) else None
+def has_django_middleware(app: Any) -> bool:
+    return any(map(is_django, inwards(app))) and limiter_position() is not None
 
 
 @contextmanager

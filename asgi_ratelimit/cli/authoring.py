@@ -1,18 +1,14 @@
 """The commands that help to write a policy: hash-key and schema."""
 
-import getpass
+import json
 import re
-import sys
 from collections.abc import Iterable
-from hashlib import sha256
 from typing import Any
 
-import webencodings
-
-from ..core.caller import LONGEST_API_KEY
+from ..core.caller import api_key_digest
 from ..policy.schema import PolicyFile
-from .arguments import AsJson
-from .output import Misuse, Remarks, conclude, print_json, say
+from .callers import read_api_key
+from .output import Misuse, Report
 
 Schema = dict[str, Any]
 _VARIABLE = {"type": "string", "pattern": r"\$\{[A-Za-z_]"}
@@ -21,43 +17,22 @@ _FLAG_WORDS = ("true", "false", "yes", "no", "on", "off", "t", "f", "y", "n", "1
 _ANNOTATIONS = ("title", "description", "default")
 
 
-def hash_key(as_json: AsJson = False) -> None:
+def hash_key(report: Report) -> None:
     """Read an API key from standard input, and print its digest for api_keys."""
     key = read_api_key()
     if key.lower().startswith("sha256:"):
         raise Misuse("that is a digest already; give the key itself")
-    answer = {"digest": "sha256:" + sha256(key.encode()).hexdigest()}
-    conclude(answer, lambda answer: say(answer["digest"]), Remarks(), as_json=as_json)
+    report.findings["digest"] = "sha256:" + api_key_digest(key).hex()
+    report.say(report.findings["digest"])
 
 
-def read_api_key() -> str:
-    """Read a key from standard input. An argument would show in shell history and in `ps`."""
-    try:
-        if sys.stdin is None:
-            text = ""
-        elif sys.stdin.isatty():
-            text = getpass.getpass("API key: ")
-        else:
-            given = sys.stdin.buffer.read(8 * LONGEST_API_KEY)
-            text, _ = webencodings.decode(given, "utf-8", errors="strict")
-        key = text.encode().strip()  # as the middleware strips it
-    except UnicodeError:
-        raise Misuse("the key is not UTF-8 text") from None
-    if not key:
-        raise Misuse("no key was given; send it to standard input")
-    if len(key.splitlines()) > 1:
-        raise Misuse("standard input has several lines; give one key at a time")
-    if len(key) > LONGEST_API_KEY:
-        raise Misuse(f"the key is longer than {LONGEST_API_KEY} bytes, so it would never match")
-    return key.decode()
-
-
-def schema(as_json: AsJson = False) -> None:
+def schema(report: Report) -> None:
     """Print the JSON Schema of a policy file, for editors."""
     strict = PolicyFile.model_json_schema()
     tables = {name: _widened(table) for name, table in strict.pop("$defs").items()}
     dialect = "https://json-schema.org/draft/2020-12/schema"
-    print_json({"$schema": dialect, **_widened(strict), "$defs": tables})
+    print(json.dumps({"$schema": dialect, **_widened(strict), "$defs": tables}, indent=2))
+    report.as_json = False  # the schema is all that is printed, with or without --json
 
 
 def _widened(node: Schema, *, nullable: bool = False) -> Schema:

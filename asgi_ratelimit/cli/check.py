@@ -1,63 +1,56 @@
-"""`check`: a policy's mistakes, what it can admit, and whether its store answers."""
+"""`check` and `routes`: what a policy and an app's marks come to, their mistakes, and warnings of
+what is valid but unlikely to do what its author wants."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from ..core.limit import UNLIMITED, Limit
 from ..core.units import SECOND, spell_period
 from ..policy.durability import lost_at_reboot
 from ..policy.model import Limits, Policy, StoreSettings
-from ..routing.discovery import AppMap
+from ..routing import validation
+from ..routing.django import django_order_warnings
+from ..routing.marks import alive, registry
 from ..routing.route_policy import RoutePolicy, route_policy_for
 from ..routing.table import placement_warnings
-from ..routing.validation import (
-    RouteIndex,
-    Served,
-    mark_problems,
-    rule_problems,
-    served,
-    unused_marks,
-)
 from .arguments import (
     AppFolder,
-    AsJson,
+    AppOptions,
     IsFactory,
-    PolicyPath,
-    PrefixOverride,
-    StoreOverride,
-    Strict,
+    PolicyFile,
     engines_in,
-    import_app,
-    load_policy,
-    marks_before_importing,
-    order_warnings,
+    has_django_middleware,
     read_routes,
 )
 from .callers import anchor_problems, missing_anchors
 from .connection import try_store
-from .dry_run import route_facts
+from .explain import cost_facts
 from .output import (
-    BAN_HEADINGS,
+    MOST_NETWORKS,
     Cell,
+    Facts,
     Failure,
-    Remarks,
-    ban_rules,
-    conclude,
+    Report,
     counted,
     limit_facts,
-    print_facts,
-    print_table,
-    say,
+    some_of,
     spell_costs,
-    spell_denied,
     spell_limit,
     spell_share,
+    switch_warnings,
 )
 
+Strict = Annotated[bool, Option("--strict", help="Exit with 1 on warnings too.")]
+_LOGIN = re.compile(
+    r"(?<![a-z])(log[-_ ]?[io]ns?|sign[-_ ]?ins?|auth|authenticate|passwords?|passwd|otp|totp"
+    r"|[2m]fa)(?![a-z])",
+    re.IGNORECASE,
+)
 _REACH = {
     "default": "this app on this host, until it reboots",
     "memory": "one process",
@@ -67,26 +60,24 @@ _REACH = {
 
 
 def check(
-    path: PolicyPath,
+    report: Report,
+    file: PolicyFile,
     connect: Annotated[
-        bool, typer.Option("--connect", help="Try the store, and say what it supports.")
+        bool, Option("--connect", help="Try the store, and say what it supports.")
     ] = False,
     strict: Strict = False,
-    store: StoreOverride = None,
-    prefix: PrefixOverride = None,
-    as_json: AsJson = False,
 ) -> None:
     """Find every mistake in a policy, and show the most that each plan can admit."""
-    policy = load_policy(path, store, prefix)
-    remarks = Remarks(warnings=policy_warnings(policy))
-    found = None
+    policy, found, report.is_strict = file.load(), None, strict
+    report.warnings += _policy_warnings(policy)
     if connect:
         try:
             found = dict(try_store(policy))
-            remarks.errors += _unsupported(policy, found)
+            report.errors += _unsupported(policy, found)
         except Failure as failure:
-            remarks.errors += failure.args
-    answer = {
+            report.errors += failure.args
+    overrides = _distinct_overrides(policy).items()
+    report.findings = {
         "policy": policy.source,
         "default_plan": policy.default_plan,
         "customers": len(policy.customers),
@@ -95,10 +86,7 @@ def check(
         "rules": len({rule for _, rule in policy.rules.patterns}),
         "optional_rules": [x.text for x, rule in policy.rules.patterns if rule.optional],
         "plans": [{"name": n, "limits": _bounded(limits)} for n, limits in policy.plans.items()],
-        "overrides": [
-            {"customers": ids, "limits": _bounded(limits)}
-            for ids, limits in distinct_overrides(policy)
-        ],
+        "overrides": [{"customers": ids, "limits": _bounded(limits)} for limits, ids in overrides],
         "limits": [
             {"name": name, "plan": plan, "limits": _bounded(named.on_plan(plan))}
             for name, named in policy.limits.items()
@@ -114,7 +102,7 @@ def check(
             "found": found,
         },
     }
-    conclude(answer, _show, remarks, as_json=as_json, strict=strict)
+    _show_policy(report, report.findings)
 
 
 def _in_an_outage(store: StoreSettings) -> str | None:
@@ -128,7 +116,7 @@ def _in_an_outage(store: StoreSettings) -> str | None:
     return f"each host admits {spell_share(store.fallback_share)} of each limit"
 
 
-def _bounded(limits: Limits) -> list[dict[str, Any]]:
+def _bounded(limits: Limits) -> list[Facts]:
     """A limit's bound is lower where another beside it would refuse first."""
     described = []
     for limit in limits:
@@ -144,9 +132,8 @@ def _bounded(limits: Limits) -> list[dict[str, Any]]:
         own = limit.ceiling if limit.schedule else limit.most_in_one_period
         most = min([own, *others])
         is_unbounded = limit.schedule is not None and most == UNLIMITED
-        described.append(
-            limit_facts(limit) | {"most_in_one_period": None if is_unbounded else most}
-        )
+        facts = limit_facts(limit)
+        described.append(facts | {"most_in_one_period": None if is_unbounded else most})
     return described
 
 
@@ -155,11 +142,11 @@ def _admits_beyond_its_count(limit: Limit) -> bool:
     return bool(limit.overage or limit.rollover or (limit.schedule and not limit.count))
 
 
-def _attributes(policy: Policy) -> list[dict[str, Any]]:
+def _attributes(policy: Policy) -> list[Facts]:
     """The attributes that customers have, without their values, which may be private."""
     having = Counter(name for each in policy.customers.values() for name in each.attrs or ())
     readers: dict[str, dict[str, None]] = {name: {} for name in having}
-    for owner, limits in owners_of_limits(policy):
+    for owner, limits in _owners_of_limits(policy):
         for limit in limits:
             for name in (limit.anchor, limit.per.partition("caller.")[2]):
                 if name in readers:
@@ -181,41 +168,37 @@ def _unsupported(policy: Policy, found: Mapping[str, str]) -> Iterator[str]:
             )
 
 
-def _show(answer: Mapping[str, Any]) -> None:
+def _show_policy(report: Report, policy: Facts) -> None:
     sizes = (
-        counted(len(answer["plans"]), "plan"),
-        counted(len({each["name"] for each in answer["limits"]}), "named limit"),
-        counted(answer["rules"], "route rule"),
-        counted(answer["customers"], "customer"),
+        counted(len(policy["plans"]), "plan"),
+        counted(len({each["name"] for each in policy["limits"]}), "named limit"),
+        counted(policy["rules"], "route rule"),
+        counted(policy["customers"], "customer"),
     )
-    say(f"{answer['policy']} is valid: {', '.join(sizes)}")
-    for heading, section in (
-        ("Plan", "plans"),
-        ("Override", "overrides"),
-        ("Named limit", "limits"),
-    ):
-        rows = [row for each in answer[section] for row in _rows(each, answer["default_plan"])]
-        print_table((heading, "Limit", "At most", "In any"), rows)
-    owners = (*answer["plans"], *answer["overrides"], *answer["limits"])
-    print_table(BAN_HEADINGS, ban_rules(limit for each in owners for limit in each["limits"]))
-    print_table(
+    report.say(f"{policy['policy']} is valid: {', '.join(sizes)}")
+    sections = {"plans": "Plan", "overrides": "Override", "limits": "Named limit"}
+    for section, heading in sections.items():
+        rows = (row for x in policy[section] for row in _owners_rows(x, policy["default_plan"]))
+        report.table((heading, "Limit", "At most", "In any"), rows)
+    report.ban_table(x for section in sections for each in policy[section] for x in each["limits"])
+    report.table(
         ("Attribute", "Customers", "Read by"),
-        ((x["name"], x["customers"], some_of(x["read_by"]) or "no limit") for x in answer["attrs"]),
+        ((x["name"], x["customers"], some_of(x["read_by"]) or "no limit") for x in policy["attrs"]),
     )
-    store = answer["store"]
-    say("")
-    found = ((name[:1].upper() + name[1:], value) for name, value in (store["found"] or {}).items())
-    facts = [
-        ("Optional rules", some_of(answer["optional_rules"]) or None),
-        ("Denied", spell_denied(answer["deny"]) or None),
-        ("Store", store["url"]),
-        ("Shared by", store["reach"]),
-        ("In an outage", store["in_an_outage"]),
-    ]
-    print_facts([*facts, *found])
+    store = policy["store"]
+    facts = {
+        "Optional rules": some_of(policy["optional_rules"]) or None,
+        "Denied": some_of(policy["deny"], MOST_NETWORKS) or None,
+        "Store": store["url"],
+        "Shared by": store["reach"],
+        "In an outage": store["in_an_outage"],
+        **{name[:1].upper() + name[1:]: value for name, value in (store["found"] or {}).items()},
+    }
+    report.say()
+    report.list_facts(facts)
 
 
-def _rows(owner: Mapping[str, Any], default_plan: str | None) -> Iterator[tuple[Cell, ...]]:
+def _owners_rows(owner: Facts, default_plan: str | None) -> Iterator[tuple[Cell, ...]]:
     label = owner.get("name") or some_of(owner["customers"])
     if owner.get("plan"):
         label += f" (on {owner['plan']})"
@@ -225,96 +208,96 @@ def _rows(owner: Mapping[str, Any], default_plan: str | None) -> Iterator[tuple[
         yield label, "unlimited", None, None
     for limit in owner["limits"]:
         most = limit["most_in_one_period"]
-        if limit["quota"] and not most:
-            most = "no bound" if most is None else "its top-ups"
-        yield label, spell_limit(limit), most, _span(limit)
+        if quota := limit["quota"]:
+            span = f"{'billing' if quota['anchor'] else 'calendar'} {quota['period']}"
+            most = "no bound" if most is None else most or "its top-ups"
+        else:
+            span = spell_period(round(limit["period"] * SECOND)) if limit["period"] else "moment"
+        yield label, spell_limit(limit), most, span
         label = ""
 
 
-def _span(limit: Mapping[str, Any]) -> str:
-    if quota := limit["quota"]:
-        return f"{'billing' if quota['anchor'] else 'calendar'} {quota['period']}"
-    return spell_period(round(limit["period"] * SECOND)) if limit["period"] else "moment"
-
-
 def routes(
-    name: Annotated[str, typer.Argument(metavar="MODULE:APP", help="As given to the server.")],
+    report: Report,
+    name: Annotated[str, Argument(metavar="MODULE:APP", help="As given to the server.")],
     folder: AppFolder = ".",
     is_factory: IsFactory = False,
     strict: Strict = False,
-    as_json: AsJson = False,
 ) -> None:
     """List an app's routes with their costs and limits, and where those came from."""
-    unrelated_marks = marks_before_importing(name)
-    app = import_app(name, folder, is_factory)
-    engines = engines_in(app)
-    if not engines:
+    # If a larger program calls the command, what it has marked so far is not the app's.
+    unrelated_marks = [] if name.partition(":")[0] in sys.modules else alive(registry.unaccounted)
+    app, report.is_strict = AppOptions(name, folder, is_factory).load(), strict
+    if not (engines := engines_in(app)):
         raise Failure(
             f"no rate-limiting middleware was found in {name}; name the app that it wraps or was "
             "added to, and give --factory if this is a function that builds the app"
         )
-    outermost, *_ = engines
-    policy = outermost.policy
-    app_map = read_routes(app)
+    policy, app_map = engines[0].policy, read_routes(app)
     if app_map.table is None:
         raise Failure(
             f"{name} has no Starlette, FastAPI, Litestar, Flask, Quart or Django router, so its "
             "routes cannot be listed; route rules still apply, and 'explain' shows how"
         )
-    remarks = Remarks(
-        errors=mark_problems(app_map, policy) + rule_problems(app_map, policy),
-        warnings=placement_warnings(app) + order_warnings(app) + switch_warnings(policy),
-    )
-    remarks.warnings += unused_marks(app_map, ignoring=unrelated_marks)
+    report.errors += validation.mark_problems(app_map, policy)
+    report.errors += validation.rule_problems(app_map, policy)
+    report.warnings += placement_warnings(app)
+    report.warnings += django_order_warnings() if has_django_middleware(app) else []
+    report.warnings += switch_warnings(policy)
+    report.warnings += validation.unused_marks(app_map, ignoring=unrelated_marks)
     if len(engines) > 1:
-        remarks.notes.append(f"the app has {len(engines)} limiters; this is the outermost")
-    remarks.notes += _partial_rules(app_map, policy)
-    listed: dict[str, dict[str, Any]] = {}
-    for each in served(app_map, policy):
-        facts = _facts(each, policy)
+        report.notes.append(f"the app has {len(engines)} limiters; this is the outermost")
+    listed: dict[str, Facts] = {}
+    for each in (served := list(validation.served(app_map, policy))):
+        facts = _route_facts(each, policy)
         methods = listed.setdefault(repr(facts), {"methods": [], **facts})["methods"]
         if each.method not in methods:  # django-ninja lists a path once for each operation
             methods.append(each.method)
         where = f"{methods[0]} {each.template}"
-        remarks.warnings += costs_that_never_fit(where, each.route_policy, policy)
-        remarks.warnings += unmetered_plans(where, each.route_policy, policy)
-        if is_login(each.template):
-            remarks.warnings += bursting_logins(guards_of(each.route_policy, policy))
-    answer = {"app": name, "policy": policy.source, "routes": list(listed.values())}
-    answer |= {"deny": list(policy.identity.deny_texts)}
-    conclude(answer, _show_of_routes, remarks, as_json=as_json, strict=strict)
+        report.warnings += _route_warnings(where, each.template, each.route_policy, policy)
+    # A rule for `/users/admin` shows on no row, although it applies within `/users/{name}`.
+    index, shown = validation.RouteIndex(app_map), {each.rule for each in served}
+    report.notes += (
+        f"{rule.place} ({pattern.text}) applies to only some paths of {within.template}"
+        for pattern, rule in policy.rules.patterns
+        if rule not in shown and (within := next(index.matched_by(pattern), None))
+    )
+    found, deny = list(listed.values()), list(policy.identity.deny_texts)
+    report.findings = {"app": name, "policy": policy.source, "routes": found, "deny": deny}
+    report.say(f"{name} has {counted(len(found), 'route')}")
+    rows = (row for route in found for row in _routes_rows(route))
+    report.table(("Method", "Path", "Cost", "From", "Limits besides the caller's plan"), rows)
+    report.ban_table(limit for route in found for limit in route["limits"])
+    if deny:
+        report.say()
+        report.say(f"Denied on every route that is not exempt: {some_of(deny, MOST_NETWORKS)}")
 
 
-def _facts(each: Served, policy: Policy) -> dict[str, Any]:
+def _route_facts(served: validation.Served, policy: Policy) -> Facts:
+    route, rule = served.route_policy, served.rule
+    limits = [
+        limit_facts(limit)
+        | {
+            "on_plan": plan,
+            "inline": limit.name not in policy.limits,
+            "from": rule.place if rule and limit.name in rule.limits else "@limit",
+        }
+        for named in (() if route.exempt else route.limits)
+        for plan in (None, *named.by_plan)
+        for limit in named.on_plan(plan)
+    ]
     return {
-        "path": each.template,
-        "endpoint": each.endpoint.label,
-        "rule": each.rule and each.rule.place,
-        "limit_by": each.route_policy.deferred,
-        **route_facts(each.route_policy, each.rule, each.endpoint, policy),
+        "path": served.template,
+        "endpoint": served.endpoint.label,
+        "rule": rule and rule.place,
+        "limit_by": route.deferred,
+        **cost_facts(route, rule, served.endpoint),
+        "plan": None if route.exempt else route.plan,
+        "limits": limits,
     }
 
 
-def _partial_rules(app_map: AppMap, policy: Policy) -> Iterator[str]:
-    """A rule for `/users/admin` shows on no row, although it applies within `/users/{name}`."""
-    index = RouteIndex(app_map)
-    shown = {each.rule for each in served(app_map, policy)}
-    for pattern, rule in policy.rules.patterns:
-        if rule not in shown and (within := next(index.matched_by(pattern), None)):
-            yield f"{rule.place} ({pattern.text}) applies to only some paths of {within.template}"
-
-
-def _show_of_routes(answer: Mapping[str, Any]) -> None:
-    say(f"{answer['app']} has {counted(len(answer['routes']), 'route')}")
-    rows = [row for route in answer["routes"] for row in _rows_of_routes(route)]
-    print_table(("Method", "Path", "Cost", "From", "Limits besides the caller's plan"), rows)
-    print_table(BAN_HEADINGS, ban_rules(x for each in answer["routes"] for x in each["limits"]))
-    if answer["deny"]:
-        say("")
-        say(f"Denied on every route that is not exempt: {spell_denied(answer['deny'])}")
-
-
-def _rows_of_routes(route: Mapping[str, Any]) -> Iterator[tuple[Cell, ...]]:
+def _routes_rows(route: Facts) -> Iterator[tuple[Cell, ...]]:
     limits = [f"the plan {route['plan']} in its place ({route['rule']})"] if route["plan"] else []
     for limit in route["limits"]:
         name = "" if limit["inline"] else limit["name"]
@@ -329,51 +312,51 @@ def _rows_of_routes(route: Mapping[str, Any]) -> Iterator[tuple[Cell, ...]]:
         start = ("", "", "", "")
 
 
-_LOGIN = re.compile(
-    r"(?<![a-z])(log[-_ ]?[io]ns?|sign[-_ ]?ins?|auth|authenticate|passwords?|passwd|otp|totp"
-    r"|[2m]fa)(?![a-z])",
-    re.IGNORECASE,
-)
-_MOST_NAMED = 3
+# Warnings
 
 
-def policy_warnings(policy: Policy) -> list[str]:
-    warnings = switch_warnings(policy)
-    logins = [
-        x for name, named in policy.limits.items() if is_login(name) for x in named.variants()
-    ]
+def _policy_warnings(policy: Policy) -> Iterator[str]:
+    yield from switch_warnings(policy)
     for pattern, rule in policy.rules.patterns:
-        route_policy = route_policy_for(policy, rule, None)
-        where = f"{rule.place} ({pattern.text})"
-        warnings += costs_that_never_fit(where, route_policy, policy)
-        warnings += unmetered_plans(where, route_policy, policy)
-        if is_login(pattern.template):
-            logins += guards_of(route_policy, policy)
-    return [
-        *warnings,
-        *bursting_logins(logins),
-        *_forgotten_limits(policy),
-        *_unusable_anchors(policy),
-    ]
+        where, route = f"{rule.place} ({pattern.text})", route_policy_for(policy, rule, None)
+        yield from _route_warnings(where, pattern.template, route, policy)
+    for name, named in policy.limits.items():
+        yield from _login_warnings(name, named.variants())
+    for owner, limits in _owners_of_limits(policy):
+        yield from (f"{owner} {warning}" for warning in lost_at_reboot(policy.store, limits))
+    yield from _anchor_warnings(policy)
 
 
-def switch_warnings(policy: Policy) -> list[str]:
-    if not policy.enabled:
-        return ["enabled is false, so nothing is limited"]
-    return ["shadow is true, so nothing is refused"] if policy.shadow else []
+def _route_warnings(where: str, path: str, route: RoutePolicy, policy: Policy) -> Iterator[str]:
+    named = [limit for each in route.limits for limit in each.variants()]
+    imposed = policy.plans[route.plan] if route.plan else ()
+    if not route.exempt:
+        payers = [(f"the plan {route.plan!r}", imposed)] if route.plan else _payers(policy)
+        for payer, limits in (*payers, *((f"the limit {x.name!r}", (x,)) for x in named)):
+            for limit, amount in route.never_fitting(limits):
+                yield (
+                    f"{where}: a cost of {spell_costs({limit.unit: amount})} can never fit "
+                    f"{payer} ({limit.rate}), which holds at most {limit.ceiling:,}; lower the "
+                    "cost or raise the limit"
+                )
+        for unit in sorted(policy.custom_units & set(route.costs)):
+            # Plans that limit their callers, but not in this unit.
+            if unmetered := [
+                repr(plan)
+                for plan in ([route.plan] if route.plan else policy.plans)
+                if policy.plans[plan]
+                and all(x.unit != unit for x in policy.plans[plan] + route.route_limits(plan))
+            ]:
+                yield (
+                    f"{where}: it spends {unit}, which {some_of(unmetered)} may do without limit; "
+                    f"give each plan a limit with unit = {unit!r}"
+                )
+    yield from _login_warnings(path, (*imposed, *named))
 
 
-def is_login(text: str) -> bool:
-    return bool(_LOGIN.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))
-
-
-def guards_of(route_policy: RoutePolicy, policy: Policy) -> list[Limit]:
-    """The limits that were put on this route in particular."""
-    own_plan = policy.plans[route_policy.plan] if route_policy.plan else ()
-    return [*own_plan, *(limit for named in route_policy.limits for limit in named.variants())]
-
-
-def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
+def _login_warnings(name_or_path: str, limits: Iterable[Limit]) -> Iterator[str]:
+    if not _LOGIN.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name_or_path)):
+        return
     for limit in limits:
         if limit.algorithm.follows_calendar:
             if limit.count:
@@ -389,84 +372,15 @@ def bursting_logins(limits: Iterable[Limit]) -> Iterator[str]:
             )
 
 
-def costs_that_never_fit(where: str, route_policy: RoutePolicy, policy: Policy) -> Iterator[str]:
-    if route_policy.exempt:
-        return
-    if route_policy.plan:
-        payers = [(f"the plan {route_policy.plan!r}", policy.plans[route_policy.plan])]
-    else:
-        payers = list(_plans_and_overrides(policy))
-    payers += [
-        (f"the limit {limit.name!r}", (limit,))
-        for named in route_policy.limits
-        for limit in named.variants()
-    ]
-    for payer, limits in payers:
-        for limit, amount in route_policy.never_fitting(limits):
-            yield (
-                f"{where}: a cost of {spell_costs({limit.unit: amount})} can never fit "
-                f"{payer} ({limit.rate}), which holds at most {limit.ceiling:,}; lower the "
-                "cost or raise the limit"
-            )
-
-
-def unmetered_plans(where: str, route_policy: RoutePolicy, policy: Policy) -> Iterator[str]:
-    """Plans that limit their callers, but not in a unit that this route spends."""
-    for unit in sorted(policy.custom_units & set(route_policy.costs)):
-        plans = [
-            repr(plan)
-            for plan in ([route_policy.plan] if route_policy.plan else policy.plans)
-            if policy.plans[plan]
-            and all(x.unit != unit for x in policy.plans[plan] + route_policy.route_limits(plan))
-        ]
-        if plans and not route_policy.exempt:
-            yield (
-                f"{where}: it spends {unit}, which {some_of(plans)} may do without limit; give "
-                f"each plan a limit with unit = {unit!r}"
-            )
-
-
-def distinct_overrides(policy: Policy) -> list[tuple[list[str], Limits]]:
-    """Each override once, with the customers who have it."""
-    customers: dict[Limits, list[str]] = {}
-    for who, override in policy.overrides.items():
-        customers.setdefault(override.limits, []).append(policy.customers[who].id)
-    return [(ids, limits) for limits, ids in customers.items()]
-
-
-def some_of(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _plans_and_overrides(policy: Policy) -> Iterator[tuple[str, Limits]]:
-    for name, limits in policy.plans.items():
-        yield f"the plan {name!r}", limits
-    for customers, limits in distinct_overrides(policy):
-        yield f"the override of {some_of(customers)}", limits
-
-
-def owners_of_limits(policy: Policy) -> Iterator[tuple[str, Limits]]:
-    yield from _plans_and_overrides(policy)
-    for name, named in policy.limits.items():
-        yield f"the limit {name!r}", tuple(named.variants())
-
-
-def _forgotten_limits(policy: Policy) -> Iterator[str]:
-    for owner, limits in owners_of_limits(policy):
-        for warning in lost_at_reboot(policy.store, limits):
-            yield f"{owner} {warning}"
-
-
-def _unusable_anchors(policy: Policy) -> Iterator[str]:
-    anchored = {x.anchor: x for _, limits in owners_of_limits(policy) for x in limits if x.anchor}
+def _anchor_warnings(policy: Policy) -> Iterator[str]:
+    anchored = {x.anchor: x for _, limits in _owners_of_limits(policy) for x in limits if x.anchor}
     for who, customer in policy.customers.items() if anchored else ():
-        for problem in anchor_problems(customer, tuple(anchored.values())):
+        for problem in anchor_problems(customer, anchored.values()):
             yield f"the customer {customer.id!r}: {problem}"
         plan = customer.plan or policy.identity.user_plan
         if plan is not None:
             limits = policy.overridden(plan, policy.overrides.get(who))
-            for name in missing_anchors(customer, tuple(x for x in limits if x.needs_anchor)):
+            for name in missing_anchors(customer, (x for x in limits if x.needs_anchor)):
                 yield (
                     f"the customer {customer.id!r} has no {name!r} for a long quota to count from, "
                     "so they get 503 unless a hook gives it; add it to their attrs"
@@ -477,3 +391,22 @@ def _unusable_anchors(policy: Policy) -> Iterator[str]:
                 f"callers known only by address have no caller.{limit.anchor} for {limit.rate} to "
                 "count from, so they get 503; give them a default_plan without that quota"
             )
+
+
+def _distinct_overrides(policy: Policy) -> dict[Limits, list[str]]:
+    """Each override once, with the customers who have it."""
+    customers: dict[Limits, list[str]] = {}
+    for who, override in policy.overrides.items():
+        customers.setdefault(override.limits, []).append(policy.customers[who].id)
+    return customers
+
+
+def _payers(policy: Policy) -> list[tuple[str, Limits]]:
+    overrides = _distinct_overrides(policy).items()
+    plans = [(f"the plan {name!r}", limits) for name, limits in policy.plans.items()]
+    return plans + [(f"the override of {some_of(ids)}", limits) for limits, ids in overrides]
+
+
+def _owners_of_limits(policy: Policy) -> list[tuple[str, Limits]]:
+    named = [(f"the limit {name!r}", tuple(x.variants())) for name, x in policy.limits.items()]
+    return _payers(policy) + named

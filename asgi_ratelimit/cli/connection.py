@@ -20,9 +20,17 @@ from ..stores.contract import StoreError
 from ..stores.opening import place_of, quota_problem
 from .output import Failure
 
-NO_ANSWER = "it stopped answering, or cannot run these limits; `check --connect` says which"
 # An operator is often further from the store than the servers are, and can wait.
 _SHORTEST_TIMEOUT = 2 * SECOND
+_NEVER_USED = {
+    "sqlite": "{url.path} does not exist; check the path, and run this on the server's host (and "
+    "in its working directory, if the path is relative)",
+    "default": "no app has used {source} with the default store and the prefix {prefix!r}; run "
+    "this on the server's host, as its user and with its TMPDIR (if the app passes store= or "
+    "prefix= in code, give --store or --prefix)",
+    "file": "no server has used {url.shown} with the prefix {prefix!r} since this host started; "
+    "check the folder and the prefix, and run this on the server's host",
+}
 
 
 @contextmanager
@@ -38,22 +46,9 @@ def live_engine(policy: Policy, app: Engine | None = None) -> Iterator[Engine]:
         )
     settings = replace(settings, timeout=max(settings.timeout, _SHORTEST_TIMEOUT))
     with _reporting_faults(policy):
-        if _is_unused(policy) and url.kind == "sqlite":
-            raise Failure(
-                f"{url.path} does not exist; check the path, and run this on the server's host "
-                "(and in its working directory, if the path is relative)"
-            )
-        if _is_unused(policy) and url.kind == "default":
-            raise Failure(
-                f"no app has used {policy.source} with the default store and the prefix "
-                f"{settings.prefix!r}; run this on the server's host, as its user and with its "
-                "TMPDIR (if the app passes store= or prefix= in code, give --store or --prefix)"
-            )
         if _is_unused(policy):
-            raise Failure(
-                f"no server has used {url.shown} with the prefix {settings.prefix!r} since this "
-                "host started; check the folder and the prefix, and run this on the server's host"
-            )
+            advice = _NEVER_USED[url.kind]
+            raise Failure(advice.format(url=url, source=policy.source, prefix=settings.prefix))
         with _engine(replace(policy, store=settings, enabled=True), app) as engine:
             _describe(engine)  # a failed step would not say why it failed
             yield engine

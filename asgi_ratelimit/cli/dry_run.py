@@ -4,12 +4,12 @@ import asyncio
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from hashlib import sha256
 from importlib import import_module
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
 from ..admission.engine import Engine
@@ -17,7 +17,6 @@ from ..admission.work import RateLimitExceeded
 from ..core.caller import Caller, KeyCaller, short_digest
 from ..core.decision import Usage
 from ..core.errors import ConfigError
-from ..core.units import COST
 from ..fleet.ban_list import Record
 from ..http.exchange import Exchange
 from ..http.further import charge_named_caller
@@ -26,61 +25,18 @@ from ..identity.callers import Identities, Identity
 from ..identity.hooks import Hooks
 from ..identity.request import ASGIRequest, RequestView
 from ..policy.model import Policy
-from ..policy.routes import Rule
 from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
-from ..routing.route_policy import RoutePolicy
 from ..routing.table import RouteMatch, has_cors
-from ..routing.views import Endpoint
 from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
 from .arguments import read_routes
-from .callers import Account
-from .output import limit_facts
+from .log_formats import Headers
 
 T = TypeVar("T")
-Headers = Sequence[tuple[bytes, bytes]]
 NO_MARKS = "@cost, @limit and @exempt are in the app, not the policy; add --app to apply them"
-
-
-def route_facts(
-    route_policy: RoutePolicy, rule: Rule | None, endpoint: Endpoint | None, policy: Policy
-) -> dict[str, Any]:
-    if route_policy.exempt:
-        source = rule.place if rule and rule.exempt else "@exempt"
-        return {"exempt": True, "cost": {}, "cost_from": [source], "plan": None, "limits": []}
-    marked = endpoint.marks.costs if endpoint else {}
-    sources = [
-        rule.place if rule and unit in rule.cost else "@cost" if unit in marked else "@exempt"
-        for unit in route_policy.costs
-    ]
-    costs = {COST: 1, **route_policy.costs}
-    return {
-        "exempt": False,
-        "cost": {unit: n if isinstance(n, int) else None for unit, n in costs.items()},
-        "cost_from": list(dict.fromkeys(sources)) or ["default"],
-        "plan": route_policy.plan,
-        "limits": [
-            limit_facts(limit)
-            | {
-                "on_plan": plan,
-                "inline": limit.name not in policy.limits,
-                "from": rule.place if rule and limit.name in rule.limits else "@limit",
-            }
-            for named in route_policy.limits
-            for plan in (None, *named.by_plan)
-            for limit in named.on_plan(plan)
-        ],
-    }
-
-
-class Alert(NamedTuple):
-    name: str
-    rate: str
-    unit: str
-    share: float
 
 
 class StillClock(Clock):
@@ -105,49 +61,36 @@ class StillClock(Clock):
 class _GateWithoutHooks(Gate):
     """A policy file has no hooks, so the command line says what the app's would answer."""
 
-    caller_id: str | None = None
-    plan: str | None = None
-    account: Account | None = None
-
-    def tell(self, caller_id: str | None, plan: str | None) -> None:
-        self.caller_id, self.plan = caller_id, plan
-        self.asks_hooks = caller_id is not None or plan is not None or self.account is not None
+    # With an empty id, it is whoever the request shows.
+    told: Caller | None = None
 
     async def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Identity:
-        found = identities.of_request(request)
-        if not self.asks_hooks:
+        found, told = identities.of_request(request), self.told
+        if told is None:
             return found
         caller, digest = found.caller, found.key_digest
         if digest is None and (key := request.presented_key()):
             digest = sha256(key).digest()
             caller = KeyCaller(short_digest(digest))
-        if self.caller_id is None:
-            caller = type(caller)(caller.id, self.plan)
-        else:
-            caller = Caller(self.caller_id, self.plan)
-        return identities.of(self.account.applied_to(caller) if self.account else caller, digest)
+        caller = told if told.id else type(caller)(caller.id, told.plan, told.attrs, told.limits)
+        return identities.of(caller, digest)
 
 
 class DryRun:
     def __init__(
-        self,
-        policy: Policy,
-        app: Any = None,
-        account: Account | None = None,
-        on_ban: Callable[[Record], None] = lambda ban: None,
+        self, policy: Policy, app: Any, on_ban: Callable[[Record], None] = lambda ban: None
     ) -> None:
         settings = replace(policy.store, url=parse_store_url("memory://"))
         self.policy = replace(policy, store=settings)
         self.clock = StillClock()
-        # How often `on_threshold` would have been called.
-        self.alerts: Counter[Alert] = Counter()
+        # The calls of `on_threshold`, by the quota's name, rate and unit, and the share.
+        self.alerts: Counter[tuple[str, str, str, float]] = Counter()
         hooks = Hooks(None, None, None, (), self._count_alert)
         self._engine = Engine(self.policy, None, hooks, self.clock)
         self.store = cast(MemoryStore, self._engine.start().store)
         self._engine.start().bans.strikes.report = on_ban
         self._gate = _GateWithoutHooks(self._engine)
-        self._gate.account = account
-        self._django: DjangoTable | None = None
+        self._is_django = False
         # What the limiter would have logged about its set-up.
         self.warnings: list[str] = []
         if app is not None:
@@ -171,8 +114,7 @@ class DryRun:
         address: str | None,
         headers: Headers,
         user: str | None,
-        caller_id: str | None,
-        plan: str | None,
+        told: Caller | None,
     ) -> Exchange:
         """`target` is a path and query string, as they were sent."""
         path, _, query = target.partition("?")
@@ -185,10 +127,10 @@ class DryRun:
             "client": (address, 0) if address else None,
             "user": user,
         }
-        self._gate.tell(caller_id, plan)
+        self._gate.told, self._gate.asks_hooks = told, told is not None
         request = ASGIRequest(scope, self.policy.identity, self._engine.log)
         exchange = Exchange(self._gate, request, self._engine.identities, None)
-        await exchange.admit(ASYNCIO, self._django_view(request) if self._django else None)
+        await exchange.admit(ASYNCIO, self.endpoint_of(request) if self._is_django else None)
         if exchange.deferred is not None:  # the app's `limit_by` dependency cannot run here
             try:
                 await charge_named_caller(ASYNCIO, exchange, lambda _: self.identify(request))
@@ -200,13 +142,17 @@ class DryRun:
         return await self._gate.ask_hooks(ASYNCIO, request, self._engine.identities)
 
     def endpoint_of(self, request: RequestView) -> RouteMatch | None:
-        if self._django:
-            return self._django_view(request)
         table = self._gate.router.app_map.table
-        return table.find(request, request.path) if table else None
+        if not isinstance(table, DjangoTable):
+            return table.find(request, request.path) if table else None
+        urls = import_module("django.urls")
+        try:
+            return table.match(urls.resolve(request.path), request.method)
+        except urls.Resolver404:
+            return None
 
     def _count_alert(self, caller: Caller, usage: Usage, share: float) -> None:
-        self.alerts[Alert(usage.name, usage.rate, usage.unit, share)] += 1
+        self.alerts[usage.name, usage.rate, usage.unit, share] += 1
 
     def _attach(self, app: Any) -> None:
         app_map = read_routes(app)
@@ -215,17 +161,7 @@ class DryRun:
         if problems := self._gate.router.attach(lambda: app_map, self.policy):
             raise ConfigError(*problems)
         self._gate.note_cors_inside(has_cors(app))
-        if isinstance(app_map.table, DjangoTable):
-            self._django = app_map.table
-
-    def _django_view(self, request: RequestView) -> RouteMatch | None:
-        assert self._django is not None
-        urls = import_module("django.urls")
-        try:
-            match = urls.resolve(request.path)
-        except urls.Resolver404:
-            return None
-        return self._django.match(match, request.method)
+        self._is_django = isinstance(app_map.table, DjangoTable)
 
 
 class _Listener(logging.Handler):

@@ -1,65 +1,77 @@
-"""`top`: the callers with the most requests, once or as a live table."""
+"""The commands on who is refused, and on shutting them out: stats, top, bans, ban and unban."""
 
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from enum import StrEnum
 from functools import partial
-from typing import Annotated, Any, Final
+from typing import Annotated
 
-import typer
 from rich.console import Group
 from rich.live import Live
-from rich.text import Text
+from typer import Argument, Exit, Option
 
 from ..admission.engine import Engine
-from ..calls import controls as manual_bans
-from ..core.address import parse_address
-from ..core.caller import AddressCaller, Caller, as_caller, escaped, key_safe, readable_name
-from ..core.errors import StoreUnavailable
+from ..calls import controls
+from ..core.address import Networks, parse_address
+from ..core.caller import AddressCaller, Caller, key_safe
 from ..core.units import SECOND
-from ..fleet.ban_list import Ban
 from ..policy.model import Policy
 from ..policy.rates import parse_duration
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from ..stores.shared import MINUTES
-from .arguments import AppFolder, AsJson, PolicyPath, PrefixOverride, StoreOverride, load_policy
-from .callers import (
-    Address,
-    ByApiKey,
-    LimiterName,
-    Owner,
-    PolicyAndKey,
-    Source,
-    User,
-    as_known_to_app,
-    name_of,
-    only_key,
-    read_caller,
-    read_source,
-)
-from .check import switch_warnings
+from .arguments import PolicyFile, check_limit_name
+from .callers import CallerOptions, PolicyAndKey, Subject, name_of
 from .connection import live_engine
 from .output import (
-    Cell,
-    Failure,
+    Facts,
     Misuse,
-    Remarks,
-    conclude,
+    Report,
+    as_misuse,
     console,
     counted,
-    print_table,
-    say,
+    limit_facts,
+    spell_limit,
     spell_seconds,
-    table_of,
+    switch_warnings,
     without_passwords,
 )
 
-_REFRESH_SECONDS: Final = 2
-_HEADINGS: Final = ("Caller", "Allowed", "Denied")
+_REFRESH_SECONDS = 2
+_SHORTEST_API_KEY = 12
+
+
+def _store_facts(policy: Policy) -> Facts:
+    return {"store": policy.store.url.shown, "prefix": policy.store.prefix}
+
+
+def stats(
+    report: Report,
+    file: PolicyFile,
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="A plan or named limit; all by default.")
+    ] = None,
+) -> None:
+    """Show how many requests each limit has allowed and denied."""
+    policy, limits = file.load(), []
+    if name is not None:
+        check_limit_name(name, policy)
+    with live_engine(policy) as engine:
+        for each in (*policy.plans, *policy.limits) if name is None else (name,):
+            totals = run_blocking(engine.started().stats.read(BLOCKING, policy, each, insist=True))
+            limits += [
+                limit_facts(limit) | {"allowed": x.allowed, "denied": x.denied, "keys": x.keys}
+                for limit, x in zip(policy.limits_named(each), totals, strict=True)
+            ]
+    report.warnings += switch_warnings(policy)
+    report.findings = _store_facts(policy) | {"limits": limits}
+    nothing = "" if limits else ": none, since an unlimited plan counts nothing"
+    report.say(f"Totals under the prefix {policy.store.prefix}{nothing}")
+    rows = ((x["name"], spell_limit(x), x["allowed"], x["denied"], x["keys"]) for x in limits)
+    report.table(("Name", "Limit", "Allowed", "Denied", "Keys"), rows)
 
 
 class By(StrEnum):
@@ -68,281 +80,168 @@ class By(StrEnum):
 
 
 def top(
-    path: PolicyPath,
+    report: Report,
+    file: PolicyFile,
     count: Annotated[
-        int, typer.Option("-n", "--count", metavar="N", min=1, help="How many callers to show.")
+        int, Option("-n", "--count", metavar="N", min=1, help="How many callers to show.")
     ] = 10,
-    by: Annotated[By, typer.Option("--by", help="The requests to rank them by.")] = By.denied,
+    by: Annotated[By, Option(help="The requests to rank them by.")] = By.denied,
     watch: Annotated[
-        bool, typer.Option("--watch", help=f"Refresh every {_REFRESH_SECONDS} s until Ctrl-C.")
+        bool, Option("--watch", help=f"Refresh every {_REFRESH_SECONDS} s until Ctrl-C.")
     ] = False,
-    store: StoreOverride = None,
-    prefix: PrefixOverride = None,
-    as_json: AsJson = False,
 ) -> None:
     """Show the callers with the most denied requests in about the last ten minutes."""
-    policy = load_policy(path, store, prefix)
-    remarks = Remarks(warnings=switch_warnings(policy))
-    about = {"store": policy.store.url.shown, "prefix": policy.store.prefix, "by": by.value}
+    policy = file.load()
+    report.warnings += switch_warnings(policy)
     with live_engine(policy) as engine:
-        read = partial(_callers, engine, count, by)
-        answer = about | {"callers": read()}
+        read = partial(_busiest, engine, count, by)
+        report.findings = _store_facts(policy) | {"by": by.value, "callers": read()}
         if watch:
             with suppress(KeyboardInterrupt):
-                _watch(_updates({"ok": True, **answer, **vars(remarks)}, read), as_json)
-            return
-    conclude(answer, _show, remarks, as_json=as_json)
+                _watch(report, read)
+            raise Exit
+    report.say(_title(report.findings))
+    report.table(*_ranking(report.findings))
 
 
-def _callers(engine: Engine, count: int, by: By) -> list[dict[str, Any]]:
-    found = run_blocking(engine.start().activity.top(BLOCKING, count, by.value, insist=True))
+def _busiest(engine: Engine, count: int, by: By) -> list[Facts]:
     return [
-        {
-            "caller": readable_name(each.caller, engine.policy.who(each.caller)),
-            "allowed": each.allowed,
-            "denied": each.denied,
-        }
-        for each in found
+        {"caller": name_of(x.caller, engine.policy), "allowed": x.allowed, "denied": x.denied}
+        for x in run_blocking(engine.started().activity.top(BLOCKING, count, by.value, insist=True))
     ]
 
 
-def _updates(first: dict[str, Any], read: Callable[[], object]) -> Iterator[Mapping[str, Any]]:
-    """Endless. An outage is one more thing to watch, so it is shown and does not end them."""
-    yield first
-    while True:
-        time.sleep(_REFRESH_SECONDS)
-        try:
-            yield first | {"callers": read()}
-        except StoreError as error:
-            message = without_passwords(f"cannot use {first['store']}: {error}")
-            yield first | {"ok": False, "callers": [], "errors": [message]}
+def _watch(report: Report, read: Callable[[], list[Facts]]) -> None:
+    """Endless. An outage is one more thing to watch, so it is shown and does not end it."""
+    findings, is_redrawn = report.findings, sys.stdout.isatty() and not report.as_json
+    with Live(console=console(), auto_refresh=False) if is_redrawn else nullcontext() as live:
+        while True:
+            frame = Report()
+            status = f"error: {report.errors[0]}" if report.errors else _title(findings)
+            frame.say(f"{time.strftime('%H:%M:%S')}  {status}")
+            for warning in report.warnings:
+                frame.say(f"warning: {warning}")
+            frame.table(*_ranking(findings))
+            if report.as_json:
+                print(json.dumps(report.whole()), flush=True)
+            elif live:
+                live.update(Group(*frame.text), refresh=True)
+            else:
+                frame.say()
+                frame.print()
+            time.sleep(_REFRESH_SECONDS)
+            try:
+                findings["callers"], report.errors = read(), []
+            except StoreError as error:
+                message = without_passwords(f"cannot use {findings['store']}: {error}")
+                findings["callers"], report.errors = [], [message]
 
 
-def _watch(updates: Iterator[Mapping[str, Any]], as_json: bool) -> None:
-    if as_json:
-        for answer in updates:
-            print(json.dumps(answer), flush=True)
-    elif sys.stdout.isatty():
-        with Live(console=console(), auto_refresh=False) as live:
-            for answer in updates:
-                lines = (Text(escaped(line)) for line in _status(answer))
-                table = table_of(_HEADINGS, _rows(answer))
-                live.update(Group(*lines, Text(), table), refresh=True)
-    else:
-        for answer in updates:
-            for line in _status(answer):
-                say(line)
-            print_table(_HEADINGS, _rows(answer))
-            say("")
-
-
-def _status(answer: Mapping[str, Any]) -> list[str]:
-    """The lines above a table that is being watched."""
-    latest = f"error: {answer['errors'][0]}" if answer["errors"] else _title(answer)
-    return [
-        f"{time.strftime('%H:%M:%S')}  {latest}",
-        *(f"warning: {x}" for x in answer["warnings"]),
-    ]
-
-
-def _show(answer: Mapping[str, Any]) -> None:
-    say(_title(answer))
-    print_table(_HEADINGS, _rows(answer))
-
-
-def _title(answer: Mapping[str, Any]) -> str:
+def _title(findings: Facts) -> str:
     return (
-        f"{'Most' if answer['callers'] else 'No'} requests {answer['by']} in the last {MINUTES} "
-        f"minutes, under the prefix {answer['prefix']}"
+        f"{'Most' if findings['callers'] else 'No'} requests {findings['by']} in the last "
+        f"{MINUTES} minutes, under the prefix {findings['prefix']}"
     )
 
 
-def _rows(answer: Mapping[str, Any]) -> list[tuple[Cell, ...]]:
-    return [(each["caller"], each["allowed"], each["denied"]) for each in answer["callers"]]
+def _ranking(findings: Facts) -> tuple[tuple[str, ...], list[list[str | int]]]:
+    return ("Caller", "Allowed", "Denied"), [[*each.values()] for each in findings["callers"]]
 
 
-_SHORTEST_API_KEY = 12
-
-
-def bans(
-    path: PolicyPath,
-    store: StoreOverride = None,
-    prefix: PrefixOverride = None,
-    as_json: AsJson = False,
-) -> None:
+def bans(report: Report, file: PolicyFile) -> None:
     """List the bans in force, newest first."""
-    policy = load_policy(path, store, prefix)
+    policy, listed, rows = file.load(), [], []
     with live_engine(policy) as engine:
-        found = run_blocking(manual_bans.bans_in_force(BLOCKING, engine, insist=True))
-    remarks = Remarks(warnings=_switch_warnings(policy))
+        for each in run_blocking(controls.bans_in_force(BLOCKING, engine, insist=True)):
+            name, left = name_of(each.caller, policy), each.remaining
+            listed.append({"caller": name, "remaining": left, "reason": each.reason})
+            ends = "never" if left is None else f"in {spell_seconds(left)}"
+            rows.append((name, ends, each.reason or ""))
+    report.warnings += _switch_warnings(policy)
     if denied := policy.identity.deny_texts:
-        remarks.notes.append(f"identity.deny also blocks {counted(len(denied), 'network')}")
-    answer = {
-        "store": policy.store.url.shown,
-        "prefix": policy.store.prefix,
-        "bans": [_facts(each, policy) for each in found],
-    }
-    conclude(answer, _show_bans, remarks, as_json=as_json)
+        report.notes.append(f"identity.deny also blocks {counted(len(denied), 'network')}")
+    report.findings = _store_facts(policy) | {"bans": listed}
+    report.say(f"{counted(len(listed), 'ban')} under the prefix {policy.store.prefix}")
+    report.table(("Caller", "Ends", "Reason"), rows)
 
 
 def ban(
+    report: Report,
+    options: CallerOptions,
     words: PolicyAndKey = None,
-    ip: Address = None,
-    user: User = None,
-    by_api_key: ByApiKey = False,
     duration: Annotated[
         str | None,
-        typer.Option("--for", metavar="DURATION", help="Such as 15m or '2 days'. Else no end."),
+        Option("--for", metavar="DURATION", help="Such as 15m or '2 days'. Else no end."),
     ] = None,
-    reason: Annotated[
-        str | None, typer.Option("--reason", metavar="TEXT", help="For the list of bans.")
-    ] = None,
-    app: LimiterName = None,
-    folder: AppFolder = ".",
-    store: StoreOverride = None,
-    prefix: PrefixOverride = None,
-    as_json: AsJson = False,
+    reason: Annotated[str | None, Option(metavar="TEXT", help="For the list of bans.")] = None,
 ) -> None:
     """Refuse a caller on every route that is not exempt."""
-    source, rest = read_source(words, app, folder, store, prefix)
-    policy, key = source.policy, only_key(rest)
-    owner = read_caller(policy, key, ip, user, by_api_key)
-    try:
+    subject = Subject(words, options)
+    policy = subject.policy
+    with as_misuse("--for: "):
         seconds = None if duration is None else parse_duration(duration) / SECOND
-        manual_bans.duration_of(seconds)
-    except ValueError as error:
-        raise Misuse(f"--for: {error}") from None
-    with _reach(source, owner, key) as (engine, caller):
-        label = name_of(caller, policy)
-        try:
-            run_blocking(manual_bans.ban(BLOCKING, engine, caller, seconds, reason))
-        except ValueError as error:
-            raise Misuse(str(error)) from None
-        except StoreUnavailable as error:
-            raise Failure(str(error)) from None
-    remarks = Remarks(warnings=[*_switch_warnings(policy), *_why_no_effect(caller, policy)])
-    if key == caller.id and _is_unlisted_id(caller, policy) and not source.has_accounts:
-        remarks.warnings.append(
-            f"the policy does not list {key}, so it is taken for an id from the app's hooks; "
-            f"for an authenticated user, ban user:{key}"
+        controls.ban_duration(seconds)
+    with _reach(subject) as (engine, caller), as_misuse():
+        run_blocking(controls.ban(BLOCKING, engine, caller, seconds, reason))
+    report.warnings += _switch_warnings(policy)
+    if _is_in(policy.identity.allow, caller):
+        report.warnings.append("the address is in identity.allow, so the ban has no effect")
+    elif _is_in(policy.identity.trusted_proxies, caller):
+        report.warnings.append(
+            "the address is a trusted proxy's, and the ban stops no client behind it"
         )
-    answer = {"caller": label, "seconds": seconds, "reason": reason}
-    conclude(answer, _show_ban, remarks, as_json=as_json)
+    if subject.is_unlisted_id and not subject.has_accounts:
+        report.warnings.append(
+            f"the policy does not list {caller.id}, so it is taken for an id from the app's hooks; "
+            f"for an authenticated user, ban user:{caller.id}"
+        )
+    label = name_of(caller, policy)
+    report.findings = {"caller": label, "seconds": seconds, "reason": reason}
+    length = "with no end" if seconds is None else f"for {spell_seconds(seconds)}"
+    report.say(f"Banned {label} {length}; all workers follow within 2 s")
 
 
-def unban(
-    words: PolicyAndKey = None,
-    ip: Address = None,
-    user: User = None,
-    by_api_key: ByApiKey = False,
-    app: LimiterName = None,
-    folder: AppFolder = ".",
-    store: StoreOverride = None,
-    prefix: PrefixOverride = None,
-    as_json: AsJson = False,
-) -> None:
+def unban(report: Report, options: CallerOptions, words: PolicyAndKey = None) -> None:
     """End a caller's ban, and forget their refusals and earlier bans."""
-    source, rest = read_source(words, app, folder, store, prefix)
-    policy, key = source.policy, only_key(rest)
-    owner = read_caller(policy, key, ip, user, by_api_key)
-    with _reach(source, owner, key) as (engine, caller):
-        label = name_of(caller, policy)
-        try:
-            was_banned = run_blocking(manual_bans.unban(BLOCKING, engine, caller))
-        except StoreUnavailable as error:
-            raise Failure(str(error)) from None
-    remarks = Remarks()
+    subject = Subject(words, options)
+    with _reach(subject) as (engine, caller):
+        was_banned = run_blocking(controls.unban(BLOCKING, engine, caller))
+    label = name_of(caller, subject.policy)
     if not was_banned:
-        remarks.warnings.append(f"{label} had no ban; `bans` lists who has one")
-    number, deny = _number_of(caller), policy.identity.deny
-    if number is not None and deny is not None and deny.holds(number):
-        remarks.warnings.append("the address is in identity.deny, so it is still refused")
-    conclude({"caller": label, "was_banned": was_banned}, _show_unban, remarks, as_json=as_json)
+        report.warnings.append(f"{label} had no ban; `bans` lists who has one")
+    if _is_in(subject.policy.identity.deny, caller):
+        report.warnings.append("the address is in identity.deny, so it is still refused")
+    report.findings = {"caller": label, "was_banned": was_banned}
+    done = "Unbanned" if was_banned else "Forgot the refusals of"
+    report.say(f"{done} {label}; all workers follow within 2 s")
 
 
 @contextmanager
-def _reach(source: Source, owner: Owner, key: str | None) -> Iterator[tuple[Engine, Caller]]:
+def _reach(subject: Subject) -> Iterator[tuple[Engine, Caller]]:
     """The live store, and whom to ban. An API key stands for itself, and not for its customer."""
-    policy, is_bare = source.policy, key is not None and owner.typed_name is None
-    try:
-        caller = manual_bans.caller_of(key, policy) if key and is_bare else as_caller(owner.key)
-    except ValueError as error:
-        raise Misuse(str(error)) from None
+    subject.read_caller()
+    if subject.is_unlisted_id:
+        with as_misuse():  # such as a network
+            subject.caller = controls.caller_of(subject.caller.id, subject.policy)
     # A wrong guess would leave an abuser free, or write an API key to the list of bans.
-    is_short_name = len(caller.id) < _SHORTEST_API_KEY and key_safe(caller.id) == caller.id
-    is_guess = is_bare and _is_unlisted_id(caller, policy)
-    if is_guess and not is_short_name and not source.has_accounts:
+    id = subject.caller.id
+    is_short_name = len(id) < _SHORTEST_API_KEY and key_safe(id) == id
+    if subject.is_unlisted_id and not is_short_name and not subject.has_accounts:
         raise Misuse(
             "the policy does not list KEY, so say what it is: id:KEY for a caller from the app's "
             "hooks, user:KEY for an authenticated user, or --api-key with a key on standard input"
         )
-    with live_engine(policy, source.app) as engine:
-        if is_guess and source.has_accounts:
-            caller = as_caller(as_known_to_app(owner, engine, None).key)
-        yield engine, caller
+    with live_engine(subject.policy, subject.app) as engine:
+        if subject.is_unlisted_id:
+            subject.ask_app(engine)
+        yield engine, subject.caller
 
 
-def _is_unlisted_id(caller: Caller, policy: Policy) -> bool:
-    return type(caller) is Caller and policy.who(caller) not in policy.customers
-
-
-def ban_warnings(engine: Engine, owner: Owner) -> list[str]:
-    """For a command on a caller's budgets, which would otherwise show no cause for a refusal."""
-    policy, who = engine.policy, owner.identity(engine).who
-    in_force = run_blocking(manual_bans.bans_in_force(BLOCKING, engine))
-    if any(policy.who(each.caller) == who for each in in_force):
-        return ["this caller is banned, whatever they have left; `unban` ends that"]
-    return []
-
-
-def _why_no_effect(caller: Caller, policy: Policy) -> Iterator[str]:
-    rules = policy.identity
-    if (number := _number_of(caller)) is not None:
-        if rules.allow is not None and rules.allow.holds(number):
-            yield "the address is in identity.allow, so the ban has no effect"
-        elif rules.trusted_proxies.holds(number):
-            yield "the address is a trusted proxy's, and the ban stops no client behind it"
+def _is_in(networks: Networks | None, caller: Caller) -> bool:
+    address = parse_address(caller.id) if type(caller) is AddressCaller else None
+    return networks is not None and address is not None and networks.holds(address.number)
 
 
 def _switch_warnings(policy: Policy) -> list[str]:
     """A policy in shadow still enforces bans."""
     return [] if policy.enabled else switch_warnings(policy)
-
-
-def _number_of(caller: Caller) -> int | None:
-    address = parse_address(caller.id) if type(caller) is AddressCaller else None
-    return None if address is None else address.number
-
-
-def _facts(ban: Ban, policy: Policy) -> dict[str, Any]:
-    return {
-        "caller": name_of(ban.caller, policy),
-        "remaining": ban.remaining,
-        "reason": ban.reason,
-    }
-
-
-def _show_bans(answer: Mapping[str, Any]) -> None:
-    say(f"{counted(len(answer['bans']), 'ban')} under the prefix {answer['prefix']}")
-    print_table(
-        ("Caller", "Ends", "Reason"),
-        (
-            (
-                each["caller"],
-                "never" if each["remaining"] is None else f"in {spell_seconds(each['remaining'])}",
-                each["reason"] or "",
-            )
-            for each in answer["bans"]
-        ),
-    )
-
-
-def _show_ban(answer: Mapping[str, Any]) -> None:
-    seconds = answer["seconds"]
-    length = "with no end" if seconds is None else f"for {spell_seconds(seconds)}"
-    say(f"Banned {answer['caller']} {length}; all workers follow within 2 s")
-
-
-def _show_unban(answer: Mapping[str, Any]) -> None:
-    done = "Unbanned" if answer["was_banned"] else "Forgot the refusals of"
-    say(f"{done} {answer['caller']}; all workers follow within 2 s")

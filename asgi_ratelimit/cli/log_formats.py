@@ -1,8 +1,8 @@
-"""A logged request, and reading the fields that every format has: its client, time and status."""
+"""Reading one line of an access log: common and combined, JSON, or a proxy's or a cloud's."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
@@ -11,15 +11,17 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from ..core.address import parse_address
 from ..core.units import SECOND
-from ..policy.model import IdentityRules
 from ..policy.routes import WEBSOCKET
-from .output import counted
 
-FORWARDED_FOR = b"x-forwarded-for"
+Headers = Sequence[tuple[bytes, bytes]]
+# The peer, which is None for a Unix socket, and the header that says whom it forwarded for.
+_Client = tuple[str | None, Headers]
+_FORWARDED_FOR = b"x-forwarded-for"
 _NO_ADDRESS = ("", "-", "unix:")
 # What Apache logs in place of the address when HostnameLookups is on.
 _HOST_NAME = re.compile(r"localhost|(?:[\w-]++\.)++[a-z]{2,}", re.ASCII | re.IGNORECASE)
 _WORD = re.compile(r"\S++")
+# Servers log the name that a client claims, even when they reject its password with this status.
 _UNAUTHORIZED = 401
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -31,66 +33,7 @@ _COMMON = re.compile(r"(\d\d?)[/ -]([A-Za-z]{3})[a-z]*[/ -](\d{4})[: ](\d.*)")
 _YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d\d?)[/.-](\d\d?)[Tt ]\s*(\d.*)")
 _NUMBER = re.compile(r"\d{1,20}(\.\d+)?")
 _ZONE_NAME = re.compile(r"\s*(UTC|GMT|z)$")
-_ADVICE = "its time is not ISO 8601, a Unix time or like 10/Oct/2025:13:55:36 +0000"
-
-
-class LoggedClient(NamedTuple):
-    # None for a Unix socket.
-    peer: str | None
-    headers: Sequence[tuple[bytes, bytes]] = ()
-
-
-def read_client(field: str, forwarded_for: str = "", *, is_certain: bool = False) -> LoggedClient:
-    """`field` is one address, or a forwarded list, of which the last is the peer.
-
-    If the format makes it certain that this is the client's field, any one word will do, such as a
-    hashed address.
-    """
-    earlier_hops, _, peer = field.rpartition(",")
-    peer = peer.strip()
-    headers = forwarded_header(earlier_hops or forwarded_for)
-    if peer in _NO_ADDRESS:
-        return LoggedClient(None, headers)
-    name = _WORD if is_certain else _HOST_NAME
-    if parse_address(peer) or (not earlier_hops and name.fullmatch(peer)):
-        return LoggedClient(peer, headers)
-    raise Unreadable("its client is not an address")
-
-
-def forwarded_header(hops: str) -> Sequence[tuple[bytes, bytes]]:
-    return () if hops in _NO_ADDRESS else ((FORWARDED_FOR, hops.encode("utf-8", "replace")),)
-
-
-class HiddenClients:
-    """Counts the requests from trusted proxies that lack the policy's forwarded header."""
-
-    def __init__(self, rules: IdentityRules) -> None:
-        self._rules = rules
-        self._count = 0
-
-    def counted_in(self, requests: Iterable["LoggedRequest"]) -> Iterator["LoggedRequest"]:
-        rules = self._rules
-        trusts_any = bool(rules.trusted_proxies) or rules.trusts_unix
-        for request in requests:
-            if trusts_any and rules.forwarded_header not in dict(request.headers):
-                self._count += self._is_trusted(request.address)
-            yield request
-
-    def warnings(self) -> Iterator[str]:
-        if self._count:
-            yield (
-                f"{counted(self._count, 'request')} came from a trusted proxy with no "
-                f"{self._rules.forwarded_header.decode()} in the log, so the proxy's address "
-                "stood for the client's; log that header, or use the log of the outermost proxy"
-            )
-
-    def _is_trusted(self, peer: str | None) -> bool:
-        if peer is None:
-            return self._rules.trusts_unix
-        if parsed := parse_address(peer):
-            _, number = parsed
-            return self._rules.trusted_proxies.holds(number)
-        return False
+_NO_TIME = "its time is not ISO 8601, a Unix time or like 10/Oct/2025:13:55:36 +0000"
 
 
 class Unreadable(ValueError):
@@ -107,23 +50,69 @@ class LoggedRequest(NamedTuple):
     # 0 if the log does not say.
     status: int
     user: str | None = None
-    headers: Sequence[tuple[bytes, bytes]] = ()
+    headers: Headers = ()
     api_key: str | None = None
     caller: str | None = None
     plan: str | None = None
+
+
+class LineParser:
+    """Each line shows its own format, so logs of several kinds can be joined."""
+
+    def __init__(self, own_field_names: Mapping[str, str]) -> None:
+        self._json = _JsonReader(own_field_names)
+        self._cloudfront_names: list[str] | None = None
+
+    def note_comment(self, line: str) -> None:
+        if line.startswith("#Fields:"):
+            self._cloudfront_names = line.removeprefix("#Fields:").lower().split()
+
+    def read(self, line: str) -> LoggedRequest:
+        if line[0] == "{":
+            return self._json.read(line)
+        if _ENVOY_START.match(line):
+            return _read_envoy(line)
+        if _ALB_START.match(line):
+            return _read_alb(line)
+        if self._cloudfront_names is not None and '"' not in line:  # CloudFront encodes every quote
+            return _read_cloudfront(line, self._cloudfront_names)
+        return _read_common(line)
+
+
+# The fields that every format has
+
+
+def _read_client(field: str, forwarded_for: str = "", *, is_certain: bool = False) -> _Client:
+    """`field` is one address, or a forwarded list, of which the last is the peer.
+
+    If the format makes it certain that this is the client's field, any one word will do, such as a
+    hashed address.
+    """
+    earlier_hops, _, peer = field.rpartition(",")
+    peer, headers = peer.strip(), _forwarded_header(earlier_hops or forwarded_for)
+    if peer in _NO_ADDRESS:
+        return None, headers
+    name = _WORD if is_certain else _HOST_NAME
+    if parse_address(peer) or (not earlier_hops and name.fullmatch(peer)):
+        return peer, headers
+    raise Unreadable("its client is not an address")
+
+
+def _forwarded_header(hops: str) -> Headers:
+    return () if hops in _NO_ADDRESS else ((_FORWARDED_FOR, _encoded(hops)),)
 
 
 def is_method(text: str) -> bool:
     return text.isascii() and text.replace("-", "").isalpha()
 
 
-def checked_method(text: str) -> str:
+def _checked_method(text: str) -> str:
     if not is_method(text):
         raise Unreadable("its method is not an HTTP method")
     return text
 
 
-def split_request_line(text: str) -> tuple[str, str]:
+def _split_request_line(text: str) -> tuple[str, str]:
     """The method and the target of `GET /items HTTP/1.1`."""
     method, _, rest = text.strip().partition(" ")
     before_version, _, _ = rest.rpartition(" HTTP/")
@@ -133,7 +122,7 @@ def split_request_line(text: str) -> tuple[str, str]:
     return method, target
 
 
-def read_status(value: object) -> int:
+def _read_status(value: object) -> int:
     """0 if the status is unknown. Such a request was still made, so it is still charged."""
     if type(value) is int:
         return value
@@ -141,51 +130,33 @@ def read_status(value: object) -> int:
     return int(found[1]) if found else 0
 
 
-def accepted_user(user: str | None, status: int) -> str | None:
-    """Servers log the name that a client claims, even when they reject its password."""
-    return None if status == _UNAUTHORIZED else user
-
-
 def read_time(value: object) -> int:
     """Microseconds since 1970."""
     if isinstance(value, str):
         return _from_text(value)
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return _from_number(value)
-    raise Unreadable(_ADVICE)
-
-
-def spell_time(time: int) -> str:
-    return moment_of(time).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def moment_of(time: int) -> datetime:
-    return _EPOCH + time * _MICROSECOND
-
-
-def _from_number(number: float) -> int:
-    for ticks_a_second in (1, 10**3, 10**6, 10**9):
-        if 0 <= number < _LATEST_SECOND * ticks_a_second:
-            return round(number * (SECOND / ticks_a_second))
-    raise Unreadable(_ADVICE)
+        for ticks_a_second in (1, 10**3, 10**6, 10**9):
+            if 0 <= value < _LATEST_SECOND * ticks_a_second:
+                return round(value * (SECOND / ticks_a_second))
+    raise Unreadable(_NO_TIME)
 
 
 @lru_cache(maxsize=1024)
 def _from_text(text: str) -> int:
     text = text.strip(" []")
     if _NUMBER.fullmatch(text):
-        return _from_number(float(text))
+        return read_time(float(text))
     try:
-        moment = _parse(text)
+        moment = _parse_time(text)
         time = ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
     except (ValueError, KeyError, OverflowError):
-        raise Unreadable(_ADVICE) from None
+        raise Unreadable(_NO_TIME) from None
     if not 0 <= time < _LATEST_SECOND * SECOND:
         raise Unreadable("its time is before 1970 or centuries away")
     return time
 
 
-def _parse(text: str) -> datetime:
+def _parse_time(text: str) -> datetime:
     """A date like 01/02/2025 is ambiguous, and a date alone says too little, so both fail."""
     if text[10:11] == "T" and text[4] == "-" and text[-1] not in "zCT":
         return datetime.fromisoformat(text)
@@ -203,24 +174,8 @@ def _parse(text: str) -> datetime:
     return datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{clock}")
 
 
-LONGEST_LINE = 64 * 1024
+# The common and combined formats
 
-
-# Concatenated files leave byte-order marks, log rotation leaves NULs, and old editors add Ctrl-Z.
-_PADDING = " \t\r\n\ufeff\0\x1a\xa0"
-_COLOUR = re.compile(r"\x1b\[[0-9;]*+[mK]")
-_TIMESTAMP = r"\d{4}-\d\d-\d\dT[\d:.]++(?:Z|[-+][\d:]++)"
-_PREFIXES = re.compile(
-    rf"""(?:(?:
-        [\w.@-]++\ ++\|                                     # docker compose logs
-      | (?:<\d++>)?(?:[A-Z][a-z]{{2}}\ ++\d++\ [\d:]{{8}}|{_TIMESTAMP})
-        \ [\w.-]++\ [\w./-]++(?:\[\d++\])?:                 # syslog: time, host and program
-      | {_TIMESTAMP}(?:\ std(?:out|err)\ F)?                # --timestamps; Kubernetes' files
-    )(?:\s++|$))++""",
-    re.VERBOSE,
-)
-# Docker splits a longer line into records of this many bytes. Only the last ends in a newline.
-_DOCKER_RECORD_BYTES = 16 * 1024
 _COMMON_QUOTED = r'[^"\\]*+(?:\\.[^"\\]*+)*+'
 _LINE = re.compile(
     # The start runs up to the first brackets that a quote follows, which hold the time.
@@ -234,6 +189,78 @@ _PEER_AND_FORWARDED = re.compile(r"(?P<peer>[^ ,]++) (?:\((?P<round>.*)\)|- \[(?
 _VIRTUAL_HOST = re.compile(r"(?P<host>[\w.*-]++|\[[\w:.]++\])(?P<port>:\d++)? (?![(,]|- )")
 _IDENT = re.compile(r"[\w.@-]++")
 _UNCLEAR = "the fields before its time are not a client, an ident and a user"
+
+
+def _read_common(line: str) -> LoggedRequest:
+    found = _LINE.match(line)
+    if found is None:
+        raise Unreadable(_why_not(line))
+    start, time, request, status_text, forwarded = found.groups()
+    (peer, headers), user = _client_and_user(start)
+    method, target = _split_request_line(request)
+    # Other formats put something else after the agent, such as a duration.
+    if forwarded and not headers and parse_address(forwarded.rpartition(",")[-1]):
+        headers = _forwarded_header(forwarded)
+    status = 0 if status_text == "-" else int(status_text)
+    user = None if status == _UNAUTHORIZED else user
+    return LoggedRequest(read_time(time), method, target, peer, status, user, headers)
+
+
+def _why_not(line: str) -> str:
+    if line == "[" or line.startswith("[{"):
+        return "it starts a JSON array; give one object a line, as jq -c '.[]' does"
+    if re.match(r"[\d-]{10}\t", line):
+        return "it looks like CloudFront's, but no #Fields line comes before it"
+    return "it is not in the common, combined, JSON Lines, ALB, CloudFront or Envoy format"
+
+
+@lru_cache(maxsize=1024)
+def _client_and_user(start: str) -> tuple[_Client, str | None]:
+    """From `CLIENT IDENT USER`. The client and the user may each be several words."""
+    words = start.split()
+    match words:
+        case [client, "-", "-"]:
+            return _read_client(client.strip('"'), is_certain=True), None
+        case ["-", user]:  # gunicorn on a Unix socket logs an empty client
+            return (None, ()), _user([user])
+        case [_, "-", forwarded, _, _, *_] if forwarded.startswith("["):
+            earliest = 3  # this first dash is part of `PEER - [FORWARDED]`
+        case [_, _, _, *_]:
+            earliest = 1
+        case _:
+            raise Unreadable(_UNCLEAR)
+    # The ident is nearly always a dash, which then shows where the user begins.
+    ident = words.index("-", earliest) if "-" in words[earliest:-1] else len(words) - 2
+    if not _IDENT.fullmatch(words[ident]) or parse_address(words[ident]):
+        raise Unreadable(_UNCLEAR)
+    field = " ".join(words[:ident])
+    return _client(field, is_certain=words[ident] == "-"), _user(words[ident + 1 :])
+
+
+def _client(field: str, *, is_certain: bool) -> _Client:
+    text = field
+    if host := _VIRTUAL_HOST.match(field):
+        if parse_address(host["host"]) and not host["port"]:
+            raise Unreadable("it starts with two addresses, and does not show which is the peer")
+        # Of two words that are not addresses, only a port shows that the first is a virtual host.
+        text, is_certain = field[host.end() :], is_certain and ":" in host[0]
+    if found := _PEER_AND_FORWARDED.fullmatch(text):
+        return _read_client(found["peer"], found["round"] or found["square"] or "")
+    return _read_client(text.strip('"'), is_certain=is_certain)
+
+
+def _user(words: list[str]) -> str | None:
+    user = " ".join(words)
+    if user in ("-", '""', '"-"'):
+        return None
+    # A dash or an address among the words is a further field of some other format.
+    if any(word == "-" or parse_address(word) for word in re.split("[ ,()]", user)):
+        raise Unreadable(_UNCLEAR)
+    return user
+
+
+# JSON Lines
+
 # The names that each field may have, likeliest first. `a.b` is the key `b` in the object `a`, or
 # a key with a dot in it.
 FIELDS = {
@@ -264,133 +291,6 @@ _TRAEFIKS_HEADER = re.compile(r"request_[A-Z]")
 _SCALARS = (str, int, float)
 _OBJECTS = (dict,)
 _Path = tuple[str, ...]
-ALB_START = re.compile(r"(?:https?|h2|grpcs|wss?) \d{4}-")
-ENVOY_START = re.compile(r'\[\d{4}-[^\]]++\] "')
-CLOUDFRONT_HEADER = "#Fields:"
-_WEBSOCKET_SCHEMES = ("ws", "wss")
-_PROXY_QUOTED = r'(?:[^"\\]++|\\.)*+'
-_ALB = re.compile(
-    r"(?P<scheme>\S++) (?P<response_time>\S++) \S++ (?P<peer>\S+):\d++ "
-    # The target and three durations; after the status, the target's status and two sizes.
-    rf'(?:\S++ ){{4}}(?P<status>\d++|-) (?:\S++ ){{3}}"(?P<request>{_PROXY_QUOTED})"'
-    # Eight fields, from the agent to the rule's priority. Old logs end before the next one.
-    rf'(?:(?: "{_PROXY_QUOTED}"| [^\s"]++){{8}} (?P<request_time>\d{{4}}-\S++))?'
-)
-_ENVOY = re.compile(
-    # After the status: the flags, two sizes and two durations.
-    r'\[(?P<time>[^\]]++)\] "(?P<request>\S++ \S++ [^\s"]++)" (?P<status>\d++) '
-    r'\S++ (?:[\d-]++ ){4}"(?P<quoted>.*)"'
-)
-
-
-def without_prefixes(line: str) -> str:
-    if "\x1b" in line:
-        line = _COLOUR.sub("", line).strip(_PADDING)
-    found = _PREFIXES.match(line)
-    return line[found.end() :] if found else line
-
-
-def out_of_docker_records(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each line with its number. A record of Docker's json-file driver gives the line inside it."""
-    unfinished: dict[str, tuple[int, str]] = {}
-    for number, line in enumerate(lines, start=1):
-        line = line.strip(_PADDING)
-        if not line.startswith("{") or '"log"' not in line:
-            yield number, line
-            continue
-        match _loaded(line):
-            case {"log": str(part), "stream": "stdout" | "stderr" as stream}:
-                first_number, start = unfinished.pop(stream, (number, ""))
-                text = (start + part)[:LONGEST_LINE]
-                is_full = len(part.encode("utf-8", "replace")) >= _DOCKER_RECORD_BYTES
-                if is_full and not part.endswith("\n"):
-                    unfinished[stream] = first_number, text
-                else:
-                    yield first_number, text.strip(_PADDING)
-            case _:
-                yield number, line
-    yield from unfinished.values()
-
-
-def _loaded(line: str) -> object:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-
-
-def read_common(line: str) -> LoggedRequest:
-    found = _LINE.match(line)
-    if found is None:
-        raise Unreadable(_why_not(line))
-    start, time, request, status_text, forwarded = found.groups()
-    (peer, headers), user = _client_and_user(start)
-    method, target = split_request_line(request)
-    # Other formats put something else after the agent, such as a duration.
-    if forwarded and not headers and parse_address(forwarded.rpartition(",")[-1]):
-        headers = forwarded_header(forwarded)
-    status = 0 if status_text == "-" else int(status_text)
-    user = accepted_user(user, status)
-    return LoggedRequest(read_time(time), method, target, peer, status, user, headers)
-
-
-def _why_not(line: str) -> str:
-    if line == "[" or line.startswith("[{"):
-        return "it starts a JSON array; give one object a line, as jq -c '.[]' does"
-    if re.match(r"[\d-]{10}\t", line):
-        return "it looks like CloudFront's, but no #Fields line comes before it"
-    return "it is not in the common, combined, JSON Lines, ALB, CloudFront or Envoy format"
-
-
-@lru_cache(maxsize=1024)
-def _client_and_user(start: str) -> tuple[LoggedClient, str | None]:
-    """From `CLIENT IDENT USER`. The client and the user may each be several words."""
-    words = start.split()
-    match words:
-        case [client, "-", "-"]:
-            return read_client(client.strip('"'), is_certain=True), None
-        case ["-", user]:  # gunicorn on a Unix socket logs an empty client
-            return LoggedClient(None), _user([user])
-        case [_, "-", forwarded, _, _, *_] if forwarded.startswith("["):
-            earliest = 3  # this first dash is part of `PEER - [FORWARDED]`
-        case [_, _, _, *_]:
-            earliest = 1
-        case _:
-            raise Unreadable(_UNCLEAR)
-    # The ident is nearly always a dash, which then shows where the user begins.
-    ident = words.index("-", earliest) if "-" in words[earliest:-1] else len(words) - 2
-    if not _IDENT.fullmatch(words[ident]) or parse_address(words[ident]):
-        raise Unreadable(_UNCLEAR)
-    field = " ".join(words[:ident])
-    return _client(field, is_certain=words[ident] == "-"), _user(words[ident + 1 :])
-
-
-def _client(field: str, *, is_certain: bool) -> LoggedClient:
-    text = _without_virtual_host(field)
-    if found := _PEER_AND_FORWARDED.fullmatch(text):
-        return read_client(found["peer"], found["round"] or found["square"] or "")
-    # Of two words that are not addresses, only a port shows that the first is a virtual host.
-    is_certain = is_certain and (text == field or ":" in field.removesuffix(text))
-    return read_client(text.strip('"'), is_certain=is_certain)
-
-
-def _without_virtual_host(text: str) -> str:
-    found = _VIRTUAL_HOST.match(text)
-    if found is None:
-        return text
-    if parse_address(found["host"]) and not found["port"]:
-        raise Unreadable("it starts with two addresses, and does not show which is the peer")
-    return text[found.end() :]
-
-
-def _user(words: list[str]) -> str | None:
-    user = " ".join(words)
-    if user in ("-", '""', '"-"'):
-        return None
-    # A dash or an address among the words is a further field of some other format.
-    if any(word == "-" or parse_address(word) for word in re.split("[ ,()]", user)):
-        raise Unreadable(_UNCLEAR)
-    return user
 
 
 class _Layout(NamedTuple):
@@ -404,7 +304,7 @@ class _Layout(NamedTuple):
     names_address: bool
 
 
-class JsonReader:
+class _JsonReader:
     def __init__(self, own_names: Mapping[str, str]) -> None:
         self._names = {field: names.split() for field, names in FIELDS.items()}
         self._names |= {field: [name] for field, name in own_names.items()}
@@ -434,8 +334,8 @@ class JsonReader:
         ]
         # Traefik's ClientHost is the peer's address or else, if there is one, the forwarded header.
         host, peer = record.get("ClientHost"), str(record.get("ClientAddr", "")).rpartition(":")[0]
-        if host and peer and host != peer.strip("[]") and FORWARDED_FOR not in dict(headers):
-            headers += forwarded_header(str(host))
+        if host and peer and host != peer.strip("[]") and _FORWARDED_FOR not in dict(headers):
+            headers += _forwarded_header(str(host))
         return _request(found, headers, layout)
 
     def _find_layout(self, keys: tuple[str, ...]) -> _Layout:
@@ -469,38 +369,31 @@ def _request(
     if "time" not in found:
         raise _missing("time")
     if "method" in found and "path" in found:
-        method, target = checked_method(str(found["method"]).strip()), str(found["path"]).strip()
+        method, target = _checked_method(str(found["method"]).strip()), str(found["path"]).strip()
     elif "request" in found:
-        method, target = split_request_line(str(found["request"]))
+        method, target = _split_request_line(str(found["request"]))
     else:
         raise _missing("method" if "path" in found else "path")
     for name, value in found.get("headers", {}).items():
         lines = value if isinstance(value, list) else [value]
         headers += [(_encoded(name.lower()), _encoded(x)) for x in lines if x not in _ABSENT_HEADER]
-    status = read_status(found.get("status", 0))
-    user = accepted_user(_text(found.get("user")), status)
+    status = _read_status(found.get("status", 0))
+    user = None if status == _UNAUTHORIZED else _text(found.get("user"))
     # With nothing to tell callers apart, they would all be charged to one budget.
     if not layout.has_address and not user and found.keys().isdisjoint(("ip", "api_key", "caller")):
         raise _missing("ip")
     try:
         field = found.get("ip", "")
-        client = read_client(str(field), is_certain=layout.names_address and type(field) is str)
+        peer, hops = _read_client(
+            str(field), is_certain=layout.names_address and type(field) is str
+        )
     except Unreadable:
         raise Unreadable("its ip is not an address; name the field with --field ip=NAME") from None
-    if client.headers:  # the address field was a forwarded list, which stands for the header
-        headers = [*client.headers, *((n, value) for n, value in headers if n != FORWARDED_FOR)]
-    return LoggedRequest(
-        time=read_time(found["time"]),
-        method=method,
-        target=target,
-        address=client.peer,
-        status=status,
-        user=user,
-        headers=headers,
-        api_key=_text(found.get("api_key")),
-        caller=_text(found.get("caller")),
-        plan=_text(found.get("plan")),
-    )
+    if hops:  # the address field was a forwarded list, which stands for the header
+        headers = [*hops, *((name, value) for name, value in headers if name != _FORWARDED_FOR)]
+    time, named = read_time(found["time"]), map(found.get, ("api_key", "caller", "plan"))
+    api_key, caller, plan = map(_text, named)
+    return LoggedRequest(time, method, target, peer, status, user, headers, api_key, caller, plan)
 
 
 def _missing(field: str) -> Unreadable:
@@ -519,68 +412,68 @@ def _encoded(value: Any) -> bytes:
     return str(value).encode("utf-8", "replace")
 
 
-def read_alb(line: str) -> LoggedRequest:
-    found = _ALB.match(line)
-    if found is None:
+# The formats of proxies and clouds
+
+_ALB_START = re.compile(r"(?:https?|h2|grpcs|wss?) \d{4}-")
+_ENVOY_START = re.compile(r'\[\d{4}-[^\]]++\] "')
+_WEBSOCKET_SCHEMES = ("ws", "wss")
+_PROXY_QUOTED = r'(?:[^"\\]++|\\.)*+'
+_ALB = re.compile(
+    r"(?P<scheme>\S++) (?P<response_time>\S++) \S++ (?P<peer>\S+):\d++ "
+    # The target and three durations; after the status, the target's status and two sizes.
+    rf'(?:\S++ ){{4}}(?P<status>\d++|-) (?:\S++ ){{3}}"(?P<request>{_PROXY_QUOTED})"'
+    # Eight fields, from the agent to the rule's priority. Old logs end before the next one.
+    rf'(?:(?: "{_PROXY_QUOTED}"| [^\s"]++){{8}} (?P<request_time>\d{{4}}-\S++))?'
+)
+_ENVOY = re.compile(
+    # After the status: the flags, two sizes and two durations.
+    r'\[(?P<time>[^\]]++)\] "(?P<request>\S++ \S++ [^\s"]++)" (?P<status>\d++) '
+    r'\S++ (?:[\d-]++ ){4}"(?P<quoted>.*)"'
+)
+
+
+def _read_alb(line: str) -> LoggedRequest:
+    if (found := _ALB.match(line)) is None:
         raise Unreadable("it starts like a line of an ALB log, but lacks that format's fields")
-    method, target = split_request_line(found["request"])
-    return LoggedRequest(
-        time=read_time(found["request_time"] or found["response_time"]),
-        method=WEBSOCKET if found["scheme"] in _WEBSOCKET_SCHEMES else method,
-        target=target,
-        address=read_client(found["peer"]).peer,
-        status=read_status(found["status"]),
-    )
+    method, target = _split_request_line(found["request"])
+    method = WEBSOCKET if found["scheme"] in _WEBSOCKET_SCHEMES else method
+    time = read_time(found["request_time"] or found["response_time"])
+    peer, _ = _read_client(found["peer"])
+    return LoggedRequest(time, method, target, peer, _read_status(found["status"]))
 
 
-def read_envoy(line: str) -> LoggedRequest:
+def _read_envoy(line: str) -> LoggedRequest:
     """The default format has no field for the peer, which Envoy appends to X-Forwarded-For."""
     found = _ENVOY.fullmatch(line)
     # Envoy does not escape quotes, so a client's header can add what look like further fields.
     match found["quoted"].split('" "') if found else None:
         case [forwarded_for, _agent, _request_id, _authority, _upstream] if found:
-            client = read_client(forwarded_for)
+            peer, headers = _read_client(forwarded_for)
         case _:
             raise Unreadable("it starts like a line of Envoy's, but is not in its default format")
-    if client.peer is None:
+    if peer is None:
         raise Unreadable("it has no X-Forwarded-For; set use_remote_address in Envoy")
-    method, target = split_request_line(found["request"])
-    time, status = read_time(found["time"]), read_status(found["status"])
-    return LoggedRequest(time, method, target, client.peer, status, headers=client.headers)
+    method, target = _split_request_line(found["request"])
+    time, status = read_time(found["time"]), _read_status(found["status"])
+    return LoggedRequest(time, method, target, peer, status, headers=headers)
 
 
-class CloudFrontReader:
-    """Reads the lines below one `#Fields:` header of a standard log."""
-
-    def __init__(self, header: str) -> None:
-        self._names = header.removeprefix(CLOUDFRONT_HEADER).lower().split()
-
-    def read(self, line: str) -> LoggedRequest:
-        values = line.split("\t" if "\t" in line else None)
-        if len(values) != len(self._names):
-            raise Unreadable("it does not have as many fields as the #Fields line names")
-        pairs = zip(self._names, values, strict=True)
-        try:
-            return _cloudfront_request({name: value for name, value in pairs if value != "-"})
-        except KeyError as missing:
-            raise Unreadable(f"it has no {missing} field") from None
-
-
-def _cloudfront_request(fields: dict[str, str]) -> LoggedRequest:
+def _read_cloudfront(line: str, names: list[str]) -> LoggedRequest:
     """CloudFront percent-encodes each value, even one that was percent-encoded already."""
-    client = read_client(fields["c-ip"], unquote(fields.get("x-forwarded-for", "")))
-    headers = list(client.headers)
+    values = line.split("\t" if "\t" in line else None)
+    if len(values) != len(names):
+        raise Unreadable("it does not have as many fields as the #Fields line names")
+    fields = {name: value for name, value in zip(names, values, strict=True) if value != "-"}
+    is_websocket = fields.get("cs-protocol") in _WEBSOCKET_SCHEMES
+    try:
+        peer, headers = _read_client(fields["c-ip"], unquote(fields.get("x-forwarded-for", "")))
+        target, time = fields["cs-uri-stem"], read_time(f"{fields['date']}T{fields['time']}")
+        method = WEBSOCKET if is_websocket else _checked_method(fields["cs-method"])
+    except KeyError as missing:
+        raise Unreadable(f"it has no {missing} field") from None
     if cookie := fields.get("cs(cookie)"):
-        headers.append((b"cookie", unquote_to_bytes(cookie.encode("utf-8", "replace"))))
-    target = fields["cs-uri-stem"]
+        headers = [*headers, (b"cookie", unquote_to_bytes(_encoded(cookie)))]
     if query := fields.get("cs-uri-query"):
         target += f"?{query}"
-    is_websocket = fields.get("cs-protocol") in _WEBSOCKET_SCHEMES
-    return LoggedRequest(
-        time=read_time(f"{fields['date']}T{fields['time']}"),
-        method=WEBSOCKET if is_websocket else checked_method(fields["cs-method"]),
-        target=target.replace("%25", "%"),
-        address=client.peer,
-        status=read_status(fields.get("sc-status")),
-        headers=headers,
-    )
+    status = _read_status(fields.get("sc-status"))
+    return LoggedRequest(time, method, target.replace("%25", "%"), peer, status, headers=headers)

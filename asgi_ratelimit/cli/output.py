@@ -1,41 +1,38 @@
-"""What a command prints: its failures, wording, tables or JSON, never passwords."""
+"""What a command prints: its failures, its report, and the wording that commands share."""
 
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from hashlib import sha256
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer import Option
 
 from ..core.algorithms import GCRA
 from ..core.caller import escaped
-from ..core.limit import PER_CALLER, UNLIMITED, BanRule, Limit
+from ..core.errors import ConfigError
+from ..core.limit import PER_CALLER, UNLIMITED, Limit
 from ..core.meter import WHOLE_SHARE
 from ..core.units import BUILT_IN_UNITS, COST, SECOND, spell_period
 from ..policy.model import Policy
 
+# Findings as --json prints them. The text is made from the same, so the two cannot disagree.
+Facts = dict[str, Any]
+Cell = str | int | None
 HIDDEN = "***"
 BAR_WIDTH = 20
-_LONGEST_EXCERPT = 100
+MOST_NETWORKS = 5
 # Also matches `scheme:/user:password@`, which is how pathlib prints a URL given as a path.
 _URL_CREDENTIALS = re.compile(r"(?<=:/)(/?)[^\s/:]*:\S*@")
 _URL_PASSWORD = re.compile(r"(?<=password=)[^\s&'\"]+")
-_QUERY = re.compile(r"\?[^\s\"]+")
-_WORD = re.compile(r"[^\s\"',;:&?/\[\]{}()]+")
-_LONG_TOKEN = re.compile(r"[\w+=-]{20,}")
-_SECRET_NAMES = ("key", "token", "secret", "passw", "auth", "bearer", "cookie")
-BAN_HEADINGS = ("Ban by", "After refusals", "For")
-_MOST_NETWORKS = 5
-Cell = str | int | None
 # In a pipe or a file a row stays on one line, for grep.
 _UNWRAPPED = 10_000
-_LABEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 
 
 class Failure(Exception):
@@ -50,26 +47,123 @@ class Misuse(Failure):
     exit_code = 2
 
 
+@contextmanager
+def as_misuse(place: str = "") -> Iterator[None]:
+    """For the limiter's own checks of what the command line gave."""
+    try:
+        yield
+    except ValueError as error:
+        problems = error.args if isinstance(error, ConfigError) else [error]
+        raise Misuse(*(f"{place}{problem}" for problem in problems)) from None
+
+
 def without_passwords(text: str) -> str:
     return _URL_PASSWORD.sub(HIDDEN, _URL_CREDENTIALS.sub(rf"\1{HIDDEN}@", text))
 
 
-def is_listed_key(text: str, policy: Policy) -> bool:
-    return sha256(text.encode("utf-8", "replace")).digest() in policy.api_keys
+@dataclass
+class Report:
+    """What a command has to say: its `findings` with --json, or else its `text`, and remarks."""
+
+    as_json: Annotated[bool, Option("--json", help="Print JSON, also for errors.")] = False
+
+    def __post_init__(self) -> None:
+        self.findings: Facts = {}
+        self.text: list[Text | Table] = []
+        self.errors: list[str] = []
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
+        self.is_strict = False
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors and not (self.is_strict and self.warnings)
+
+    def say(self, line: str = "") -> None:
+        self.text.append(_cell(line))
+
+    def list_facts(self, facts: Mapping[str, Cell]) -> None:
+        """Each beside its name, unless it is None."""
+        given = {name: value for name, value in facts.items() if value is not None}
+        width = max(map(len, given)) + 2
+        for name, value in given.items():
+            self.text.append(Text.assemble((escaped(name).ljust(width), "bold"), _cell(value)))
+
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+        """Numbers go to the right. An empty column is left out, and so is an empty table."""
+        columns = zip(headings, zip(*rows, strict=True), strict=False)
+        used = [(heading, cells) for heading, cells in columns if any(x != "" for x in cells)]
+        table = Table(box=None, pad_edge=False)
+        for heading, cells in used:
+            is_numeric = any(isinstance(cell, int) for cell in cells)
+            table.add_column(heading, justify="right" if is_numeric else "left", overflow="fold")
+        for row in zip(*(cells for _, cells in used), strict=True):
+            table.add_row(*map(_cell, row))
+        self.text += [Text(), table] if used else []
+
+    def ban_table(self, limits: Iterable[Facts]) -> None:
+        """A row for each distinct ban rule among these limits."""
+        rows = (
+            (x["name"], ban["after"], ", then ".join(map(spell_seconds, ban["durations"])))
+            for x in limits
+            if (ban := x["ban"])
+        )
+        self.table(("Ban by", "After refusals", "For"), dict.fromkeys(rows))
+
+    def whole(self) -> Facts:
+        remarks = {"errors": self.errors, "warnings": self.warnings, "notes": self.notes}
+        distinct = {kind: list(dict.fromkeys(messages)) for kind, messages in remarks.items()}
+        return {"ok": self.ok, **self.findings, **distinct}
+
+    def print(self, *, stderr: bool = False) -> None:
+        """JSON always goes to standard output."""
+        if self.as_json:
+            print(json.dumps(self.whole(), indent=2), flush=True)
+            return
+        remarks = [
+            Text.assemble((f"{kind}: ", f"bold {colour}"), escaped(message))
+            for kind, colour in (("note", ""), ("warning", "yellow"), ("error", "red"))
+            for message in self.whole()[f"{kind}s"]
+        ]
+        gap = [Text()] if self.text and remarks else []
+        terminal = console(stderr=stderr)
+        with terminal.capture() as drawn:
+            for part in (*self.text, *gap, *remarks):
+                terminal.print(part, soft_wrap=isinstance(part, Text))
+        for line in drawn.get().splitlines():
+            print(line.rstrip(), file=terminal.file, flush=True)
 
 
-def excerpt(line: str, policy: Policy) -> str:
-    """The start of an unreadable log line, with anything that could be an API key hidden."""
-    names = (*_SECRET_NAMES, *(name.decode() for _, name in policy.identity.key_sources))
-    text = _QUERY.sub(f"?{HIDDEN}", without_passwords(line[: 10 * _LONGEST_EXCERPT]))
-    text = _WORD.sub(lambda word: HIDDEN if is_listed_key(word[0], policy) else word[0], text)
-    text = _LONG_TOKEN.sub(HIDDEN, text)
-    if found := re.search("|".join(map(re.escape, names)), text, re.IGNORECASE):
-        text = text[: found.end()] + HIDDEN
-    return text if len(text) <= _LONGEST_EXCERPT else text[:_LONGEST_EXCERPT] + "..."
+def console(*, stderr: bool = False) -> Console:
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, width=None if is_terminal else _UNWRAPPED)
 
 
-def limit_facts(limit: Limit) -> dict[str, Any]:
+def _cell(value: Cell) -> Text:
+    if isinstance(value, int):
+        return Text(f"{value:,}")
+    return Text("-" if value is None else escaped(value))
+
+
+def switch_warnings(policy: Policy) -> list[str]:
+    if not policy.enabled:
+        return ["enabled is false, so nothing is limited"]
+    return ["shadow is true, so nothing is refused"] if policy.shadow else []
+
+
+def limit_facts(limit: Limit) -> Facts:
+    amounts = {"overage": limit.overage, "rollover": limit.rollover}
+    quota = limit.algorithm.follows_calendar and {
+        "period": limit.period_name,
+        "timezone": limit.timezone,
+        "anchor": f"caller.{limit.anchor}" if limit.anchor else limit.fixed_anchor,
+        "alert_at": [share / WHOLE_SHARE for share in limit.alert_at],
+        **{key: "unlimited" if n == UNLIMITED else n for key, n in amounts.items() if n},
+    }
+    ban = limit.ban and {
+        "after": f"{limit.ban.refusals}/{spell_period(limit.ban.period)}",
+        "durations": [duration / SECOND for duration in limit.ban.durations],
+    }
     return {
         "name": limit.name,
         "rate": limit.rate,
@@ -81,73 +175,30 @@ def limit_facts(limit: Limit) -> dict[str, Any]:
         "max_wait": limit.max_wait / SECOND,
         "fair": None if limit.fair is None else dict(limit.fair),
         "shadow": limit.shadow,
-        "quota": _quota_facts(limit) if limit.algorithm.follows_calendar else None,
-        "ban": _ban_facts(limit.ban) if limit.ban else None,
+        "quota": quota or None,
+        "ban": ban,
     }
 
 
-def _ban_facts(rule: BanRule) -> dict[str, Any]:
-    return {
-        "after": f"{rule.refusals}/{spell_period(rule.period)}",
-        "durations": [duration / SECOND for duration in rule.durations],
-    }
-
-
-def _quota_facts(limit: Limit) -> dict[str, Any]:
-    amounts = {"overage": limit.overage, "rollover": limit.rollover}
-    return {
-        "period": limit.period_name,
-        "timezone": limit.timezone,
-        "anchor": f"caller.{limit.anchor}" if limit.anchor else limit.fixed_anchor,
-        "alert_at": [share / WHOLE_SHARE for share in limit.alert_at],
-        **{key: "unlimited" if n == UNLIMITED else n for key, n in amounts.items() if n},
-    }
-
-
-def spell_limit(facts: Mapping[str, Any], *, in_full: bool = True) -> str:
+def spell_limit(facts: Facts, *, in_full: bool = True) -> str:
     """The rate, and whatever about the limit is not the default."""
-    details = [
+    quota = (in_full and facts["quota"]) or {}
+    weights = (f"{plan}={weight:.15g}" for plan, weight in (facts["fair"] or {}).items())
+    details: list[Any] = [
+        facts["rate"],
         facts["unit"] not in BUILT_IN_UNITS and facts["unit"],
         facts["period"] and facts["algorithm"] != GCRA.name and facts["algorithm"],
-        *(_quota_details(facts["quota"]) if facts["quota"] and in_full else ()),
+        quota and quota["timezone"] != "UTC" and quota["timezone"],
+        quota.get("anchor") and f"from {quota['anchor']}",
+        *(f"{key} {_cell(quota[key])}" for key in ("rollover", "overage") if key in quota),
+        quota.get("alert_at") and "alerts at " + " ".join(map(spell_share, quota["alert_at"])),
         facts["per"] != PER_CALLER and f"per {facts['per']}",
         facts["max_wait"] and f"waits {spell_seconds(facts['max_wait'])}",
-        facts["fair"] is not None and _spell_fair(facts["fair"]),
+        facts["fair"] is not None and " ".join(["fair", *weights]),
         in_full and facts["ban"] and "bans",
         facts["shadow"] and "shadow",
     ]
-    return ", ".join([facts["rate"], *(detail for detail in details if detail)])
-
-
-def _spell_fair(weights: Mapping[str, float]) -> str:
-    return " ".join(["fair", *(f"{plan}={weight:.15g}" for plan, weight in weights.items())])
-
-
-def _quota_details(quota: Mapping[str, Any]) -> Iterator[str]:
-    if quota["timezone"] != "UTC":
-        yield quota["timezone"]
-    if quota["anchor"]:
-        yield f"from {quota['anchor']}"
-    for key in ("rollover", "overage"):
-        if key in quota:
-            yield f"{key} {_cell(quota[key])}"
-    if quota["alert_at"]:
-        yield "alerts at " + " ".join(map(spell_share, quota["alert_at"]))
-
-
-def ban_rules(limits: Iterable[Mapping[str, Any]]) -> list[tuple[str, str, str]]:
-    """The rows under BAN_HEADINGS, one for each distinct rule among these limits."""
-    rows = (
-        (x["name"], ban["after"], ", then ".join(map(spell_seconds, ban["durations"])))
-        for x in limits
-        if (ban := x["ban"])
-    )
-    return list(dict.fromkeys(rows))
-
-
-def spell_denied(networks: Sequence[str]) -> str:
-    more = f" and {len(networks) - _MOST_NETWORKS:,} more" if networks[_MOST_NETWORKS:] else ""
-    return ", ".join(networks[:_MOST_NETWORKS]) + more
+    return ", ".join(filter(None, details))
 
 
 def spell_share(share: float) -> str:
@@ -172,88 +223,13 @@ def spell_seconds(seconds: float) -> str:
     return " ".join([f"{number} {unit}" for number, unit in parts if number][:2])
 
 
+def spell_time(time: int) -> str:
+    return f"{datetime.fromtimestamp(time // SECOND, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-@dataclass
-class Remarks:
-    errors: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-def conclude(
-    answer: Mapping[str, Any],
-    show: Callable[[Any], None],
-    remarks: Remarks,
-    *,
-    as_json: bool,
-    strict: bool = False,
-) -> None:
-    """Print a command's answer, as JSON or through `show`, and exit with 1 if it is bad."""
-    ok = not remarks.errors and not (strict and remarks.warnings)
-    said = {kind: list(dict.fromkeys(messages)) for kind, messages in vars(remarks).items()}
-    if as_json:
-        print_json({"ok": ok, **answer, **said})
-    else:
-        show(answer)
-        if any(said.values()):
-            say("")
-        for kind in ("notes", "warnings", "errors"):
-            for message in said[kind]:
-                say(message, label=kind.removesuffix("s"))
-    if not ok:
-        raise typer.Exit(Failure.exit_code)
-
-
-def console(*, stderr: bool = False) -> Console:
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, width=None if is_terminal else _UNWRAPPED)
-
-
-def say(text: str, *, label: str = "", stderr: bool = False) -> None:
-    start = (f"{label}: ", _LABEL_STYLES[label]) if label else ""
-    console(stderr=stderr).print(Text.assemble(start, escaped(text)), soft_wrap=True)
-
-
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2), flush=True)
-
-
-def table_of(headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
-    """Numbers go to the right, and a column with nothing in it is left out."""
-    used = [i for i in range(len(headings)) if any(row[i] != "" for row in rows)]
-    table = Table(box=None, pad_edge=False)
-    for i in used:
-        is_numeric = any(isinstance(row[i], int) for row in rows)
-        table.add_column(headings[i], justify="right" if is_numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(_cell(row[i]) for i in used))
-    return table
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """After an empty line, unless there are no rows."""
-    rows = list(rows)
-    if not rows:
-        return
-    say("")
-    terminal = console()
-    with terminal.capture() as drawn:
-        terminal.print(table_of(headings, rows))
-    print("\n".join(line.rstrip() for line in drawn.get().splitlines()), flush=True)
-
-
-def print_facts(facts: Iterable[tuple[str, Cell]]) -> None:
-    facts = [(name, value) for name, value in facts if value is not None]
-    width = max(len(name) for name, _ in facts) + 2
-    for name, value in facts:
-        line = Text.assemble((escaped(name).ljust(width), "bold"), _cell(value))
-        console().print(line, soft_wrap=True)
-
-
-def _cell(value: Cell) -> Text:
-    if isinstance(value, int):
-        return Text(f"{value:,}")
-    return Text("-" if value is None else escaped(value))
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")

@@ -3,64 +3,81 @@
 import io
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import wraps
 from importlib.metadata import version
-from typing import Annotated
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
 import typer
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, StoreUnavailable
 from ..runtime.log import logger
 from .authoring import hash_key, schema
 from .billing import adjust, grant, history
-from .budgets import invalidate, peek, reset, stats, usage
+from .budgets import invalidate, peek, reset, usage
 from .check import check, routes
 from .explain import explain
-from .incidents import ban, bans, top, unban
-from .output import Failure, Misuse, print_json, say, without_passwords
+from .incidents import ban, bans, stats, top, unban
+from .output import Failure, Misuse, Report, without_passwords
 from .simulate import simulate
 
 _NAME = "asgi-ratelimit"
 _INTERRUPTED = 130
 
+
+def _for_typer(command: Callable[..., None]) -> Callable[..., int]:
+    """A command is given a `Report` to fill in, which is then printed.
+
+    Options that several commands take are the fields of a dataclass, such as `PolicyFile`. Typer
+    is shown those fields in place of a parameter of that type.
+    """
+    report, *others = signature(command).parameters.values()
+    groups: dict[str, Any] = {}
+    shown: list[Parameter] = []
+    for parameter in (*others, report):
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            shown += signature(groups[parameter.name]).parameters.values()
+        else:
+            shown.append(parameter)
+
+    @wraps(command, assigned=("__name__", "__doc__"))
+    def run_command(**given: Any) -> int:
+        for name, group in groups.items():
+            given[name] = group(*(given.pop(each.name) for each in fields(group)))
+        command(**given)
+        given["report"].print()
+        return 0 if given["report"].ok else Failure.exit_code
+
+    vars(run_command)["__signature__"] = Signature([x.replace(kind=x.KEYWORD_ONLY) for x in shown])
+    return run_command
+
+
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in (
-    check,
-    routes,
-    explain,
-    peek,
-    reset,
-    stats,
-    top,
-    bans,
-    ban,
-    unban,
-    usage,
-    history,
-    grant,
-    adjust,
-    invalidate,
-    hash_key,
-    schema,
-    simulate,
+    *(check, routes, explain, peek, reset, stats, top, bans, ban, unban),
+    *(usage, history, grant, adjust, invalidate, hash_key, schema, simulate),
 ):
     # Or a negative amount would be read as an option.
-    app.command(context_settings={"ignore_unknown_options": _command is adjust})(_command)
+    _settings = {"ignore_unknown_options": _command is adjust}
+    app.command(context_settings=_settings)(_for_typer(_command))
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        say(version("asgi-wsgi-ratelimit"))
+        print(version("asgi-wsgi-ratelimit"))
         raise typer.Exit
 
 
+_VERSION = typer.Option(
+    "--version", callback=_print_version, is_eager=True, help="Show the version."
+)
+
+
 @app.callback()
-def _options(
-    _: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+def _options(_: Annotated[bool, _VERSION] = False) -> None:
     """Check a rate-limit policy, and see or change callers' budgets and bans.
 
     Exit codes: 0 success, 1 mistakes were found or the store failed, 2 wrong usage.
@@ -74,14 +91,11 @@ def run(arguments: list[str]) -> int:
     silence = logging.NullHandler()
     logger.addHandler(silence)
     try:
-        code = typer.main.get_command(app).main(
-            arguments or ["--help"], _NAME, standalone_mode=False
-        )
+        program = typer.main.get_command(app)
+        code = program.main(arguments or ["--help"], _NAME, standalone_mode=False)
         return int(code or 0) if arguments else Misuse.exit_code
-    except Failure as failure:
-        return _fail(failure.args, failure.exit_code, arguments)
-    except ConfigError as error:
-        return _fail(error.args, Failure.exit_code, arguments)
+    except (Failure, ConfigError, StoreUnavailable) as error:
+        return _fail(error.args, getattr(error, "exit_code", Failure.exit_code), arguments)
     except typer.Abort:
         return _INTERRUPTED
     except Exception as error:
@@ -93,23 +107,18 @@ def run(arguments: list[str]) -> int:
         logger.removeHandler(silence)
 
 
-def _usage_message(error: Exception) -> str:
-    message: str = error.format_message()  # type: ignore[attr-defined]
+def _usage_message(error: Any) -> str:
+    message = error.format_message()
     command = getattr(getattr(error, "ctx", None), "command_path", _NAME)
     if "extra argument" in message:  # the message would quote it, and it is often an API key
-        message = "too many arguments; " + (
-            "send the key to standard input"
-            if command.endswith("hash-key")
-            else "put quotes around a value that has spaces"
-        )
+        message = "too many arguments; put quotes around a value that has spaces"
+        if command.endswith("hash-key"):
+            message = "too many arguments; send the key to standard input"
     return f"{message.rstrip('.')} (see '{command} --help')"
 
 
 def _fail(messages: Sequence[str], code: int, arguments: list[str]) -> int:
-    errors = [without_passwords(message) for message in messages]
-    if "--json" in arguments:
-        print_json({"ok": False, "errors": errors, "warnings": [], "notes": []})
-    else:
-        for message in errors:
-            say(message, label="error", stderr=True)
+    report = Report(as_json="--json" in arguments)
+    report.errors += map(without_passwords, messages)
+    report.print(stderr=True)
     return code

@@ -1,119 +1,103 @@
-"""`simulate`: who a policy would have refused, going by an access log."""
+"""`simulate`: who a policy would have refused, going by an access log, and where the figures may
+be off."""
 
+import re
 import sys
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC
+from datetime import UTC, datetime
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
+from ..core.caller import api_key_digest
 from ..core.errors import install_hint, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND, spell_period
 from ..policy.model import Policy
 from .access_log import SORTED_LINES, LogReader, read_lines
-from .arguments import (
-    AppFolder,
-    AppName,
-    AsJson,
-    IsFactory,
-    PolicyPath,
-    check_plan,
-    import_app,
-    load_policy,
-)
+from .arguments import AppOptions, PolicyFile, PolicyPath, check_plan
 from .dry_run import NO_MARKS
-from .log_formats import FIELDS, HiddenClients, moment_of, spell_time
+from .log_formats import FIELDS
 from .output import (
     HIDDEN,
-    Failure,
+    Cell,
+    Facts,
     Misuse,
-    Remarks,
-    conclude,
+    Report,
     counted,
-    excerpt,
-    is_listed_key,
     limit_facts,
-    print_facts,
-    print_table,
-    say,
     spell_limit,
     spell_seconds,
     spell_share,
+    spell_time,
+    without_passwords,
 )
-from .replay import ADMITTED, MOST_CALLERS, REFUSED, SHADOWED, Replay, Timeline
+from .replay import MOST_CALLERS, Replay, Timeline, largest
+
+_LOG = "Common, combined, JSON Lines, ALB, CloudFront or Envoy; may be gzip; - for standard input."
+_PLAN = "For users and API keys that the policy gives no plan."
+_TOTALS = ("refused", "would_refuse", "banned", "denied", "undecided", "bans", "bans_in_shadow")
+_LONGEST_EXCERPT = 100
+_QUERY = re.compile(r"\?[^\s\"]+")
+_WORD = re.compile(r"[^\s\"',;:&?/\[\]{}()]+")
+_LONG_TOKEN = re.compile(r"[\w+=-]{20,}")
+_SECRET_NAMES = ("key", "token", "secret", "passw", "auth", "bearer", "cookie")
+# Told apart with any kind of colour vision.
+_LAYERS = (
+    ("passed", "Admitted", "#4477aa"),
+    ("would_refuse", "Admitted, but a shadow limit would refuse", "#ccbb44"),
+    ("refused", "Refused", "#d55e00"),
+)
 
 
 def simulate(
+    report: Report,
     path: PolicyPath,
-    log: Annotated[
-        str,
-        typer.Argument(
-            metavar="LOG",
-            help="Common, combined, JSON Lines, ALB, CloudFront or Envoy; may be gzip; "
-            "- for standard input.",
-        ),
-    ],
+    app: AppOptions,
+    log: Annotated[str, Argument(metavar="LOG", help=_LOG)],
     plot: Annotated[
-        str | None,
-        typer.Option("--plot", metavar="FILE", help="Draw the traffic: .png, .svg or .pdf."),
+        str | None, Option(metavar="FILE", help="Draw the traffic: .png, .svg or .pdf.")
     ] = None,
-    top: Annotated[
-        int, typer.Option("--top", metavar="N", min=0, help="How many refused callers to list.")
-    ] = 10,
-    plan: Annotated[
-        str | None,
-        typer.Option(
-            "--plan", metavar="PLAN", help="For users and API keys that the policy gives no plan."
-        ),
+    top: Annotated[int, Option(metavar="N", min=0, help="How many refused callers to list.")] = 10,
+    plan: Annotated[str | None, Option("--plan", metavar="PLAN", help=_PLAN)] = None,
+    field: Annotated[
+        list[str] | None, Option(metavar="FIELD=NAME", help="A JSON log's own name for a field.")
     ] = None,
-    fields: Annotated[
-        list[str] | None,
-        typer.Option("--field", metavar="FIELD=NAME", help="A JSON log's own name for a field."),
-    ] = None,
-    app: AppName = None,
-    folder: AppFolder = ".",
-    is_factory: IsFactory = False,
-    as_json: AsJson = False,
 ) -> None:
     """Replay an access log and report who would have been refused. The store is never contacted."""
-    reader = LogReader(dict(map(_field_name, fields or ())))
+    reader = LogReader(dict(map(_field_name, field or ())))
     if log == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise Misuse("'-' reads the log from standard input, but nothing is piped to it")
     if plot is not None:
-        check_can_plot(Path(plot))
-    policy = load_policy(path, store="memory://")  # so the live store's variables need not be set
+        _check_can_plot(Path(plot))
+    policy = PolicyFile(path, "memory://").load()  # so the live store's variables need not be set
     check_plan(plan, policy)
     if plan is not None:
         identity = replace(policy.identity, api_key_plan=plan, user_plan=plan)
         policy = replace(policy, identity=identity)
+    replay = Replay(policy, app.load())
+    with closing(read_lines(log, report.warnings)) as lines:
+        replay.run(reader.requests(lines))
 
-    remarks = Remarks()
-    replay = Replay(policy, import_app(app, folder, is_factory) if app else None)
-    hidden_clients = HiddenClients(policy.identity)
-    with closing(read_lines(log, remarks.warnings)) as lines:
-        replay.run(hidden_clients.counted_in(reader.requests(lines)))
-
-    remarks.warnings += replay_warnings(replay, reader)
-    remarks.warnings += hidden_clients.warnings()
-    remarks.notes += replay_notes(replay)
+    report.findings = findings(replay, reader, top) | {"plot": None}
+    report.warnings += _warnings(replay, reader)
+    report.notes += _notes(replay)
     if not policy.enabled:
-        remarks.notes.append("enabled is false; the log was replayed as if it were true")
-    drawn = None
+        report.notes.append("enabled is false; the log was replayed as if it were true")
     if not replay.requests:
-        remarks.errors.append("the log has no request that can be read")
+        report.errors.append("the log has no request that can be read")
     elif plot is not None:
         try:
-            draw(replay.timeline, Path(plot))
-            drawn = plot
-        except Failure as failure:  # the findings are still worth having
-            remarks.errors += failure.args
-    if replay.requests and app is None:
-        remarks.notes.append(NO_MARKS)
-    conclude(findings(replay, reader, top) | {"plot": drawn}, show, remarks, as_json=as_json)
+            _draw(replay.timeline, Path(plot))
+            report.findings["plot"] = plot
+        except OSError as error:  # the findings are still worth having
+            report.errors.append(f"--plot: {plot} cannot be written ({error.strerror})")
+    if replay.requests and app.app is None:
+        report.notes.append(NO_MARKS)
+    _show(report, report.findings)
 
 
 def _field_name(text: str) -> tuple[str, str]:
@@ -125,7 +109,8 @@ def _field_name(text: str) -> tuple[str, str]:
     return field, name
 
 
-def replay_warnings(replay: Replay, reader: LogReader) -> Iterator[str]:
+def _warnings(replay: Replay, reader: LogReader) -> Iterator[str]:
+    policy = replay.dry_run.policy
     yield from replay.dry_run.warnings
     if reader.unreadable:
         yield f"{reader.unreadable:,} of {counted(reader.lines, 'line')} could not be read"
@@ -134,19 +119,25 @@ def replay_warnings(replay: Replay, reader: LogReader) -> Iterator[str]:
             f"left out {counted(reader.too_late, 'request')} more than {SORTED_LINES:,} lines and "
             "a minute out of order; sort the log by time, or join rotated logs oldest first"
         )
-    if replay.undecided:
+    if undecided := replay.totals["undecided"]:
         yield (
-            f"{counted(replay.undecided, 'request')} got an error in place of a decision, and so "
+            f"{counted(undecided, 'request')} got an error in place of a decision, and so "
             "count as refused; a quota of several periods needs each caller's anchor in their attrs"
         )
     if replay.filled_the_store:
         yield (
-            f"the store filled up (max_keys = {replay.dry_run.policy.store.max_keys:,}) and "
+            f"the store filled up (max_keys = {policy.store.max_keys:,}) and "
             "dropped budgets, as an embedded one would; for a Redis store, raise max_keys here"
+        )
+    if replay.hidden_clients:
+        yield (
+            f"{counted(replay.hidden_clients, 'request')} came from a trusted proxy with no "
+            f"{policy.identity.forwarded_header.decode()} in the log, so the proxy's address "
+            "stood for the client's; log that header, or use the log of the outermost proxy"
         )
 
 
-def replay_notes(replay: Replay) -> Iterator[str]:
+def _notes(replay: Replay) -> Iterator[str]:
     if replay.unknown_keys:
         yield (
             f"the policy does not list the API key of {counted(replay.unknown_keys, 'request')}, "
@@ -161,9 +152,7 @@ def replay_notes(replay: Replay) -> Iterator[str]:
         yield "concurrent limits were left out, since each request ends at once in a replay"
     if quotas := [limit for limit in replay.checked_by if limit.algorithm.follows_calendar]:
         yield "quotas start unused at the log's first line, and get no top-ups"
-    for anchor in sorted(
-        {limit.anchor for limit in quotas if limit.anchor and not limit.needs_anchor}
-    ):
+    for anchor in sorted({x.anchor for x in quotas if x.anchor and not x.needs_anchor}):
         yield f"callers with no {anchor!r} in the policy's attrs have the calendar's periods"
     if replay.without_status and any(limit.refund_on for limit in replay.checked_by):
         yield f"refund_on skipped {counted(replay.without_status, 'line')} with no status"
@@ -181,8 +170,8 @@ def replay_notes(replay: Replay) -> Iterator[str]:
         )
 
 
-def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
-    policy, callers = replay.dry_run.policy, replay.callers
+def findings(replay: Replay, reader: LogReader, top: int) -> Facts:
+    policy, callers, totals = replay.dry_run.policy, replay.callers, replay.totals
     return {
         "lines": reader.lines,
         "unreadable": reader.unreadable,
@@ -190,181 +179,143 @@ def findings(replay: Replay, reader: LogReader, top: int) -> dict[str, Any]:
         "requests": replay.requests,
         "first": spell_time(replay.first) if replay.requests else None,
         "last": spell_time(replay.last) if replay.requests else None,
-        "admitted": replay.requests - replay.refused,
-        "refused": replay.refused,
-        "would_refuse": replay.would_refuse,
-        "banned": replay.banned,
-        "denied": replay.denied,
-        "undecided": replay.undecided,
-        "bans": replay.bans.count,
-        "bans_in_shadow": replay.bans.in_shadow,
-        "not_limited": replay.not_limited,
-        "held": replay.held,
+        "admitted": replay.requests - totals["refused"],
+        **{name: totals[name] for name in (*_TOTALS, "not_limited", "held")},
         "longest_hold": replay.longest_hold / SECOND,
-        "callers": callers.seen,
+        "callers": len(callers.requests) if callers.is_exact else MOST_CALLERS,
         "callers_refused": callers.refused,
         "callers_are_exact": callers.is_exact,
         "limits": _by_limit(replay),
         "alerts": [
-            alert._asdict() | {"count": count}
-            for alert, count in sorted(replay.dry_run.alerts.items())
+            {"name": name, "rate": rate, "unit": unit, "share": share, "count": count}
+            for (name, rate, unit, share), count in sorted(replay.dry_run.alerts.items())
         ],
         "most_refused": [
             {
                 "caller": _shown(who, policy),
-                "plan": record.plan,
+                "plan": each.plan,
                 "requests": callers.requests[who],
-                "refused": record.refused,
-                "would_refuse": record.would_refuse,
-                "first": spell_time(record.first),
-                "by": dict(Counter(dict(sorted(record.by_name.items()))).most_common()),
+                "refused": each.refused,
+                "would_refuse": each.total - each.refused,
+                "first": spell_time(each.first),
+                "by": dict(sorted(each.by_name.items(), key=lambda x: (-x[1], x[0]))),
             }
-            for who, record in callers.most_refused(top)
+            for who, each in largest(callers.refusals, top, attrgetter("total")).items()
         ],
         "most_banned": [
             {
-                "caller": _shown(each.who, policy),
-                "by": each.limit_name,
-                "shadow": each.is_shadow,
+                "caller": _shown(each.first.who, policy),
+                "by": each.first.limit_name,
+                "shadow": each.first.is_shadow,
                 "bans": each.count,
-                "first": spell_time(each.first),
+                "first": spell_time(each.first.changed_at),
                 "longest": each.longest / SECOND,
                 "total": each.total / SECOND,
             }
-            for each in replay.bans.most_banned(top)
+            for each in largest(replay.bans, top, attrgetter("total")).values()
         ],
         "unreadable_lines": [
-            {"line": number, "reason": reason, "text": excerpt(text, policy)}
+            {"line": number, "reason": reason, "text": _excerpt(text, policy)}
             for number, reason, text in reader.examples
         ],
-        "step": replay.timeline.width // SECOND,
+        "step": replay.timeline.width,
         "timeline": [
-            {
-                "time": spell_time(time),
-                "admitted": counts[ADMITTED] + counts[SHADOWED],
-                "refused": counts[REFUSED],
-                "would_refuse": counts[SHADOWED],
-            }
-            for time, counts in replay.timeline.steps()
+            {"time": spell_time(second * SECOND), "admitted": counts.total() - counts["refused"]}
+            | {fate: counts[fate] for fate in ("refused", "would_refuse")}
+            for second, counts in replay.timeline.steps()
         ],
     }
 
 
-def _shown(who: str, policy: Policy) -> str:
-    """With Basic authentication, a key is often sent as the user's name."""
-    return HIDDEN if is_listed_key(who.partition("user:")[2], policy) else who
-
-
-def _by_limit(replay: Replay) -> list[dict[str, Any]]:
+def _by_limit(replay: Replay) -> list[Facts]:
     """Overrides that are spelled alike are one row."""
-    rows: dict[str, dict[str, Any]] = {}
+    rows: dict[str, Facts] = {}
     for limit, checked in replay.checked_by.items():
         facts = limit_facts(limit)
         row = rows.setdefault(repr(facts), facts | {"requests": 0, "refused": 0, "overage": 0})
         row["requests"] += checked
-        row["refused"] += replay.refused_by.get(limit, 0)
-        row["overage"] += replay.overage.get(limit, 0)
+        row["refused"] += replay.refused_by[limit]
+        row["overage"] += replay.overage[limit]
     return sorted(rows.values(), key=lambda row: (-row["refused"], row["name"]))
 
 
-def show(answer: Mapping[str, Any]) -> None:
-    if answer["requests"]:
-        _show_totals(answer)
+def _shown(who: str, policy: Policy) -> str:
+    """With Basic authentication, a key is often sent as the user's name."""
+    return HIDDEN if api_key_digest(who.partition("user:")[2]) in policy.api_keys else who
+
+
+def _excerpt(line: str, policy: Policy) -> str:
+    """The start of an unreadable log line, with anything that could be an API key hidden."""
+    names = (*_SECRET_NAMES, *(name.decode() for _, name in policy.identity.key_sources))
+    text = _QUERY.sub(f"?{HIDDEN}", without_passwords(line[: 10 * _LONGEST_EXCERPT]))
+    text = _WORD.sub(lambda x: HIDDEN if api_key_digest(x[0]) in policy.api_keys else x[0], text)
+    text = _LONG_TOKEN.sub(HIDDEN, text)
+    if found := re.search("|".join(map(re.escape, names)), text, re.IGNORECASE):
+        text = text[: found.end()] + HIDDEN
+    return text if len(text) <= _LONGEST_EXCERPT else text[:_LONGEST_EXCERPT] + "..."
+
+
+def _show(report: Report, found: Facts) -> None:
+    if found["requests"]:
+        report.list_facts(_totals(found))
     else:
-        say("No request was replayed")
-    print_table(
-        ("Name", "Limit", "Requests", "Refused", "Overage"),
-        (
-            (x["name"], spell_limit(x), x["requests"], x["refused"], _overage_of(x))
-            for x in answer["limits"]
-        ),
-    )
-    print_table(
-        ("Name", "Quota", "Alert at", "Alerts"),
-        (
-            (x["name"], _spell_quota(x), spell_share(x["share"]), x["count"])
-            for x in answer["alerts"]
-        ),
-    )
-    print_table(
-        ("Most refused", "Plan", "Requests", "Refused", "In shadow", "First at", "By"),
-        (
-            (
-                *(each[key] for key in ("caller", "plan", "requests", "refused")),
-                each["would_refuse"] if answer["would_refuse"] else "",
-                each["first"],
-                ", ".join(f"{name} {count:,}" for name, count in each["by"].items()),
-            )
-            for each in answer["most_refused"]
-        ),
-    )
-    print_table(
-        ("Most banned", "By", "Bans", "First at", "Longest", "In all"),
-        (
-            (
-                each["caller"],
-                each["by"] + (", in shadow" if each["shadow"] else ""),
-                each["bans"],
-                each["first"],
-                spell_seconds(each["longest"]),
-                spell_seconds(each["total"]),
-            )
-            for each in answer["most_banned"]
-        ),
-    )
-    if answer["unreadable_lines"]:
-        say("")
-    for each in answer["unreadable_lines"]:
-        say(f"Line {each['line']:,} was skipped: {each['reason']}")
-        say(f"  {each['text']}")
+        report.say("No request was replayed")
+    limits, alerts, refused, banned = [], [], [], []
+    for x in found["limits"]:
+        overage = x["overage"] if "overage" in (x["quota"] or ()) else ""
+        limits.append((x["name"], spell_limit(x), x["requests"], x["refused"], overage))
+    report.table(("Name", "Limit", "Requests", "Refused", "Overage"), limits)
+    for x in found["alerts"]:
+        quota = x["rate"] + ("" if x["unit"] in BUILT_IN_UNITS else f", {x['unit']}")
+        alerts.append((x["name"], quota, spell_share(x["share"]), x["count"]))
+    report.table(("Name", "Quota", "Alert at", "Alerts"), alerts)
+    for x in found["most_refused"]:
+        shadow = x["would_refuse"] if found["would_refuse"] else ""
+        by = ", ".join(f"{name} {count:,}" for name, count in x["by"].items())
+        refused.append(
+            (x["caller"], x["plan"], x["requests"], x["refused"], shadow, x["first"], by)
+        )
+    headings = ("Most refused", "Plan", "Requests", "Refused", "In shadow", "First at", "By")
+    report.table(headings, refused)
+    for x in found["most_banned"]:
+        by = x["by"] + (", in shadow" if x["shadow"] else "")
+        lengths = map(spell_seconds, (x["longest"], x["total"]))
+        banned.append((x["caller"], by, x["bans"], x["first"], *lengths))
+    report.table(("Most banned", "By", "Bans", "First at", "Longest", "In all"), banned)
+    if found["unreadable_lines"]:
+        report.say()
+    for x in found["unreadable_lines"]:
+        report.say(f"Line {x['line']:,} was skipped: {x['reason']}")
+        report.say(f"  {x['text']}")
 
 
-def _overage_of(limit: Mapping[str, Any]) -> int | str:
-    return int(limit["overage"]) if "overage" in (limit["quota"] or ()) else ""
-
-
-def _spell_quota(alert: Mapping[str, Any]) -> str:
-    return str(alert["rate"]) + ("" if alert["unit"] in BUILT_IN_UNITS else f", {alert['unit']}")
-
-
-def _show_totals(answer: Mapping[str, Any]) -> None:
+def _totals(found: Facts) -> dict[str, Cell]:
     def share(key: str) -> str:
-        return f"{answer[key]:,} ({answer[key] / answer['requests']:.1%})"
+        return f"{found[key]:,} ({found[key] / found['requests']:.1%})"
 
-    at_least = "" if answer["callers_are_exact"] else "at least "
-    unlucky = f"{at_least}{answer['callers_refused']:,}" if answer["refused"] else "none"
-    unlimited = f", {answer['not_limited']:,} of them under no limit"
-    held = f"{answer['held']:,}, for up to {spell_seconds(answer['longest_hold'])}"
-    banned = f"{answer['bans']:,}, which refused {counted(answer['banned'], 'request')}"
-    print_facts(
-        [
-            ("Requests", f"{answer['requests']:,} from {answer['first']} to {answer['last']}"),
-            ("Admitted", share("admitted") + (unlimited if answer["not_limited"] else "")),
-            ("Held", held if answer["held"] else None),
-            ("Refused", share("refused")),
-            ("Bans", banned if answer["bans"] else None),
-            ("By identity.deny", answer["denied"] or None),
-            ("Shadow would ban", answer["bans_in_shadow"] or None),
-            ("Shadow would refuse", share("would_refuse") if answer["would_refuse"] else None),
-            ("Callers", f"{at_least}{answer['callers']:,}, of whom {unlucky} met a refusal"),
-            ("Plot", answer["plot"]),
-        ]
-    )
+    at_least = "" if found["callers_are_exact"] else "at least "
+    unlucky = f"{at_least}{found['callers_refused']:,}" if found["refused"] else "none"
+    unlimited = f", {found['not_limited']:,} of them under no limit"
+    held = f"{found['held']:,}, for up to {spell_seconds(found['longest_hold'])}"
+    banned = f"{found['bans']:,}, which refused {counted(found['banned'], 'request')}"
+    return {
+        "Requests": f"{found['requests']:,} from {found['first']} to {found['last']}",
+        "Admitted": share("admitted") + (unlimited if found["not_limited"] else ""),
+        "Held": held if found["held"] else None,
+        "Refused": share("refused"),
+        "Bans": banned if found["bans"] else None,
+        "By identity.deny": found["denied"] or None,
+        "Shadow would ban": found["bans_in_shadow"] or None,
+        "Shadow would refuse": share("would_refuse") if found["would_refuse"] else None,
+        "Callers": f"{at_least}{found['callers']:,}, of whom {unlucky} met a refusal",
+        "Plot": found["plot"],
+    }
 
 
-_FORMATS = (".png", ".svg", ".pdf")
-# Told apart with any kind of colour vision.
-_LAYERS = (
-    (ADMITTED, "Admitted", "#4477aa"),
-    (SHADOWED, "Admitted, but a shadow limit would refuse", "#ccbb44"),
-    (REFUSED, "Refused", "#d55e00"),
-)
-
-
-def check_can_plot(path: Path) -> None:
+def _check_can_plot(path: Path) -> None:
     """Before the replay, which may be long."""
-    if path.suffix.lower() not in _FORMATS:
-        raise Misuse(f"--plot: name the file {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise Misuse("--plot: name the file .png, .svg or .pdf")
     try:
         if not path.parent.is_dir():
             raise Misuse(f"--plot: there is no folder {path.parent}")
@@ -375,20 +326,19 @@ def check_can_plot(path: Path) -> None:
         raise Misuse(f"for --plot, {install_hint('plot')}") from None
 
 
-def draw(timeline: Timeline, path: Path) -> None:
+def _draw(timeline: Timeline, path: Path) -> None:
     from matplotlib import dates, ticker
     from matplotlib.figure import Figure
 
-    steps = timeline.steps()
-    starts = [time for time, _ in steps]
-    edges: Any = [moment_of(time) for time in (*starts, starts[-1] + timeline.width)]
+    starts, steps = zip(*timeline.steps(), strict=True)
+    edges: Any = [datetime.fromtimestamp(x, UTC) for x in (*starts, starts[-1] + timeline.width)]
     figure = Figure(figsize=(10, 4), dpi=110, layout="constrained")
     axes = figure.subplots()
     below = [0] * len(steps)
     for fate, label, colour in _LAYERS:
-        own = [counts[fate] for _, counts in steps]
+        own = [counts[fate] for counts in steps]
         above = [a + b for a, b in zip(below, own, strict=True)]
-        if any(own) or fate != SHADOWED:
+        if any(own) or fate != "would_refuse":
             label = f"{label}: {sum(own):,}"
             axes.stairs(above, edges, baseline=below, fill=True, color=colour, label=label, lw=0)
         below = above
@@ -399,12 +349,9 @@ def draw(timeline: Timeline, path: Path) -> None:
     axes.xaxis.set_major_formatter(calendar.ConciseDateFormatter(locator, tz=UTC))
     axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter("{x:,.0f}")
-    axes.set(xlabel="Time (UTC)", ylabel=f"Requests per {spell_period(timeline.width)}")
+    axes.set(xlabel="Time (UTC)", ylabel=f"Requests per {spell_period(timeline.width * SECOND)}")
     axes.set(xlim=(edges[0], edges[-1]), ylim=(0, None), axisbelow=True)
     axes.grid(axis="y", color="#e5e5e5")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper left", ncols=len(_LAYERS), frameon=False)
-    try:
-        figure.savefig(path, metadata={"Software": None} if path.suffix == ".png" else None)
-    except OSError as error:
-        raise Failure(f"--plot: {path} cannot be written ({error.strerror})") from None
+    figure.savefig(path, metadata={"Software": None} if path.suffix == ".png" else None)

@@ -76,7 +76,7 @@ def test_plans_shadows_and_unlimited_plans(cli, policy):
     assert "give --plan" in cli("peek", policy, "search", "7").out
     assert left(cli, policy, "search", "7", "--plan", "pro") == [30]
     assert "is unlimited" in cli("peek", policy, "open", "7").out
-    assert "give --ip" in cli("peek", policy, "free", "203.0.113.7").out
+    assert "free for ip:203.0.113.7" in cli("peek", policy, "free", "203.0.113.7").out
 
 
 def test_a_shared_budget_is_shown_but_survives_one_callers_reset(cli, policy):
@@ -148,9 +148,7 @@ def test_an_unclear_subject_is_a_usage_error(cli, write_policy, arguments):
 
 def test_a_reset_that_found_nothing_says_so(cli, policy):
     spend(policy, "free", "ann")
-    as_logged = cli("reset", policy, "free", "id:ann", "--json").json["warnings"]
-    assert as_logged == [
-        "KEY was read as it stands; for the log's id:X, give X",
-        "nothing had been spent; check the caller, the name and the prefix",
+    assert cli("reset", policy, "free", "bob", "--json").json["warnings"] == [
+        "nothing had been spent; check the caller, the name and the prefix"
     ]
     assert cli("reset", policy, "free", "ann", "--json").json["warnings"] == []

@@ -47,6 +47,11 @@ def test_a_name_reaches_its_caller_and_no_other(cli, policy, limiter, name):
     usage = cli("usage", policy, name, "--json").json
     assert (usage["limits"][0]["remaining"], usage["warnings"]) == (95, [])
     assert cli("invalidate", policy, name, "--json").json["caller"] == name
+    peeked = cli("peek", policy, "default", name, "--json").json
+    assert (peeked["caller"], peeked["limits"][0]["remaining"]) == (name, 95)
+    assert cli("reset", policy, "default", name, "--json").json["warnings"] == []
+    assert remaining(limiter) == others | {name: 105}
+    limiter.check("default", CALLERS[name])
     cli("reset", policy, "--all", name)
     assert remaining(limiter) == others | {name: 105}
     cli("ban", policy, name)
@@ -58,9 +63,20 @@ def test_a_bare_address_is_the_address_and_a_note_says_so(cli, policy, limiter):
     assert answer["caller"] == "ip:203.0.113.7" and "give id:203.0.113.7" in answer["notes"][0]
 
 
-def test_reset_under_one_name_takes_the_key_of_a_direct_call(cli, policy, limiter):
-    assert "give --user X" in cli("reset", policy, "default", "user:auth0|5f7c").out
-    assert remaining(limiter) == dict.fromkeys(CALLERS, 90) | {"id:user:auth0|5f7c": 100}
+def test_a_note_says_how_to_reach_a_direct_calls_key_that_looks_like_a_name(cli, policy, limiter):
+    assert "give id:user:auth0|5f7c" in cli("reset", policy, "default", "user:auth0|5f7c").out
+
+
+@pytest.mark.parametrize("value", ["203.0.113.7", "user:9"])
+def test_a_headers_value_is_no_name(cli, write_policy, tmp_path, value):
+    tenant = {"quota": "10/year", "per": "header:x-tenant"}
+    path = write_policy(store=f"file://{tmp_path}/store", limits={"tenant": tenant})
+    with closing(Limiter.from_file(path)) as limiter:
+        limiter.check("tenant", value, 4)
+        cli("grant", path, "tenant", value, 5)
+        assert cli("peek", path, "tenant", value, "--json").json["limits"][0]["remaining"] == 11
+        cli("reset", path, "tenant", value)
+        assert limiter.peek("tenant", value).remaining == 15
 
 
 @pytest.mark.parametrize(

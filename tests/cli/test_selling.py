@@ -162,6 +162,8 @@ def test_the_apps_hooks_name_the_caller(cli, app, policy):
     whole_app = ("--app", app[1].replace(":limiter", ":app"), *app[2:])
     for result in (by_key, cli("usage", policy, *whole_app, "ann@example.com", "--json")):
         assert (result.json["caller"], figures(result, "used")) == ("id:881", (15,))
+    assert figures(cli("peek", *app, "metered", "ann@example.com", "--json"), "remaining") == (5,)
+    assert cli("invalidate", *app, "ann@example.com", "--json").json["caller"] == "id:881"
     assert cli("ban", *app, "ann@example.com", "--json").json["warnings"] == []
     assert [each.caller.id for each in module_of(app).limiter.bans()] == ["881"]
     assert cli("unban", *app, "ann@example.com", "--json").json["was_banned"]

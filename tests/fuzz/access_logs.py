@@ -3,7 +3,8 @@
 import json
 
 from asgi_ratelimit.cli.access_log import LogReader
-from asgi_ratelimit.cli.log_formats import LoggedRequest, is_method, read_time, spell_time
+from asgi_ratelimit.cli.log_formats import LoggedRequest, is_method, read_time
+from asgi_ratelimit.cli.output import spell_time
 from asgi_ratelimit.cli.replay import Replay
 from asgi_ratelimit.cli.simulate import findings
 from asgi_ratelimit.core.units import SECOND

@@ -25,7 +25,7 @@ from ..core.periods import UNKNOWN_SCHEDULE
 from ..core.step import ANY_TICKET, Charge, Op, Outcome, QuotaVerdict
 from ..core.units import BUILT_IN_UNITS, COST, MAX_AMOUNT, NEVER, checked_amount, whole_number
 from ..identity.callers import Identity
-from ..policy.model import quotas_in
+from ..policy.model import Limits, quotas_in
 from ..runtime.io import IO
 from ..stores.contract import StoreError
 from .budgets import (
@@ -54,17 +54,19 @@ _MICROSECOND: Final = timedelta(microseconds=1)
 
 
 async def peek(io: IO, engine: Engine, name: str, key: Key) -> Decision:
-    """`attempt` keeps a key's budget under a digest, so the tighter of the two is reported."""
     budgets = budgets_of(engine, name, await _whose_requests(io, engine, name, key))
-    caller, checklist, secret = budgets.identity.caller, budgets.checklist, budgets.as_secret()
-    decision = make_decision(await budgets.peek(io), name, caller, checklist.plan)
-    if any(secret.who(x.per) != budgets.who(x.per) for x in checklist.limits):
-        tried = await secret.peek(io)
-        attempts = make_decision(tried, name, caller, checklist.plan)
-        is_tighter = (attempts.remaining or 0) < (decision.remaining or 0)
-        if is_tighter and any(map(is_in_use, tried.verdicts)):
-            return attempts
-    return decision
+    outcome = await peek_with_attempts(io, budgets)
+    return make_decision(outcome, name, budgets.identity.caller, budgets.checklist.plan)
+
+
+async def peek_with_attempts(io: IO, budgets: Budgets, limits: Limits = ()) -> Outcome:
+    """`attempt` keeps a key's budget under a digest, so the tighter of the two is reported."""
+    plain, secret = await budgets.peek(io, limits), budgets.as_secret()
+    if all(secret.who(x.per) == budgets.who(x.per) for x in limits or budgets.checklist.limits):
+        return plain
+    tried = await secret.peek(io, limits)
+    tries_left, left = (make_decision(x, None, None, None).remaining or 0 for x in (tried, plain))
+    return tried if tries_left < left and any(map(is_in_use, tried.verdicts)) else plain
 
 
 async def _whose_requests(io: IO, engine: Engine, name: str, key: Key) -> Key:

@@ -10,6 +10,7 @@ from typer import Argument, Option, confirm
 
 from ..admission.engine import Engine
 from ..calls import controls
+from ..calls.accounts import peek_with_attempts
 from ..calls.budgets import Budgets, all_budgets
 from ..core.caller import EVERYONE
 from ..core.decision import usage_of
@@ -85,7 +86,7 @@ def _left_of(report: Report, budgets: Budgets, limit: Limit) -> Facts:
     if limit.per == PER_ALL:  # whatever the KEY, show the budget that everyone shares
         budgets = replace(budgets, values=None)
     try:
-        outcome = run_blocking(budgets.peek(BLOCKING, (limit,)))
+        outcome = run_blocking(peek_with_attempts(BLOCKING, budgets, (limit,)))
     except ConfigError as error:  # a native HotKV limit: the others can still be shown
         report.errors += error.args
         unknown = dict.fromkeys(("remaining", "retry_after", "reset_after"))
@@ -273,7 +274,7 @@ def _reset_all(report: Report, subject: Subject, *, asks: bool) -> None:
     """Only the caller's own budgets. One that a team or an address shares is others' too."""
     doomed, shared = [], []
     for name in (*subject.policy.plans, *subject.policy.limits):
-        budgets = replace(subject.budgets(name), values=None)
+        budgets = subject.budgets(name)
         limits = budgets.checklist.on_any_plan
         personal = (x for x in limits if not x.per.startswith("caller."))
         own = tuple(x for x in personal if budgets.caller_decides(x.per))
@@ -307,7 +308,7 @@ def _spent(report: Report, budgets: Budgets) -> dict[str, Verdict | None]:
     spent: dict[str, Verdict | None] = {}
     for limit in budgets.checklist.on_any_plan:
         try:
-            for verdict in run_blocking(budgets.peek(BLOCKING, (limit,))).verdicts:
+            for verdict in run_blocking(peek_with_attempts(BLOCKING, budgets, (limit,))).verdicts:
                 if verdict.used if limit.algorithm.follows_calendar else verdict.reset_after:
                     spent[limit.budget] = verdict
                 if verdict.size != limit.capacity:
@@ -318,7 +319,7 @@ def _spent(report: Report, budgets: Budgets) -> dict[str, Verdict | None]:
 
 
 def _forget(budgets: Budgets) -> None:
-    if not run_blocking(controls.forget(BLOCKING, budgets)):
+    if not run_blocking(controls.forget(BLOCKING, budgets, budgets.as_secret())):
         raise StoreError("it did not take the reset; check that it accepts writes")
 
 

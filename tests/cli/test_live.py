@@ -152,3 +152,13 @@ def test_a_reset_that_found_nothing_says_so(cli, policy):
         "nothing had been spent; check the caller, the name and the prefix"
     ]
     assert cli("reset", policy, "free", "ann", "--json").json["warnings"] == []
+
+
+@pytest.mark.parametrize("name", ["search", "--all"])
+def test_peek_and_reset_reach_the_budget_that_attempts_spend(cli, policy, name):
+    with closing(Limiter.from_file(policy)) as limiter:
+        with limiter.attempt("search", "ann"):
+            pass
+        assert left(cli, policy, "search", "ann") == [2]
+        assert cli("reset", policy, name, "ann", "--json").json["warnings"] == []
+        assert limiter.peek("search", "ann").remaining == 3

@@ -32,8 +32,8 @@ from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
+from .access_log import Headers
 from .arguments import read_routes
-from .log_formats import Headers
 
 T = TypeVar("T")
 NO_MARKS = "@cost, @limit and @exempt are in the app, not the policy; add --app to apply them"

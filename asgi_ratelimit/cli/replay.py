@@ -20,8 +20,8 @@ from ..fleet.ban_list import Record
 from ..http.exchange import Exchange
 from ..policy.model import Limits, NamedLimit, Override, Policy
 from ..runtime.io import ASYNCIO
+from .access_log import Headers, LoggedRequest
 from .dry_run import DryRun, origin_form
-from .log_formats import Headers, LoggedRequest
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -17,10 +17,9 @@ from ..core.caller import api_key_digest
 from ..core.errors import install_hint, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND, spell_period
 from ..policy.model import Policy
-from .access_log import SORTED_LINES, LogReader, read_lines
+from .access_log import FIELDS, SORTED_LINES, LogReader, read_lines
 from .arguments import AppOptions, PolicyFile, PolicyPath, check_plan
 from .dry_run import NO_MARKS
-from .log_formats import FIELDS
 from .output import (
     HIDDEN,
     Cell,

@@ -2,8 +2,7 @@
 
 import json
 
-from asgi_ratelimit.cli.access_log import LogReader
-from asgi_ratelimit.cli.log_formats import LoggedRequest, is_method, read_time
+from asgi_ratelimit.cli.access_log import LoggedRequest, LogReader, is_method, read_time
 from asgi_ratelimit.cli.output import spell_time
 from asgi_ratelimit.cli.replay import Replay
 from asgi_ratelimit.cli.simulate import findings

@@ -19,12 +19,7 @@ from ..core.caller import (
 )
 from ..core.errors import StoreUnavailable
 from ..core.step import Charge, Op
-from ..core.units import (
-    DAY,
-    NEVER,
-    SECOND,
-    seconds_in,
-)
+from ..core.units import DAY, NEVER, SECOND, seconds_in
 from ..fleet.ban_list import ANY_KIND, Ban, ListFull, log_ban, log_unban
 from ..identity.lookups import EVERYTHING, INVALIDATE, digests_of
 from ..policy.model import Limits, Policy

@@ -114,8 +114,10 @@ def _as_text(file: Any, name: str) -> io.TextIOWrapper:
 
 
 def _with_progress_bar(file: BinaryIO, stack: ExitStack) -> BinaryIO:
+    columns = BarColumn(), DownloadColumn(), TimeRemainingColumn()
     progress = Progress(
-        *("Replaying", BarColumn(), DownloadColumn(), TimeRemainingColumn()),
+        "Replaying",
+        *columns,
         console=console(stderr=True),
         disable=not sys.stderr.isatty(),
         transient=True,
@@ -132,7 +134,8 @@ def _with_progress_bar(file: BinaryIO, stack: ExitStack) -> BinaryIO:
 
 class LogReader:
     def __init__(self, own_field_names: Mapping[str, str]) -> None:
-        self._parser = LineParser(own_field_names)
+        self._json = _JsonReader(own_field_names)
+        self._cloudfront_names: list[str] | None = None
         self.lines = self.unreadable = self.too_late = 0
         # Of unreadable lines: the number, the reason and the text.
         self.examples: list[tuple[int, str, str]] = []
@@ -151,23 +154,36 @@ class LogReader:
 
     def _parsed(self, lines: Iterable[str]) -> Iterator[LoggedRequest]:
         for number, whole_line in _out_of_docker_records(lines):
-            line = (
-                _COLOUR.sub("", whole_line).strip(_PADDING) if "\x1b" in whole_line else whole_line
-            )
+            line = whole_line
+            if "\x1b" in line:
+                line = _COLOUR.sub("", line).strip(_PADDING)
             if prefixes := _PREFIXES.match(line):
                 line = line[prefixes.end() :]
             if not line or line[0] == "#":
-                self._parser.note_comment(line)
+                if line.startswith("#Fields:"):
+                    self._cloudfront_names = line.removeprefix("#Fields:").lower().split()
                 continue
             self.lines += 1
             try:
-                yield self._parser.read(line)
+                yield self._read(line)
             except Unreadable as error:
                 self.unreadable += 1
                 # The first few are kept, and after those the first one for each reason.
                 is_new = all(str(error) != reason for _, reason, _ in self.examples)
                 if is_new or len(self.examples) < _MOST_EXAMPLES:
                     self.examples.append((number, str(error), whole_line))
+
+    def _read(self, line: str) -> LoggedRequest:
+        """Each line shows its own format, so logs of several kinds can be joined."""
+        if line[0] == "{":
+            return self._json.read(line)
+        if _ENVOY_START.match(line):
+            return _read_envoy(line)
+        if _ALB_START.match(line):
+            return _read_alb(line)
+        if self._cloudfront_names is not None and '"' not in line:  # CloudFront encodes every quote
+            return _read_cloudfront(line, self._cloudfront_names)
+        return _read_common(line)
 
 
 def _out_of_docker_records(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -204,29 +220,6 @@ def _nearly_sorted(requests: Iterable[LoggedRequest]) -> Iterator[LoggedRequest]
             yield from held[:SORTED_LINES]
             del held[:SORTED_LINES]
     yield from sorted(held, key=by_time)
-
-
-class LineParser:
-    """Each line shows its own format, so logs of several kinds can be joined."""
-
-    def __init__(self, own_field_names: Mapping[str, str]) -> None:
-        self._json = _JsonReader(own_field_names)
-        self._cloudfront_names: list[str] | None = None
-
-    def note_comment(self, line: str) -> None:
-        if line.startswith("#Fields:"):
-            self._cloudfront_names = line.removeprefix("#Fields:").lower().split()
-
-    def read(self, line: str) -> LoggedRequest:
-        if line[0] == "{":
-            return self._json.read(line)
-        if _ENVOY_START.match(line):
-            return _read_envoy(line)
-        if _ALB_START.match(line):
-            return _read_alb(line)
-        if self._cloudfront_names is not None and '"' not in line:  # CloudFront encodes every quote
-            return _read_cloudfront(line, self._cloudfront_names)
-        return _read_common(line)
 
 
 # The fields that every format has
@@ -551,17 +544,15 @@ def _request(
     # With nothing to tell callers apart, they would all be charged to one budget.
     if not layout.has_address and not user and found.keys().isdisjoint(("ip", "api_key", "caller")):
         raise _missing("ip")
+    ip = found.get("ip", "")
     try:
-        field = found.get("ip", "")
-        peer, hops = _read_client(
-            str(field), is_certain=layout.names_address and type(field) is str
-        )
+        peer, hops = _read_client(str(ip), is_certain=layout.names_address and type(ip) is str)
     except Unreadable:
         raise Unreadable("its ip is not an address; name the field with --field ip=NAME") from None
     if hops:  # the address field was a forwarded list, which stands for the header
         headers = [*hops, *((name, value) for name, value in headers if name != _FORWARDED_FOR)]
-    time, named = read_time(found["time"]), map(found.get, ("api_key", "caller", "plan"))
-    api_key, caller, plan = map(_text, named)
+    time = read_time(found["time"])
+    api_key, caller, plan = (_text(found.get(name)) for name in ("api_key", "caller", "plan"))
     return LoggedRequest(time, method, target, peer, status, user, headers, api_key, caller, plan)
 
 

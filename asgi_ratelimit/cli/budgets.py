@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from typing import Annotated
 
@@ -12,7 +12,7 @@ from ..admission.engine import Engine
 from ..calls import controls
 from ..calls.accounts import peek_with_attempts
 from ..calls.budgets import Budgets, all_budgets
-from ..core.caller import EVERYONE
+from ..core.caller import EVERYONE, Caller
 from ..core.decision import usage_of
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL, Limit
@@ -90,7 +90,7 @@ def _left_of(report: Report, budgets: Budgets, limit: Limit) -> Facts:
     except ConfigError as error:  # a native HotKV limit: the others can still be shown
         report.errors += error.args
         unknown = dict.fromkeys(("remaining", "retry_after", "reset_after"))
-        return limit_facts(limit) | unknown | {"limit": limit.capacity}
+        return limit_facts(limit, **unknown) | {"limit": limit.capacity}
     if outcome.degraded:
         raise StoreError(_NO_ANSWER)
     [verdict] = outcome.verdicts
@@ -120,13 +120,8 @@ def usage(
         charges = budgets.for_usage()
         limits = [charge.limit for charge in charges]
         check_anchors(identity.caller, limits)
-        of_keys = [
-            x
-            for each in budgets.of_each_key()
-            for x in each.for_usage()
-            if x.limit.per == "api_key"
-        ]
-        if of_keys:
+        with_each_key = (x for each in budgets.of_each_key() for x in each.for_usage())
+        if of_keys := [charge for charge in with_each_key if charge.limit.per == "api_key"]:
             limits = [limit for limit in limits if limit.per != "api_key"]
             charges = [charge for charge in charges if charge.limit.per != "api_key"] + of_keys
         verdicts = []
@@ -149,11 +144,10 @@ def usage(
             f"the policy does not list this caller, so this is for the plan {identity.plan!r}; "
             "for another, give --plan, or --app with a limiter that has an account hook"
         )
+    unspent = (each.charge.limit for each in verdicts if not each.used)
     report.notes += (
         f"without --attr {name}=DATE, a period in which nothing is spent yet is the calendar's"
-        for name in missing_anchors(
-            identity.caller, (x.charge.limit for x in verdicts if not x.used)
-        )
+        for name in missing_anchors(identity.caller, unspent)
     )
     if unseen:
         report.notes.append(
@@ -202,16 +196,7 @@ def add_usage(report: Report, verdicts: Iterable[Verdict]) -> None:
         used = (figures.used, figures.limit, _bar(figures.used, figures.limit))
         of_a_quota = (x[name] or "" for name in _OF_A_QUOTA)
         rows.append((*about, *used, *of_a_quota, _when(x["reset_after"] or None)))
-    headings = (
-        "Name",
-        "Limit",
-        "API key",
-        "Used",
-        "Of",
-        "",
-        *map(str.title, _OF_A_QUOTA),
-        "Resets",
-    )
+    headings = "Name", "Limit", "API key", "Used", "Of", "", *map(str.title, _OF_A_QUOTA), "Resets"
     report.table(headings, rows)
 
 
@@ -328,16 +313,16 @@ def invalidate(report: Report, options: CallerOptions, words: PolicyAndKey = Non
     subject = Subject(words, options)
     if subject.words and options.user is not None:
         raise Misuse("give KEY or --user ID, not both")
-    is_for_all = not subject.words and not options.replaces_key
-    with (
-        live_engine(subject.policy, subject.app)
-        if is_for_all
-        else subject.reach(report, Account(), may_be_any_key=True)
-    ) as engine:
-        key = None if is_for_all else subject.caller.id if subject.is_text else subject.caller
+    key: str | Caller | None = None
+    with ExitStack() as stack:
+        if subject.words or options.replaces_key:
+            engine = stack.enter_context(subject.reach(report, Account(), may_be_any_key=True))
+            key = subject.caller.id if subject.is_text else subject.caller
+        else:
+            engine = stack.enter_context(live_engine(subject.policy, subject.app))
         if not run_blocking(controls.invalidate(BLOCKING, engine, key)):
             raise StoreError(
                 "it did not take the invalidation; check that it accepts writes and runs scripts"
             )
-    label = report.findings["caller"] = None if is_for_all else subject.label
+    label = report.findings["caller"] = None if key is None else subject.label
     report.say(f"Invalidated {label or 'every caller'}; all workers follow within 2 s")

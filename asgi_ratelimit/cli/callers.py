@@ -33,6 +33,7 @@ from ..core.caller import (
     short_digest,
 )
 from ..core.limit import PER_ALL, PER_CALLER, Limit
+from ..policy.caller_limits import CallerLimits
 from ..policy.model import Policy
 from ..runtime.io import ASYNCIO
 from ..runtime.log import Log
@@ -103,8 +104,6 @@ class Account:
 
     def read(self, policy: Policy, id: str = "") -> Caller:
         """Where a server would log a bad value and go on, a command stops."""
-        from ..policy.caller_limits import CallerLimits  # pydantic would slow `--help`
-
         check_plan(self.plan, policy)
         attrs = _pairs("--attr", self.attr, "since=2025-01-31")
         own = _pairs("--limit", self.limit, "pro=5000/month")
@@ -133,7 +132,7 @@ class Subject:
     """The caller whom a command is about.
 
     The constructor takes POLICY from the command's words. The command takes what is its own, such
-    as NAME, and `reach` reads the rest as KEY. No message repeats a word, which may be an API key.
+    as NAME, and `reach` reads the rest as KEY. That sets `caller`, `is_text` and `identity`.
     """
 
     def __init__(self, words: Sequence[str] | None, options: CallerOptions) -> None:
@@ -163,7 +162,7 @@ class Subject:
 
     @property
     def is_unlisted_id(self) -> bool:
-        """Whether KEY is bare text that nobody has vouched for."""
+        """Whether KEY is bare text that nobody has vouched for, which may be an API key."""
         is_id = self._is_bare and type(self.caller) is Caller
         return is_id and self.policy.who(self.caller) not in self.policy.customers
 

@@ -132,8 +132,7 @@ def _bounded(limits: Limits) -> list[Facts]:
         own = limit.ceiling if limit.schedule else limit.most_in_one_period
         most = min([own, *others])
         is_unbounded = limit.schedule is not None and most == UNLIMITED
-        facts = limit_facts(limit)
-        described.append(facts | {"most_in_one_period": None if is_unbounded else most})
+        described.append(limit_facts(limit, most_in_one_period=None if is_unbounded else most))
     return described
 
 
@@ -276,12 +275,8 @@ def routes(
 def _route_facts(served: validation.Served, policy: Policy) -> Facts:
     route, rule = served.route_policy, served.rule
     limits = [
-        limit_facts(limit)
-        | {
-            "on_plan": plan,
-            "inline": limit.name not in policy.limits,
-            "from": rule.place if rule and limit.name in rule.limits else "@limit",
-        }
+        limit_facts(limit, on_plan=plan, inline=limit.name not in policy.limits)
+        | {"from": rule.place if rule and limit.name in rule.limits else "@limit"}
         for named in (() if route.exempt else route.limits)
         for plan in (None, *named.by_plan)
         for limit in named.on_plan(plan)

@@ -41,11 +41,7 @@ from .output import (
     switch_warnings,
 )
 
-_KNOWN_BY: dict[type, str] = {
-    AddressCaller: "address",
-    UserCaller: "authenticated user",
-    KeyCaller: "API key",
-}
+_KNOWN_BY = {AddressCaller: "address", UserCaller: "authenticated user", KeyCaller: "API key"}
 
 
 def explain(
@@ -86,13 +82,13 @@ def explain(
     if account.attr:
         check_anchors(identity.caller, charged)
     charges = [
-        limit_facts(limit)
-        | {
-            "who": identity.name if x.charge.who == identity.who else x.charge.who,
-            "amount": x.charge.amount,
-            "fits": x.wait != NEVER,
-            "period_ends": spell_time(now + x.reset_after) if limit.schedule else None,
-        }
+        limit_facts(
+            limit,
+            who=identity.name if x.charge.who == identity.who else x.charge.who,
+            amount=x.charge.amount,
+            fits=x.wait != NEVER,
+            period_ends=spell_time(now + x.reset_after) if limit.schedule else None,
+        )
         for limit, x in zip(charged, verdicts, strict=True)
     ]
     known_by = _KNOWN_BY.get(type(identity.caller), "API key in [customers]")

@@ -63,7 +63,7 @@ def stats(
         for each in (*policy.plans, *policy.limits) if name is None else (name,):
             totals = run_blocking(engine.started().stats.read(BLOCKING, policy, each, insist=True))
             limits += [
-                limit_facts(limit) | {"allowed": x.allowed, "denied": x.denied, "keys": x.keys}
+                limit_facts(limit, allowed=x.allowed, denied=x.denied, keys=x.keys)
                 for limit, x in zip(policy.limits_named(each), totals, strict=True)
             ]
     report.warnings += switch_warnings(policy)

@@ -151,7 +151,7 @@ def switch_warnings(policy: Policy) -> list[str]:
     return ["shadow is true, so nothing is refused"] if policy.shadow else []
 
 
-def limit_facts(limit: Limit) -> Facts:
+def limit_facts(limit: Limit, **more: Any) -> Facts:
     amounts = {"overage": limit.overage, "rollover": limit.rollover}
     quota = limit.algorithm.follows_calendar and {
         "period": limit.period_name,
@@ -177,6 +177,7 @@ def limit_facts(limit: Limit) -> Facts:
         "shadow": limit.shadow,
         "quota": quota or None,
         "ban": ban,
+        **more,
     }
 
 

@@ -25,6 +25,7 @@ from .simulate import simulate
 
 _NAME = "asgi-ratelimit"
 _INTERRUPTED = 130
+_ON_THE_STORE = peek, reset, stats, top, bans, ban, unban, usage, history, grant, adjust, invalidate
 
 
 def _for_typer(command: Callable[..., None]) -> Callable[..., int]:
@@ -56,10 +57,7 @@ def _for_typer(command: Callable[..., None]) -> Callable[..., int]:
 
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for _command in (
-    *(check, routes, explain, peek, reset, stats, top, bans, ban, unban),
-    *(usage, history, grant, adjust, invalidate, hash_key, schema, simulate),
-):
+for _command in (check, routes, explain, *_ON_THE_STORE, hash_key, schema, simulate):
     # Or a negative amount would be read as an option.
     _settings = {"ignore_unknown_options": _command is adjust}
     app.command(context_settings=_settings)(_for_typer(_command))
@@ -71,13 +69,13 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-_VERSION = typer.Option(
-    "--version", callback=_print_version, is_eager=True, help="Show the version."
-)
-
-
 @app.callback()
-def _options(_: Annotated[bool, _VERSION] = False) -> None:
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
     """Check a rate-limit policy, and see or change callers' budgets and bans.
 
     Exit codes: 0 success, 1 mistakes were found or the store failed, 2 wrong usage.

@@ -271,9 +271,8 @@ def _show(report: Report, found: Facts) -> None:
     for x in found["most_refused"]:
         shadow = x["would_refuse"] if found["would_refuse"] else ""
         by = ", ".join(f"{name} {count:,}" for name, count in x["by"].items())
-        refused.append(
-            (x["caller"], x["plan"], x["requests"], x["refused"], shadow, x["first"], by)
-        )
+        counts = x["requests"], x["refused"], shadow
+        refused.append((x["caller"], x["plan"], *counts, x["first"], by))
     headings = ("Most refused", "Plan", "Requests", "Refused", "In shadow", "First at", "By")
     report.table(headings, refused)
     for x in found["most_banned"]:

@@ -1,4 +1,4 @@
-"""`limiter.ban`, `unban` and `bans`."""
+"""Starting a caller afresh, or holding them back: `reset`, `pause`, `invalidate` and bans."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,31 +7,116 @@ from typing import Final
 
 from ..admission.engine import Engine
 from ..core.address import parse_address
-from ..core.caller import Caller, KeyCaller, api_key_digest, secret_name, short_digest
+from ..core.caller import (
+    EVERYONE,
+    Caller,
+    KeyCaller,
+    api_key_digest,
+    as_caller,
+    key_name,
+    secret_name,
+    short_digest,
+)
 from ..core.errors import StoreUnavailable
+from ..core.step import Charge, Op
 from ..core.units import DAY, NEVER, SECOND, seconds_in
 from ..fleet.ban_list import ANY_KIND, Ban, ListFull, log_ban, log_unban
-from ..policy.model import Policy
+from ..identity.lookups import EVERYTHING, INVALIDATE, digests_of
+from ..policy.model import Limits, Policy
 from ..runtime.io import IO
 from ..stores.contract import StoreError
 from .budgets import (
     EITHER,
+    Budgets,
     Key,
     as_digest,
+    budgets_of,
     in_plans,
     known_caller,
     looks_like_a_key,
     namesakes,
     owner_of_key,
     spenders,
+    through_account,
 )
 
-_MOST_SECONDS: Final = 3660 * DAY // SECOND
+_LONGEST_PAUSE_SECONDS: Final = 366 * DAY // SECOND
+_LONGEST_BAN_SECONDS: Final = 3660 * DAY // SECOND
 _LONGEST_REASON: Final = 500
 
 
+async def reset(io: IO, engine: Engine, name: str, key: Key) -> None:
+    budgets = budgets_of(engine, name, await through_account(io, engine, name, key))
+    caller, policy = budgets.identity.caller, budgets.policy
+    if budgets.values is None:
+        meant = [budgets, budgets_of(engine, name, as_digest(caller, policy))]
+    else:
+        meant = [budgets, budgets.with_any_per(), budgets.with_any_per().as_secret()]
+        if budgets.identity.who not in policy.customers:
+            others = namesakes(caller.id, policy)
+            found = await spenders(io, engine, others, budgets.checklist.on_any_plan)
+            meant += [budgets_of(engine, name, x) for x in (others if found is None else found)]
+    if not await forget(io, *meant) and policy.store.on_error != "fallback":
+        raise StoreUnavailable("the store did not confirm the reset. Try again")
+
+
+async def forget(io: IO, *meant: Budgets) -> bool:
+    """End the pause of budgets under one name, and reset them on every plan. False if the store
+    was not reached.
+
+    Slots stay, as their requests do, and so does a budget that everyone shares.
+    """
+    session, name = meant[0].engine.started(), meant[0].checklist.name or ""
+    paused = {who for each in meant for who in _pause_owners(each, each.checklist.on_any_plan)}
+    reached = await session.pauses.end(io, name, paused)
+    own = {
+        (limit, who): None
+        for each in meant
+        for limit in each.checklist.on_any_plan
+        if (who := each.who(limit.per)) != EVERYONE or who == each.identity.who
+    }
+    for limit, who in own:
+        if not limit.algorithm.holds_slots:
+            reached &= not (await session.store.step(io, Op.RESET, [Charge(limit, who)])).degraded
+    return reached
+
+
+async def pause(io: IO, engine: Engine, name: str, key: Key, seconds: object) -> None:
+    """Pause the key's budgets, but not one that it only shares with everyone."""
+    if (length := seconds_in(seconds)) is None or not 0 <= length <= _LONGEST_PAUSE_SECONDS:
+        raise ValueError(
+            f"seconds must be a number from 0 to {_LONGEST_PAUSE_SECONDS:,} (a year), not "
+            f"{seconds!r:.40}"
+        )
+    budgets = budgets_of(engine, name, await through_account(io, engine, name, key))
+    if (duration := round(length * SECOND)) and engine.is_enabled:
+        owners = _pause_owners(budgets, budgets.checklist.limits)
+        await engine.started().pauses.begin(io, name, owners, duration)
+
+
+def _pause_owners(budgets: Budgets, limits: Limits) -> set[str]:
+    """The names under which a pause of these budgets is kept, with those that `attempt` uses."""
+    plain, secret = (
+        {each.who(limit.per) for limit in limits} - {EVERYONE}
+        for each in (budgets, budgets.as_secret())
+    )
+    return (plain or {budgets.identity.who}) | secret
+
+
+async def invalidate(io: IO, engine: Engine, key: Key | None) -> bool:
+    """Drop a caller's cached look-ups, or all. False if other processes have yet to be told."""
+    payload = EVERYTHING
+    if isinstance(key, Caller):
+        payload = " ".join(digests_of(engine.policy.who(key)))
+    elif key is not None:  # looking somebody up again does no harm, so it is all whom this may mean
+        id = as_caller(key).id
+        names = map(engine.policy.who, (Caller(id), Caller.from_user(id)))
+        payload = " ".join(digests_of(*names, key_name(api_key_digest(id))))
+    return await engine.started().broadcast.publish(io, INVALIDATE, payload)
+
+
 async def ban(io: IO, engine: Engine, key: Key, seconds: object, reason: str | None) -> None:
-    duration = duration_of(seconds)
+    duration = ban_duration(seconds)
     if reason is not None and (not isinstance(reason, str) or len(reason) > _LONGEST_REASON):
         raise ValueError(
             f"reason must be text of at most {_LONGEST_REASON} characters, not {reason!r:.40}"
@@ -147,12 +232,12 @@ def caller_of(key: Key, policy: Policy) -> Caller:
     raise ValueError(f"{network} is a network, and a ban is for one caller; use identity.deny")
 
 
-def duration_of(given: object) -> int:
+def ban_duration(given: object) -> int:
     if given is None:
         return NEVER
-    if (seconds := seconds_in(given)) is None or not 0 < seconds <= _MOST_SECONDS:
+    if (seconds := seconds_in(given)) is None or not 0 < seconds <= _LONGEST_BAN_SECONDS:
         raise ValueError(
-            f"seconds must be a number above 0 and up to {_MOST_SECONDS:,} (ten years), or None "
-            f"for a ban with no end; not {given!r:.40}"
+            f"seconds must be a number above 0 and up to {_LONGEST_BAN_SECONDS:,} (ten years), or "
+            f"None for a ban with no end; not {given!r:.40}"
         )
     return max(1, round(seconds * SECOND))

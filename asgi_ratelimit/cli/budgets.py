@@ -61,7 +61,9 @@ def peek(
     """Show what a caller has left. Charges nothing."""
     subject = Subject(words, options)
     policy, name = subject.policy, subject.take_name()
-    with subject.reach(report, account, may_be_any_key=name in policy.limits):
+    with subject.reach(
+        report, account, may_be_any_key=name in policy.limits, prefers_calls_key=True
+    ):
         budgets = subject.budgets_of_requests(name)
         plan, limits = budgets.checklist.plan, budgets.checklist.limits
         check_anchors(budgets.identity.caller, limits)
@@ -230,7 +232,8 @@ def reset(
     if everything and len(subject.words) > 1:
         raise Misuse("--all stands for every NAME, so give only the caller")
     name = None if everything else subject.take_name(", or --all for all of one caller's")
-    with subject.reach(report, account, may_be_any_key=name in subject.policy.limits) as engine:
+    is_limit = name in subject.policy.limits
+    with subject.reach(report, account, may_be_any_key=is_limit, prefers_calls_key=True) as engine:
         if name is None:
             at_a_terminal = all(x is not None and x.isatty() for x in (sys.stdin, sys.stderr))
             _reset_all(report, subject, asks=at_a_terminal and not is_sure)

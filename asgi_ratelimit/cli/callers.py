@@ -18,7 +18,7 @@ import webencodings
 from typer import Argument, Option
 
 from ..admission.engine import Engine
-from ..calls.budgets import Budgets, budgets_of, key_is_a_value
+from ..calls.budgets import Budgets, budgets_of, is_in_use, key_is_a_value
 from ..core.address import parse_address
 from ..core.caller import (
     EVERYONE,
@@ -33,9 +33,10 @@ from ..core.caller import (
     short_digest,
 )
 from ..core.limit import PER_ALL, PER_CALLER, Limit
+from ..core.step import Op
 from ..policy.caller_limits import CallerLimits
 from ..policy.model import Policy
-from ..runtime.io import ASYNCIO
+from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
 from ..runtime.log import Log
 from .arguments import (
     AppFolder,
@@ -59,6 +60,11 @@ PolicyAndKey = Annotated[
     ),
 ]
 _POLICY_SUFFIXES = (".toml", ".json", ".yaml", ".yml")
+_READ_AS_NAME = "KEY was read as a name; if your app uses it as an id, give id:{}"
+_READ_AS_KEY = (
+    "KEY was read as it stands, since direct calls have spent under it; for a user give --user X, "
+    "and for an address --ip X"
+)
 
 
 @dataclass
@@ -211,21 +217,30 @@ class Subject:
 
     @contextmanager
     def reach(
-        self, report: Report, account: Account, *, may_be_any_key: bool = False
+        self,
+        report: Report,
+        account: Account,
+        *,
+        may_be_any_key: bool = False,
+        prefers_calls_key: bool = False,
     ) -> Iterator[Engine]:
         """The live store, with `identity` set to the one whose budgets are meant.
 
         With `may_be_any_key`, an id that the app does not know is a direct call's key.
+        With `prefers_calls_key`, so is a KEY such as `user:42` that direct calls have spent under.
         """
         told = self._told = account.read(self.policy)
         if told.plan and self.name in self.policy.plans:
             raise Misuse(f"--plan is for a named limit, and {self.name!r} is a plan itself")
         self.read_caller()
-        if self.words and not self.is_text and not self._api_key:
-            report.notes.append(
-                f"KEY was read as a name; if your app uses it as an id, give id:{self.words[0]}"
-            )
         with live_engine(self.policy, self.app) as self._engine:
+            if self.words and not self._is_bare and not self._api_key:
+                key = self.words[0]
+                if prefers_calls_key and self._has_spent(key):
+                    self.caller, self.is_text, self._is_bare = Caller(key), True, True
+                    report.notes.append(_READ_AS_KEY)
+                elif not self.is_text:
+                    report.notes.append(_READ_AS_NAME.format(key))
             self.ask_app(self._engine, may_be_any_key=may_be_any_key)
             digest = api_key_digest(self._api_key) if self._api_key else None
             caller = self.caller = self._payer(digest)
@@ -234,6 +249,19 @@ class Subject:
             caller = replace(caller, plan=plan, attrs=attrs, limits=limits)
             self.identity = self._engine.started_identities().of(caller, digest)
             yield self._engine
+
+    def _has_spent(self, key: str) -> bool:
+        """Whether direct calls with this very key have a budget of their own in use."""
+        if self.name is None:
+            return False
+        budgets = budgets_of(self._engine, self.name, key)
+        limits = tuple(x for x in budgets.checklist.limits if not x.needs_anchor)
+        charges = [*budgets.charges(limits), *budgets.as_secret().charges(limits)]
+        own = {x.budget_id: x for x in charges if x.who != EVERYONE and not x.who.startswith("ip:")}
+        step = self._engine.started().store.step
+        return bool(own) and any(
+            map(is_in_use, run_blocking(step(BLOCKING, Op.PEEK, [*own.values()])).verdicts)
+        )
 
     def ask_app(self, engine: Engine, *, may_be_any_key: bool = False) -> None:
         """Take the caller that `lookup` gives for an API key, or `account` for an id."""

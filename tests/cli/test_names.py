@@ -47,9 +47,11 @@ def test_a_name_reaches_its_caller_and_no_other(cli, policy, limiter, name):
     usage = cli("usage", policy, name, "--json").json
     assert (usage["limits"][0]["remaining"], usage["warnings"]) == (95, [])
     assert cli("invalidate", policy, name, "--json").json["caller"] == name
-    peeked = cli("peek", policy, "default", name, "--json").json
+    # Direct calls have spent under that very text too, and they come first for these two commands.
+    key = ["--user", "auth0|5f7c"] if name == "user:auth0|5f7c" else [name]
+    peeked = cli("peek", policy, "default", *key, "--json").json
     assert (peeked["caller"], peeked["limits"][0]["remaining"]) == (name, 95)
-    assert cli("reset", policy, "default", name, "--json").json["warnings"] == []
+    assert cli("reset", policy, "default", *key, "--json").json["warnings"] == []
     assert remaining(limiter) == others | {name: 105}
     limiter.check("default", CALLERS[name])
     cli("reset", policy, "--all", name)
@@ -63,8 +65,9 @@ def test_a_bare_address_is_the_address_and_a_note_says_so(cli, policy, limiter):
     assert answer["caller"] == "ip:203.0.113.7" and "give id:203.0.113.7" in answer["notes"][0]
 
 
-def test_a_note_says_how_to_reach_a_direct_calls_key_that_looks_like_a_name(cli, policy, limiter):
-    assert "give id:user:auth0|5f7c" in cli("reset", policy, "default", "user:auth0|5f7c").out
+def test_reset_under_one_name_takes_the_key_of_a_direct_call(cli, policy, limiter):
+    assert "give --user X" in cli("reset", policy, "default", "user:auth0|5f7c").out
+    assert remaining(limiter) == dict.fromkeys(CALLERS, 90) | {"id:user:auth0|5f7c": 100}
 
 
 @pytest.mark.parametrize("value", ["203.0.113.7", "user:9"])

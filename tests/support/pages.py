@@ -14,7 +14,7 @@ from asgi_ratelimit import Limiter
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(str(p.relative_to(ROOT)) for p in ROOT.glob("docs/**/*.md"))]
-NEEDS_MCP_2 = "version 2 of the MCP SDK needs a newer pydantic than our lowest"
+NEEDS_MCP_2 = "version 2 of the MCP SDK needs a newer pydantic than the lowest FastAPI"
 
 _PARTS = re.compile(r"^```(\w*)\n(.*?)^```$|^#+ (.*?)$", re.MULTILINE | re.DOTALL)
 

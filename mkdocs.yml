@@ -1,18 +1,15 @@
-# `mkdocs serve` shows the manual, and `mkdocs build --strict` writes it to site/.
+# `zensical serve` shows the manual, and `zensical build --strict` writes it to site/.
 site_name: asgi_ratelimit
 site_description: Rate-limiting middleware for Python ASGI and WSGI apps
 
 # With --strict, each of these warnings fails the build.
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 # The site fetches nothing from other hosts. That rules out web fonts, and also `repo_url`, for
 # which the theme asks the repository's host for statistics.
 theme:
-  name: material
   font: false
   palette:
     - media: "(prefers-color-scheme: light)"
@@ -24,6 +21,8 @@ theme:
     - navigation.footer
     - navigation.sections
     - search.highlight
+
+extra_css: [site.css]
 
 plugins:
   - search:
@@ -37,46 +36,8 @@ markdown_extensions:
       permalink: true
 
 nav:
-  - Start:
-      - Overview: index.md
-      - getting-started.md
-      - migrating.md
-  - Set your limits:
-      - plans-and-routes.md
-      - identity.md
-      - lookup.md
-      - proxies.md
-      - algorithms.md
-      - quotas.md
-      - responses.md
-  - Frameworks:
-      - recipes/fastapi.md
-      - recipes/django.md
-      - recipes/frameworks.md
-      - recipes/cors.md
-      - recipes/graphql.md
-      - recipes/celery.md
-  - Recipes:
-      - billing.md
-      - recipes/logins.md
-      - recipes/settling.md
-      - recipes/concurrency.md
-      - recipes/websockets.md
-      - recipes/outbound.md
-      - recipes/testing.md
-  - Choose a store:
-      - stores.md
-      - redis.md
-      - databases.md
-      - hotkv.md
-      - outages.md
-  - Run in production:
-      - operating.md
-      - incidents.md
-      - bans.md
-      - cli.md
-      - performance.md
-  - Reference:
-      - policy.md
-      - api.md
-      - architecture.md
+  - Start: [index.md, frameworks.md, migrating.md]
+  - Set your limits: [limits.md, callers.md, responses.md, costs.md, billing.md]
+  - Common jobs: [recipes.md, outbound.md]
+  - Run in production: [stores.md, redis.md, hotkv.md, outages.md, operating.md, bans.md]
+  - Reference: [policy.md, api.md, cli.md, internals.md, performance.md, architecture.md]

@@ -1,51 +1,75 @@
-"""What the samples of "Billing plans" do not call: the webhook, the usage page and the commands."""
+"""What the samples of "Billing" do not call: the routes, the rollover and the commands."""
 
 import hmac
 import json
 import shlex
 import sys
 
+import pytest
+from starlette.testclient import TestClient
+
+from asgi_ratelimit import Caller
 from asgi_ratelimit.cli import main
 from tests.support.pages import Page
 
+PAGE = "docs/billing.md"
 
-def quota_of(page):
-    quota = page.ann.get("/usage").json()["limits"][1]
+
+@pytest.fixture
+def page(read):
+    return read(PAGE, "A usage page")
+
+
+@pytest.fixture
+def ann(page):
+    """She has $5 of credit, less the 45 millionths that three tokens cost."""
+    client = TestClient(page.app, headers={"X-API-Key": "key-1"})
+    assert client.post("/chat?prompt=one+two+three").text == "one\ntwo\nthree\n"
+    return client
+
+
+def quota_of(client):
+    quota = client.get("/usage").json()["limits"][1]
     return quota["used"], quota["credit"], quota["remaining"]
 
 
-def test_the_webhook(read, monkeypatch):
+def test_there_is_no_chat_without_credit(read):
+    client = TestClient(read(PAGE, "What is billed").app)
+    keys = [{}, {"X-API-Key": "key-1"}]
+    assert [client.post("/chat?prompt=a", headers=key).status_code for key in keys] == [429, 429]
+
+
+def test_a_payment_and_an_upgrade(page, ann, monkeypatch):
     monkeypatch.setenv("BILLING_SECRET", "s3cret")
-    page = read("docs/billing.md", "Upgrades and payments")
 
-    def send(secret=b"s3cret", **event):
-        body = json.dumps({"account": "ann", **event}).encode()
+    def send(secret=b"s3cret", account="ann"):
+        body = json.dumps({"account": account, "id": "invoice-1", "paid": 300}).encode()
         headers = {"X-Signature": hmac.new(secret, body, "sha256").hexdigest(), "X-API-Key": ""}
-        return page.ann.post("/billing/webhook", content=body, headers=headers).status_code
+        return ann.post("/billing/webhook", content=body, headers=headers).status_code
 
-    assert send(b"guess", plan="pro") == 401
-    assert send(account="nobody", id="invoice-0", paid=300) == 404
-    assert [send(id="invoice-1", paid=300) for _ in range(2)] == [204, 204]
-    assert quota_of(page) == (45, 5_000_255, 5_000_255)
-    assert send(plan="pro") == 204
-    assert quota_of(page) == (45, 5_000_255, 25_000_255)
-    assert page.ann.get("/usage", headers={"X-API-Key": "made up"}).status_code == 401
+    assert [send(b"guess"), send(account="nobody"), send(), send()] == [401, 404, 204, 204]
+    assert quota_of(ann) == (45, 5_000_255, 5_000_255)
+    page.ACCOUNTS["ann"] = Caller("ann", "pro", page.ACCOUNTS["ann"].attrs)
+    page.limiter.invalidate("ann")
+    assert quota_of(ann) == (45, 5_000_255, 25_000_255)
+    assert ann.get("/usage", headers={"X-API-Key": "made up"}).status_code == 401
 
 
 def test_the_rollover(read):
-    page = read("docs/billing.md", "Accounts from your database")
+    page = read(PAGE, "Quotas")
     page.limiter.check("pro", "acme", micros=4_000_000)
     page.clock.advance(30 * 86400)
     assert page.limiter.usage("acme")[1].credit == 10_000_000
 
 
-def test_the_commands(read, monkeypatch):
-    page = read("docs/billing.md")
+def test_the_commands(page, ann, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setitem(sys.modules, "main", page)
+    page.clock.advance(86400)
+    ann.post("/chat?prompt=one+two")
     seen = []
-    for line in Page("docs/billing.md").only("sh").splitlines():
+    for line in Page("docs/cli.md").only("sh").splitlines():
         assert main(shlex.split(line)[1:]) == 0
-        seen.append(quota_of(page)[:2])
-    assert seen == [(85, 4_999_915), (85, 4_999_915), (85, 5_999_915), (40, 5_999_960)]
-    assert [day["granted"] for day in page.ann.get("/usage").json()["days"]] == [45, -5]
+        seen.append(quota_of(ann)[:2])
+    assert seen == [(75, 4_999_925), (75, 4_999_925), (75, 5_999_925), (30, 5_999_970)]
+    assert [day["granted"] for day in ann.get("/usage").json()["days"]] == [45, -15]

@@ -46,7 +46,7 @@ def test_two_exports_at_a_time_and_no_worker_sleeps(read, monkeypatch, pytestcon
     with RedisServer() as server:
         monkeypatch.setenv("REDIS_URL", server.url)
         monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
-        read("docs/recipes/celery.md")
+        read("docs/recipes.md", "Celery", since="Celery")
         Path("reports.py").write_text(REPORTS)
         Path("events").touch()
         events = lambda: Path("events").read_text().splitlines()  # noqa: E731

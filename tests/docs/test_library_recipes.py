@@ -27,33 +27,19 @@ def served(app):
 
 
 def test_strawberry(read):
-    app = read("docs/recipes/graphql.md", "Strawberry").graphql_app
+    app = read("docs/recipes.md", "GraphQL").graphql_app
+    fields = " ".join(f'f{number}: search(words: "tea")' for number in range(3))
     with served(app) as url, httpx2.Client(trust_env=False) as client:
-
-        def run(kind, field, count):
-            fields = " ".join(f"f{number}: {field}" for number in range(count))
-            return client.post(url, json={"query": f"{kind} {{ {fields} }}"})
-
-        cheap = run("query", "greeting", 300)
-        assert len(cheap.json()["data"]) == 300
-        assert [cheap.headers[f"x-ratelimit-{x}"] for x in ("limit", "remaining")] == [
-            "1000",
-            "700",
-        ]
-
-        invited = run("mutation", 'invite(email: "a")', 3).json()
-        assert list(invited["data"].values()) == ["a", "a", None]
-        assert 3590 < invited["errors"][0]["extensions"]["retryAfter"] <= 3600
-
-        dear = run("query", "greeting", 1001).json()
-        assert (dear["data"], dear["errors"][0]["extensions"]["code"]) == (None, "RATE_LIMITED")
+        answer = client.post(url, json={"query": f"{{ {fields} }}"}).json()
+    assert list(answer["data"].values()) == ["tea", "tea", None]
+    assert answer["errors"][0]["extensions"] == {"code": "RATE_LIMITED"}
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 async def test_an_mcp_tool(read, monkeypatch, mode):
     pytest.importorskip("mcp.server.mcpserver", reason=NEEDS_MCP_2)
     monkeypatch.setenv("NO_PROXY", "*")
-    with served(read("docs/recipes/graphql.md").mcp_app) as url:
+    with served(read("docs/recipes.md", "MCP tools").mcp_app) as url:
         async with mcp.Client(f"{url}/mcp", mode=mode) as client:
             results = [await client.call_tool("search", {"words": "tea"}) for _ in range(3)]
     assert [result.is_error for result in results] == [False, False, True]

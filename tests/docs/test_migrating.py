@@ -2,7 +2,6 @@
 
 import fastapi
 import flask
-import flask_login
 import pytest
 from django.conf import settings
 from django.http import HttpResponse
@@ -75,7 +74,7 @@ def test_rates(make, rate, count, seconds):
     assert limiter.check("default", "ann", count).retry_after == seconds
 
 
-@follows("`application_limits", "`headers_enabled", "`key_func=get_remote")
+@follows("`application_limits", "`key_func=get_remote")
 def test_a_plan_is_one_budget_for_each_address(site, make):
     app = site(make(["2/hour"])).route("/a")
     assert app.get().remaining == 1
@@ -207,7 +206,7 @@ def test_redis(shared_redis, request):
 
 @follows('`strategy="moving-window"`')
 def test_a_moving_window(site, make, clock):
-    app = site(make([{"rate": "2/minute", "algorithm": "sliding_window"}]))
+    app = site(make("2/minute"))
     assert app.statuses(2) == [200, 200]
     clock.advance(59)
     assert app.get().status == 429
@@ -241,23 +240,6 @@ def test_disabled(site, make):
     with disabled(limiter):
         assert app.get().status == 200
     assert app.get().status == 429
-
-
-def test_flask_login(read):
-    class User(flask_login.UserMixin):
-        def __init__(self, id):
-            self.id = id
-
-    app = flask.Flask(__name__)
-    app.secret_key = "only for tests"
-    flask_login.LoginManager(app).user_loader(User)
-    app.post("/login")(lambda: str(flask_login.login_user(User(flask.request.form["name"]))))
-    read("docs/migrating.md").limit_by_login(app)
-    ann, bob, stranger = (app.test_client() for _ in range(3))
-    for client, name in [(ann, "ann"), (bob, "bob")]:
-        assert client.post("/login", data={"name": name}).text == "True"
-    left = [each.get("/").headers["x-ratelimit-remaining"] for each in (ann, ann, bob, stranger)]
-    assert left == ["999", "998", "999", "997"]
 
 
 class Django:

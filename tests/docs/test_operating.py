@@ -43,8 +43,7 @@ def test_every_metric_and_label_in_a_rule_exists(rule, samples):
         assert found, (metric, wanted)
         labels |= found[0].labels.keys()
     other_words = re.findall(r"\b[a-z_]\w*", re.sub(r"ratelimit_\w+(\{.*?\})?", "", expression))
-    in_annotations = re.findall(r"\$labels\.(\w+)", str(rule["annotations"]))
-    assert {*other_words, *in_annotations} - PROMQL <= labels
+    assert set(other_words) - PROMQL <= labels
 
 
 def test_the_log_line_is_as_shown(make, logged):
@@ -60,7 +59,7 @@ def test_each_command_for_an_incident_succeeds(tmp_path, monkeypatch, capsys):
     )
     with closing(Limiter.from_file("ratelimit.toml")) as limiter:
         limiter.check("free", "acme")
-    blocks = [each.text for each in Page("docs/incidents.md").samples if each.language == "sh"]
+    blocks = [each.text for each in Page("docs/operating.md").samples if each.language == "sh"]
     assert blocks
     for line in "".join(blocks).splitlines():
         program, *arguments = shlex.split(line.removesuffix(" --watch"))

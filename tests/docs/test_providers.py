@@ -15,7 +15,7 @@ import pytest
 
 from asgi_ratelimit import Limiter, RateLimitExceeded
 
-PAGE = "docs/recipes/outbound.md"
+PAGE = "docs/outbound.md"
 PER_MINUTE = {"tokens": 30_000, "input_tokens": 30_000, "output_tokens": 8_000}
 ANSWER_TOKENS = 2
 

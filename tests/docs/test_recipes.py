@@ -7,15 +7,28 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import falcon.testing
+import falcon
+import flask_cors
+import flask_login
 import httpx
-import litestar.testing
+import litestar
 import pytest
+import quart
+import sanic
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
+from werkzeug.test import Client
 
-from asgi_ratelimit import Caller, Limiter, RateLimitExceeded, RateLimitMiddleware
+from asgi_ratelimit import (
+    Caller,
+    Limiter,
+    RateLimitExceeded,
+    RateLimitMiddleware,
+    WSGIRateLimitMiddleware,
+)
+from asgi_ratelimit.httpx import AsyncRateLimitTransport, OutboundLimitExceeded
 from tests.support.asgi_calls import seen_from
+from tests.support.pages import Page
 from tests.support.sites import AsgiSite
 
 ORIGIN = {"Origin": "https://app.example.com"}
@@ -26,7 +39,7 @@ def async_client(app):
 
 
 async def test_logins(read):
-    page = read("docs/recipes/logins.md")
+    page = read("docs/recipes.md", "Logins")
     client = async_client(page.app)
 
     async def log_in(email, password):
@@ -45,24 +58,23 @@ async def test_logins(read):
     assert (await client.get("/docs")).status_code == 429
 
 
-@pytest.mark.parametrize("path", ["/summarise", "/chat"])
-def test_settling(read, path):
-    page = read("docs/recipes/settling.md", "Costs known afterwards")
+def test_settling(read):
+    page = read("docs/costs.md", "Costs known afterwards")
     client = TestClient(seen_from("203.0.113.5", page.app))
-    assert client.post(path, params={"text": "a " * 3000}).is_success
+    assert client.post("/summarise", params={"text": "a " * 3000}).is_success
     refusal = page.limiter.check("default", Caller.from_ip("203.0.113.5"), tokens=10_000)
-    assert 7000 <= refusal.remaining < 7100  # it refills by 3 a second
+    assert refusal.remaining == 7000
 
 
 def test_our_own_failures_are_free(read):
-    read("docs/recipes/settling.md", "What a failure costs")
+    read("docs/costs.md", "What a failure costs")
     site = AsgiSite(Limiter.from_file("ratelimit.toml")).route("/broken", handler=lambda: 503)
     assert site.statuses(3, "/broken") == [503] * 3
     assert site.get().remaining == 999
 
 
 async def test_concurrency(read):
-    read("docs/recipes/concurrency.md", "Limiting concurrency")
+    read("docs/limits.md", "Requests in flight")
     finish = asyncio.Event()
 
     async def slow(scope, receive, send):
@@ -78,7 +90,7 @@ async def test_concurrency(read):
 
 
 async def test_a_queue(read, clock):
-    read("docs/recipes/concurrency.md", "Waiting instead of refusing")
+    read("docs/limits.md", "Waiting instead of refusing")
     limiter = Limiter.from_file("ratelimit.toml", clock=clock)
     client = async_client(RateLimitMiddleware(PlainTextResponse("done"), limiter))
     calls = [asyncio.ensure_future(client.post("/render")) for _ in range(22)]
@@ -87,34 +99,40 @@ async def test_a_queue(read, clock):
     assert [response.status_code for response in await asyncio.gather(*calls[:-1])] == [200] * 21
 
 
-async def test_outbound(read, monkeypatch):
-    async def partner(transport, request):
-        return httpx.Response(200)
-
-    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", partner)
-    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: next(answers))
-    answers = iter([httpx.Response(429, headers={"Retry-After": "600"}, json="busy")])
-    page = read("docs/recipes/outbound.md")
-    page.send_sms("hello")
+def test_a_partners_429_pauses_every_client(read, monkeypatch):
+    busy = httpx.Response(429, headers={"Retry-After": "600"}, json="busy")
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: busy)
+    page = read("docs/outbound.md", "Calling other APIs")
+    page.limiter.acquire("partner", "all")
     with pytest.raises(RateLimitExceeded):
         page.limiter.acquire("partner", "all", 2)
 
-    assert page.quote("http://partner/") == "busy"
-    assert 500 < page.quote("http://partner/")["try_again_in"] <= 600
-
-    assert (await page.llm.post("http://llm/", content=b"x" * 4000)).is_success
-    with pytest.raises(page.OutboundLimitExceeded, match="90001 tokens can never fit"):
-        await page.llm.post("http://llm/", content=b"x" * 360_004)
-
+    assert page.partner.get("http://partner/").json() == "busy"
+    with pytest.raises(OutboundLimitExceeded) as raised:
+        page.partner.get("http://partner/")
+    assert 500 < raised.value.decision.retry_after <= 600
     assert page.limiter.stats("partner")[0].allowed == 2
-    with pytest.raises(RateLimitExceeded):  # the partner's 429 pauses other clients too
-        page.send_sms("hello")
+    with pytest.raises(RateLimitExceeded):
+        page.limiter.acquire("partner", "all", timeout=5)
+
+
+async def test_an_async_transport_charges_tokens(read):
+    transport = AsyncRateLimitTransport(
+        read("docs/outbound.md", "Calling other APIs").limiter,
+        "openai",
+        cost=lambda request: {"tokens": len(request.content)},
+        transport=httpx.MockTransport(lambda request: httpx.Response(200)),
+    )
+    client = httpx.AsyncClient(transport=transport)
+    assert (await client.post("http://llm/", content=b"x" * 1000)).is_success
+    with pytest.raises(OutboundLimitExceeded, match="28001 tokens can never fit"):
+        await client.post("http://llm/", content=b"x" * 28_001)
 
 
 def test_fastapi(read):
-    client = TestClient(read("docs/recipes/fastapi.md").app)
+    client = TestClient(read("docs/frameworks.md", "FastAPI").app)
     response = client.post("/export", headers={"Authorization": "Bearer token-1"})
-    assert (response.json(), response.headers["x-ratelimit-remaining"]) == ({"for": 7}, "980")
+    assert (response.json(), response.headers["x-ratelimit-remaining"]) == ("everything", "999")
     assert [client.post("/export").status_code for _ in range(61)] == [401] * 60 + [429]
     assert "429" in client.get("/openapi.json").json()["paths"]["/export"]["post"]["responses"]
 
@@ -129,6 +147,35 @@ SECRET_KEY, ROOT_URLCONF, ALLOWED_HOSTS = "secret", "mysite.urls", ["*"]
 INSTALLED_APPS = ["django.contrib." + name for name in ("auth", "contenttypes", "sessions")]
 INSTALLED_APPS += ["rest_framework.authtoken"]
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
+"""
+VIEWS = """
+from django.contrib.auth.views import LoginView
+from django.http import HttpResponse
+from django.urls import path
+from django.views import View
+
+from asgi_ratelimit import cost, limit
+
+from .limits import limiter
+
+class Comments(View):
+    @limit("5/minute")
+    def post(self, request):
+        return HttpResponse(status=201)
+
+class Login(LoginView):
+    def post(self, request):
+        with limiter.attempt("login_account", request.POST["username"].casefold()) as attempt:
+            response = super().post(request)
+            if response.status_code == 302:
+                attempt.succeeded()
+        return response
+
+urlpatterns = [
+    path("export/", cost(20)(lambda request: HttpResponse())),
+    path("comments/", Comments.as_view()),
+    path("login/", Login.as_view()),
+]
 """
 VISIT = """
 from django.contrib.auth.models import User
@@ -166,13 +213,16 @@ def printed_in_django(script):
 
 
 def test_django_with_only_the_set_up(read):
-    read("docs/recipes/django.md", "Django")
+    read("docs/frameworks.md", "Django")
     Path("mysite/urls.py").write_text("urlpatterns = []")
     assert printed_in_django(FIRST_VISIT) == [30, 300]
 
 
 def test_django(read):
-    read("docs/recipes/django.md")
+    read("docs/frameworks.md")
+    Path("mysite/urls.py").write_text(VIEWS)
+    with Path("ratelimit.toml").open("a") as policy:
+        policy.write('[limits]\nlogin_account = "5/15 minutes"\n')
     Path("registration").mkdir()
     Path("registration/login.html").touch()
     anonymous, commenting, by_token, *tries = printed_in_django(VISIT)
@@ -180,44 +230,85 @@ def test_django(read):
     assert 274 <= by_token < 280  # the same user as the session, which has made six requests
 
 
-@pytest.mark.parametrize("section", ["CORS in Starlette and FastAPI", "Flask-CORS"])
-def test_preflights_are_free_and_a_browser_can_read_the_refusal(read, section):
-    app = read("docs/recipes/cors.md", section).app
-    app.get("/")(lambda: "ok")
-    client = app.test_client() if section == "Flask-CORS" else TestClient(app)
+def test_a_flask_factory(read):
+    response = read("docs/frameworks.md", "Flask").create_app().test_client().get("/")
+    assert response.headers["x-ratelimit-remaining"] == "999"
+
+
+class User(flask_login.UserMixin):
+    def __init__(self, id):
+        self.id = id
+
+
+@pytest.fixture
+def with_flask(read):
+    """The page's Flask app, given the two extensions that its hooks are for."""
+    page = read("docs/frameworks.md", "Flask-Login and Flask-CORS")
+    page.app.secret_key = "only for tests"
+    flask_login.LoginManager(page.app).user_loader(User)
+    flask_cors.CORS(page.app, origins=[ORIGIN["Origin"]])
+    return page
+
+
+def test_flask_login(with_flask):
+    app = with_flask.app
+    app.post("/login/<name>")(lambda name: str(flask_login.login_user(User(name))))
+    ann, bob, stranger = (app.test_client() for _ in range(3))
+    assert [ann.post("/login/ann").text, bob.post("/login/bob").text] == ["True", "True"]
+    left = [each.get("/").headers["x-ratelimit-remaining"] for each in (ann, ann, bob, stranger)]
+    assert left == ["999", "998", "999", "997"]
+
+
+def assert_preflights_are_free_and_a_browser_can_read_the_refusal(client):
+    """The client has two requests left."""
     for _ in range(2):
         preflight = client.options("/", headers=ORIGIN | {"Access-Control-Request-Method": "GET"})
         assert (preflight.status_code, client.get("/", headers=ORIGIN).status_code) == (200, 200)
     refusal = client.get("/", headers=ORIGIN)
-    assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "60")
+    assert (refusal.status_code, int(refusal.headers["retry-after"]) > 0) == (429, True)
     assert refusal.headers["access-control-allow-origin"] == ORIGIN["Origin"]
     assert "Retry-After" in refusal.headers["access-control-expose-headers"]
 
 
-def test_flask_cors_headers_are_not_doubled_on_a_refusal_from_a_view(read):
-    page = read("docs/recipes/cors.md", "Flask-CORS")
-    page.app.get("/")(lambda: page.limiter.acquire("default", "ann", 3))
-    refusal = page.app.test_client().get("/", headers=ORIGIN)
+def test_cors_in_fastapi(read):
+    app = read("docs/frameworks.md", "Middleware order").app
+    app.get("/")(lambda: "ok")
+    assert_preflights_are_free_and_a_browser_can_read_the_refusal(TestClient(app))
+
+
+def test_cors_in_flask(with_flask):
+    with_flask.app.get("/")(lambda: "ok")
+    with_flask.limiter.check("default", Caller.from_ip("127.0.0.1"), 998)
+    assert_preflights_are_free_and_a_browser_can_read_the_refusal(with_flask.app.test_client())
+
+
+def test_flask_cors_headers_are_not_doubled_on_a_refusal_from_a_view(with_flask):
+    with_flask.app.get("/")(lambda: with_flask.limiter.acquire("default", "ann", 1001))
+    refusal = with_flask.app.test_client().get("/", headers=ORIGIN)
     assert refusal.status_code == 429
     assert refusal.headers.getlist("Access-Control-Allow-Origin") == [ORIGIN["Origin"]]
 
 
-def test_quart(read):
-    client = TestClient(read("docs/recipes/frameworks.md", "Quart").quart_app)
-    assert [client.post("/feedback").status_code for _ in range(2)] == [200, 429]
-
-
-def test_other_frameworks(read):
-    page = read("docs/recipes/frameworks.md")
-    clients = (
-        litestar.testing.TestClient(page.litestar_app),
-        falcon.testing.TestClient(page.falcon_app),
-    )
-    assert [each.get("/items/1").headers["x-ratelimit-remaining"] for each in clients] == ["80"] * 2
+def test_other_frameworks(make, monkeypatch):
+    monkeypatch.setattr("sanic.Sanic._app_registry", {})  # it refuses a second app of one name
+    apps = {
+        "Litestar": litestar.Litestar([], logging_config=None),
+        "Quart": quart.Quart(__name__),
+        "Sanic": sanic.Sanic("shop", configure_logging=False),
+        "Falcon": falcon.App(),
+    }
+    rows = Page("docs/frameworks.md").table_under("Other frameworks")
+    assert [name for name, _ in rows] == list(apps)
+    for name, line in rows:
+        names = {each.__name__: each for each in (RateLimitMiddleware, WSGIRateLimitMiddleware)}
+        names |= {"app": apps[name], "limiter": make("0/minute")}
+        exec(line.strip("`"), names)
+        client = (Client if name == "Falcon" else TestClient)(names["app"])
+        assert client.get("/").status_code == 429, name
 
 
 def test_websocket_messages(read):
-    client = TestClient(read("docs/recipes/websockets.md").app, cookies={"session": "session-1"})
+    client = TestClient(read("docs/recipes.md", "WebSocket messages").app)
     answers = []
     for _ in range(2):
         with client.websocket_connect("/chat") as socket:
@@ -229,5 +320,7 @@ def test_websocket_messages(read):
 
 
 def test_testing(read):
-    read("docs/recipes/testing.md")
-    assert b"4 passed" in subprocess.check_output([sys.executable, "-m", "pytest", "-q"])
+    read("docs/index.md")
+    Path("main.py").write_text(Page("docs/index.md").only("python"))
+    read("docs/recipes.md", since="Testing your app")
+    assert b"3 passed" in subprocess.check_output([sys.executable, "-m", "pytest", "-q"])

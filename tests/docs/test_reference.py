@@ -10,7 +10,7 @@ from importlib import import_module
 
 import pytest
 
-from asgi_ratelimit import Limiter
+from asgi_ratelimit import Caller, ConfigError, Limiter
 from asgi_ratelimit.policy import schema
 from tests.support.pages import ROOT, Page
 from tests.support.sites import AsgiSite
@@ -93,6 +93,8 @@ reserved=0, credit=0, overage=0)
 }
 # Users are given these, and never build them.
 GIVEN = {"Decision", "Request"}
+# The reference says that each argument of these is an attribute.
+RECORDS = {"Activity", "Ban", "Caller", "Spend", "Stats", "Usage"}
 # What Django looks for on a middleware. Inherited members, such as httpx's, are left out too.
 FOR_DJANGO = {"async_capable", "sync_capable", "process_exception"}
 
@@ -128,12 +130,27 @@ def test_the_code_has_exactly_the_released_names(module):
     assert sorted(in_the_code(import_module(module))) == released(module)
 
 
+def in_the_reference(module):
+    """The names in a module's tables, with what the page abbreviates spelled out."""
+    sections = Page("docs/api.md").text.split("\n## ")[1:]
+    [section] = [each for each in sections if f"`{module}`" in each.splitlines()[0]]
+    tables = "".join(re.findall(r"^\| Name \|.*\n(?:\|.*\n)+", section, re.MULTILINE))
+    cells = "".join(re.findall(r"^\| (`.*?) \|", tables, re.MULTILINE))
+    options = ""
+    for entry, has_twin in re.findall("`(.*?)`( †)?", cells):
+        entry = entry.replace("…)", options)  # those of the entry above
+        options = entry.partition("*, ")[2]
+        yield entry
+        name, _, arguments = entry.removesuffix(")").partition("(")
+        if has_twin:
+            yield re.sub(r"(\w+\()", r"a\1", entry, count=1)
+        if name in RECORDS:
+            yield from (f"{name}.{each.partition('=')[0]}" for each in arguments.split(", "))
+
+
 @pytest.mark.parametrize("module", RELEASED)
 def test_the_reference_lists_exactly_the_released_names(module):
-    section = Page("docs/api.md").text.split(f"\n## `{module}`\n")[1].split("\n## ")[0]
-    tables = "".join(re.findall(r"^\| Name \|.*\n(?:\|.*\n)+", section, re.MULTILINE))
-    names = "".join(re.findall(r"^\| (`.*?) \|", tables, re.MULTILINE))
-    assert sorted(re.findall("`(.*?)`", names)) == released(module)
+    assert sorted(in_the_reference(module)) == released(module)
 
 
 def test_no_module_that_says_it_is_public_is_left_out():
@@ -195,6 +212,14 @@ def test_policy_keys(section, table, keys):
     accepted = sorted(field.alias or name for name, field in table.model_fields.items())
     listed = sorted(row[0].strip("`") for row in Page("docs/policy.md").table_under(section))
     assert accepted == listed == keys.split()
+
+
+def test_a_call_that_cannot_be_decided_is_caught_as_a_config_error(make):
+    limiter = make([{"quota": "9/month", "anchor": "caller.since"}])
+    with pytest.raises(ConfigError) as raised:
+        limiter.check("default", Caller("ann", attrs={"since": "not a date"}))
+    assert f"`{raised.typename}`" in Page("docs/api.md").text
+    assert raised.typename == "CannotDecide"
 
 
 def test_the_keys_of_a_ban():

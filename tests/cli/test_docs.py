@@ -1,4 +1,4 @@
-"""Runs the commands that docs/cli.md shows, and compares their output with the page's."""
+"""Runs the commands in docs/cli.md and transcripts.md, and compares what they print."""
 
 import os
 import re
@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pages import Page
+
 ROOT = Path(__file__).parents[2]
 SHOWN_REDIS = "redis://127.0.0.1:6379"
-BLOCKS = re.findall(r"```console\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.DOTALL)
+PAGES = [ROOT / "docs/cli.md", ROOT / "tests/cli/transcripts.md"]
+BLOCKS = re.findall(r"```console\n(.*?)```", "".join(x.read_text() for x in PAGES), re.DOTALL)
 # What differs from run to run: a server's version, the script's digest, the time left, the
 # day on which a period ends, and the days of a history.
 VARYING = re.compile(
@@ -52,7 +55,7 @@ TRAFFIC = {
     " peek ": WRONG_LOGINS,
     " top ": WRONG_LOGINS,
     "ratelimit bans ": WRONG_LOGINS,
-    " usage ": A_BUSY_MONTH,
+    " grant ": A_BUSY_MONTH,
     " invalidate ": A_BUSY_MONTH,
     " history ": THREE_DAYS_OF_CHAT,
 }
@@ -93,4 +96,6 @@ def test_the_page_shows_real_output(block, tmp_path, request):
 def test_the_page_shows_every_command(cli):
     listed = set(re.findall(r"^\W ([a-z-]+)  ", cli("--help").out, re.MULTILINE)) - {"--help"}
     shown = set(re.findall(r"asgi-ratelimit ([a-z-]+)", "".join(BLOCKS)))
-    assert shown == listed - {"--version"}
+    table = Page("docs/cli.md").table_under("The `asgi-ratelimit` command")
+    in_the_table = set(re.findall("`(.*?)`", "".join(names for names, _ in table)))
+    assert shown == in_the_table == listed - {"--version"}

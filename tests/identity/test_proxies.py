@@ -10,7 +10,7 @@ from tests.support.pages import Page
 
 
 def documented(case):
-    advice = dict(Page("docs/proxies.md").table_under("Particular proxies and servers"))[case]
+    advice = dict(Page("docs/callers.md").table_under("Particular proxies and servers"))[case]
     return tomllib.loads("\n".join(re.findall(r"`(\w+ = .*?)`", advice)))
 
 

@@ -9,7 +9,6 @@ import httpx
 import pytest
 
 from asgi_ratelimit.httpx import AsyncRateLimitTransport, OutboundLimitExceeded, RateLimitTransport
-from tests.support.pages import Page
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -81,13 +80,17 @@ def test_credentials_and_cookies_stay_the_clients_own(make, server, monkeypatch)
     assert [(h["Authorization"], h["Cookie"]) for h in server.seen] == [("Basic YTpi", None)] * 2
 
 
-def test_the_recipes_for_proxy_and_mounts(server, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RATELIMIT_STORE", "memory://")
-    page = Page("docs/recipes/outbound.md").run()
-    with page.client_through(server.partner) as client:
+def test_a_proxy_inside_the_transport_and_wrapped_mounts(make, server):
+    limiter = make({"limits": {"partner": "9/hour"}})
+
+    def limited(proxy=None):
+        inner = httpx.HTTPTransport(proxy=httpx.Proxy(proxy) if proxy else None)
+        return RateLimitTransport(limiter, "partner", transport=inner)
+
+    with httpx.Client(transport=limited(server.partner)) as client:
         assert client.get(server.partner).text == "proxied direct"
-    with page.client_with_mounts(server.partner) as client:
+    mounts = {"all://*.partner.example": limited(server.partner)}
+    with httpx.Client(transport=limited(), mounts=mounts) as client:
         assert client.get("http://api.partner.example/").text == "proxied"
         assert client.get(server.partner).text == "direct"
-    assert page.limiter.stats("partner")[0].allowed == 3
+    assert limiter.stats("partner")[0].allowed == 3

@@ -229,7 +229,7 @@ def test_a_role_that_may_not_create_tables_is_given_the_sql(database, role, logg
     [(schema,)] = database.execute("SELECT current_schema()")
     assert (
         fix.replace(role, "notes").replace(schema, "public").replace("; ", ";\n")
-        in Page("docs/databases.md").text
+        in Page("docs/stores.md").text
     )
     database.execute(fix)
     eventually(lambda: database.limiter().peek("p", "ann").remaining == 99)

@@ -68,7 +68,7 @@ def test_the_documented_commands_are_enough_for_one_server(server, on):
 
 def test_the_documented_user_is_enough_and_matches_the_table(server, on):
     command = Page("docs/redis.md").only("text").split()
-    rights = documented("Every set-up", "[`top`](operating.md#the-busiest-callers)")
+    rights = documented("Every set-up", "[`top`](operating.md#handling-an-incident)")
     assert [word for word in command if word.startswith("+")] == rights
     server.call(*command)
     limiter = on(f"redis://limiter:PASSWORD@{server.address}")
@@ -78,7 +78,7 @@ def test_the_documented_user_is_enough_and_matches_the_table(server, on):
 
 
 def test_the_documented_commands_are_enough_for_quotas(server, on, tick, clock):
-    add_user(server, "Every set-up", "[`top`](operating.md#the-busiest-callers)")
+    add_user(server, "Every set-up", "[`top`](operating.md#handling-an-incident)")
     clock.advance(int(server.call("TIME")[0]) - clock())
     limiter = on(
         f"redis://u:pw@{server.address}", POLICY | {"plans": {"p": "9/month"}}, clock=clock

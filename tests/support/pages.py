@@ -53,9 +53,11 @@ class Page:
         rows = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[ordinal].splitlines()[2:]
         return [[cell.strip() for cell in row.strip("|").split("|")] for row in rows]
 
-    def run(self, upto=None):
+    def run(self, upto=None, since=None):
+        """Runs the samples of these two sections and those between; by default, of all."""
         names = {"__name__": "sample"}
-        sections = self.headings[: self.headings.index(upto) + 1] if upto else self.headings
+        first = self.headings.index(since) if since else 0
+        sections = self.headings[first : self.headings.index(upto) + 1 if upto else None]
         for sample in self.samples:
             if sample.section in sections:
                 self._run(sample, names)

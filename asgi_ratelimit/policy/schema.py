@@ -257,7 +257,7 @@ class BanTable(Table):
 
 def _read_ban(value: Any, at: Place) -> BanRule | None:
     table, example = BanTable(value, at), "ban = { after = '10/10 minutes', duration = '1 hour' }"
-    for name in table.model_fields if isinstance(value, dict) else ():
+    for name in table.known_keys if isinstance(value, dict) else ():
         if value.get(name) in (None, "", []):
             at[name].report(f"is missing; write {example}")
     return BanRule(*table.after, tuple(table.duration)) if table.after and table.duration else None
@@ -470,16 +470,14 @@ class PolicyFile(Table):
     limits: dict[str, Any] = key(
         _table_of(_LIMITS.schema), "Named limits, for routes and direct calls.", {}
     )
-    customers: dict[str, Any] = key(
-        _table_of(CustomerTable.model_json_schema()), "By caller id.", {}
-    )
+    customers: dict[str, Any] = key(_table_of(CustomerTable.json_schema()), "By caller id.", {})
     routes: list[Any] = key(
-        read_later(list, items=RouteTable.model_json_schema(), type="array"), "Route rules.", []
+        read_later(list, items=RouteTable.json_schema(), type="array"), "Route rules.", []
     )
-    identity: Any = key(read_later(object, **IdentityTable.model_json_schema()), default={})
+    identity: Any = key(read_later(object, **IdentityTable.json_schema()), default={})
 
     @classmethod
-    def model_json_schema(cls) -> Schema:
-        ban = BanTable.model_json_schema() | {"required": list(BanTable.model_fields)}
-        shared = {"BanTable": ban, "LimitTable": LimitTable.model_json_schema()}
-        return super().model_json_schema() | {"$defs": shared}
+    def json_schema(cls) -> Schema:
+        ban = BanTable.json_schema() | {"required": list(BanTable.known_keys)}
+        shared = {"BanTable": ban, "LimitTable": LimitTable.json_schema()}
+        return super().json_schema() | {"$defs": shared}

@@ -308,16 +308,16 @@ class Table:
     a table holds just those that were given."""
 
     # By their names in a policy.
-    model_fields: ClassVar[dict[str, Key]]
+    known_keys: ClassVar[dict[str, Key]]
 
     def __init_subclass__(cls) -> None:
         keys = {name: each for name, each in vars(cls).items() if isinstance(each, Key)}
-        cls.model_fields = {each.alias or name: each for name, each in keys.items()}
+        cls.known_keys = {each.alias or name: each for name, each in keys.items()}
         for name, each in keys.items():
             setattr(cls, name, each.default and each.kind.read(each.default, Place()))
 
     def __init__(self, value: Any, at: Place) -> None:
-        keys = self.model_fields
+        keys = self.known_keys
         if not isinstance(value, dict):
             at.report(f"expected a table with keys such as {next(iter(keys))!r}")
             return
@@ -329,10 +329,10 @@ class Table:
                 setattr(self, name, result)
 
     @classmethod
-    def model_json_schema(cls) -> Schema:
+    def json_schema(cls) -> Schema:
         """Each key in its usual form. The `schema` command adds the other spellings."""
         properties = {}
-        for name, each in cls.model_fields.items():
+        for name, each in cls.known_keys.items():
             about = {"description": each.description or None, "default": each.default}
             properties[name] = {"title": name.replace("_", " ").title(), **each.kind.schema}
             properties[name] |= {word: x for word, x in about.items() if x is not None}

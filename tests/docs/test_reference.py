@@ -209,7 +209,7 @@ def test_an_attempt_has_only_its_two_members():
     ],
 )
 def test_policy_keys(section, table, keys):
-    accepted = sorted(field.alias or name for name, field in table.model_fields.items())
+    accepted = sorted(field.alias or name for name, field in table.known_keys.items())
     listed = sorted(row[0].strip("`") for row in Page("docs/policy.md").table_under(section))
     assert accepted == listed == keys.split()
 
@@ -223,7 +223,7 @@ def test_a_call_that_cannot_be_decided_is_caught_as_a_config_error(make):
 
 
 def test_the_keys_of_a_ban():
-    assert sorted(schema.BanTable.model_fields) == ["after", "duration"]
+    assert sorted(schema.BanTable.known_keys) == ["after", "duration"]
 
 
 def test_the_spellings_of_rates_and_durations():

@@ -10,6 +10,7 @@ from starlette.testclient import TestClient
 
 from asgi_ratelimit import Caller
 from asgi_ratelimit.cli import main
+from asgi_ratelimit.testing import disabled
 from tests.support.pages import Page
 
 PAGE = "docs/billing.md"
@@ -53,6 +54,11 @@ def test_a_payment_and_an_upgrade(page, ann, monkeypatch):
     page.limiter.invalidate("ann")
     assert quota_of(ann) == (45, 5_000_255, 25_000_255)
     assert ann.get("/usage", headers={"X-API-Key": "made up"}).status_code == 401
+
+
+def test_the_usage_page_does_not_fail_while_limits_are_off(page, ann):
+    with disabled(page.limiter):
+        assert ann.get("/usage").status_code == 401
 
 
 def test_the_rollover(read):

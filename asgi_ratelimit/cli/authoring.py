@@ -28,7 +28,7 @@ def hash_key(report: Report) -> None:
 
 def schema(report: Report) -> None:
     """Print the JSON Schema of a policy file, for editors."""
-    strict = PolicyFile.json_schema()
+    strict = PolicyFile.as_json_schema()
     tables = {name: _widened(table) for name, table in strict.pop("$defs").items()}
     dialect = "https://json-schema.org/draft/2020-12/schema"
     print(json.dumps({"$schema": dialect, **_widened(strict), "$defs": tables}, indent=2))

@@ -470,14 +470,14 @@ class PolicyFile(Table):
     limits: dict[str, Any] = key(
         _table_of(_LIMITS.schema), "Named limits, for routes and direct calls.", {}
     )
-    customers: dict[str, Any] = key(_table_of(CustomerTable.json_schema()), "By caller id.", {})
+    customers: dict[str, Any] = key(_table_of(CustomerTable.as_json_schema()), "By caller id.", {})
     routes: list[Any] = key(
-        read_later(list, items=RouteTable.json_schema(), type="array"), "Route rules.", []
+        read_later(list, items=RouteTable.as_json_schema(), type="array"), "Route rules.", []
     )
-    identity: Any = key(read_later(object, **IdentityTable.json_schema()), default={})
+    identity: Any = key(read_later(object, **IdentityTable.as_json_schema()), default={})
 
     @classmethod
-    def json_schema(cls) -> Schema:
-        ban = BanTable.json_schema() | {"required": list(BanTable.known_keys)}
-        shared = {"BanTable": ban, "LimitTable": LimitTable.json_schema()}
-        return super().json_schema() | {"$defs": shared}
+    def as_json_schema(cls) -> Schema:
+        ban = BanTable.as_json_schema() | {"required": list(BanTable.known_keys)}
+        shared = {"BanTable": ban, "LimitTable": LimitTable.as_json_schema()}
+        return super().as_json_schema() | {"$defs": shared}

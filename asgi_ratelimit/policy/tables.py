@@ -329,7 +329,7 @@ class Table:
                 setattr(self, name, result)
 
     @classmethod
-    def json_schema(cls) -> Schema:
+    def as_json_schema(cls) -> Schema:
         """Each key in its usual form. The `schema` command adds the other spellings."""
         properties = {}
         for name, each in cls.known_keys.items():

@@ -154,6 +154,11 @@ async def _owner_of_text(
     found = await spenders(io, engine, namesakes(text, policy), in_plans(policy))
     if found and type(found[0]) is not Caller:
         return found[0], False
+    if not found and text.startswith(("id:", "user:", "ip:", "key:")):
+        raise ValueError(
+            "that looks like a name from the log, and as an id it would ban nobody; pass "
+            "Caller(id), Caller.from_user(id) or the bare address"
+        )
     if may_be_key and hooks.lookup is None and looks_like_a_key(text):
         raise ValueError(
             "that may be an API key, which a ban would not block; pass the Caller that owns it, or "

@@ -217,3 +217,14 @@ def test_clear_forgets_bans(store, policy, serve):
 def test_bad_arguments(make, policy, arguments, message):
     with pytest.raises(ValueError, match=message):
         make(policy()).ban(**{"key": "ann", **arguments})
+
+
+@pytest.mark.parametrize("name", ["user:ann", "id:acme", "ip:10.0.0.7"])
+def test_a_name_from_the_log_is_no_id(make, name):
+    limiter = make("10/minute")
+    with pytest.raises(ValueError, match="looks like a name from the log"):
+        limiter.ban(name, 60)
+    assert limiter.bans() == []
+    limiter.check("default", name)  # which shows that the app really has such an id
+    limiter.ban(name, 60)
+    assert [each.caller for each in limiter.bans()] == [Caller(name)]

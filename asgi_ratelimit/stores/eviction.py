@@ -8,7 +8,7 @@ from ..core.algorithms.base import HEAD, ON_CALENDAR, PROTECTED
 from ..core.algorithms.quota import needed_until
 from ..core.units import MILLISECOND, NEVER, SECOND
 from ..runtime.log import Log
-from .table import EmbeddedTable, Key
+from .contract import EmbeddedTable, Key
 
 _SWEEP_BATCH: Final = 64
 _SWEEP_EVERY: Final = 20 * MILLISECOND

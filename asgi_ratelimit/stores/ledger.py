@@ -45,9 +45,8 @@ from ..core.step import (
 )
 from ..core.units import NEVER, SECOND
 from ..runtime.io import IO, Coro
-from .contract import Backend, Missed, StoreFull
+from .contract import Backend, Missed, StoreFull, Table
 from .eviction import Eviction, NoEviction
-from .table import Table
 
 AnyTable = TypeVar("AnyTable", bound=Table[Any])
 # Whatever the table's `find` gives.

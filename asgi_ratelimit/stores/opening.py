@@ -18,9 +18,8 @@ from ..runtime.log import Log
 from ..runtime.places import CAN_SHARE_FILES, Place, default_place, fallback_place, named_place
 from ..runtime.threads import call_in_thread
 from .contract import Backend, Refused, Store, StoreError
-from .failover.layer import Failover
+from .failover.layer import Failover, Standby
 from .failover.shares import Census
-from .failover.standby import Standby
 from .ledger import Embedded
 from .memory import MemoryStore
 from .refusal_cache import RefusalCache
@@ -29,14 +28,14 @@ from .sharding import Sharding
 if TYPE_CHECKING:
     from .file.store import FileStore
     from .redis.store import RedisStore
-    from .sql.postgres.store import PostgresStore
-    from .sql.sqlite.store import SQLiteStore
+    from .sql.postgres import PostgresStore
+    from .sql.sqlite import SQLiteStore
 
 _MODULES = {
     "redis": ".hotkv.store",
     "hotkv": ".hotkv.store",
-    "sqlite": ".sql.sqlite.store",
-    "postgres": ".sql.postgres.store",
+    "sqlite": ".sql.sqlite",
+    "postgres": ".sql.postgres",
 }
 # What libpq takes from the environment, where a URL does not say which database it means.
 _POSTGRES_VARIABLES = ("PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE")
@@ -184,7 +183,7 @@ class StoreOpener:
         if kind == "sqlite":
             return self._sqlite()
         if kind == "postgres":
-            from .sql.postgres.store import PostgresStore
+            from .sql.postgres import PostgresStore
 
             return PostgresStore(settings, self.log)
         from .hotkv.store import HotKVStore
@@ -193,7 +192,7 @@ class StoreOpener:
         return (HotKVStore if kind == "hotkv" else RedisStore)(settings, self.clock, self.log)
 
     def _sqlite(self) -> "SQLiteStore":
-        from .sql.sqlite.store import SQLiteStore
+        from .sql.sqlite import SQLiteStore
 
         return SQLiteStore(self.settings, self.clock, self.log)
 

@@ -27,9 +27,8 @@ from typing import Any, Final
 from urllib.parse import quote, unquote
 
 from ..runtime.io import IO, Coro
-from .contract import Counts, Event, NoteChange, Shared
+from .contract import Counts, Event, NoteChange, Shared, T, Table, WithNotes
 from .ledger import Embedded
-from .table import T, Table, WithNotes
 
 EVENTS: Final = "events:v1"
 MOST_BYTES: Final = 32_768

@@ -23,12 +23,10 @@ from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
 from asgi_ratelimit.runtime.log import Log
 from asgi_ratelimit.stores.contract import StoreError
 from asgi_ratelimit.stores.hotkv.native import as_gcra, as_named, read_totals
-from asgi_ratelimit.stores.redis.client import LAYOUTS
-from asgi_ratelimit.stores.redis.connection import Connection
-from asgi_ratelimit.stores.redis.endpoint import Address, TimeLeft
-from asgi_ratelimit.stores.redis.pipeline import Pipeline
+from asgi_ratelimit.stores.redis.client import LAYOUTS, Topology
+from asgi_ratelimit.stores.redis.connection import Address, Connection, TimeLeft
+from asgi_ratelimit.stores.redis.node import Pipeline
 from asgi_ratelimit.stores.redis.script import read_outcome
-from asgi_ratelimit.stores.redis.topology import Topology
 from asgi_ratelimit.testing import FakeClock, clear
 
 from .sites import LOGGED

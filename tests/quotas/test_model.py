@@ -541,7 +541,7 @@ def _no_pauses(monkeypatch):
     """These are in real time, and only give other processes a turn."""
     monkeypatch.setattr("asgi_ratelimit.admission.alerts._PAUSE_SECONDS", 0)
     monkeypatch.setattr("asgi_ratelimit.stores.failover.layer._GRACE_SECONDS", 0)
-    monkeypatch.setattr("asgi_ratelimit.stores.sql.postgres.store._PROBE_SECONDS", 0.01)
+    monkeypatch.setattr("asgi_ratelimit.stores.sql.postgres._PROBE_SECONDS", 0.01)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from asgi_ratelimit.cli.output import Failure
 from asgi_ratelimit.policy.loading import load_value
 from asgi_ratelimit.policy.model import Overrides
 from asgi_ratelimit.runtime.io import run_blocking
-from asgi_ratelimit.stores.sql.postgres import client
+from asgi_ratelimit.stores.sql import postgres_client as client
 from tests.support.databases import TABLE, Database, admitted
 from tests.support.pages import Page
 from tests.support.postgres_server import (

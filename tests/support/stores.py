@@ -88,7 +88,7 @@ def open_store(kind, request):
 def postgres_on(clock):
     """Make the store take the time from `clock`, in place of the server's."""
     return mock.patch(
-        "asgi_ratelimit.stores.sql.postgres.client.time_in", lambda _: round(clock() * 1e6)
+        "asgi_ratelimit.stores.sql.postgres_client.time_in", lambda _: round(clock() * 1e6)
     )
 
 

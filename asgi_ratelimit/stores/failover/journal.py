@@ -19,8 +19,7 @@ from ...core.limit import Limit
 from ...core.meter import Terms
 from ...core.periods import UNKNOWN_SCHEDULE
 from ...core.step import NEWEST_TICKET, Charge
-from ..contract import NewRun
-from ..table import EmbeddedTable, Table
+from ..contract import EmbeddedTable, NewRun, Table
 
 MOST_ENTRIES: Final = 100_000
 

@@ -32,9 +32,8 @@ from ...core.units import LONGEST_WAIT, MINUTE, NEVER, SECOND
 from ...runtime.clock import Clock, Stopwatch
 from ...runtime.io import IO, Coro
 from ...runtime.log import Log
-from ..contract import Note, Notes, StoreError, Unsupported
+from ..contract import Note, Notes, StoreError, Table, Unsupported
 from ..ledger import Ledger
-from ..table import Table
 from .quotas import QuotaCopies
 
 T = TypeVar("T")

@@ -13,6 +13,13 @@ store from a stuck one, and a flag that tells every process to reopen files that
 
 Each process maps a few times the database's size, and reopens it as that grows. Processes need
 not agree on the size, since without `writemap` it has no effect on the file.
+
+Sharing an LMDB with processes that use its lock table, from a process that cannot.
+
+LMDB admits each pid to the table once, and containers may repeat a pid. The later process then
+opens the database without locks, which is sound because the folder's own lock excludes every other
+writer. But the rest learn the latest transaction from the table, so it must be written there too,
+or they would carry on from an earlier one.
 """
 
 import mmap
@@ -23,6 +30,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
 from pathlib import Path
+from struct import Struct
 from time import monotonic
 from weakref import WeakValueDictionary
 
@@ -30,7 +38,6 @@ import lmdb
 
 from ...runtime.forks import ProcessLock, close_for_forks, holding
 from ...runtime.places import Place
-from . import lock_table
 
 # Several times the most that the records and the journal can take.
 _LARGEST_MAP = 8 * 2**30
@@ -54,7 +61,7 @@ class Folder:
         self._signals: mmap.mmap | bytearray = bytearray(2)
         self._env: lmdb.Environment | None = None
         # Set only if LMDB's own lock table would not admit this process.
-        self._lock_table: lock_table.LockTable | None = None
+        self._lock_table: LockTable | None = None
         self._inode = self._map_size = 0
         self._check_at = 0.0
         close_for_forks(self)
@@ -140,12 +147,12 @@ class Folder:
 
     def _open_database(self) -> lmdb.Environment:
         path = self.place.path
-        os.close(_open_allocated(path / lock_table.FILE, lock_table.SIZE))
+        os.close(_open_allocated(path / FILE, SIZE))
         self._map_size = min(self._map_size_needed() * 3 // 2, _LARGEST_MAP)
         try:
             env = self._open_lmdb(lock=True)
         except lmdb.LockError:
-            self._lock_table = lock_table.LockTable(path)
+            self._lock_table = LockTable(path)
             self._opened.callback(self._lock_table.close)
             env = self._open_lmdb(lock=False)
         self._env = env
@@ -234,3 +241,37 @@ _folders_lock = ProcessLock()
 def shared_folder(place: Place) -> Folder:
     with _folders_lock.held():
         return _folders.setdefault(place.path, Folder(place))
+
+
+FILE = "lock.mdb"
+SIZE = 8192
+
+_ID = Struct("N")
+_HEADER_SIZE = 128
+
+
+class LockTable:
+    def __init__(self, folder: Path) -> None:
+        self._offset = _find_offset(folder)
+        with (folder / FILE).open("r+b") as file:
+            self._header = mmap.mmap(file.fileno(), _HEADER_SIZE)
+
+    def announce(self, env: lmdb.Environment) -> None:
+        _ID.pack_into(self._header, self._offset, env.info()["last_txnid"])
+
+    def close(self) -> None:
+        self._header.close()
+
+
+def _find_offset(folder: Path) -> int:
+    """Where the table keeps the id depends on the platform, so watch it count in a new database."""
+    offsets = list(range(0, _HEADER_SIZE, _ID.size))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, lmdb.open(scratch, sync=False) as env:
+        for _ in range(2):
+            with env.begin(write=True) as transaction:
+                transaction.put(b"key", b"value")
+            header, latest = Path(scratch, FILE).read_bytes(), env.info()["last_txnid"]
+            offsets = [each for each in offsets if _ID.unpack_from(header, each) == (latest,)]
+    if len(offsets) != 1:
+        raise OSError("another process with the same pid is using it; give each a pid of its own")
+    return offsets[0]

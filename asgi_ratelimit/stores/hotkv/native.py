@@ -13,7 +13,7 @@ from ...core.limit import Limit
 from ...core.step import ANY_TICKET, Charge, Verdict
 from ...core.units import BUILT_IN_UNITS, LONGEST_WAIT, MILLISECOND, SECOND, ceil_div
 from ..contract import StoreError, Totals
-from ..redis.endpoint import Command
+from ..redis.connection import Command
 from ..redis.script import whole_numbers
 
 _RATE_DIGITS = 15

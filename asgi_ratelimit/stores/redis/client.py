@@ -1,8 +1,24 @@
-"""Sending a command to whichever node has its key, and probing nodes that have failed."""
+"""Which node serves a key: the one server, a cluster's node, or the master that Sentinel names.
 
-from collections.abc import Callable
+A cluster's map of slots starts empty: any node answers for a key, or says who does.
+
+A sentinel that is cut off from the others goes on naming the old master, which may even still
+take writes. So every sentinel is asked. Where they differ, the newest configuration epoch wins,
+and then the majority. The server that they name must agree, by ROLE, that it is a master.
+
+Sending a command to whichever node has its key, and probing nodes that have failed.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from ipaddress import ip_address
+from time import monotonic
 from typing import Any
 
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import (
     AskError,
     ClusterDownError,
@@ -17,14 +33,279 @@ from redis.exceptions import (
 
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
-from ...runtime.io import IO
+from ...policy.store_url import ConnectionOptions
+from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
+from ..breaker import Outage
 from ..contract import Refused, StartAgain, StoreError, Unsupported
 from ..sharding import Resumed
-from .endpoint import Address, Command, TimeLeft
+from .connection import Address, Command, Endpoint, TimeLeft
 from .node import Node
-from .topology import Cluster, Sentinel, Topology
+
+_REMAP_SECONDS = 1.0
+
+
+class Topology:
+    def __init__(self, settings: StoreSettings, log: Log) -> None:
+        self._url = url = settings.url
+        self._settings = settings
+        self._timeout = settings.timeout / SECOND
+        self._log = log
+        self.outage = Outage(url.shown, settings.on_error, log)
+        self._nodes: dict[Address, Node] = {}
+        self._in_url = [Address(*host) for host in url.hosts] or [Address(url.path, 0)]
+        if ignored := url.options.ignored:
+            message = "the store's URL has options that do not apply here and are ignored: %s"
+            log.once("ignored options", logging.WARNING, message, ", ".join(ignored))
+        self._start()
+
+    def _start(self) -> None:
+        [self._only] = map(self._node, self._in_url)
+
+    def nodes(self) -> list[Node]:
+        """Every known node that may hold keys."""
+        return list(self._nodes.values())
+
+    def node_for(self, key: str) -> Node | None:
+        """None if it takes `find` to know."""
+        return self._only
+
+    async def find(self, io: IO, time_left: TimeLeft) -> Node:
+        return self._only
+
+    def node_at(self, address: Address) -> Node:
+        """The node at an address that a server has announced."""
+        if not address.is_usable():
+            raise StoreError("it names a node with no usable address; check what nodes announce")
+        return self._node(address)
+
+    async def masters(self, io: IO) -> list[Node]:
+        return [self.node_for("") or await self.find(io, TimeLeft(self._timeout))]
+
+    async def moved(self, io: IO, source: Node, redirect: MovedError, time_left: TimeLeft) -> None:
+        scheme, _, _ = self._url.shown.partition(":")
+        cause = f"it is a node of a cluster; use '{scheme}+cluster://' in the URL"
+        raise source.fail(Refused(cause))
+
+    def refresh(self) -> None:
+        """Called on a background thread, a few times a second."""
+
+    async def close(self, io: IO) -> None:
+        for node in self.nodes():
+            await node.close(io)
+
+    def _node(self, address: Address) -> Node:
+        if node := self._nodes.get(address):
+            return node
+        node = self._new_node(address, self._url.options, self._settings.credentials)
+        return self._nodes.setdefault(address, node)
+
+    def _new_node(
+        self, address: Address, options: ConnectionOptions, credentials: Callable[[], Any] | None
+    ) -> Node:
+        names = self._tls_names(address) if options.tls else ()
+        connect_timeout = max(options.connect_timeout, self._timeout)
+        may_be_proxy = self._url.layout == "single"
+        endpoint = Endpoint(
+            address, options, names, credentials, self._timeout, connect_timeout, may_be_proxy
+        )
+        return Node(endpoint, self._outage_of(address))
+
+    def _tls_names(self, address: Address) -> tuple[str, ...]:
+        """Hosted clusters announce IP addresses, while their certificates have the URL's name."""
+        if name := self._url.options.tls_name:
+            return (name,)
+        if address in self._in_url:
+            return (address.host,)
+        in_url = [seed.host for seed in self._in_url if not _is_ip(seed.host)]
+        names = [*in_url, address.host] if _is_ip(address.host) else [address.host, *in_url]
+        return tuple(dict.fromkeys(names))
+
+    def _outage_of(self, address: Address) -> Outage:
+        return self.outage
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+class Cluster(Topology):
+    def _start(self) -> None:
+        self._seeds = [self._node(address) for address in self._in_url]
+        self._owners: list[Node | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
+        self._remap_at = 0.0
+
+    def node_for(self, key: str) -> Node:
+        owner = self._owners[key_slot(key.encode())]
+        return owner or next(iter(_working(self.nodes()) or self._seeds))
+
+    async def masters(self, io: IO) -> list[Node]:
+        await self._remap(io, self.nodes())
+        return list(dict.fromkeys(filter(None, self._owners))) or self._seeds[:1]
+
+    async def moved(self, io: IO, source: Node, redirect: MovedError, time_left: TimeLeft) -> None:
+        if monotonic() >= self._remap_at:
+            await self._remap(io, [source], time_left)
+        address = Address(redirect.host or source.address.host, redirect.port)
+        self._owners[redirect.slot_id % REDIS_CLUSTER_HASH_SLOTS] = self.node_at(address)
+
+    def refresh(self) -> None:
+        # Only another node can say that a dead one has been replaced.
+        if monotonic() >= self._remap_at and any(node.breaker.is_open for node in self.nodes()):
+            run_blocking(self._remap(BLOCKING, self.nodes()))
+
+    async def _remap(
+        self, io: IO, sources: Iterable[Node], time_left: TimeLeft | None = None
+    ) -> None:
+        """Take the map from the first source that has one. A new or reset node has none."""
+        self._remap_at = monotonic() + _REMAP_SECONDS
+        for source in _working(sources):
+            with suppress(StoreError, TypeError, ValueError, AttributeError, OverflowError):
+                if ranges := await source.call(io, ("CLUSTER", "SLOTS"), time_left=time_left):
+                    self._adopt(ranges, source)
+                    return
+
+    def _adopt(self, ranges: Any, source: Node) -> None:
+        # Read it all first, so that a map which makes no sense leaves no nodes behind.
+        claims = {
+            range(first, last + 1): Address(
+                (host or b"").decode() or source.address.host, int(port)
+            )
+            for first, last, (host, port, *_), *_ in ranges
+        }
+        # The source may have heard of only some slots. The rest keep their last known owners.
+        owners = list(self._owners)
+        for slots, address in claims.items():
+            if address.is_usable():
+                claimed = slice(slots.start, slots.stop)
+                owners[claimed] = [self._node(address)] * len(owners[claimed])
+        self._owners = owners
+        for node in set(self.nodes()) - set(owners):
+            node.outage.end()  # another node has its keys
+            if node not in self._seeds:
+                self._nodes.pop(node.address, None)
+
+    def _outage_of(self, address: Address) -> Outage:
+        subject = f"the cluster node {address.host}:{address.port}"
+        return Outage(subject, self._settings.on_error, self._log)
+
+
+def _working(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if not node.breaker.is_open]
+
+
+class Sentinel(Topology):
+    def _start(self) -> None:
+        options = self._url.options
+        username, password = options.sentinel_username, options.sentinel_password
+        options = replace(options, username=username, password=password, db=0, client_name="")
+        self._sentinels = [self._new_node(address, options, None) for address in self._in_url]
+        self._master: Node | None = None
+        # The epoch in which `_master` was chosen. None until a sentinel has been asked for it.
+        self._epoch: int | None = None
+
+    def node_for(self, key: str) -> Node | None:
+        return self._master
+
+    def refresh(self) -> None:
+        for sentinel in self._sentinels:
+            if sentinel.breaker.is_open:
+                sentinel.probe([("PING",)], lambda reply: True)
+        # Asked even while all is well: after a planned failover the old master still answers.
+        with suppress(StoreError):
+            run_blocking(self.find(BLOCKING, None))
+
+    async def find(self, io: IO, time_left: TimeLeft | None) -> Node:
+        named = await self._ask_sentinels(io, time_left)
+        current, epoch = self._master, self._epoch
+        addresses = set(named.values())
+        is_settled = current is None or (current.address in addresses and epoch is not None)
+        if len(addresses) > 1 or not is_settled:
+            epochs = {each: await self._epoch_of(io, each, time_left) for each in named}
+            epoch = max(epochs.values())
+            if current and not current.breaker.is_open and epoch < (self._epoch or 0):
+                return current  # only sentinels that missed the last failover are in reach
+            named = {each: address for each, address in named.items() if epochs[each] == epoch}
+        failures = []
+        for address, _ in Counter(named.values()).most_common():
+            node = self._node(address)
+            try:
+                if node is not current or node.breaker.is_open:
+                    await self._check_role(io, node, time_left)
+            except StoreError as error:
+                failures.append(error)
+            else:
+                self._master, self._epoch, self._nodes = node, epoch, {address: node}
+                return node
+        raise failures.pop()
+
+    async def close(self, io: IO) -> None:
+        await super().close(io)
+        for sentinel in self._sentinels:
+            await sentinel.close(io)
+
+    async def _ask_sentinels(self, io: IO, time_left: TimeLeft | None) -> dict[Node, Address]:
+        """The master according to each sentinel that names one. StoreError if none does."""
+        service = self._url.service
+        named, cause, all_refuse = {}, "", True
+        for sentinel in self._sentinels:
+            try:
+                question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+                reply = await self._ask(io, sentinel, question, time_left)
+            except StoreError as error:
+                cause = cause or f"no sentinel answers: {error}"
+                all_refuse &= isinstance(error, Refused)
+                continue
+            match reply:
+                case [bytes(host), bytes(port)] if port.isdigit() and len(port) <= 5:
+                    address = Address(host.decode(errors="replace"), int(port))
+                    if address.is_usable():
+                        named[sentinel] = address
+                    cause = f"the sentinels have no usable address for {service!r}"
+                    all_refuse = False
+                case NoPermissionError():
+                    cause = "the sentinel's user needs 'sentinel|get-master-addr-by-name'"
+                case ResponseError():
+                    cause = "it is not a sentinel; check the URL's port"
+                case _:
+                    cause = f"the sentinels know no service {service!r}; check the URL"
+        if not named:
+            raise (Refused if all_refuse else StoreError)(cause)
+        return named
+
+    async def _epoch_of(self, io: IO, sentinel: Node, time_left: TimeLeft | None) -> int:
+        """0 if it will not say."""
+        with suppress(StoreError, TypeError, ValueError, KeyError, OverflowError):
+            question = ("SENTINEL", "MASTER", self._url.service)
+            fields = iter(await self._ask(io, sentinel, question, time_left))
+            return int(dict(zip(fields, fields, strict=False))[b"config-epoch"])
+        return 0
+
+    async def _ask(
+        self, io: IO, sentinel: Node, question: Command, time_left: TimeLeft | None
+    ) -> Any:
+        """Within a step, a sentinel gets only half of the time left, in case it hangs."""
+        if time_left is None:
+            return await sentinel.call(io, question)
+        time_left.seconds /= 2
+        half = TimeLeft(time_left.seconds)
+        try:
+            return await sentinel.call(io, question, time_left=half)
+        finally:
+            time_left.seconds += half.seconds
+
+    async def _check_role(self, io: IO, node: Node, time_left: TimeLeft | None) -> None:
+        """A user who may not run ROLE goes without: a replica would refuse the first write."""
+        match await node.call(io, ("ROLE",), time_left=time_left):
+            case [b"slave" | b"sentinel", *_]:
+                name = f"{node.address.host}:{node.address.port}"
+                raise StoreError(f"the sentinels name {name}, which is not a master")
+
 
 LAYOUTS: dict[str, type[Topology]] = {"single": Topology, "cluster": Cluster, "sentinel": Sentinel}
 

@@ -1,4 +1,8 @@
-"""One socket to a server, for use by one thread or one event loop at a time.
+"""A server's address and time-out, and the words for a connection that fails.
+
+What is known of one server, from the reply to INFO with which each connection begins.
+
+One socket to a server, for use by one thread or one event loop at a time.
 
 redis-py's connections are not used. They bound each read rather than a whole reply, and they
 cannot pass from the thread that opened them to an event loop.
@@ -9,21 +13,184 @@ Opening one takes TCP, TLS, a login and a first reply, all of which block.
 import inspect
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from hashlib import sha1
+from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import hiredis
 import redis
 import redis.asyncio
 from redis.connection import DefaultParser
-from redis.exceptions import ResponseError
+from redis.exceptions import NoPermissionError, ResponseError
 
 from ...policy.store_url import ConnectionOptions
-from ..contract import Refused, StoreError
-from ..login import log_in_with
-from .endpoint import WRONG_PASSWORD, Command, Endpoint, pack, store_error
-from .server import info_fields
+from ..contract import Refused, StoreError, log_in_with
+
+Command = tuple[str | bytes | int, ...]
+
+pack: Callable[[Any], bytes] = hiredis.pack_command
+
+WRONG_PASSWORD = "authentication failed: wrong or missing password or user name"
+NO_CONNECTION = "no connection within store_timeout"
+
+
+class Address(NamedTuple):
+    # For a Unix socket, its path and port 0.
+    host: str
+    port: int
+
+    def is_usable(self) -> bool:
+        """Whether to connect to an address that a server has announced. "?" means unknown."""
+        return self.host not in ("", "?") and self.host.isprintable() and 0 < self.port < 65536
+
+
+class Endpoint(NamedTuple):
+    address: Address
+    options: ConnectionOptions
+    # The names that the server's certificate may have, likeliest first. Empty without TLS.
+    tls_names: tuple[str, ...]
+    # The user's `store_credentials`.
+    credentials: Callable[[], Any] | None
+    # In seconds: the allowance for a whole step, and for each stage of connecting.
+    timeout: float
+    connect_timeout: float
+    # False for the nodes of a cluster and of Sentinel, which are reached directly.
+    may_be_proxy: bool
+
+
+class TimeLeft:
+    """What remains of `store_timeout` for one step. Each wait of the step is taken off it."""
+
+    __slots__ = ("seconds",)
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+def store_error(error: BaseException, *, sent: bool) -> StoreError:
+    """Say in plain words why a connection failed. `sent`: whether a command had been written."""
+    if isinstance(error, Refused):
+        return Refused(str(error))
+    if isinstance(error, StoreError):
+        cause = str(error)
+    elif isinstance(error, redis.AuthenticationError):
+        # No command ran. The server's own text is left out, in case it quotes the password.
+        return Refused(WRONG_PASSWORD)
+    elif isinstance(error, TimeoutError):
+        cause = "no answer within store_timeout" if sent else NO_CONNECTION
+    elif isinstance(error, hiredis.ProtocolError):
+        cause = "it does not speak the Redis protocol; check the URL's port and scheme"
+    elif sent:
+        cause = str(error).rstrip(".")
+    else:
+        cause = f"cannot connect ({str(error).rstrip('.')}); {_advice(error)}"
+    kind = Refused if isinstance(error, ssl.SSLCertVerificationError) else StoreError
+    return kind(cause, maybe_applied=sent)
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "check the URL's host name, and for a private authority set ssl_ca_certs in it"
+    if isinstance(error, ssl.SSLError):
+        return "check that the port speaks TLS, and set ssl_certfile if it wants a certificate"
+    if isinstance(error, ConnectionResetError):  # as a TLS port does to a client without TLS
+        return "check the URL, and whether the server needs TLS"
+    return "check the URL and that it is running"
+
+
+# Upstash locks the whole database for a script without this line, and Redis refuses one with it.
+_KEY_LOCKING = "#!lua flags=allow-key-locking\n"
+_NO_SUCH_SCRIPT = "0" * 40
+
+
+def info_fields(reply: Any) -> dict[str, str]:
+    """Empty if the server would not give them."""
+    lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else ()
+    return {name: value for name, _, value in (line.partition(":") for line in lines)}
+
+
+def digest_of(script: str) -> str:
+    return sha1(script.encode(), usedforsecurity=False).hexdigest()
+
+
+class ServerState:
+    def __init__(self) -> None:
+        self.info: dict[str, str] = {}
+        # Empty if the server does not name its runs. A proxy's would be that of just one shard.
+        self.run_id = ""
+        # On our monotonic clock, and out by up to a second. Infinity if it is not known.
+        self.started_at = inf
+        # How many runs of the server have been met, the first included.
+        self.runs = 0
+        # A proxy may send a whole script to the shard that has its first key.
+        self.is_proxy = False
+        self.is_upstash = False
+        # Why quotas are not safe here, if they are not.
+        self.eviction_risk: str | None = None
+        # Set once two open connections have reached different servers, as only a proxy's can.
+        self.has_several_runs = False
+        # By a script's digest: that of the same script with key locking.
+        self._locking_digests: dict[object, str] = {}
+
+    @property
+    def mode(self) -> str | None:
+        return self.info.get("redis_mode") or self.info.get("server_mode")
+
+    @property
+    def eviction(self) -> str:
+        """The policy by which the server evicts keys, "none", or "unknown"."""
+        policy = self.info.get("maxmemory_policy", "unknown")
+        return "none" if policy == "noeviction" or self.info.get("maxmemory") == "0" else policy
+
+    def note_recovery(self) -> None:
+        """A server that does not name its runs may have restarted in any outage."""
+        if not self.run_id:
+            self.runs += 1
+
+    def update(self, reply: Any) -> None:
+        """Take in a reply to INFO, which is None if INFO closed a connection."""
+        self.info = info_fields(reply)
+        self.is_proxy = is_proxy = self.has_several_runs or self._is_from_proxy(reply)
+        self.is_upstash = "upstash_version" in self.info
+        # Nor does a proxy's uptime say when each of its shards started.
+        own = {} if is_proxy else self.info
+        run_id, uptime = own.get("run_id", ""), own.get("uptime_in_seconds", "")
+        self.started_at = monotonic() - float(uptime) if uptime.isdecimal() else inf
+        self.eviction_risk = self._eviction_risk(quotas_have_ttl=not run_id)
+        is_new, self.run_id = run_id != self.run_id or not self.runs, run_id
+        self.runs += is_new
+
+    def with_key_locking(self, command: Command) -> Command:
+        """For Upstash. A script that has not been sent in full yet is answered with NOSCRIPT."""
+        match command:
+            case ("EVAL", str(script), *rest):
+                self._locking_digests[digest_of(script)] = digest_of(_KEY_LOCKING + script)
+                return ("EVAL", _KEY_LOCKING + script, *rest)
+            case ("EVALSHA", digest, *rest):
+                return ("EVALSHA", self._locking_digests.get(digest, _NO_SUCH_SCRIPT), *rest)
+        return command
+
+    def _is_from_proxy(self, reply: Any) -> bool:
+        """twemproxy has no INFO. Envoy joins its shards' replies, or sums them up as a cluster's
+        that has no process."""
+        if not isinstance(reply, bytes):
+            return not isinstance(reply, NoPermissionError)
+        is_summed = self.mode == "cluster" and "process_id" not in self.info
+        return is_summed or reply.count(b"\nrun_id:") > 1
+
+    def _eviction_risk(self, *, quotas_have_ttl: bool) -> str | None:
+        policy = self.eviction
+        if policy in ("none", "unknown") or not (quotas_have_ttl or policy.startswith("allkeys")):
+            return None
+        safe = "noeviction" if quotas_have_ttl else "noeviction or volatile-lru"
+        return (
+            f"its maxmemory-policy is {policy}, so when it is full it would evict the usage and "
+            f"top-ups of quotas; set maxmemory-policy to {safe}, or use another store"
+        )
+
 
 # What `next_reply` gives until a whole reply has arrived. None and False are replies.
 INCOMPLETE: Any = object()

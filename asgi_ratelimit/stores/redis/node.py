@@ -1,4 +1,17 @@
-"""One server, with a circuit breaker: once it fails, calls fail at once until a probe succeeds.
+"""One server's idle connections. New ones are opened on threads of their own.
+
+So whoever needs a connection can stop waiting, while connecting goes on for the next caller.
+
+One connection on an event loop: commands are written in batches, and replies matched in order.
+
+redis-py's async connection needs a task for each batch and several coroutines for each reply,
+which cost more than the rest of a check.
+
+Time-outs are measured by `waited`, a clock that a repeating timer advances. It runs slowly while
+the app blocks the loop, and stops while the server is working through a burst, so that neither is
+mistaken for an outage. While another thread is connecting, it goes by `Patience`.
+
+One server, with a circuit breaker: once it fails, calls fail at once until a probe succeeds.
 
 A thread borrows a connection from the pool for each call. An event loop keeps one, as a pipeline.
 """
@@ -6,21 +19,337 @@ A thread borrows a connection from the pool for each call. An event loop keeps o
 import asyncio
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from math import inf
 from secrets import token_hex
 from time import monotonic
 from typing import Any
 
-from ...runtime.clock import wait_patiently
+from ...runtime.clock import Patience, wait_patiently
 from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
+from ...runtime.threads import call_in_thread
 from ..breaker import Breaker, Outage
 from ..contract import NewRun, Regroup, StartAgain, StoreError
-from .connection import Connection
-from .endpoint import NO_CONNECTION, Command, Endpoint, TimeLeft, pack, store_error
-from .pipeline import Pipeline
-from .pool import Pool
-from .server import ServerState
+from .connection import (
+    INCOMPLETE,
+    NO_CONNECTION,
+    Command,
+    Connection,
+    Endpoint,
+    ServerState,
+    TimeLeft,
+    connect,
+    pack,
+    reaches_several_servers,
+    store_error,
+)
+
+# A connection used this recently is not worth a system call to see if it is still open.
+_FRESH_SECONDS = 0.001
+# Bounds the threads that a hung resolver or `store_credentials` can hold.
+_MOST_OPENING = 32
+# After this long, `fill` no longer counts on an attempt, whose packets may have been lost.
+_OVERDUE_SECONDS = 1.0
+
+
+class Pool:
+    def __init__(self, endpoint: Endpoint, server: ServerState) -> None:
+        self._endpoint = endpoint
+        self._server = server
+        self._idle: list[Connection] = []
+        self._waiters: deque[Future[Connection]] = deque()
+        # When each attempt that is under way began.
+        self._opening: list[float] = []
+        # Attempts that began before this are no longer wanted.
+        self._closed_at = 0.0
+        # Why the latest attempt failed, if it did.
+        self.failure: str | None = None
+        self._is_to_be_compared = endpoint.may_be_proxy
+
+    def take(self) -> Connection | None:
+        """An idle connection, to be given back or closed."""
+        while self._idle:
+            try:
+                connection = self._idle.pop()
+            except IndexError:  # another thread took it
+                break
+            if monotonic() - connection.used_at < _FRESH_SECONDS or connection.is_open():
+                return connection
+            connection.close()
+        return None
+
+    def request(self, *, may_block: bool) -> Future[Connection]:
+        """Start connecting. The future gets the first connection to open or to be given back.
+
+        Cancel the future to stop waiting.
+        """
+        future: Future[Connection] = Future()
+        self._waiters.append(future)
+        self._start_opening(may_block)
+        return future
+
+    def give_back(self, connection: Connection) -> None:
+        if self._waiters and (waiter := self._next_waiter()):
+            waiter.set_result(connection)
+        else:
+            self._idle.append(connection)
+
+    def fill(self, count: int) -> None:
+        """Start connecting, until `count` connections are idle or can be expected soon."""
+        expected = sum(monotonic() - began < _OVERDUE_SECONDS for began in list(self._opening))
+        for _ in range(count - len(self._idle) - expected):
+            self._start_opening(may_block=False)
+
+    def is_filling(self, count: int) -> bool:
+        """Whether fewer than `count` are idle, while an attempt that began before them goes on.
+
+        Later attempts do not count, or a server that has room for only one would never do.
+        """
+        idle = [connection.used_at for connection in list(self._idle)]
+        oldest = min(idle, default=inf)
+        return len(idle) < count and any(began < oldest for began in list(self._opening))
+
+    def discard_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def close(self) -> None:
+        self._closed_at = monotonic()
+        self.discard_idle()
+
+    def _start_opening(self, may_block: bool) -> None:
+        if len(self._opening) >= _MOST_OPENING:
+            return
+        self._opening.append(began := monotonic())
+        try:
+            call_in_thread("connect", self._open, began)
+        except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
+            if may_block:
+                self._open(began)
+            else:
+                self._opening.remove(began)
+                self._fail_waiters(StoreError(f"cannot connect ({error})"))
+
+    def _open(self, began: float) -> None:
+        try:
+            connection, info = connect(self._endpoint)
+        except StoreError as error:
+            self.failure = str(error)
+            self._fail_waiters(error)
+            return
+        else:
+            self.failure = None
+            self._server.update(info)
+            if began < self._closed_at and not self._waiters:
+                connection.close()
+            else:
+                self.give_back(connection)
+        finally:
+            self._opening.remove(began)
+        # Once, and only now that nobody waits for this thread.
+        if self._is_to_be_compared and self._server.run_id and began >= self._closed_at:
+            self._is_to_be_compared = False
+            if reaches_several_servers(self._endpoint, self._server.run_id):
+                self._server.has_several_runs = True
+                self._server.update(info)
+
+    def _fail_waiters(self, error: StoreError) -> None:
+        while waiter := self._next_waiter():
+            waiter.set_exception(error)
+
+    def _next_waiter(self) -> Future[Connection] | None:
+        with suppress(IndexError):
+            while True:
+                if (waiter := self._waiters.popleft()).set_running_or_notify_cancel():
+                    return waiter
+        return None
+
+
+# Written as soon as this many are waiting, so that the server works while we prepare the rest.
+_BATCH = 16
+_TICKS_PER_TIMEOUT = 10
+# With this many replies in one tick, the server is working through a burst.
+_BURST = 25
+
+
+class Pipeline:
+    """Its futures resolve to a StoreError, rather than raise it. Any failure ends it for good."""
+
+    _connection: Connection
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Pool, timeout: float) -> None:
+        self._loop = loop
+        self._pool = pool
+        self._tick = timeout / _TICKS_PER_TIMEOUT
+        # Whether `call` may be used, and whether it never again may.
+        self.ready = self.retired = False
+        self.waited = 0.0
+        self._descriptor: int | None = None
+        self._unsent: list[bytes] = []
+        self._socket_is_full = False
+        # For each reply to come, oldest first: who wants it, if anyone, and by when.
+        self._waiting: deque[asyncio.Future[Any] | None] = deque()
+        self._deadlines: deque[float] = deque()
+        self._ticking = False
+        self._replies_this_tick = 0
+        self._connecting = Patience()
+        self._request: Future[Connection] | None = None
+        if connection := pool.take():
+            self._attach(connection)
+        else:
+            self._request = pool.request(may_block=False)
+            self._request.add_done_callback(self._hand_to_loop)
+
+    def connected(self, seconds: float) -> asyncio.Future[Any]:
+        """For a pipeline that is still connecting. Resolves to None once it has a connection."""
+        return self._expect_reply(seconds)
+
+    def call(self, packed: bytes, count: int, seconds: float) -> asyncio.Future[Any]:
+        """Send `count` packed commands. Resolves to the last reply, which may be an error reply."""
+        was_idle = not self._waiting
+        if count > 1:
+            self._waiting += [None] * (count - 1)
+            self._deadlines += [self.waited + seconds] * (count - 1)
+        future = self._expect_reply(seconds)
+        unsent = self._unsent
+        unsent.append(packed)
+        if was_idle or len(unsent) >= _BATCH:
+            self._flush()
+        elif len(unsent) == 1:
+            self._loop.call_soon(self._flush)
+        return future
+
+    def retire(self) -> None:
+        """From any thread: take no more calls, and close once those under way have ended."""
+        self.ready, self.retired = False, True
+        try:
+            self._loop.call_soon_threadsafe(self.close_if_idle)
+        except RuntimeError:  # the loop is closed, and so no longer watches the socket
+            if self._descriptor is not None:
+                self._connection.close()
+
+    def close_if_idle(self) -> None:
+        if not self._waiting:
+            self._end(ConnectionError("the connection was closed"))
+
+    def salvage(self) -> None:
+        """Once the loop is closed, give the connection to the pool if no reply is outstanding."""
+        if self.ready and not self._waiting:
+            self._descriptor = None
+            self._pool.give_back(self._connection)
+        self.retire()
+
+    def _hand_to_loop(self, request: Future[Connection]) -> None:
+        if not request.cancelled():
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._on_connected, request)
+
+    def _on_connected(self, request: Future[Connection]) -> None:
+        if error := request.exception():
+            self._end(error)
+        elif self.retired:
+            self._pool.give_back(request.result())
+            self._resolve_all(None)
+        else:
+            self._attach(request.result())
+            self._resolve_all(None)
+
+    def _attach(self, connection: Connection) -> None:
+        self._connection, self._descriptor = connection, connection.fileno()
+        self._loop.add_reader(self._descriptor, self._on_readable)
+        self.ready = True
+
+    def _expect_reply(self, seconds: float) -> asyncio.Future[Any]:
+        future: asyncio.Future[Any] = asyncio.Future(loop=self._loop)
+        self._waiting.append(future)
+        self._deadlines.append(self.waited + seconds)
+        if not self._ticking:
+            self._ticking = True
+            self._schedule_tick()
+        return future
+
+    def _flush(self) -> None:
+        if not self._unsent or self._socket_is_full or self._descriptor is None:
+            return
+        try:
+            rest = self._connection.send(b"".join(self._unsent))
+        except OSError as error:
+            self._end(error)
+            return
+        self._unsent.clear()
+        if rest:
+            self._unsent.append(rest)
+            self._socket_is_full = True
+            self._loop.add_writer(self._descriptor, self._on_writable, self._descriptor)
+
+    def _on_writable(self, descriptor: int) -> None:
+        self._loop.remove_writer(descriptor)
+        self._socket_is_full = False
+        self._flush()
+
+    def _on_readable(self) -> None:
+        connection, waiting = self._connection, self._waiting
+        try:
+            connection.receive()
+            while (reply := connection.next_reply()) is not INCOMPLETE:
+                future = waiting.popleft()
+                self._deadlines.popleft()
+                self._replies_this_tick += 1
+                if future is not None and not future.done():
+                    future.set_result(reply)
+        except Exception as error:
+            self._end(error)
+
+    def _schedule_tick(self) -> None:
+        due = self._loop.time() + self._tick
+        self._loop.call_at(due, self._on_tick, due)
+
+    def _on_tick(self, due: float) -> None:
+        late_by = self._loop.time() - due
+        if self._descriptor is None:
+            self._connecting.note_sleep(self._tick, late_by)
+            self.waited = self._connecting.waited
+        elif self._replies_this_tick < _BURST:
+            self.waited += self._tick / 4 if late_by >= self._tick else self._tick
+        self._replies_this_tick = 0
+        if self._is_overdue() and self._descriptor is not None:
+            self._on_readable()  # the reply may have come since the loop last looked
+        if self._is_overdue():
+            self._end(TimeoutError())
+        if self._waiting:
+            self._schedule_tick()
+            return
+        self._ticking = False
+        if self.retired:
+            self.close_if_idle()
+
+    def _is_overdue(self) -> bool:
+        """The nearest tick counts as the deadline, however the sums have been rounded."""
+        return bool(self._waiting) and self.waited + self._tick / 8 >= min(self._deadlines)
+
+    def _end(self, cause: BaseException) -> None:
+        self.ready, self.retired = False, True
+        if self._request is not None:
+            self._request.cancel()
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            self._loop.remove_reader(descriptor)
+            self._loop.remove_writer(descriptor)
+            self._connection.close()
+        self._resolve_all(store_error(cause, sent=descriptor is not None))
+
+    def _resolve_all(self, result: Any) -> None:
+        self._deadlines.clear()
+        while self._waiting:
+            future = self._waiting.popleft()
+            if future is not None and not future.done():
+                future.set_result(result)
+
 
 _Pipelines = dict[asyncio.AbstractEventLoop, Pipeline]
 

@@ -31,10 +31,17 @@ from ..contract import (
     WouldEvict,
 )
 from .client import RedisClient
-from .endpoint import Command, TimeLeft
+from .connection import Command, TimeLeft
 from .node import Node
-from .quotas import QuotaStep, QuotaSweep
-from .script import REPLAY_SOURCE, Script, read_outcome, replay_argument, step_arguments
+from .script import (
+    REPLAY_SOURCE,
+    QuotaStep,
+    QuotaSweep,
+    Script,
+    read_outcome,
+    replay_argument,
+    step_arguments,
+)
 from .shared import RedisEventLog, RedisNotes, RedisRankings
 
 T = TypeVar("T")

@@ -23,11 +23,10 @@ from ...core.limit import Limit
 from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import DAY, NEVER, SECOND
 from ...runtime.io import IO, Coro
-from ..contract import Missed, Shared, Totals
+from ..contract import Missed, Shared, Table, Totals
 from ..eviction import NoEviction
 from ..ledger import Ledger
 from ..shared import shared_in_table
-from ..table import Table
 
 FORMAT: Final = 1
 TABLE: Final = f"asgi_ratelimit_v{FORMAT}"

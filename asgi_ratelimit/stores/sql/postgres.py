@@ -1,4 +1,29 @@
-"""PostgreSQL as a store, and the thread that talks to the server, with its queue."""
+"""`postgresql://`: budgets for the fleet.
+
+Theory of operation. In each process, one thread has one connection. Callers on any thread or event
+loop queue their steps for it, and it runs all that are queued as one transaction of two round
+trips:
+
+    1. BEGIN, lock the rows, read them and the server's clock.
+       Decide the steps in the order of their arrival, each seeing what those before it wrote.
+    2. Write the rows that changed, COMMIT. Only then is any caller answered.
+
+What follows from that:
+
+- No deadlocks. Every transaction takes all its locks in one statement, in the order of the keys.
+  A row that does not exist is locked by inserting it empty. No empty row is ever committed.
+- A row that everyone wants has one waiter for each process, however many requests wait.
+- An app that blocks its event loop holds no lock meanwhile, and a cancelled request interrupts no
+  transaction.
+- Nothing outlasts a transaction, neither a setting nor a prepared statement nor a lock, so a
+  pooler may give each one to another server connection.
+
+A wait for a lock looks like a dead server, so the server is told to give up on a statement after
+half of `store_timeout`. The transaction is then tried again, unless one holder has kept its locks
+for the whole time-out. The server also ends the session of a worker that stops between the trips.
+
+PostgreSQL as a store, and the thread that talks to the server, with its queue.
+"""
 
 import threading
 import weakref
@@ -11,20 +36,19 @@ from math import inf
 from typing import Any, Final
 from zlib import crc32
 
-from ....core.step import Charge, Op, Outcome, QuotaVerdict
-from ....core.units import SECOND
-from ....policy.model import StoreSettings
-from ....runtime.forks import LONGEST_WAIT_SECONDS, reset_after_forks
-from ....runtime.io import IO, result_of
-from ....runtime.locks import TIME_OUTS_WHILE_BUSY
-from ....runtime.log import Log
-from ....runtime.threads import call_in_thread
-from ...breaker import Breaker, Outage
-from ...contract import Editions, NewRun, Status, StoreError
-from ...ledger import Ledger
-from ..store import TABLE, Rows, SQLStore, T, Transaction, budget_key, note_key
-from . import statements as sql
-from .client import PostgresClient, Step
+from ...core.step import Charge, Op, Outcome, QuotaVerdict
+from ...core.units import SECOND
+from ...policy.model import StoreSettings
+from ...runtime.forks import LONGEST_WAIT_SECONDS, reset_after_forks
+from ...runtime.io import IO, result_of
+from ...runtime.locks import TIME_OUTS_WHILE_BUSY
+from ...runtime.log import Log
+from ...runtime.threads import call_in_thread
+from ..breaker import Breaker, Outage
+from ..contract import Editions, NewRun, Status, StoreError
+from ..ledger import Ledger
+from .postgres_client import BEGIN, LOCK, READ, RUN, WRITE, PostgresClient, Step
+from .store import TABLE, Rows, SQLStore, T, Transaction, budget_key, note_key
 
 # Keeps a transaction, and so the wait for its locks, to some milliseconds.
 _MOST_KEYS: Final = 512
@@ -187,7 +211,7 @@ class PostgresStore(SQLStore):
         """A replica that takes over, or a backup, may lack what hosts remember of quotas."""
         if self._run is None and not any(x.limit.algorithm.follows_calendar for x in charges):
             return ledger.step(op, charges, now)
-        run = ledger.table.get(sql.RUN) or b""
+        run = ledger.table.get(RUN) or b""
         if run != self._run:
             raise NewRun("", run.hex(), -inf)
         ledger.quota.run = crc32(run)
@@ -201,8 +225,8 @@ class PostgresStore(SQLStore):
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
         """What charging would send, for `explain`."""
         keys = ",".join(sorted(budget_key(x.limit.tag, x.who).hex() for x in charges))
-        statements = (x.format(table=TABLE) for x in (sql.LOCK, sql.READ, sql.WRITE))
-        return [(sql.BEGIN,), *((x, self._settings.prefix, keys) for x in statements), ("COMMIT",)]
+        statements = (x.format(table=TABLE) for x in (LOCK, READ, WRITE))
+        return [(BEGIN,), *((x, self._settings.prefix, keys) for x in statements), ("COMMIT",)]
 
     async def transact(
         self,

@@ -1,1 +1,0 @@
-"""`sqlite:///file.db`: budgets for one host, which outlive its reboots."""

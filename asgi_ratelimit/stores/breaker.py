@@ -8,7 +8,6 @@ An outage is logged once as it starts, and once as it ends.
 """
 
 import logging
-import time
 from collections import deque
 from math import inf
 from time import monotonic
@@ -34,33 +33,31 @@ class Breaker:
         self._since_failure = Stopwatch(self._clock)
         self._closed_at = -inf
         self._kind: type[StoreError] = StoreError
-        # Why the breaker is open, or None while it is closed.
-        self.cause: str | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self.cause is not None
+        self.is_open = False
+        # Why it was last opened.
+        self.cause = ""
 
     @property
     def blocks_calls(self) -> bool:
         """Whether it is open, and the time for another try has not come."""
-        return self.cause is not None and self._since_failure.elapsed() < self._retry_after
+        return self.is_open and self._since_failure.elapsed() < self._retry_after
 
     def check(self) -> None:
         """Raise StoreError unless a call may go ahead."""
-        if (cause := self.cause) is not None and self.blocks_calls:
-            raise self._kind(cause)
+        if self.is_open and self.blocks_calls:
+            raise self._kind(self.cause)
 
     def open(self, cause: object, *, maybe_applied: bool = False) -> StoreError:
         """Note a failure, and return the error to raise, which is Refused if the cause is."""
         self._since_failure, self.cause = Stopwatch(self._clock), str(cause)
         self._kind = Refused if isinstance(cause, Refused) else StoreError
+        self.is_open = True
         return self._kind(str(cause), maybe_applied=maybe_applied)
 
     def close(self) -> None:
         """Note a success."""
-        if self.cause is not None:
-            self._closed_at, self.cause = monotonic(), None
+        if self.is_open:
+            self._closed_at, self.is_open = monotonic(), False
 
     def status(self, server: str = "") -> Status:
         return Status(server, self.blocks_calls, self._closed_at)
@@ -76,20 +73,16 @@ class Outage:
         self.ongoing: dict[str, float] = {}
 
     def begin(self, cause: object) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if self.ongoing.setdefault("since", now) is not now:
             return
-        message = "%s is unavailable: %s; %s"
-        if (
-            len(self._announced) == _FLAPPING_OUTAGES
-            and now - self._announced[0] < _FLAPPING_SECONDS
-        ):
-            self._log.sparingly(
-                self, logging.ERROR, message, self.subject, cause, self._consequence
-            )
+        line = ("%s is unavailable: %s; %s", self.subject, cause, self._consequence)
+        recent = sum(now - each < _FLAPPING_SECONDS for each in list(self._announced))
+        if recent == _FLAPPING_OUTAGES:
+            self._log.sparingly(self, logging.ERROR, *line)
         else:
             self._announced.append(now)
-            logger.error(message, self.subject, cause, self._consequence)
+            logger.error(*line)
 
     def explain(self, cause: object) -> None:
         """Log a cause that was not yet known when the outage began."""
@@ -98,4 +91,4 @@ class Outage:
     def end(self) -> None:
         since = self.ongoing.pop("since", None)
         if since is not None and since in self._announced:
-            logger.warning("%s is back after %.1f s", self.subject, time.monotonic() - since)
+            logger.warning("%s is back after %.1f s", self.subject, monotonic() - since)

@@ -1,19 +1,27 @@
-"""What every store does. `core.step` defines the operations.
+"""What every store does, and how it fails. `core.step` defines the operations."""
 
-What a store's table of records provides. The store holds its lock meanwhile.
-
-Calling the user's `store_credentials`.
-"""
-
+from abc import abstractmethod
+from binascii import unhexlify
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import blake2b
 from math import inf
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ..core.limit import Limit
 from ..core.step import Charge, Op, Outcome, Verdict
-from ..runtime.cache import BoundedCache
 from ..runtime.io import IO, Coro
+
+Key = TypeVar("Key")
+T = TypeVar("T")
+
+WHO_LENGTH: Final = 12
+# A limit's tag, and whose budget it is.
+BudgetName: TypeAlias = tuple[str, str]
+# How many quotas' editions a process remembers. A server sends the books with its answer when they
+# are newer, for the standby to copy.
+MOST_EDITIONS: Final = 65_536
 
 
 class StoreError(Exception):
@@ -44,25 +52,33 @@ class StoreFull(StoreError):
         super().__init__("it is full of live quotas; raise max_keys")
 
 
-class StartAgain(Exception):
-    """Nothing was applied, and the step is to be started again."""
+@dataclass(eq=False)
+class Regroup(Exception):
+    """Nothing was applied: the store has just learned that it must group charges otherwise."""
 
-    # Seconds of `store_timeout` that the step has used so far.
-    waited = 0.0
-
-
-class Regroup(StartAgain):
-    """The store has just learned that it must group charges otherwise."""
+    seconds_left: float = inf
 
 
-class NewRun(StartAgain):
+@dataclass(eq=False)
+class NewRun(Exception):
     """A step was held back, as the first to meet this run of a server. It may now be sent."""
 
-    def __init__(self, server: str, run: str, started_at: float) -> None:
-        self.server = server
-        self.run = run
-        # On the monotonic clock, and out by up to a second.
-        self.started_at = started_at
+    server: str
+    run: str
+    # On the monotonic clock, and out by up to a second.
+    started_at: float
+    seconds_left: float = inf
+
+
+class Resumed:
+    """The same IO, for a step that starts again with only part of its `store_timeout` left."""
+
+    def __init__(self, io: IO, seconds_left: float) -> None:
+        self._io = io
+        self.seconds_left = seconds_left
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._io, name)
 
 
 class Store(Protocol):
@@ -154,7 +170,8 @@ class Backend(Store, Protocol):
     def reach(self) -> str:
         """What the store is and who shares it, as a phrase for the log."""
 
-    def can_peek(self, limit: Limit) -> bool: ...
+    def can_peek(self, limit: Limit) -> bool:
+        return True
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
 
@@ -200,36 +217,45 @@ class Missed:
     charge: Charge
 
 
-class Editions(BoundedCache[tuple[str, str], int]):
-    """By a quota's tag and owner: the edition of its books that this process has been given.
+class Recoverable(Backend):
+    """A backend that can fail. `step` and `replay` may also raise Regroup and NewRun.
 
-    A server sends the books with its answer when they are newer, for the standby to copy.
+    Besides `status` and `replay`, a store overrides only what is unusual about it.
     """
 
-    def __init__(self) -> None:
-        super().__init__(65_536)
+    @abstractmethod
+    def status(self, charge: Charge) -> Status: ...
 
-
-class Recoverable(Backend, Protocol):
-    """A backend that can fail. `step` and `replay` may also raise StartAgain."""
+    @abstractmethod
+    async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
+        """Apply one group's worth of rates, and report on as many of those budgets as it can."""
 
     def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
         """The charges that can go in one step, in the order in which to send them."""
+        return [list(charges)]
 
-    def status(self, charge: Charge) -> Status: ...
+    def can_refund(self, limit: Limit) -> bool:
+        return True
 
-    async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
-        """Apply one group's worth of rates, and report on as many of those budgets as it can."""
+    async def recall(self, io: IO, charges: Sequence[Charge]) -> Sequence[Verdict]:
+        """Peek during an outage, as a file that is locked or has no room allows."""
+        return ()
 
     async def sweep(self, io: IO) -> None:
         """Delete some expired quotas, if that is due and steps do not. It is called often."""
 
+    def quota_problem(self) -> str | None:
+        """Why the store must not be given a quota, as far as is known without asking it."""
+        return None
 
-Key = TypeVar("Key")
-T = TypeVar("T")
+    def commands(self, charges: Sequence[Charge]) -> Sequence[tuple[str | bytes | int, ...]]:
+        """What charging would send, for `explain`."""
+        return ()
 
 
 class Table(Protocol[Key]):
+    """A store's records and notes. The store holds its lock while they are used."""
+
     def find(self, tag: str, who: str) -> tuple[Key, bytes | None]:
         """The key of the budget that `who` has under a limit's tag, and its record if any."""
 
@@ -249,15 +275,6 @@ class Table(Protocol[Key]):
         """None deletes it."""
 
 
-class WithNotes(Protocol):
-    """A store's way to run one transaction on its table's notes."""
-
-    def __call__(
-        self, io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
-    ) -> Coro[T]:
-        """`work` touches only the notes with these names, and changes them only if `writes`."""
-
-
 class EmbeddedTable(Table[Key], Protocol):
     """What eviction and the journal need besides."""
 
@@ -274,8 +291,14 @@ class EmbeddedTable(Table[Key], Protocol):
         """The next values of an endless round of the notes with this prefix, none of them twice."""
 
 
+@lru_cache(maxsize=4096)
+def hashed_key(tag: str, who: str) -> bytes:
+    """A budget's key in a file. A caller's are neighbours, so a step usually touches one page."""
+    return blake2b(who.encode(), digest_size=WHO_LENGTH).digest() + unhexlify(tag)
+
+
 def log_in_with(credentials: Callable[[], Any]) -> tuple[str | bytes | None, str | bytes]:
-    """The user name and password for a new connection."""
+    """The user name and password for a new connection, from the user's `store_credentials`."""
     try:
         login = credentials()
     except BaseException as error:

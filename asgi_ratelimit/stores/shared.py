@@ -7,8 +7,7 @@ Events. The log of recent events that a store keeps for `fleet.broadcast`, forma
 
 The log is one value, oldest event first. Each event is a line feed and then its id, its kind and
 its percent-encoded payload, with spaces between. Whole events are dropped from the front to keep it
-within `MOST_BYTES`. `TableEventLog` serves every store that has a table, and
-redis/lua/events.lua is its twin.
+within `MOST_BYTES`. On Redis, lua/events.lua does that.
 
 Rankings. The requests of the busiest callers, minute by minute, for `fleet.counters`. Format 1.
 
@@ -23,11 +22,13 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Final
+from dataclasses import dataclass
+from typing import Any, Final, TypeAlias
 from urllib.parse import quote, unquote
 
+from ..core.units import MINUTE
 from ..runtime.io import IO, Coro
-from .contract import Counts, Event, NoteChange, Shared, T, Table, WithNotes
+from .contract import Counts, Event, Note, NoteChange, Shared, Table
 from .ledger import Embedded
 
 EVENTS: Final = "events:v1"
@@ -38,32 +39,30 @@ _NEWEST: Final = _LOG + b":newest"
 ACTIVITY: Final = "activity:v1"
 MINUTES: Final = 10
 MOST_CALLERS: Final = 500
-NO_COUNTS: Final = Counts({}, {})
+
+# A store's way to run one transaction on its table's notes. It is given the work, the names of the
+# notes that it touches, and whether it changes them.
+WithNotes: TypeAlias = Callable[[IO, Callable[[Table[Any]], Any], Sequence[bytes], bool], Coro[Any]]
 
 
+@dataclass
 class TableNotes:
-    def __init__(self, with_notes: WithNotes) -> None:
-        self._with_notes = with_notes
+    with_notes: WithNotes
 
     async def read(self, io: IO, names: Sequence[str]) -> list[str]:
-        encoded = [name.encode() for name in names]
-
-        def read(table: Table[Any]) -> list[str]:
-            return [_text(table, name) for name in encoded]
-
-        return await self._with_notes(io, read, encoded, writes=False)
+        keys = [name.encode() for name in names]
+        return list(await self.with_notes(io, lambda x: [_text(x, y) for y in keys], keys, False))
 
     async def update(self, io: IO, name: str, change: NoteChange) -> str:
-        encoded = name.encode()
+        key = name.encode()
 
         def update(table: Table[Any]) -> str:
-            old = _text(table, encoded)
-            new = change(old).text
-            if new != old:
-                table.put_note(encoded, new.encode("ascii"))
+            old = _text(table, key)
+            if (new := change(old).text) != old:
+                table.put_note(key, new.encode("ascii"))
             return new
 
-        return await self._with_notes(io, update, [encoded], writes=True)
+        return str(await self.with_notes(io, update, [key], True))
 
 
 def _text(table: Table[Any], name: bytes) -> str:
@@ -76,9 +75,7 @@ def encode(events: Sequence[Event]) -> bytes:
 
 def decode(log: bytes) -> list[Event]:
     lines = (line.split(" ") for line in log.decode("ascii", "replace").split("\n"))
-    return [
-        Event(id, kind, unquote(payload)) for id, kind, payload in (x for x in lines if len(x) == 3)
-    ]
+    return [Event(x[0], x[1], unquote(x[2])) for x in lines if len(x) == 3]
 
 
 def start_of(id: str) -> bytes:
@@ -86,9 +83,9 @@ def start_of(id: str) -> bytes:
     return f"\n{id} ".encode()
 
 
+@dataclass
 class TableEventLog:
-    def __init__(self, with_notes: WithNotes) -> None:
-        self._with_notes = with_notes
+    notes: TableNotes
 
     async def publish(self, io: IO, events: Sequence[Event]) -> None:
         def append(table: Table[Any]) -> None:
@@ -96,25 +93,17 @@ class TableEventLog:
             table.put_note(_LOG, log[log.find(b"\n", max(0, len(log) - MOST_BYTES)) :])
             table.put_note(_NEWEST, encode(events[-1:]))
 
-        await self._with_notes(io, append, [_LOG, _NEWEST], writes=True)
+        await self.notes.with_notes(io, append, [_LOG, _NEWEST], True)
 
     async def events_from(self, io: IO, id: str) -> list[Event]:
         """The whole log is fetched only if there is news in it."""
-
-        def read_log(table: Table[Any]) -> list[Event]:
-            log = table.note(_LOG) or b""
-            start = log.find(start_of(id))
-            return _newest(table) if start < 0 else decode(log[start:])
-
-        newest = await self._with_notes(io, _newest, [_NEWEST], writes=False)
+        [text] = await self.notes.read(io, [_NEWEST.decode()])
+        newest = decode(text.encode())
         if all(event.id == id for event in newest):
             return newest
-        return await self._with_notes(io, read_log, [_LOG, _NEWEST], writes=False)
-
-
-def _newest(table: Table[Any]) -> list[Event]:
-    """One event, or none if the log is empty."""
-    return decode(table.note(_NEWEST) or b"")
+        [text] = await self.notes.read(io, [EVENTS])
+        log = text.encode()
+        return newest if (start := log.find(start_of(id))) < 0 else decode(log[start:])
 
 
 def highest(counts: Mapping[str, int]) -> Counter[str]:
@@ -134,51 +123,37 @@ def added(counts: Counts, more: Counts) -> Counts:
     return Counts(highest(allowed), highest(denied))
 
 
+@dataclass
 class TableRankings:
-    def __init__(self, with_notes: WithNotes) -> None:
-        self._with_notes = with_notes
+    notes: TableNotes
 
     async def add(self, io: IO, minute: int, counts: Counts) -> None:
-        name = _note_name(minute)
+        def add(text: str) -> Note:
+            note = {"minute": minute, **added(_counts_in(text, minute), counts)._asdict()}
+            return Note(json.dumps(note, separators=(",", ":")), MINUTES * MINUTE)
 
-        def add(table: Table[Any]) -> None:
-            allowed, denied = added(_read(table, minute), counts)
-            note = {"minute": minute, "allowed": allowed, "denied": denied}
-            table.put_note(name, json.dumps(note, separators=(",", ":")).encode())
-
-        await self._with_notes(io, add, [name], writes=True)
+        await self.notes.update(io, f"{ACTIVITY}:{minute % MINUTES}", add)
 
     async def read(self, io: IO, minutes: range) -> list[Counts]:
-        def read(table: Table[Any]) -> list[Counts]:
-            return [_read(table, minute) for minute in minutes]
-
-        return await self._with_notes(io, read, [*map(_note_name, minutes)], writes=False)
+        texts = await self.notes.read(io, [f"{ACTIVITY}:{each % MINUTES}" for each in minutes])
+        return list(map(_counts_in, texts, minutes))
 
 
-def _note_name(minute: int) -> bytes:
-    return f"{ACTIVITY}:{minute % MINUTES}".encode()
-
-
-def _read(table: Table[Any], minute: int) -> Counts:
+def _counts_in(text: str, minute: int) -> Counts:
     """A note of another minute reads as empty, and so does a damaged one."""
     with suppress(ValueError, TypeError, KeyError, AttributeError):
-        note = json.loads(table.note(_note_name(minute)) or b"")
+        note = json.loads(text)
         counts = Counts(note["allowed"], note["denied"])
         if note["minute"] == minute and all(type(sum(x.values())) is int for x in counts):
             return counts
-    return NO_COUNTS
+    return Counts({}, {})
 
 
 def shared_in_table(with_notes: WithNotes) -> Shared:
-    return Shared(TableEventLog(with_notes), TableNotes(with_notes), TableRankings(with_notes))
+    notes = TableNotes(with_notes)
+    return Shared(TableEventLog(notes), notes, TableRankings(notes))
 
 
 def shared_in_embedded(store: Embedded) -> Shared:
     """An embedded store locks its whole table, so it need not be told which notes are used."""
-
-    def with_notes(
-        io: IO, work: Callable[[Table[Any]], T], names: Sequence[bytes], *, writes: bool
-    ) -> Coro[T]:
-        return store.transact(io, lambda ledger, _: work(ledger.table))
-
-    return shared_in_table(with_notes)
+    return shared_in_table(lambda io, work, *_: store.transact(io, lambda x, _: work(x.table)))

@@ -15,7 +15,6 @@ import pytest
 
 from asgi_ratelimit.policy.model import Overrides
 from asgi_ratelimit.runtime.apps import App
-from asgi_ratelimit.stores.redis.script import REPLAY_SOURCE
 from tests.support.stores import only_on
 from tests.support.waiting import eventually
 
@@ -45,15 +44,11 @@ def put_sample(tmp_path, url):
 
 
 @only_on(["redis"])
-def test_a_restarted_server_is_sent_what_it_had_and_what_it_missed(
-    store, worker, clock, tmp_path, monkeypatch
-):
+def test_a_restarted_server_is_sent_what_it_had_and_what_it_missed(store, worker, clock, tmp_path):
     worker.peek("rate", "bob")  # creates the folder
     worker.close()
     put_sample(tmp_path, store.url)
     clock.advance(1)
-    at_fake_time = REPLAY_SOURCE.replace("redis.call('TIME')", f"{{ {clock():.0f}, 0 }}")
-    monkeypatch.setattr("asgi_ratelimit.stores.redis.store.REPLAY_SOURCE", at_fake_time)
     worker.peek("rate", "bob")
 
     other_host = store.limiter(POLICY)

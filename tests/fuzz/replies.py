@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import hiredis
 import httpx
@@ -23,9 +24,9 @@ from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
 from asgi_ratelimit.runtime.log import Log
 from asgi_ratelimit.stores.contract import StoreError
 from asgi_ratelimit.stores.hotkv.native import as_gcra, as_named, read_totals
-from asgi_ratelimit.stores.redis.client import LAYOUTS, Topology
-from asgi_ratelimit.stores.redis.connection import Address, Connection, TimeLeft
-from asgi_ratelimit.stores.redis.node import Pipeline
+from asgi_ratelimit.stores.redis.client import LAYOUTS, Client
+from asgi_ratelimit.stores.redis.connection import Connection
+from asgi_ratelimit.stores.redis.node import Node, Pipeline, TimeLeft
 from asgi_ratelimit.stores.redis.script import read_outcome
 from asgi_ratelimit.testing import FakeClock, clear
 
@@ -211,27 +212,25 @@ _TOPOLOGY_SEEDS = [
 ]
 
 
-def _answering(url: str, reply: Any) -> Topology:
-    async def call(*arguments: Any, **options: Any) -> Any:
-        return reply
-
+def _client(url: str) -> Client:
     settings = StoreSettings(parse_store_url(url), "app", SECOND, "allow", 1.0, 1)
-    layout: Any = LAYOUTS[settings.url.layout]
-
-    class Mocked(layout):  # type: ignore[misc]
-        def _new_node(self, *arguments: Any) -> Any:
-            node = super()._new_node(*arguments)
-            node.call = call
-            return node
-
-    return Mocked(settings, Log())
+    return LAYOUTS[settings.url.layout](settings, Log(), lambda key: [])
 
 
 def check_topology(data: bytes) -> None:
     reply = first_reply(stretched(data))
     if reply is ...:
         return
-    cluster = _answering("redis+cluster://seed.invalid", reply)
+
+    async def call(*arguments: Any, **options: Any) -> Any:
+        return reply
+
+    with mock.patch.object(Node, "call", call):
+        _check_topology(reply)
+
+
+def _check_topology(reply: Any) -> None:
+    cluster = _client("redis+cluster://seed.invalid")
     (seed,) = cluster.nodes()
     masters = run_blocking(cluster.masters(BLOCKING))
     assert masters and set(masters) <= set(cluster.nodes())
@@ -240,10 +239,10 @@ def check_topology(data: bytes) -> None:
         if isinstance(reply, MovedError):
             run_blocking(cluster.moved(BLOCKING, seed, reply, TimeLeft(1)))
         elif isinstance(reply, AskError):
-            cluster.node_at(Address(reply.host or seed.address.host, reply.port))
+            cluster.named_by(seed, reply)
     assert all(cluster.node_for(key) in cluster.nodes() for key in ("", "a", "b"))
 
-    sentinel = _answering("redis+sentinel://seed.invalid/name", reply)
+    sentinel = _client("redis+sentinel://seed.invalid/name")
     with suppress(StoreError):
         assert run_blocking(sentinel.find(BLOCKING, TimeLeft(1))) is sentinel.node_for("a")
     for node in (*cluster.nodes(), *sentinel.nodes()):

@@ -145,7 +145,7 @@ def test_on_upstash_every_script_locks_only_its_keys(stack, on):
     limiter.close()
     scripts = [x[1] for x in upstash.commands if x[0] == "EVAL"]
     assert all(x.startswith(Upstash.KEY_LOCKING) for x in scripts)
-    assert sum("charge_with_room" in x for x in scripts) == 1
+    assert sum("function open_budget" in x for x in scripts) == 1
 
 
 def test_a_numbered_database_on_a_valkey_cluster(stack, on, shared_valkey):

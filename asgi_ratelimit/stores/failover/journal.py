@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from secrets import token_urlsafe
 from time import monotonic
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from ...core.algorithms import ALGORITHMS
 from ...core.limit import Limit
@@ -27,7 +27,7 @@ MOST_ENTRIES: Final = 100_000
 _ENTRY: Final = b"journal/1/"
 _SIZE: Final = b"journal-size/1"
 
-_NOTE: Final = b"servers/1"
+_SERVERS: Final = b"servers/1"
 # A server gives its uptime in whole seconds.
 _UPTIME_ERROR_SECONDS: Final = 1
 _MOST_EARLIER_RUNS: Final = 8
@@ -87,11 +87,16 @@ class Journal:
         """The entries after those of the last page, starting again from the first at the end."""
         return map(_decode, self._table.scan_notes(_ENTRY, min(most, self.size)))
 
+    def quotas(self, most: int) -> int:
+        """How many entries of the next page are of quotas."""
+        return sum(entry.limit.algorithm.follows_calendar for entry in self.page(most))
+
     def save(self, entry: Entry) -> None:
         """An entry with nothing unsent is deleted."""
         name = _name(entry.limit, entry.who)
         self.size += bool(entry.unsent) - (self._table.note(name) is not None)
-        self._table.put_note(name, _encode(entry) if entry.unsent else None)
+        note = json.dumps(vars(entry) | {"limit": limit_as_text(entry.limit)}, default=vars)
+        self._table.put_note(name, note.encode() if entry.unsent else None)
         self._table.put_note(_SIZE, b"%d" % self.size if self.size else None)
 
 
@@ -101,15 +106,10 @@ def _name(limit: Limit, who: str) -> bytes:
     return _ENTRY + (tag + who).encode()
 
 
-def _encode(entry: Entry) -> bytes:
-    return json.dumps(vars(entry) | {"limit": limit_as_text(entry.limit)}, default=vars).encode()
-
-
 def _decode(note: bytes) -> Entry:
     saved = json.loads(note)
-    sealed, open = (saved[name] and Changes(**saved[name]) for name in ("sealed", "open"))
-    limit, share, anchor = limit_from_text(saved["limit"]), saved.get("share"), saved.get("anchor")
-    return Entry(limit, saved["who"], saved["known_at"], sealed, open, share, anchor)
+    saved |= {name: saved[name] and Changes(**saved[name]) for name in ("sealed", "open")}
+    return Entry(**saved | {"limit": limit_from_text(saved["limit"])})
 
 
 def anchor_of(charge: Charge) -> str | None:
@@ -147,7 +147,7 @@ def limit_from_text(text: str) -> Limit:
 
 
 def note_run(table: Table[Any], run: NewRun, now: int) -> None:
-    servers = json.loads(table.note(_NOTE) or "{}")
+    servers = json.loads(table.note(_SERVERS) or "{}")
     known = servers.setdefault(run.server, {"run": run.run, "met_at": monotonic()})
     if known["run"] != run.run:
         # For each run that was met before, oldest first: `restart_seen_at` as it then stood.
@@ -160,30 +160,26 @@ def note_run(table: Table[Any], run: NewRun, now: int) -> None:
             known["restart_seen_at"] = now
         known["changes"] = known.get("changes", 0) + 1
         known["run"], known["earlier"] = run.run, dict([*earlier.items()][-_MOST_EARLIER_RUNS:])
-    table.put_note(_NOTE, json.dumps(servers).encode())
+    table.put_note(_SERVERS, json.dumps(servers).encode())
 
 
-def run_of(table: Table[Any], server: str) -> str:
-    run: str = json.loads(table.note(_NOTE) or "{}").get(server, {}).get("run", "")
-    return run
+class Servers(NamedTuple):
+    # By server: its run, and when its last restart was noticed, on the standby's clock.
+    runs: Mapping[str, str]
+    restarts: Mapping[str, int]
+    # How many times a server has turned out to be another run than before.
+    changes: int
 
 
-def runs_in(table: Table[Any]) -> int:
-    """How many times a server has turned out to be another run than before."""
-    return _runs(table.note(_NOTE))
-
-
-@lru_cache(maxsize=16)
-def _runs(note: bytes | None) -> int:
-    return sum(each.get("changes", 0) for each in json.loads(note or "{}").values())
-
-
-def restarts_in(table: Table[Any]) -> Mapping[str, int]:
-    """By server: when its last restart was noticed, on the standby's clock."""
-    return _restarts(table.note(_NOTE))
+def servers_in(table: Table[Any]) -> Servers:
+    return _read_servers(table.note(_SERVERS))
 
 
 @lru_cache(maxsize=16)
-def _restarts(note: bytes | None) -> Mapping[str, int]:
+def _read_servers(note: bytes | None) -> Servers:
     servers = json.loads(note or "{}").items()
-    return {name: at for name, x in servers if (at := x.get("restart_seen_at")) is not None}
+    return Servers(
+        {name: x["run"] for name, x in servers},
+        {name: at for name, x in servers if (at := x.get("restart_seen_at")) is not None},
+        sum(x.get("changes", 0) for _, x in servers),
+    )

@@ -1,228 +1,89 @@
-"""The standby: the files that an app's processes share on this host or, failing those, memory.
+"""The layer around a store that can fail.
 
-The layer around a store that can fail: what goes to the store, and what to the standby.
+The standby is an embedded store on this host. It holds each budget as the
+store last reported it, and a journal of what was done to that budget since, without the store.
+Seen from one host, a budget is in one of these states:
+
+    LEVEL      The store has everything. It decides, and the standby follows its answers.
+    OFFLINE    The store fails. The standby decides, within this host's share of what was
+               left, and writes each change to the journal in the same transaction.
+    BEHIND     The store answers, but the journal has an entry for the budget, or the store has
+               restarted since the standby heard of it. The store does not decide for it yet.
+
+    LEVEL or BEHIND -> OFFLINE   A step fails. That opens the store's circuit breaker.
+    OFFLINE -> BEHIND            A real step succeeds in the background and closes the breaker.
+    LEVEL -> BEHIND              A new connection finds that the server has restarted.
+    BEHIND -> LEVEL              The store acknowledges what it missed. That is sent in the
+                                 background, or sooner by a step that needs the budget.
+
+Throughout:
+
+1. A change is in the store or in the journal. It leaves the journal only once it is in the store.
+2. A journal entry has an id, and the store applies each id once. So any worker may send an entry,
+   and may send it again after a time-out or another worker's death.
+3. What hosts spent offline is added up.
+4. A host gets a new share only from a new answer of the store, however many outages there are.
+   With a share below 1, it stays offline for a second after the store's return, so that the other
+   hosts' journals are in that answer.
+
+A rate protects, so doubt counts against the caller. What hosts remember from before a restart is
+the same spending seen several times, and the store is raised to the highest figure.
+
+A quota is money, so doubt counts for the customer, and nothing is ever raised to a figure:
+
+5. The standby's copy is only ever what the store had stored. After a restart every copy is handed
+   back, and `core.books` takes from it the lines and grants that were lost, if any.
+6. A step that the store may have applied is taken to have spent, and not to have refunded. So
+   spending is never sent twice, and a refund always arrives. A charge that was in doubt and was
+   then not served is refunded.
+7. A journal entry is dated, and counts towards the period in which it was made.
+8. Only the store takes grants and corrections. Alerts need no journal: they are due for as long as
+   the store's figures say so.
+
+Under an `on_store_error` of `allow` or `deny`, the standby admits nothing and knows no rates, but 5
+to 8 still hold.
+
+docs/outages.md derives the bounds from these.
 """
 
 import logging
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from time import monotonic
-from typing import Any, Final, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Final
 
-from ...core.limit import Limit
 from ...core.step import CHARGE, Charge, Op, Outcome, QuotaVerdict, Verdict, rates_among
-from ...core.units import MINUTE, NEVER
+from ...core.units import MINUTE, NEVER, SECOND
 from ...runtime.cache import BoundedCache
 from ...runtime.clock import Clock
 from ...runtime.io import BLOCKING, IO, Coro, run_blocking, run_together
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
-from ..contract import Missed, NewRun, Recoverable, Regroup, Status, StoreError, Table, WouldEvict
+from ..contract import (
+    BudgetName,
+    Missed,
+    NewRun,
+    Recoverable,
+    Regroup,
+    Resumed,
+    StoreError,
+    T,
+    WouldEvict,
+)
 from ..ledger import Embedded, Ledger
-from .journal import MOST_ENTRIES, remembered, restarts_in, runs_in
+from ..shared import TableNotes
+from .journal import MOST_ENTRIES, note_run, servers_in
 from .offline import Offline
 from .shares import Census
 
-T = TypeVar("T")
-_SHORTEST_MEMORY = 10 * MINUTE
-_MOST_RESTORED = 10_000
-_MOST_COUNTED = 1000
-_Work: TypeAlias = Callable[[Offline], T]
-# Reads budgets from files that can no longer be locked or written.
-Recall = Callable[[Sequence[Charge]], Sequence[Verdict]]
+if TYPE_CHECKING:
+    from ..file.store import FileStore
 
-
-class Standby:
-    def __init__(
-        self,
-        copies: Sequence[Embedded],
-        recall: Recall | None,
-        share: float | None,
-        clock: Clock,
-        log: Log,
-    ) -> None:
-        """`share` is the policy's `fallback_share`, or None to work one out for each budget."""
-        # The first that works is used. The last is memory, which starts from what `recall` gives.
-        self.copies = copies
-        # These are as of the last transaction. With a share, other hosts have the rest.
-        self.has_share = share not in (1, None)
-        self._has_entries = True
-        self.has_journal = False
-        self._restarts: Mapping[str, int] = {}
-        self._runs = 0
-        # Budgets, by tag and owner, of which the store has been told since those restarts.
-        self._restored: BoundedCache[tuple[str, str], None] = BoundedCache(_MOST_RESTORED)
-        self._recall = recall
-        self._share = share
-        self._clock = clock
-        self._log = log
-        self._answers: deque[tuple[Op, Sequence[Charge], Sequence[Verdict]]] = deque()
-
-    async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
-        """For budgets that are kept on this host alone."""
-        for copy in self.copies[:-1]:
-            with suppress(StoreError):
-                return await copy.step(io, op, charges)
-        return await self.copies[-1].step(io, op, charges)
-
-    async def decide(
-        self, io: IO, op: Op, charges: Sequence[Charge], *, maybe_applied: bool = False
-    ) -> Outcome:
-        def decide(offline: Offline, recall: Recall | None) -> Outcome:
-            if recall is not None:
-                offline.learn(recall([Charge(x.limit, x.who) for x in charges]), may_lower=False)
-            outcome = offline.decide(op, charges, maybe_applied)
-            if offline.has_overflowed:
-                message = "the store has missed changes to %d budgets, and will not be told of more"
-                self._log.sparingly("journal", logging.ERROR, message, MOST_ENTRIES)
-            return outcome
-
-        return await self._run(
-            io, partial(decide, recall=None), partial(decide, recall=self._recall)
-        )
-
-    async def record_uncounted(
-        self, io: IO, op: Op, quotas: Sequence[Charge], *, maybe_applied: bool
-    ) -> None:
-        await self._run(io, lambda offline: offline.record_uncounted(op, quotas, maybe_applied))
-
-    def queue_answer(self, op: Op, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
-        """Every transaction begins by following the answers that have been queued."""
-        self._answers.append((op, charges, verdicts))
-
-    async def refresh(self, io: IO) -> None:
-        await self._run(io, lambda offline: None)
-
-    async def note_run(self, io: IO, run: NewRun) -> None:
-        """In every copy, since each works out for itself what the server has missed."""
-        self._has_entries = True
-        await self._run(io, lambda offline: offline.note_run(run))
-        for copy in self.copies[1:]:
-            await self._run_on(copy, io, lambda offline: offline.note_run(run), is_in_use=False)
-
-    def may_be_ahead(self, charges: Sequence[Charge]) -> bool:
-        """Whether the standby may know something of these budgets that the store does not."""
-        if self._has_entries or not self._runs:
-            return self._has_entries
-        since_restart = self._clock.now() - max(self._restarts.values(), default=-NEVER)
-        return any(
-            (charge.limit.algorithm.follows_calendar or since_restart < _memory_span(charge.limit))
-            and (charge.limit.tag, charge.who) not in self._restored
-            for charge in rates_among(charges)
-        )
-
-    async def missed_for(self, io: IO, charges: Sequence[Charge], server: str) -> list[Missed]:
-        """What the server must be sent before it decides these charges."""
-
-        def look(offline: Offline) -> list[Missed]:
-            missed = []
-            for charge in rates_among(charges):
-                if found := offline.missed(charge, server):
-                    missed.append(found)
-                elif self._runs:
-                    self._restored.put((charge.limit.tag, charge.who), None)
-            return missed
-
-        return await self._run(io, look) if self.may_be_ahead(charges) else []
-
-    async def unsent_quotas(self, io: IO) -> int:
-        """How many of the journal's next entries are of quotas."""
-
-        def count(offline: Offline) -> int:
-            entries = offline.journal.page(_MOST_COUNTED)
-            return sum(entry.limit.algorithm.follows_calendar for entry in entries)
-
-        return await self._run(io, count)
-
-    async def with_notes(self, io: IO, work: Callable[[Table[Any]], T]) -> T:
-        return await self._run(io, lambda offline: work(offline.table))
-
-    async def next_missed(
-        self, io: IO, copy: Embedded, most: int, status: Callable[[Charge], Status]
-    ) -> list[Missed]:
-        """A page of one copy's journal and of its quotas to restore, less those whose servers are
-        down."""
-
-        def page(offline: Offline) -> tuple[list[Missed], bool]:
-            read = list(offline.journal.page(most))
-            entries = [x for x in read if not offline.drop_if_refilled(x)]
-            found = [
-                *offline.quotas.page(most),
-                *(remembered(x.limit, x.who, x.anchor) for x in entries),
-            ]
-            budgets = [(x, status(x)) for x in {(x.limit.tag, x.who): x for x in found}.values()]
-            missed = (offline.missed(x, its.server) for x, its in budgets if not its.is_down)
-            return [*filter(None, missed)], 2 * len(entries) < len(read)
-
-        try:
-            # Entries that have refilled must neither delay the others nor fill the journal.
-            while True:
-                missed, had_mostly_refilled = await self._run_on(
-                    copy, io, page, copy is self.copies[0]
-                )
-                if missed or not had_mostly_refilled:
-                    return missed
-        except StoreError:
-            return []
-
-    async def acknowledge(
-        self, io: IO, missed: Sequence[Missed], verdicts: Sequence[Verdict], copy: Embedded | None
-    ) -> None:
-        """`copy` is the one whose journal held them, or None for the one in use."""
-
-        def acknowledge(offline: Offline) -> None:
-            offline.acknowledge(missed, verdicts)
-
-        if copy is None:
-            await self._run(io, acknowledge)
-        else:
-            await self._run_on(copy, io, acknowledge, copy is self.copies[0])
-
-    async def clear(self, io: IO) -> None:
-        self._answers.clear()
-        self._restored.clear()
-        for copy in self.copies:
-            await copy.clear(io)
-
-    async def _run(self, io: IO, work: _Work[T], in_memory: _Work[T] | None = None) -> T:
-        for copy in self.copies[:-1]:
-            try:
-                return await self._run_on(copy, io, work, is_in_use=True)
-            except StoreError:
-                continue
-        return await self._run_on(self.copies[-1], io, in_memory or work, is_in_use=True)
-
-    def _run_on(self, copy: Embedded, io: IO, work: _Work[T], is_in_use: bool) -> Coro[T]:
-        def transaction(ledger: Ledger[Any], now: int) -> T:
-            offline = Offline(ledger, now, self._share)
-            if not is_in_use:
-                return work(offline)
-            while self._answers:
-                try:
-                    op, charges, verdicts = self._answers.popleft()
-                except IndexError:  # a thread on the other copy has emptied the queue
-                    break
-                offline.follow(op, charges, verdicts)
-            result = work(offline)
-            self._has_entries, self.has_share = offline.journal.size > 0, offline.shares.are_split
-            self.has_journal = self._has_entries
-            if (runs := runs_in(ledger.table)) != self._runs:
-                self._runs, self._restarts = runs, restarts_in(ledger.table)
-                self._restored.clear()
-            return result
-
-        return copy.transact(io, transaction)
-
-
-def _memory_span(limit: Limit) -> int:
-    """For how long a rate that was spent may still be, unless it is deep in debt."""
-    return max(_SHORTEST_MEMORY, limit.capacity * limit.period // (limit.count or 1))
-
-
-_LONGEST_BATCH_SECONDS: Final = 0.001
 _REPLAY_SECONDS: Final = 0.2
 # Long enough for every other host to probe the store and then send its journal.
 _GRACE_SECONDS: Final = 1.0
@@ -236,68 +97,231 @@ _UNSENT: Final = (
     "the store is away, so it lacks recent usage of %d or more quotas; the app's next process on "
     "this host will send that, if the fallback's folder is kept"
 )
+_JOURNAL_FULL: Final = "the store has missed changes to %d budgets, and will not be told of more"
 
-# Reads budgets from a store whose steps fail.
-ReadAnyway: TypeAlias = Callable[[IO, Sequence[Charge]], Coro[Sequence[Verdict]]]
+_PUT_OFF_TIME: Final = SECOND // 4
+_PUT_OFF_SHARE: Final = 0.1
+# Few enough that the request which copies them is held up for under a millisecond.
+_COPIED_AT_ONCE: Final = 32
+_MOST_RESTORED: Final = 10_000
+_SHORTEST_MEMORY: Final = 10 * MINUTE
+
+
+@dataclass(slots=True)
+class _Answers:
+    """The charges to one budget that the store has admitted, and the standby has yet to follow."""
+
+    latest: Verdict
+    amount: int
+    heard_at: int
+    due_at: int
+
+
+class Standby:
+    """The files that an app's processes share on this host or, failing those, memory.
+
+    Following an answer costs more than the rest of a request. So a rate's admissions are put off
+    for a quarter of a second, while they come to under a tenth of what is left, and are then
+    followed as one. A transaction on a budget begins by following them, so only the host's other
+    processes can see the lag.
+    """
+
+    def __init__(
+        self, files: "FileStore | None", memory: Embedded, share: float | None, clock: Clock
+    ) -> None:
+        """`share` is the policy's `fallback_share`, or None to work one out for each budget."""
+        self.copies: list[Embedded] = [files, memory] if files else [memory]
+        self.share = share
+        self._files, self._memory, self._now = files, memory, clock.now
+        # These are as of the last transaction. With a share, other hosts have the rest.
+        self.has_share = share not in (1, None)
+        self.has_journal: bool | None = None
+        self._runs, self._restart_seen_at = 0, -NEVER
+        # The budgets of which the store has been told since that restart.
+        self._restored: BoundedCache[BudgetName, None] = BoundedCache(_MOST_RESTORED)
+        # In the order in which they fall due.
+        self._put_off: OrderedDict[BudgetName, _Answers] = OrderedDict()
+        self._put_off_lock = threading.Lock()
+        self.due_at = NEVER
+
+    async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
+        """For budgets that are kept on this host alone."""
+        if self._files is not None:
+            with suppress(StoreError):
+                return await self._files.step(io, op, charges)
+        return await self._memory.step(io, op, charges)
+
+    def put_off(self, verdict: Verdict) -> bool:
+        """Keep the answer to a charge for `follow_oldest`. False if it must be followed now."""
+        charge, now = verdict.charge, self._now()
+        limit, most = charge.limit, verdict.remaining * _PUT_OFF_SHARE
+        if not verdict.ticket or limit.algorithm.holds_slots or limit.algorithm.follows_calendar:
+            return False
+        with self._put_off_lock:
+            if (kept := self._put_off.get(name := (limit.tag, charge.who))) is None:
+                if charge.amount > most:
+                    return False
+                self._put_off[name] = _Answers(verdict, charge.amount, now, now + _PUT_OFF_TIME)
+                self.due_at = min(self.due_at, now + _PUT_OFF_TIME)
+            elif kept.amount + charge.amount > most or now - kept.heard_at > _PUT_OFF_TIME:
+                return False
+            else:
+                kept.latest, kept.amount, kept.heard_at = verdict, kept.amount + charge.amount, now
+        return True
+
+    async def follow_oldest(self, io: IO) -> None:
+        with self._put_off_lock:
+            oldest = list(islice(self._put_off.values(), _COPIED_AT_ONCE + 1))
+            self.due_at = oldest.pop().due_at if len(oldest) > _COPIED_AT_ONCE else NEVER
+        try:
+            await self.run(io, lambda _: None, [each.latest.charge for each in oldest])
+        except BaseException:  # cancelled, so the next step or the background follows them
+            self.due_at = 0
+            raise
+
+    async def note_run(self, io: IO, run: NewRun) -> None:
+        """In every copy, since each works out for itself what the server has missed."""
+        self.has_journal = None  # so that other steps look in the standby meanwhile
+        await self.run(io, lambda offline: note_run(offline.table, run, offline.now))
+        if self._files is not None:
+            await self.run_on(self._memory, io, lambda x: note_run(x.table, run, x.now))
+
+    def may_be_ahead(self, charges: Sequence[Charge]) -> bool:
+        """Whether the standby may know something of these budgets that the store does not."""
+        if self.has_journal is not False or not self._runs:
+            return self.has_journal is not False
+        since_restart = self._now() - self._restart_seen_at
+        for charge in rates_among(charges):
+            limit = charge.limit
+            # For so long, a rate that was spent may still be, unless it is deep in debt.
+            span = max(_SHORTEST_MEMORY, limit.capacity * limit.period // (limit.count or 1))
+            may_be_lost = limit.algorithm.follows_calendar or since_restart < span
+            if may_be_lost and (limit.tag, charge.who) not in self._restored:
+                return True
+        return False
+
+    async def missed_for(self, io: IO, charges: Sequence[Charge], server: str) -> list[Missed]:
+        """What the server must be sent before it decides these charges."""
+
+        def look(offline: Offline) -> list[Missed]:
+            missed = []
+            for charge in rates_among(charges):
+                if found := offline.missed(charge, server):
+                    missed.append(found)
+                elif self._runs:
+                    self._restored.put((charge.limit.tag, charge.who), None)
+            return missed
+
+        return await self.run(io, look, charges) if self.may_be_ahead(charges) else []
+
+    async def clear(self, io: IO) -> None:
+        with self._put_off_lock:
+            self._put_off.clear()
+        self._restored.clear()
+        for copy in self.copies:
+            await copy.clear(io)
+
+    async def run(self, io: IO, work: Callable[[Offline], T], charges: Sequence[Charge] = ()) -> T:
+        """One transaction, on the first copy that works. `charges` name its budgets."""
+        recalled: Sequence[Verdict] = ()
+        if self._files is not None:
+            with suppress(StoreError):
+                return await self.run_on(self._files, io, work, charges)
+            recalled = await self._files.recall(io, [charge.of_one() for charge in charges])
+
+        def in_memory(offline: Offline) -> T:
+            offline.learn(recalled, may_lower=False)
+            result = work(offline)
+            self._note_state(offline)
+            return result
+
+        return await self.run_on(self._memory, io, in_memory, charges)
+
+    def run_on(
+        self, copy: Embedded, io: IO, work: Callable[[Offline], T], charges: Sequence[Charge] = ()
+    ) -> Coro[T]:
+        def transaction(ledger: Ledger[Any], now: int) -> T:
+            offline = Offline(ledger, now, self.share)
+            with self._put_off_lock:
+                taken = [self._put_off.pop((x.limit.tag, x.who), None) for x in charges]
+            for answers in filter(None, taken):
+                offline.follow_rate(answers.latest, answers.amount, answers.heard_at)
+            result = work(offline)
+            if copy is self.copies[0]:
+                self._note_state(offline)
+            return result
+
+        return copy.transact(io, transaction)
+
+    def _note_state(self, offline: Offline) -> None:
+        self.has_journal, self.has_share = offline.journal.size > 0, offline.shares.are_split
+        if (servers := servers_in(offline.table)).changes != self._runs:
+            self._runs = servers.changes
+            self._restart_seen_at = max(servers.restarts.values(), default=-NEVER)
+            self._restored.clear()
 
 
 class Failover:
-    """With an `on_store_error` of `allow` or `deny` the standby decides nothing, and only keeps
-    the bills right: it has no rates.
-
-    The standby has to know what each caller had left. A dead server can tell it nothing, so each
-    of a server's answers is copied to it (`copies_answers`). SQLite can still be read when it
-    cannot be written, so it is asked only once a step has failed (`read_anyway`).
-    """
+    """The standby has to know what each caller had left. A dead server can tell it nothing, so it
+    follows each of a server's answers. A file is asked to `recall` only once a step has failed."""
 
     def __init__(
         self,
         backend: Recoverable,
         standby: Standby,
-        log: Log,
         on_error: str,
-        *,
-        copies_answers: bool = False,
-        read_anyway: ReadAnyway | None = None,
-        census: Census | None = None,
+        clock: Clock,
+        log: Log,
+        is_server: bool,
     ) -> None:
+        self.standby = standby
         self._backend = backend
-        self._standby = standby
-        self._log = log
         self._on_error = on_error
-        self._copies_answers = copies_answers
-        self._read_anyway = read_anyway
-        self._census = census
-        self._in_flight = 0
-        self._copy_by = 0.0
+        self._log = log
+        self._now = clock.now
+        self._is_server = is_server
+        self._census: Census | None = None
+        if standby.share is None:
+            own_notes = TableNotes(lambda io, work, *_: standby.run(io, lambda x: work(x.table)))
+            self._census = Census(backend.shared().notes, own_notes, clock, log)
         self._background = PeriodicTask("failover", _REPLAY_SECONDS, self._keep_up, log)
 
     async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
-        if self._on_error != "fallback":
-            return await self._step_or_guess(io, op, charges)
+        standby = self.standby
         if op is CHARGE:
             if self._census is not None:
                 self._census.note_charge()
         elif made_offline := [charge for charge in charges if charge.by_standby]:
             # The standby issued these tickets, so it amends them, and the journal tells the store.
             # Slots are not in the journal: one that outlasts the outage goes to the store too.
-            outcome = await self._standby.decide(io, op, made_offline)
-            charges = [
-                replace(charge, by_standby=False)
-                for charge in charges
-                if charge.limit.algorithm.holds_slots or not charge.by_standby
-            ]
-            if not charges:
+            outcome = await self._decide_offline(io, op, made_offline, maybe_applied=False)
+            rest = [x for x in charges if x.limit.algorithm.holds_slots or not x.by_standby]
+            if not (charges := [replace(charge, by_standby=False) for charge in rest]):
                 return outcome
         try:
-            return await self._step_in_store(io, op, charges)
+            if standby.has_share or standby.may_be_ahead(charges):
+                await self._catch_up(io, op, charges)
+            outcome = await self._backend.step(io, op, charges)
+        except NewRun as run:
+            await standby.note_run(io, run)
+            return await self.step(Resumed(io, run.seconds_left), op, charges)
         except StoreError as error:
             if op is Op.POST:
                 raise
-            if self._read_anyway is not None:
-                budgets = [charge.of_one() for charge in charges]
-                self._standby.queue_answer(Op.PEEK, budgets, await self._read_anyway(io, budgets))
-            return await self._standby.decide(io, op, charges, maybe_applied=error.maybe_applied)
+            return await self._without_store(io, op, charges, error.maybe_applied)
+        if not self._is_server:
+            return outcome
+        verdicts, reset = outcome.verdicts, charges if op is Op.RESET else ()
+        if self._on_error != "fallback":
+            verdicts, reset = [x for x in verdicts if isinstance(x, QuotaVerdict)], ()
+        elif op is CHARGE:
+            verdicts = [x for x in verdicts if not standby.put_off(x)]
+        if verdicts or reset:
+            budgets = [*reset, *(x.charge for x in verdicts)]
+            await standby.run(io, lambda offline: offline.follow(op, verdicts, reset), budgets)
+        if self._now() >= standby.due_at:
+            await standby.follow_oldest(io)
+        return outcome
 
     def resume(self) -> None:
         self._background.start()
@@ -305,10 +329,11 @@ class Failover:
     async def hand_over(self, io: IO) -> None:
         """Send the journal, since this may be the app's last process on the host. For a quota's
         sake, wait a little to learn whether the store is back."""
+        await self._follow_put_off(io, within=_PUT_OFF_TIME)
         give_up_at = monotonic() + _LAST_CHANCE_SECONDS
-        while self._standby.has_journal:
+        while self.standby.has_journal:
             await self._send_journal(io)
-            if not (unsent := await self._standby.unsent_quotas(io)):
+            if not (unsent := await self.standby.run(io, lambda x: x.journal.quotas(_LARGE_PAGE))):
                 return
             if monotonic() > give_up_at:
                 self._log.sparingly(_UNSENT, logging.WARNING, _UNSENT, unsent)
@@ -317,64 +342,44 @@ class Failover:
 
     async def close(self, io: IO) -> None:
         self._background.stop()
+        await self._follow_put_off(io, within=_PUT_OFF_TIME)
         if self._census is not None:
             await self._census.leave(io)
+        for copy in self.standby.copies:
+            await copy.close(io)
 
-    async def _send_journal(self, io: IO) -> None:
-        for copy in self._standby.copies:
-            await self._replay(io, copy)
-
-    async def _step_or_guess(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
+    async def _without_store(
+        self, io: IO, op: Op, charges: Sequence[Charge], maybe_applied: bool
+    ) -> Outcome:
+        if self._on_error == "fallback":
+            recalled = await self._backend.recall(io, [charge.of_one() for charge in charges])
+            return await self._decide_offline(io, op, charges, maybe_applied, recalled)
         quotas = [charge for charge in charges if charge.limit.algorithm.follows_calendar]
-        try:
-            if not quotas:
-                return await self._backend.step(io, op, charges)
-            return await self._step_in_store(io, op, charges)
-        except NewRun as run:
-            if not quotas:
-                await self._standby.note_run(io, run)
-            raise
-        except StoreError as error:
-            if op is Op.POST:
-                raise
-            allowed = self._on_error == "allow" or all(x.limit.shadow for x in charges)
-            if quotas and op not in (Op.RESET, Op.PEEK):
-                await self._standby.record_uncounted(
-                    io, op, quotas, maybe_applied=error.maybe_applied
-                )
-            return Outcome(allowed, degraded=True)
+        if quotas and op not in (Op.RESET, Op.PEEK):
+            await self.standby.run(io, lambda x: x.record_uncounted(op, quotas, maybe_applied))
+        allowed = self._on_error == "allow" or all(charge.limit.shadow for charge in charges)
+        return Outcome(allowed, degraded=True)
 
-    async def _step_in_store(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
-        try:
-            if self._standby.has_share or self._standby.may_be_ahead(charges):
-                await self._catch_up(io, op, charges)
-            if self._copies_answers:
-                return await self._step_and_copy(io, op, charges)
-            return await self._backend.step(io, op, charges)
-        except NewRun as run:
-            await self._standby.note_run(io, run)
-            raise
+    def _decide_offline(
+        self,
+        io: IO,
+        op: Op,
+        charges: Sequence[Charge],
+        maybe_applied: bool,
+        recalled: Sequence[Verdict] = (),
+    ) -> Coro[Outcome]:
+        def decide(offline: Offline) -> Outcome:
+            offline.learn(recalled)
+            outcome = offline.decide(op, charges, maybe_applied)
+            if offline.has_overflowed:
+                self._log.sparingly("journal", logging.ERROR, _JOURNAL_FULL, MOST_ENTRIES)
+            return outcome
 
-    async def _step_and_copy(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
-        """Answers that arrive together are copied together, in one transaction."""
-        self._in_flight += 1
-        try:
-            outcome = await self._backend.step(io, op, charges)
-        finally:
-            self._in_flight -= 1
-        verdicts = outcome.verdicts
-        if self._on_error != "fallback":
-            charges, verdicts = (), [x for x in verdicts if isinstance(x, QuotaVerdict)]
-        self._standby.queue_answer(op, charges, verdicts)
-        now = monotonic()
-        if self._in_flight <= 0 or now > self._copy_by:
-            self._copy_by = now + _LONGEST_BATCH_SECONDS
-            await self._standby.refresh(io)
-        return outcome
+        return self.standby.run(io, decide, charges)
 
     async def _catch_up(self, io: IO, op: Op, charges: Sequence[Charge]) -> None:
         """Send the store what it missed of these budgets. Raises StoreError if it must wait."""
-        standby, status = self._standby, self._backend.status(charges[0])
+        standby, status = self.standby, self._backend.status(charges[0])
         if status.is_down:
             raise StoreError("the store is down")
         is_early = monotonic() < status.recovered_at + _GRACE_SECONDS
@@ -385,26 +390,38 @@ class Failover:
             if not (missed := await standby.missed_for(io, charges, status.server)):
                 break
             try:
-                await self._send(io, missed, None)
+                await self._send(io, missed, standby.run)
             except WouldEvict:  # that is no outage, and the step itself will be refused for it
                 return
             except StoreError as error:  # whatever became of that, the step itself was not sent
                 raise StoreError(str(error)) from None
 
     def _keep_up(self) -> None:
+        run_blocking(self._follow_put_off(BLOCKING, within=0))
         run_blocking(self._send_journal(BLOCKING))
         run_blocking(self._backend.sweep(BLOCKING))
         if self._census is not None:
             run_blocking(self._census.take(BLOCKING))
 
-    async def _replay(self, io: IO, copy: Embedded) -> None:
-        """Send page after page, for as long as the store takes any of them."""
-        size = _SMALL_PAGE
-        while page := await self._standby.next_missed(io, copy, size, self._backend.status):
-            jobs = [partial(self._try_to_send, batch=x, copy=copy) for x in self._batches(page)]
-            if not any(await run_together(io, jobs)):
-                return
-            size = _LARGE_PAGE
+    async def _follow_put_off(self, io: IO, within: int) -> None:
+        """Those that fall due within this time."""
+        by = self._now() + within
+        while self.standby.due_at <= by:
+            await self.standby.follow_oldest(io)
+
+    async def _send_journal(self, io: IO) -> None:
+        """From each copy, page after page, for as long as the store takes any of them."""
+        for copy in self.standby.copies:
+            run, size = partial(self.standby.run_on, copy), _SMALL_PAGE
+            with suppress(StoreError):  # the copy itself has failed
+                while True:
+                    read = partial(Offline.page, most=size, status=self._backend.status)
+                    page, had_mostly_refilled = await run(io, read)
+                    jobs = [partial(self._try_to_send, x, run) for x in self._batches(page)]
+                    # Entries that have refilled must neither delay the rest nor fill the journal.
+                    if not (any(await run_together(io, jobs)) if jobs else had_mostly_refilled):
+                        break
+                    size = _LARGE_PAGE if jobs else size
 
     def _batches(self, page: Sequence[Missed]) -> list[list[Missed]]:
         by_charge = {id(each.charge): each for each in page}
@@ -414,24 +431,25 @@ class Failover:
             for start in range(0, len(group), _MOST_IN_ONE_STEP)
         ]
 
-    async def _try_to_send(self, io: IO, batch: Sequence[Missed], copy: Embedded) -> bool:
+    async def _try_to_send(self, batch: list[Missed], run: Callable[..., Any], io: IO) -> bool:
         """False if there is no use in trying again at once."""
         try:
-            await self._send(io, batch, copy)
-        except NewRun as run:
-            await self._standby.note_run(io, run)
+            await self._send(io, batch, run)
+        except NewRun as new_run:
+            await self.standby.note_run(io, new_run)
         except Regroup:
             pass
         except StoreError:
             return False
         return True
 
-    async def _send(self, io: IO, missed: Sequence[Missed], copy: Embedded | None) -> None:
+    async def _send(self, io: IO, missed: Sequence[Missed], run: Callable[..., Any]) -> None:
+        """`run` makes a transaction on the copy whose journal holds them."""
         quotas = [x for x in missed if x.charge.entry is not None]
         if rates := [x for x in missed if x.charge.entry is None]:
             verdicts = await self._backend.replay(io, rates)
-            await self._standby.acknowledge(io, rates, verdicts, copy)
+            await run(io, partial(Offline.acknowledge, missed=rates, verdicts=verdicts))
         for start in range(0, len(quotas), _MOST_POSTED_AT_ONCE):
             batch = quotas[start : start + _MOST_POSTED_AT_ONCE]
             outcome = await self._backend.step(io, Op.POST, [x.charge for x in batch])
-            await self._standby.acknowledge(io, batch, outcome.verdicts, copy)
+            await run(io, partial(Offline.acknowledge, missed=batch, verdicts=outcome.verdicts))

@@ -1,6 +1,6 @@
 """The standby's arithmetic, inside one of its transactions. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Final, cast
 
@@ -18,19 +18,9 @@ from ...core.step import (
     rates_among,
 )
 from ...core.units import ceil_div
-from ..contract import Missed, NewRun
+from ..contract import Missed, Status
 from ..ledger import Ledger
-from .journal import (
-    MOST_ENTRIES,
-    Changes,
-    Entry,
-    Journal,
-    anchor_of,
-    note_run,
-    restarts_in,
-    run_of,
-    runs_in,
-)
+from .journal import MOST_ENTRIES, Changes, Entry, Journal, anchor_of, remembered, servers_in
 from .quotas import QuotaCopies, enter
 from .shares import Shares, as_whole, as_whole_quota, exactly, part_of, starting_level
 
@@ -46,7 +36,7 @@ class Offline:
         # Whether a change could not be recorded, because the journal is full.
         self.has_overflowed = False
         self._ledger = ledger
-        self._now = now
+        self.now = now
 
     def decide(self, op: Op, charges: Sequence[Charge], maybe_applied: bool) -> Outcome:
         """Do a step in the store's place, and record it. The store may have applied it too."""
@@ -71,58 +61,76 @@ class Offline:
             if (entry := self._entry_for(charge)) is not None:
                 self._record_quota(entry, op, charge, False, maybe_applied)
 
-    def follow(self, op: Op, charges: Sequence[Charge], verdicts: Sequence[Verdict]) -> None:
-        """Take in the store's answer to a step."""
+    def follow(self, op: Op, verdicts: Sequence[Verdict], reset: Sequence[Charge]) -> None:
+        """Take in the store's answer to a step, and the budgets that it has reset."""
+        if reset := [x for x in reset if not _is_quota(x)]:
+            self._ledger.step(Op.RESET, reset, self.now)
+            self.shares.forget_own_use(rates_among(reset))
+            self._end_parts(reset)
         for verdict in verdicts:
+            charge = verdict.charge
+            amount = _spending(op, charge) if verdict.ticket else 0
             if isinstance(verdict, QuotaVerdict):
-                self.quotas.learn(verdict, _spending(op, verdict.charge) if verdict.ticket else 0)
-        charges = [x for x in charges if not _is_quota(x)]
-        verdicts = [x for x in verdicts if not _is_quota(x.charge)]
-        applied = [_as_own(_as_adjustment(op, each.charge)) for each in verdicts if each.ticket]
-        if op is Op.RESET:
-            self._ledger.step(op, charges, self._now)
-        elif op in _AMENDMENTS:
-            # `learn` does not lower a recently written budget, so refunds are repeated here.
-            given_back = [x for x in applied if x.amount <= 0 or x.limit.algorithm.holds_slots]
-            self._ledger.step(Op.ADJUST, given_back, self._now)
-            verdicts = [replace(verdict, ticket=0) for verdict in verdicts]
-        self.learn(verdicts)
-        if op is CHARGE or op in _AMENDMENTS:
-            self.shares.note_own_use(rates_among(applied))
-        elif op is Op.RESET:
-            self.shares.forget_own_use(rates_among(charges))
-        if self.shares.are_split and (verdicts or op is Op.RESET):
-            self._end_parts(charges)  # the next outage has a share of what is left now
+                self.quotas.learn(verdict, amount)
+                continue
+            holds_slots = charge.limit.algorithm.holds_slots
+            if op in _AMENDMENTS and verdict.ticket:
+                # A report does not lower a recently written budget, so a refund is repeated here.
+                if amount <= 0 or holds_slots:
+                    self._ledger.step(Op.ADJUST, [_as_own(_as_adjustment(op, charge))], self.now)
+                verdict = replace(verdict, ticket=0)
+            self.follow_rate(verdict, 0 if holds_slots else amount, self.now)
+
+    def follow_rate(self, reported: Verdict, own_use: int, heard_at: int) -> None:
+        charge = reported.charge
+        # Another process may have written the budget since, and its time must not go back.
+        at = min(self.now, max(heard_at, self._ledger.written_at(charge) or 0))
+        entry = self.journal.find(charge)
+        self._learn_rate(reported, entry, at, may_lower=True)
+        self.shares.note_own_use(charge, own_use, at)
+        if self.shares.are_split and entry is None:
+            self._end_parts([charge])  # the next outage has a share of what is left now
 
     def learn(self, reports: Sequence[Verdict], *, may_lower: bool = True) -> None:
-        """Bring budgets to the store's level, plus whatever the store has yet to be sent."""
         for reported in reports:
             if isinstance(reported, QuotaVerdict):
                 self.quotas.learn(reported)
-                continue
-            entry = self.journal.find(reported.charge)
-            if entry is not None:
-                if any(changes.reset for changes in entry.unsent):
-                    continue
-                unsent = self._owed(entry, *entry.unsent)
-                reported = _at_level(reported, _spent(reported) + unsent)
-            self._ledger.raise_to([reported], self._now, may_lower and entry is None)
+            else:
+                self._learn_rate(reported, self.journal.find(reported.charge), self.now, may_lower)
+
+    def _learn_rate(self, reported: Verdict, entry: Entry | None, at: int, may_lower: bool) -> None:
+        """Bring the budget to the store's level, plus whatever the store has yet to be sent."""
+        if entry is None:
+            self._ledger.raise_to([reported], at, may_lower)
+        elif not any(changes.reset for changes in entry.unsent):
+            unsent = self._owed(entry, *entry.unsent)
+            self._ledger.raise_to([_at_level(reported, _spent(reported) + unsent)], at)
+
+    def page(self, most: int, status: Callable[[Charge], Status]) -> tuple[list[Missed], bool]:
+        """The next of the journal and of the quotas to restore, less those whose servers are down.
+        Also whether most of those entries had refilled, and so were dropped."""
+        read = list(self.journal.page(most))
+        entries = [x for x in read if not self._drop_if_refilled(x)]
+        found = [*self.quotas.page(most), *(remembered(x.limit, x.who, x.anchor) for x in entries)]
+        budgets = [(x, status(x)) for x in {(x.limit.tag, x.who): x for x in found}.values()]
+        missed = (self.missed(x, its.server) for x, its in budgets if not its.is_down)
+        return [*filter(None, missed)], 2 * len(entries) < len(read)
 
     def missed(self, charge: Charge, server: str) -> Missed | None:
         """What the store needs before it decides for this budget. This seals its journal entry."""
-        table, entry = self._ledger.table, self.journal.find(charge)
+        servers, entry = servers_in(self.table), self.journal.find(charge)
         budget = Charge(charge.limit, charge.who, 0)
         if _is_quota(charge):
             return self._missed_of_quota(replace(budget, terms=charge.terms), entry)
         known_at = entry.known_at if entry else self._ledger.written_at(budget)
-        restart_seen_at = restarts_in(table).get(server, -1)
+        restart_seen_at = servers.restarts.get(server, -1)
         is_forgotten = known_at is not None and known_at <= restart_seen_at
         # With equal times, as on a fake clock, the figure may date from after the restart. It
         # then goes as a plain level, which cannot count twice.
         is_baseline = is_forgotten and known_at != restart_seen_at
         if entry is None and not is_forgotten:
             return None
-        whole, run = self._peek(budget), run_of(table, server)
+        whole, run = self._peek(budget), servers.runs.get(server, "")
         if entry is None:
             return Missed("", run, False, whole, is_baseline, budget) if whole.reset_after else None
 
@@ -155,7 +163,7 @@ class Offline:
             if changes is not None:
                 enter(books, changes)
 
-        id, runs = changes.id if changes else "", str(runs_in(self.table))
+        id, runs = changes.id if changes else "", str(servers_in(self.table).changes)
         return Missed(id, runs, False, None, False, replace(budget, entry=catch_up))
 
     def _seal(self, entry: Entry) -> Changes:
@@ -164,34 +172,27 @@ class Offline:
             self.journal.save(entry)
         return entry.sealed
 
-    def note_run(self, run: NewRun) -> None:
-        note_run(self._ledger.table, run, self._now)
-
     def acknowledge(self, missed: Sequence[Missed], verdicts: Sequence[Verdict]) -> None:
         for each in missed:
             entry = self.journal.find(each.charge)
             if entry is not None and entry.sealed is not None and entry.sealed.id == each.id:
-                entry.sealed, entry.known_at = None, self._now
+                entry.sealed, entry.known_at = None, self.now
                 self.journal.save(entry)
             if not _is_quota(each.charge):
                 # Rewritten, so that the record no longer dates from before a restart.
-                self._ledger.step(Op.ADJUST, [replace(each.charge, amount=0)], self._now)
+                self._ledger.step(Op.ADJUST, [replace(each.charge, amount=0)], self.now)
         for each, verdict in zip(missed, verdicts, strict=False):
             if isinstance(verdict, QuotaVerdict):
                 self.quotas.learn(verdict, runs=int(each.run))
             else:
                 self.learn([verdict])
 
-    def drop_if_refilled(self, entry: Entry) -> bool:
+    def _drop_if_refilled(self, entry: Entry) -> bool:
         """Delete a rate's entry if its spending has all refilled by now."""
-        if entry.limit.algorithm.follows_calendar or any(
-            x.reset or x.amount < 0 for x in entry.unsent
-        ):
+        budget = Charge(entry.limit, entry.who)
+        if _is_quota(budget) or any(x.reset or x.amount < 0 for x in entry.unsent):
             return False
-        if (
-            self._owed(entry, *entry.unsent)
-            or self._peek(Charge(entry.limit, entry.who)).reset_after
-        ):
+        if self._owed(entry, *entry.unsent) or self._peek(budget).reset_after:
             return False
         self.journal.save(replace(entry, sealed=None, open=None))
         return True
@@ -200,7 +201,7 @@ class Offline:
         self, op: Op, charges: Sequence[Charge], entries: Sequence[Entry | None]
     ) -> Outcome:
         """Decide on this host's part of each budget, and apply the result to a rate's whole too."""
-        ledger, now = self._ledger, self._now
+        ledger, now = self._ledger, self.now
         if op is Op.RESET or op is Op.RAISE:
             self._end_parts(charges)
             return ledger.step(op, [x for x in charges if not _is_quota(x)], now)
@@ -227,11 +228,11 @@ class Offline:
             self.quotas.start_part(part, charge, entry, exactly(share))
         elif self._peek(charge).reset_after and self._ledger.written_at(part) is None:
             level = starting_level(self._peek(replace(charge, amount=1)), share)
-            self._ledger.raise_to([level], self._now)
+            self._ledger.raise_to([level], self.now)
         is_first = share < 1 and op in (CHARGE, Op.PEEK) and not entry.unsent
         if is_first and not self._peek(charge).wait:
             # However small its part, a host admits one request that the whole has room for.
-            [now_left] = self._ledger.step(Op.PEEK, [part], self._now).verdicts
+            [now_left] = self._ledger.step(Op.PEEK, [part], self.now).verdicts
             return replace(part, amount=min(part.amount, now_left.remaining or 1))
         return part
 
@@ -278,7 +279,7 @@ class Offline:
         spending was applied, and that a refund was not."""
         changes, amount = entry.open or Changes(), _spending(op, charge)
         whole = self.quotas.whole(charge, entry)
-        time = self._ledger.quota.unix_time(self._now)
+        time = self.quotas.time
         since, starts_at = charge.ticket or time, whole.meter.starts_at
         if op is CHARGE and not is_allowed:
             amount = -amount if maybe_applied else 0
@@ -318,7 +319,7 @@ class Offline:
     def _peek(self, charge: Charge) -> Verdict:
         if _is_quota(charge):
             return self.quotas.whole(charge, self.journal.find(charge))
-        [verdict] = self._ledger.step(Op.PEEK, [charge], self._now).verdicts
+        [verdict] = self._ledger.step(Op.PEEK, [charge], self.now).verdicts
         return verdict
 
     def _end_parts(self, charges: Sequence[Charge]) -> None:
@@ -336,7 +337,7 @@ def _is_quota(charge: Charge) -> bool:
 
 
 def _spending(op: Op, charge: Charge) -> int:
-    """What a step that is applied adds to a quota's `used`."""
+    """What a step that is applied adds to what is spent."""
     if op is CHARGE:
         return 0 if charge.reserves else charge.amount
     return _as_adjustment(op, charge).amount if op in _AMENDMENTS else 0

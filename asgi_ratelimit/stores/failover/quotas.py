@@ -22,7 +22,15 @@ from ...core.meter import Meter
 from ...core.step import Charge, QuotaVerdict
 from ...core.units import NEVER
 from ..ledger import Ledger
-from .journal import Changes, Entry, anchor_of, limit_as_text, limit_from_text, remembered, runs_in
+from .journal import (
+    Changes,
+    Entry,
+    anchor_of,
+    limit_as_text,
+    limit_from_text,
+    remembered,
+    servers_in,
+)
 
 # The 1 is the version of the format. A note is a line of JSON, and then the books.
 _NOTE: Final = b"books/1/"
@@ -49,6 +57,10 @@ class QuotaCopies:
         self._ledger = ledger
         self._table = ledger.table
         self._now = now
+
+    @property
+    def time(self) -> int:
+        return self._ledger.quota.unix_time(self._now)
 
     def find(self, charge: Charge) -> Copy | None:
         record = self._ledger.record_of(charge)
@@ -89,13 +101,10 @@ class QuotaCopies:
         former = self._ledger.former_of(charge)
         if former is None or self.find(charge):
             return
-        unsent = sum(
-            x.amount for x in (entry.unsent if entry else ()) if x.ticket >= former.starts_at
-        )
+        changes = entry.unsent if entry else []
+        unsent = sum(x.amount for x in changes if x.ticket >= former.starts_at)
         stored = Stored(None, None, former._replace(used=max(0, former.used - unsent)))
-        meter, books = open_books(
-            charge, stored, self._ledger.quota.unix_time(self._now), 0
-        ).close()
+        meter, books = open_books(charge, stored, self.time, 0).close()
         self._ledger.forget(charge)
         self._ledger.keep(charge, record_of(meter, _COUNTS.pack(0, 0, 0)), self._now)
         self._write_note(charge, _TO_BE_SENT, books)
@@ -103,13 +112,13 @@ class QuotaCopies:
     def may_be_lost(self, charge: Charge) -> bool:
         """Whether there is a copy, and a server has restarted since the store last took it in."""
         note = self._table.note(_name(charge))
-        if note is None or _read(note)[0]["runs"] == runs_in(self._table):
+        if note is None or _read(note)[0]["runs"] == servers_in(self._table).changes:
             return False
         return self.find(charge) is not None
 
     def page(self, most: int) -> Iterator[Charge]:
         """Of the next notes, the budgets to restore. A note whose record has gone is deleted."""
-        runs = runs_in(self._table)
+        runs = servers_in(self._table).changes
         for note in self._table.scan_notes(_NOTE, most):
             saved, _ = _read(note)
             charge = remembered(limit_from_text(saved["limit"]), saved["who"], saved.get("anchor"))
@@ -120,15 +129,12 @@ class QuotaCopies:
 
     def whole(self, charge: Charge, entry: Entry | None) -> QuotaVerdict:
         """A look at the quota as the store would have it, once it had this host's journal."""
-        time, copy = self._ledger.quota.unix_time(self._now), self.find(charge)
+        time, copy = self.time, self.find(charge)
         unsent = entry.unsent if entry else []
         meter = copy and copy.meter
         is_plain = not any(changes.reset or changes.earlier for changes in unsent)
-        if (
-            meter
-            and is_plain
-            and meter.is_current(charge.limit, schedule_of(charge), time, meter.run)
-        ):
+        schedule = schedule_of(charge)
+        if meter and is_plain and meter.is_current(charge.limit, schedule, time, meter.run):
             meter.adopt(charge.limit)
             amount = sum(each.amount for each in unsent if each.ticket >= meter.starts_at)
             meter.draw(amount) if amount >= 0 else meter.give_back(-amount)
@@ -142,22 +148,20 @@ class QuotaCopies:
         meter.reserved = 0
         return look_at(charge, meter, time)
 
-    def start_part(self, part: Charge, whole: Charge, entry: Entry | None, share: Fraction) -> None:
+    def start_part(self, part: Charge, whole: Charge, entry: Entry, share: Fraction) -> None:
         """Give the host's part its share of what is left, if it has had none since that changed."""
         copy, record = self.find(whole), self._ledger.record_of(part)
-        answers, time = copy.answers if copy else 0, self._ledger.quota.unix_time(self._now)
-        if record is not None:
-            meter = Meter.unpack(record, HEAD.size)
-            if meter.edition == answers and meter.is_current(
-                part.limit, schedule_of(part), time, 0
-            ):
-                return
-        left, limit = self.whole(whole, entry).meter, part.limit
+        answers, time = copy.answers if copy else 0, self.time
+        limit, schedule = part.limit, schedule_of(part)
+        meter = Meter.unpack(record, HEAD.size) if record else None
+        if meter and meter.edition == answers and meter.is_current(limit, schedule, time, 0):
+            return
+        left = self.whole(whole, entry).meter
         unspent = max(min(1, left.unspent), int(left.unspent * share), 0)
         allowance = min(unspent, limit.capacity)
         overage = min(limit.overage, max(0, int((left.room - max(0, left.unspent)) * share)))
         meter = replace(
-            Meter.fresh(limit, part.who, schedule_of(part), time, 0),
+            Meter.fresh(limit, part.who, schedule, time, 0),
             included=limit.capacity - allowance,
             credit=unspent - allowance,
             overage=limit.overage - overage,
@@ -179,7 +183,7 @@ class QuotaCopies:
     def _write_note(self, charge: Charge, runs: int | None, books: bytes | None = None) -> None:
         """Whatever is None stays as it was."""
         old = self._table.note(_name(charge))
-        saved, old_books = _read(old or b'{"runs": %d}' % runs_in(self._table))
+        saved, old_books = _read(old or b'{"runs": %d}' % servers_in(self._table).changes)
         saved |= {"limit": limit_as_text(charge.limit), "who": charge.who}
         saved["anchor"] = anchor_of(charge) or saved.get("anchor")
         if runs is not None:

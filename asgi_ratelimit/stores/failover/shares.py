@@ -17,26 +17,24 @@ So the shares add up to about 1 for a caller whom the hosts knew, and never to m
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil
 from secrets import token_hex
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Final
 
 from ...core.limit import Limit
-from ...core.step import NEWEST_TICKET, Charge, Op, QuotaVerdict, Verdict
+from ...core.step import CHARGE, NEWEST_TICKET, Charge, Op, QuotaVerdict, Verdict
 from ...core.units import LONGEST_WAIT, MINUTE, NEVER, SECOND
 from ...runtime.clock import Clock, Stopwatch
-from ...runtime.io import IO, Coro
+from ...runtime.io import IO
 from ...runtime.log import Log
-from ..contract import Note, Notes, StoreError, Table, Unsupported
+from ..contract import Note, Notes, StoreError, Unsupported
 from ..ledger import Ledger
 from .quotas import QuotaCopies
-
-T = TypeVar("T")
 
 # The name of the store's note and of the standby's. The 1 is the version of their formats.
 _HOSTS: Final = "hosts/1"
@@ -56,11 +54,9 @@ class Census:
     one that starts during an outage still knows the count.
     """
 
-    def __init__(
-        self, notes: Notes, with_own_notes: "WithOwnNotes", clock: Clock, log: Log
-    ) -> None:
+    def __init__(self, notes: Notes, own_notes: Notes, clock: Clock, log: Log) -> None:
         self._notes = notes
-        self._with_own_notes = with_own_notes
+        self._own_notes = own_notes
         self._clock = clock
         self._log = log
         self._since_last: Stopwatch | None = None
@@ -74,14 +70,9 @@ class Census:
     async def leave(self, io: IO) -> None:
         """Stop being counted. Any other process of this host signs again at its next count."""
         host, self._host, self._counts_due = self._host, None, 0
-
-        def unsign(text: str) -> Note:
-            hosts = _live_hosts(text, self._clock.epoch())
-            return Note(json.dumps({x: at for x, at in hosts.items() if x != host}), _HOST_LIFETIME)
-
         if host is not None:
             with suppress(StoreError):
-                await self._notes.update(io, _HOSTS, unsign)
+                await self._sign(io, host, 0)
 
     async def take(self, io: IO) -> None:
         """Sign the store's note and count who else has, if that is due."""
@@ -90,16 +81,11 @@ class Census:
             return
         self._counts_due -= 1
         self._since_last = Stopwatch(self._clock)
-        host = await self._with_own_notes(io, lambda table: _update_own_note(table)["id"])
-        now = self._clock.epoch()
-
-        def sign(text: str) -> Note:
-            return Note(json.dumps(_live_hosts(text, now) | {host: now}), _HOST_LIFETIME)
-
+        host, now = await self._note_count(io, None), self._clock.epoch()
         try:
             [text] = await self._notes.read(io, [_HOSTS])
             if now - _live_hosts(text, now).get(host, 0) > _SIGNING_INTERVAL:
-                text = await self._notes.update(io, _HOSTS, sign)
+                text = await self._sign(io, host, now)
         except Unsupported as error:
             message = (
                 "hosts cannot count themselves through this store (%s), so in an outage each "
@@ -109,13 +95,28 @@ class Census:
         except StoreError:
             pass  # the last count stands
         else:
-            self._host, count = host, len(_live_hosts(text, now))
-            await self._with_own_notes(io, lambda table: _update_own_note(table, count))
+            self._host = await self._note_count(io, len(_live_hosts(text, now)))
 
+    async def _sign(self, io: IO, host: str, at: int) -> str:
+        """A time of 0 takes the host off the note."""
 
-class WithOwnNotes(Protocol):
-    def __call__(self, io: IO, work: Callable[[Table[Any]], T]) -> Coro[T]:
-        """Run one transaction on the standby's notes."""
+        def sign(text: str) -> Note:
+            hosts = _live_hosts(text, self._clock.epoch()) | {host: at}
+            return Note(json.dumps({x: time for x, time in hosts.items() if time}), _HOST_LIFETIME)
+
+        return await self._notes.update(io, _HOSTS, sign)
+
+    async def _note_count(self, io: IO, count: int | None) -> str:
+        """Keep the count, if there is one, in the standby's note. Returns this host's id."""
+
+        def update(text: str) -> Note:
+            note: dict[str, Any] = json.loads(text) if text else {"id": token_hex(6), "count": 1}
+            if count is not None:
+                # It falls by one at a time, since after an outage the others have yet to sign.
+                note["count"] = max(count, note["count"] - 1, 1)
+            return Note(json.dumps(note), NEVER)
+
+        return str(json.loads(await self._own_notes.update(io, _HOSTS, update))["id"])
 
 
 def _live_hosts(text: str, now: int) -> dict[str, int]:
@@ -124,17 +125,6 @@ def _live_hosts(text: str, now: int) -> dict[str, int]:
         return {host: at for host, at in signed if abs(now - at) < _HOST_LIFETIME}
     except (ValueError, TypeError, AttributeError):  # empty, or not ours: it is written afresh
         return {}
-
-
-def _update_own_note(table: Table[Any], count: int | None = None) -> dict[str, Any]:
-    old = table.note(_HOSTS.encode())
-    note: dict[str, Any] = json.loads(old) if old else {"id": token_hex(6), "count": 1}
-    if count is not None:
-        # It falls by one at a time, since after an outage the other hosts have yet to sign again.
-        note["count"] = max(count, note["count"] - 1, 1)
-    if (new := json.dumps(note).encode()) != old:
-        table.put_note(_HOSTS.encode(), new)
-    return note
 
 
 @lru_cache(maxsize=16)
@@ -171,11 +161,14 @@ class Shares:
         by_use = 1 if own >= used else min(even, max(0, own - 1) / used)
         return (even + by_use) / 2
 
-    def note_own_use(self, adjustments: Sequence[Charge]) -> None:
-        """For what the store has admitted or given back of rates, at this host's request."""
-        if not self._fixed:
-            own = [replace(_own_use(each), ticket=NEWEST_TICKET) for each in adjustments]
-            self._ledger.step(Op.ADJUST, own, self._now)
+    def note_own_use(self, charge: Charge, amount: int, at: int) -> None:
+        """For what the store has admitted or given back of a rate, at this host's request."""
+        if self._fixed or not amount:
+            return
+        own = [Charge(_beside(charge.limit, "use"), charge.who, amount, 0, NEWEST_TICKET)]
+        # It nearly always fits, and a charge is several times as quick as an adjustment.
+        if amount < 0 or not self._ledger.step(CHARGE, own, at).verdicts[0].ticket:
+            self._ledger.step(Op.ADJUST, own, at)
 
     def forget_own_use(self, charges: Sequence[Charge]) -> None:
         self._ledger.step(Op.RESET, list(map(_own_use, charges)), self._now)
@@ -193,7 +186,7 @@ class Shares:
 
 
 def _own_use(charge: Charge) -> Charge:
-    return replace(charge, limit=_beside(charge.limit, "use"))
+    return Charge(_beside(charge.limit, "use"), charge.who)
 
 
 @lru_cache(maxsize=4096)

@@ -13,13 +13,6 @@ store from a stuck one, and a flag that tells every process to reopen files that
 
 Each process maps a few times the database's size, and reopens it as that grows. Processes need
 not agree on the size, since without `writemap` it has no effect on the file.
-
-Sharing an LMDB with processes that use its lock table, from a process that cannot.
-
-LMDB admits each pid to the table once, and containers may repeat a pid. The later process then
-opens the database without locks, which is sound because the folder's own lock excludes every other
-writer. But the rest learn the latest transaction from the table, so it must be written there too,
-or they would carry on from an earlier one.
 """
 
 import mmap
@@ -51,6 +44,12 @@ _LOCK_FILE = "turn"
 _ACQUISITIONS = 0
 _SUPERSEDED = 1
 
+# LMDB's own lock file, which has the id of the latest transaction somewhere in its header.
+_LOCK_TABLE = "lock.mdb"
+_LOCK_TABLE_SIZE = 8192
+_HEADER_SIZE = 128
+_ID = Struct("N")
+
 
 class Folder:
     def __init__(self, place: Place) -> None:
@@ -59,8 +58,8 @@ class Folder:
         self._opened = ExitStack()
         self._lock_file = -1
         self._signals: mmap.mmap | bytearray = bytearray(2)
-        self._env: lmdb.Environment | None = None
-        # Set only if LMDB's own lock table would not admit this process.
+        # It may be read without the lock.
+        self.env: lmdb.Environment | None = None
         self._lock_table: LockTable | None = None
         self._inode = self._map_size = 0
         self._check_at = 0.0
@@ -86,10 +85,10 @@ class Folder:
         try:
             signals = self._signals
             signals[_ACQUISITIONS] = (signals[_ACQUISITIONS] + 1) & 255
-            if self._env is not None and not signals[_SUPERSEDED] and monotonic() < self._check_at:
-                return self._env
+            if self.env is not None and not signals[_SUPERSEDED] and monotonic() < self._check_at:
+                return self.env
             if self._still_in_place() and not self._outgrew_map():
-                return self._env or self._open_database()
+                return self.env or self._open_database()
         except BaseException:
             self._opened.close()
             self._thread_lock.release()
@@ -99,8 +98,8 @@ class Folder:
         return None
 
     def unlock(self) -> None:
-        if self._lock_table is not None and self._env is not None:
-            self._lock_table.announce(self._env)
+        if self._lock_table is not None and self.env is not None:
+            self._lock_table.announce(self.env)
         flock(self._lock_file, LOCK_UN)
         self._thread_lock.release()
 
@@ -110,10 +109,6 @@ class Folder:
             return self._signals[_ACQUISITIONS]
         except ValueError:  # another thread is reopening the files
             return -1
-
-    def readable(self) -> lmdb.Environment | None:
-        """The database, for reading without the lock."""
-        return self._env
 
     def close(self) -> None:
         with self.closed():
@@ -128,7 +123,7 @@ class Folder:
     def after_fork(self) -> None:
         """LMDB must be closed before it can be opened again. Closing affects only this process."""
         if self._thread_lock.locked():  # closing would wait for a thread that is gone
-            self._env = None
+            self.env = None
         self._thread_lock = threading.Lock()
         self._opened.close()
 
@@ -147,7 +142,7 @@ class Folder:
 
     def _open_database(self) -> lmdb.Environment:
         path = self.place.path
-        os.close(_open_allocated(path / FILE, SIZE))
+        os.close(_open_allocated(path / _LOCK_TABLE, _LOCK_TABLE_SIZE))
         self._map_size = min(self._map_size_needed() * 3 // 2, _LARGEST_MAP)
         try:
             env = self._open_lmdb(lock=True)
@@ -155,7 +150,7 @@ class Folder:
             self._lock_table = LockTable(path)
             self._opened.callback(self._lock_table.close)
             env = self._open_lmdb(lock=False)
-        self._env = env
+        self.env = env
         self._inode = (path / "data.mdb").stat().st_ino
         return env
 
@@ -182,10 +177,10 @@ class Folder:
         return min(2 * size + _HEADROOM, _LARGEST_MAP)
 
     def _outgrew_map(self) -> bool:
-        return self._env is not None and self._map_size_needed() > self._map_size
+        return self.env is not None and self._map_size_needed() > self._map_size
 
     def _close_database(self) -> None:
-        env, self._env = self._env, None
+        env, self.env = self.env, None
         self._lock_file, self._lock_table = -1, None
         if env is not None:
             env.close()
@@ -195,11 +190,11 @@ class Folder:
         self._check_at = monotonic() + _CHECK_SECONDS
         path = self.place.path
         same_lock_file = _inode(path / _LOCK_FILE) == os.fstat(self._lock_file).st_ino
-        if same_lock_file and (self._env is None or _inode(path / "data.mdb") == self._inode):
+        if same_lock_file and (self.env is None or _inode(path / "data.mdb") == self._inode):
             self._signals[_SUPERSEDED] = 0
             return True
-        if self._env is not None and not self._signals[_SUPERSEDED]:
-            self._put_back(self._env)
+        if self.env is not None and not self._signals[_SUPERSEDED]:
+            self._put_back(self.env)
             self._signals[_SUPERSEDED] = 1
         return False
 
@@ -243,17 +238,17 @@ def shared_folder(place: Place) -> Folder:
         return _folders.setdefault(place.path, Folder(place))
 
 
-FILE = "lock.mdb"
-SIZE = 8192
-
-_ID = Struct("N")
-_HEADER_SIZE = 128
-
-
 class LockTable:
+    """For a process that LMDB's lock table does not admit, since containers may repeat a pid.
+
+    It opens the database without locks, which is sound because the folder's own lock excludes every
+    other writer. But the rest learn the latest transaction from the table, so it must be written
+    there too, or they would carry on from an earlier one.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._offset = _find_offset(folder)
-        with (folder / FILE).open("r+b") as file:
+        with (folder / _LOCK_TABLE).open("r+b") as file:
             self._header = mmap.mmap(file.fileno(), _HEADER_SIZE)
 
     def announce(self, env: lmdb.Environment) -> None:
@@ -270,7 +265,7 @@ def _find_offset(folder: Path) -> int:
         for _ in range(2):
             with env.begin(write=True) as transaction:
                 transaction.put(b"key", b"value")
-            header, latest = Path(scratch, FILE).read_bytes(), env.info()["last_txnid"]
+            header, latest = Path(scratch, _LOCK_TABLE).read_bytes(), env.info()["last_txnid"]
             offsets = [each for each in offsets if _ID.unpack_from(header, each) == (latest,)]
     if len(offsets) != 1:
         raise OSError("another process with the same pid is using it; give each a pid of its own")

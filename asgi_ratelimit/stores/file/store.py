@@ -10,7 +10,6 @@ from binascii import unhexlify
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from hashlib import blake2b
 from struct import Struct
 from typing import Any, Final
 
@@ -26,14 +25,22 @@ from ...runtime.locks import Busy, LockWait
 from ...runtime.log import Log
 from ...runtime.places import FORMAT, Place
 from ..breaker import Breaker, Outage
-from ..contract import Missed, Shared, Status, StoreError, Totals
+from ..contract import (
+    WHO_LENGTH,
+    Missed,
+    Recoverable,
+    Shared,
+    Status,
+    StoreError,
+    Totals,
+    hashed_key,
+)
 from ..eviction import Eviction
 from ..ledger import Ledger, T, Transaction
 from ..shared import shared_in_embedded
 from .folder import shared_folder
 
-_WHO_LENGTH: Final = 12
-_KEY_LENGTH: Final = _WHO_LENGTH + TAG_LENGTH // 2
+_KEY_LENGTH: Final = WHO_LENGTH + TAG_LENGTH // 2
 _USAGE: Final = b"#"
 _NOTES: Final = b"\xff" * (_KEY_LENGTH + 1)
 _COUNTERS: Final = Struct("<qqq")
@@ -46,106 +53,87 @@ _FAULTS: Final = (OSError, lmdb.Error)
 class FileTable:
     """The table as one transaction sees it."""
 
-    def __init__(self) -> None:
-        self._scanned_to = b""
-        self._notes_scanned_to: dict[bytes, bytes] = {}
+    transaction: "lmdb.Transaction[Any]"
 
-    def use(self, transaction: "lmdb.Transaction[Any]") -> None:
-        self._transaction = transaction
+    def __init__(self) -> None:
+        # By the prefix of what is scanned: the last key that was given.
+        self._scanned_to: dict[bytes, bytes] = {}
 
     def find(self, tag: str, who: str) -> tuple[bytes, bytes | None]:
-        key = blake2b(who.encode(), digest_size=_WHO_LENGTH).digest() + unhexlify(tag)
-        return key, self._transaction.get(key)
+        key = hashed_key(tag, who)
+        return key, self.transaction.get(key)
 
     def get(self, key: bytes) -> bytes | None:
-        record: bytes | None = self._transaction.get(key)
+        record: bytes | None = self.transaction.get(key)
         return record
 
     def replace(self, key: bytes, record: bytes) -> None:
-        self._transaction.put(key, record)
+        self.transaction.put(key, record)
 
     def put(self, key: bytes, record: bytes, old: bytes | None) -> None:
-        self._transaction.put(key, record)
+        self.transaction.put(key, record)
         if old is None or len(record) != len(old):
             self._account(key, old is None, len(record) - len(old or b""))
 
     def delete(self, key: bytes, old: bytes) -> None:
-        self._transaction.delete(key)
+        self.transaction.delete(key)
         self._account(key, -1, -len(old))
 
     def scan(self, most: int) -> list[tuple[bytes, bytes]]:
+        return list(self._scan(b"", _NOTES, min(most, self.count())).items())
+
+    def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
+        return list(self._scan(_NOTES + prefix, _NOTES + prefix + b"\xff", most).values())
+
+    def _scan(self, first: bytes, end: bytes, most: int) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
-        most = min(most, self.count())
-        cursor = self._transaction.cursor()
-        for start in (self._scanned_to + b"\0", b"\0"):
-            if len(found) < most and cursor.set_range(start):
-                for key, record in cursor:
-                    if key.startswith(_NOTES):
-                        break
-                    if len(key) == _KEY_LENGTH:
-                        found[key] = record
-                        self._scanned_to = key
-                        if len(found) == most:
-                            break
-        return list(found.items())
+        cursor = self.transaction.cursor()
+        for after in (self._scanned_to.get(first, first), first):
+            for key, value in cursor if cursor.set_range(after + b"\0") else ():
+                if len(found) == most or key >= end or key in found:
+                    break
+                if len(key) >= _KEY_LENGTH:  # or else it holds counters
+                    found[key], self._scanned_to[first] = value, key
+        return found
 
     def count(self) -> int:
-        records, _, _ = self._counters(_USAGE)
-        return records
+        return self.counters(_USAGE)[0]
 
     def size(self) -> int:
-        _, size, _ = self._counters(_USAGE)
-        return size
+        return self.counters(_USAGE)[1]
 
     def note(self, name: bytes) -> bytes | None:
         return self.get(_NOTES + name)
 
     def put_note(self, name: bytes, value: bytes | None) -> None:
         if value is None:
-            self._transaction.delete(_NOTES + name)
+            self.transaction.delete(_NOTES + name)
         else:
-            self._transaction.put(_NOTES + name, value)
-
-    def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
-        first, cursor = _NOTES + prefix, self._transaction.cursor()
-        found: dict[bytes, bytes] = {}
-        for start in (self._notes_scanned_to.get(prefix, first) + b"\0", first):
-            for key, value in cursor if cursor.set_range(start) else ():
-                if len(found) == most or not key.startswith(first) or key in found:
-                    break
-                found[key], self._notes_scanned_to[prefix] = value, key
-        return list(found.values())
-
-    def add_totals(self, limit: Limit, allowed: int, denied: int) -> None:
-        self._add(_USAGE + unhexlify(limit.tag), 0, allowed, denied)
-
-    def totals(self, limit: Limit) -> Totals:
-        keys, allowed, denied = self._counters(_USAGE + unhexlify(limit.tag))
-        return Totals(allowed, denied, keys)
+            self.transaction.put(_NOTES + name, value)
 
     def clear(self) -> None:
-        cursor = self._transaction.cursor()
+        cursor = self.transaction.cursor()
         while cursor.first():
             cursor.delete()
 
     def _account(self, key: bytes, records: int, size: int) -> None:
-        self._add(_USAGE, records, size, 0)
+        self.add(_USAGE, records, size, 0)
         if records:
-            self._add(_USAGE + key[_WHO_LENGTH:], records, 0, 0)
+            self.add(_USAGE + key[WHO_LENGTH:], records, 0, 0)
 
-    def _counters(self, key: bytes) -> tuple[int, int, int]:
+    def counters(self, key: bytes) -> tuple[int, int, int]:
         packed = self.get(key)
         return _COUNTERS.unpack(packed) if packed else (0, 0, 0)
 
-    def _add(self, key: bytes, *changes: int) -> None:
-        counters = list(map(int.__add__, self._counters(key), changes))
+    def add(self, key: bytes, *changes: int) -> None:
+        counters = list(map(int.__add__, self.counters(key), changes))
         if any(counters):
-            self._transaction.put(key, _COUNTERS.pack(*counters))
+            self.transaction.put(key, _COUNTERS.pack(*counters))
         else:  # callers' own limits can have any number of tags
-            self._transaction.delete(key)
+            self.transaction.delete(key)
 
 
-class FileStore:
+class FileStore(Recoverable):
     def __init__(self, place: Place, settings: StoreSettings, clock: Clock, log: Log) -> None:
         self._folder = shared_folder(place)
         self._max_keys = settings.max_keys
@@ -168,14 +156,8 @@ class FileStore:
         who = "this app on this host" if place.is_temporary else "this host"
         return f"the files in {place.path}, which hold limits for {who}"
 
-    def can_peek(self, limit: Limit) -> bool:
-        return True
-
     def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Coro[Outcome]:
         return self.transact(io, lambda ledger, now: ledger.step(op, charges, now))
-
-    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
-        return [list(charges)]
 
     def status(self, charge: Charge) -> Status:
         return self._breaker.status()
@@ -196,24 +178,23 @@ class FileStore:
                 self._replayed.remove(each.id)
             raise
 
-    async def sweep(self, io: IO) -> None:
-        """Steps do it."""
-
-    def recall(self, charges: Sequence[Charge]) -> Sequence[Verdict]:
+    async def recall(self, io: IO, charges: Sequence[Charge]) -> Sequence[Verdict]:
         """Peek without the lock, for when that is stuck or nothing can be written."""
         with suppress(*_FAULTS):
-            if (env := self._folder.readable()) is not None:
+            if (env := self._folder.env) is not None:
                 table, ledger = self._new_ledger()
-                with env.begin() as transaction:
-                    table.use(transaction)
+                with env.begin() as table.transaction:
                     return ledger.step(Op.PEEK, charges, self._now()).verdicts
         return ()
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
-        await self.transact(io, lambda *_: self._table.add_totals(limit, allowed, denied))
+        key = _USAGE + unhexlify(limit.tag)
+        await self.transact(io, lambda *_: self._table.add(key, 0, allowed, denied))
 
     async def totals(self, io: IO, limit: Limit) -> Totals:
-        return await self.transact(io, lambda *_: self._table.totals(limit))
+        key = _USAGE + unhexlify(limit.tag)
+        keys, allowed, denied = await self.transact(io, lambda *_: self._table.counters(key))
+        return Totals(allowed, denied, keys)
 
     def shared(self) -> Shared:
         return shared_in_embedded(self)
@@ -239,8 +220,7 @@ class FileStore:
                 if recovering:
                     env.reader_check()  # in case a worker died inside `recall`
                 # Always a write transaction: a reader that is killed pins pages for ever.
-                with env.begin(write=True) as writing:
-                    self._table.use(writing)
+                with env.begin(write=True) as self._table.transaction:
                     result = transaction(self._ledger, self._now())
             finally:
                 self._folder.unlock()

@@ -19,8 +19,8 @@ from ..redis.script import whole_numbers
 _RATE_DIGITS = 15
 # The algorithms that HotKV has under our names: its named limiters, each with the option that
 # takes its rate, and GCRA. Any other algorithm is scripted.
-_NAMED_LIMITERS = {"sliding_window": None, "token_bucket": "REFILL", "leaky_bucket": "DRAIN"}
-_NATIVE = {"gcra", *_NAMED_LIMITERS}
+NAMED_LIMITERS = {"sliding_window": None, "token_bucket": "REFILL", "leaky_bucket": "DRAIN"}
+_NATIVE = {"gcra", *NAMED_LIMITERS}
 
 
 def needs_script(limit: Limit) -> bool:
@@ -32,10 +32,6 @@ def needs_script(limit: Limit) -> bool:
         or limit.algorithm.name not in _NATIVE
         or limit.unit not in BUILT_IN_UNITS
     )
-
-
-def has_named_limiter(limit: Limit) -> bool:
-    return limit.algorithm.name in _NAMED_LIMITERS
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +109,7 @@ def as_named(limit: Limit, prefix: str) -> Named:
     window_ms = ceil_div(limit.capacity * limit.period, max(limit.count, 1) * MILLISECOND)
     name = f"{name_prefix(prefix)}{_plain(limit.budget)}:{limit.count}:{limit.capacity}"
     create: Command = ("RATELIMIT.CREATE", name, limit.capacity, window_ms, "ALGO", algorithm)
-    if rate_option := _NAMED_LIMITERS[algorithm]:
+    if rate_option := NAMED_LIMITERS[algorithm]:
         create += (rate_option, _per_second(limit))
     return Named(name, limit.capacity, window_ms, rate_option is None, create)
 
@@ -124,10 +120,8 @@ def name_prefix(prefix: str) -> str:
 
 def read_totals(reply: Any) -> Totals:
     try:
-        pairs = (
-            reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
-        )
-        fields = dict(pairs)
+        is_map = isinstance(reply, dict)
+        fields = reply if is_map else dict(zip(reply[::2], reply[1::2], strict=True))
         counts = [int(fields[key]) for key in (b"total_allowed", b"total_denied", b"unique_keys")]
         if min(counts) >= 0:
             return Totals(*counts)

@@ -1,7 +1,4 @@
-"""Using HotKV's named limiters, which must be created first and may later be lost.
-
-`hotkv://`: which limits use which command, and what each operation comes to natively.
-"""
+"""`hotkv://`: which limits use which command, and what each operation comes to natively."""
 
 import logging
 from collections import Counter
@@ -26,164 +23,43 @@ from ...runtime.clock import Clock
 from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask, call_in_thread
-from ..contract import Missed, Refused, Regroup, StoreError, Totals
-from ..redis.client import RedisClient, described, is_refusal
-from ..redis.connection import Command, TimeLeft
-from ..redis.node import Node
+from ..contract import Missed, Refused, Regroup, Resumed, StoreError, Totals
+from ..redis.client import described, is_refusal
+from ..redis.connection import Command
+from ..redis.node import Node, TimeLeft
 from ..redis.script import Script, whole_numbers
 from ..redis.store import RedisStore
-from ..sharding import Resumed
 from .native import (
+    NAMED_LIMITERS,
     Gcra,
     Named,
     as_gcra,
     as_named,
-    has_named_limiter,
     name_prefix,
     needs_script,
     read_totals,
 )
 
+_TRIAL_GCRA = Gcra(1000, 1000)
+_TRIAL_WINDOW = Limit("connection test", 1000, SECOND, 1000, ALGORITHMS["sliding_window"])
+_ID_LIFETIME_MS = DAY // MILLISECOND
+_ASK_AGAIN_SECONDS = 2.0
+# For creating a named limiter.
 _LOCK_MS = 1000
 _POLL_SECONDS = 0.01
 _RETRY_SECONDS = 0.2
 
 
-class NoLicense(Exception):
+class _NoLicense(Exception):
     """This server's licence has no named limiters."""
-
-
-class Limiters:
-    def __init__(self, client: RedisClient, log: Log) -> None:
-        self._client = client
-        self._log = log
-        # For each limiter that the server would not create: why, and when to ask again.
-        self._denied: dict[str, tuple[str, float]] = {}
-        self._created: set[str] = set()
-        self._creating: dict[str, Future[None]] = {}
-
-    async def ask(
-        self, io: IO, limiter: Named, command: Command, time_left: TimeLeft
-    ) -> tuple[Node, Any]:
-        """Send a CHECK or a PEEK. Neither charges anything when the limiter is missing."""
-        if limiter.name in self._created:
-            node, reply = await self.call(io, limiter.name, command, time_left)
-            if limiter.is_own(reply):
-                return node, reply
-        await self._wait_until_created(io, limiter, time_left)
-        node, reply = await self.call(io, limiter.name, command, time_left)
-        if not limiter.is_own(reply):
-            cause = reply if isinstance(reply, ResponseError) else f"it has lost {limiter.name}"
-            raise self._client.reject(node, cause)
-        return node, reply
-
-    async def call(
-        self, io: IO, name: str, command: Command, time_left: TimeLeft | None = None
-    ) -> tuple[Node, Any]:
-        node, reply = await self._client.call(io, name, command, time_left=time_left)
-        if isinstance(reply, ResponseError):
-            if str(reply).startswith("NOLICENSE"):
-                raise NoLicense
-            if is_unknown_command(reply):
-                raise self._client.reject(node, not_hotkv(command))
-        return node, reply
-
-    async def stats(self, io: IO, limiter: Named) -> Any | None:
-        _, reply = await self.call(io, limiter.name, ("RATELIMIT.STATS", limiter.name))
-        return None if isinstance(reply, ResponseError) or not reply else reply
-
-    async def reset(self, io: IO, limiter: Named, who: str) -> None:
-        """An error may only mean that there is no such limiter, and so nothing to forget."""
-        _, reply = await self.call(io, limiter.name, ("RATELIMIT.RESET", limiter.name, who))
-        if isinstance(reply, ResponseError) and (
-            is_refusal(reply) or await self.stats(io, limiter)
-        ):
-            # No StoreError, since the fallback would then report a reset that changed nothing.
-            raise StoreUnavailable(f"HotKV would not reset {limiter.name}: {described(reply)}")
-
-    async def _wait_until_created(self, io: IO, limiter: Named, time_left: TimeLeft) -> None:
-        """Creating takes several round trips, so it goes on in the background if time runs out."""
-        cause, ask_at = self._denied.get(limiter.name, ("", 0.0))
-        if monotonic() < ask_at:
-            raise StoreError(cause)
-        if node := self._client.topology.node_for(limiter.name):
-            node.breaker.check()
-        mine: Future[None] = Future()
-        creating = self._creating.setdefault(limiter.name, mine)
-        if creating is mine:
-            self._start_creating(limiter)
-        started = monotonic()
-        await io.wait_for(creating, time_left.seconds)
-        if not creating.done():
-            raise StoreError(f"{limiter.name} was not created within store_timeout")
-        creating.result()
-        # Never all of it, since the wait may have been long only because the loop was blocked.
-        time_left.seconds -= min(monotonic() - started, time_left.seconds * 3 / 4)
-
-    def _start_creating(self, limiter: Named) -> None:
-        try:
-            call_in_thread("create", self._ensure_and_report, limiter)
-        except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
-            cause = f"cannot create {limiter.name} ({error})"
-            self._log.sparingly(limiter.name, logging.ERROR, "%s; on_store_error applies", cause)
-            self._creating.pop(limiter.name).set_exception(StoreError(cause))
-
-    def _ensure_and_report(self, limiter: Named) -> None:
-        try:
-            run_blocking(self._ensure(BLOCKING, limiter))
-        except Exception as error:
-            self._creating.pop(limiter.name).set_exception(error)
-        else:
-            self._created.add(limiter.name)
-            self._creating.pop(limiter.name).set_result(None)
-
-    async def _ensure(self, io: IO, limiter: Named) -> None:
-        """CREATE on an existing name might wipe it, so one worker at a time looks and creates."""
-        lock = f"{limiter.name}:creating"
-        for _ in range(round(1.5 * _LOCK_MS / 1000 / _POLL_SECONDS)):
-            if await self.stats(io, limiter):
-                return
-            _, locked = await self._client.call(io, lock, ("SET", lock, 1, "NX", "PX", _LOCK_MS))
-            if locked is not None:  # an error too: with no way to lock, go on without
-                try:
-                    await self._create(io, limiter)
-                    return
-                finally:
-                    await self._client.call(io, lock, ("DEL", lock))
-            await io.sleep(_POLL_SECONDS)
-
-    async def _create(self, io: IO, limiter: Named) -> None:
-        if await self.stats(io, limiter):
-            return
-        _, reply = await self.call(io, limiter.name, limiter.create)
-        if isinstance(reply, ResponseError) and not await self.stats(io, limiter):
-            # The breaker stays closed, since the other limits still work.
-            cause = f"HotKV would not create {limiter.name}: {reply!s:.200}"
-            self._denied[limiter.name] = cause, monotonic() + _RETRY_SECONDS
-            self._log.sparingly(limiter.name, logging.ERROR, "%s; on_store_error applies", cause)
-            raise StoreError(cause)
-
-
-def is_unknown_command(reply: ResponseError) -> bool:
-    return "unknown command" in str(reply).lower()
-
-
-def not_hotkv(command: Command) -> Refused:
-    return Refused(
-        f"it does not know {command[0]!s}, so it is not HotKV; use 'redis://' in the URL"
-    )
-
-
-_TRIAL_GCRA = Gcra(1000, 1000)
-_TRIAL_WINDOW = Limit("connection test", 1000, SECOND, 1000, ALGORITHMS["sliding_window"])
-_ID_LIFETIME_MS = DAY // MILLISECOND
-_ASK_AGAIN_SECONDS = 2.0
 
 
 class HotKVStore(RedisStore):
     def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
         super().__init__(settings, clock, log)
-        self._limiters = Limiters(self._client, log)
+        # By name: the limiters that are known to exist, and the latest attempt to create each.
+        self._created: set[str] = set()
+        self._creating: dict[str, tuple[Future[None], float]] = {}
         # A limiter that was answered NOLICENSE, for as long as that lasts.
         self._unlicensed: Named | None = None
         # What the server answered to the trial script, for as long as that fails.
@@ -202,16 +78,11 @@ class HotKVStore(RedisStore):
         if needs_script(limit):
             return None
         # A server keeps a named limiter for ever, and each caller's own numbers would need one.
-        if has_named_limiter(limit) and self._unlicensed is None and not limit.is_own:
+        if limit.algorithm.name in NAMED_LIMITERS and not (self._unlicensed or limit.is_own):
             return as_named(limit, self._prefix)
-        if not limit.algorithm.has_burst and self.has_lua:  # GCRA could only approximate it
+        if not limit.algorithm.has_burst and not self._script_error:  # GCRA only approximates it
             return None
         return as_gcra(limit)
-
-    @property
-    def has_lua(self) -> bool:
-        """True unless the trial script has failed."""
-        return self._script_error is None
 
     def can_peek(self, limit: Limit) -> bool:
         return not isinstance(self.native(limit), Gcra)
@@ -238,12 +109,13 @@ class HotKVStore(RedisStore):
         return sorted(groups, key=order)
 
     def _command(self, charges: Sequence[Charge]) -> Command:
-        first = charges[0]
-        native = self.native(first.limit)
-        if native is None:
+        if (native := self.native(charges[0].limit)) is None:
             return super()._command(charges)
-        key = first.who if isinstance(native, Named) else self._gcra_key(first.limit, first.who)
-        return native.check(key, first.amount)
+        return native.check(self._native_key(native, charges[0]), charges[0].amount)
+
+    def _native_key(self, native: Gcra | Named, charge: Charge) -> str:
+        """Apart from the script's key, so that a limit can change from one to the other."""
+        return charge.who if isinstance(native, Named) else self.key(charge) + self._gcra_suffix
 
     async def step(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
         first = charges[0]
@@ -252,16 +124,14 @@ class HotKVStore(RedisStore):
         if native is None:
             if op is Op.RESET and not needs_script(first.limit):
                 # DEL does not show whether the server has Lua, and so which form is in use.
-                await self._reset(io, as_gcra(first.limit), first.limit, first.who)
+                await self._reset(io, as_gcra(first.limit), first)
             return await super().step(io, op, charges)
         time_left = self._client.time_left(io)
         try:
             return await self._native_step(io, op, native, first, time_left)
-        except NoLicense:
+        except _NoLicense:
             self._lose_license(first.limit)
-            return await self.step(
-                Resumed(io, self._client.timeout - time_left.seconds), op, charges
-            )
+            return await self.step(Resumed(io, time_left.seconds), op, charges)
 
     async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
         first = missed[0]
@@ -269,7 +139,7 @@ class HotKVStore(RedisStore):
         if self.native(first.charge.limit) is None:
             return await super().replay(io, missed)
         # Native commands cannot check an id themselves. Claiming it first applies it at most once.
-        key = f"{self.key(first.charge.limit, first.charge.who)}:replayed:{first.id}"
+        key = f"{self.key(first.charge)}:replayed:{first.id}"
         claim = ("SET", key, 1, "NX", "PX", _ID_LIFETIME_MS)
         _, claimed = await self._client.call(io, key, claim, budgets=1)
         if not first.id or claimed is None:
@@ -295,7 +165,7 @@ class HotKVStore(RedisStore):
         limit, amount = charge.limit, charge.amount
         ask = partial(self._ask, io, native, charge, time_left)
         if op is Op.RESET:
-            await self._reset(io, native, limit, charge.who)
+            await self._reset(io, native, charge)
         elif op is Op.ADJUST and amount > 0 and native.capacity:
             verdict = await ask(min(amount, native.capacity))
             if verdict.wait and verdict.remaining:
@@ -329,34 +199,115 @@ class HotKVStore(RedisStore):
         self, io: IO, native: Gcra | Named, charge: Charge, time_left: TimeLeft, amount: int
     ) -> Verdict:
         """Take `amount` from the charge's budget, or only look at that if it is 0."""
+        command = native.check(self._native_key(native, charge), amount)
         if isinstance(native, Named):
-            command = native.check(charge.who, amount)
-            node, reply = await self._limiters.ask(io, native, command, time_left)
+            node, reply = await self._ask_limiter(io, native, command, time_left)
         else:
-            key = self._gcra_key(charge.limit, charge.who)
-            node, reply = await self._call_gcra(io, key, native.check(key, amount), time_left)
+            node, reply = await self._call(io, command, time_left)
         verdict = self._read(node, native.verdict, reply, replace(charge, amount=amount))
         return replace(verdict, charge=charge, ticket=amount and verdict.ticket)
 
-    async def _reset(self, io: IO, native: Gcra | Named, limit: Limit, who: str) -> None:
-        if isinstance(native, Named):
-            await self._limiters.reset(io, native, who)
-        else:
-            key = self._gcra_key(limit, who)
-            node, reply = await self._call_gcra(io, key, ("GCRA.RESET", key))
+    async def _reset(self, io: IO, native: Gcra | Named, charge: Charge) -> None:
+        key = self._native_key(native, charge)
+        if isinstance(native, Gcra):
+            node, reply = await self._call(io, ("GCRA.RESET", key))
             self._read(node, bool, reply)
+            return
+        _, reply = await self._call(io, ("RATELIMIT.RESET", native.name, key))
+        # An error may only mean that there is no such limiter, and so nothing to forget.
+        if isinstance(reply, ResponseError) and (
+            is_refusal(reply) or await self._stats(io, native)
+        ):
+            # No StoreError, since the fallback would then report a reset that changed nothing.
+            raise StoreUnavailable(f"HotKV would not reset {native.name}: {described(reply)}")
 
-    async def _call_gcra(
-        self, io: IO, key: str, command: Command, time_left: TimeLeft | None = None
+    async def _call(
+        self, io: IO, command: Command, time_left: TimeLeft | None = None
     ) -> tuple[Node, Any]:
-        node, reply = await self._client.call(io, key, command, time_left=time_left)
-        if isinstance(reply, ResponseError) and is_unknown_command(reply):
-            raise self._client.reject(node, not_hotkv(("GCRA.LIMIT",)))
+        """Send a native command, whose first argument says which node is to have it."""
+        verb = str(command[0])
+        node, reply = await self._client.call(io, str(command[1]), command, time_left=time_left)
+        error = str(reply) if isinstance(reply, ResponseError) else ""
+        if error.startswith("NOLICENSE") and verb.startswith("RATELIMIT"):
+            raise _NoLicense
+        if "unknown command" in error.lower():
+            cause = f"it does not know {verb}, so it is not HotKV; use 'redis://' in the URL"
+            raise self._client.reject(node, Refused(cause))
         return node, reply
 
-    def _gcra_key(self, limit: Limit, who: str) -> str:
-        """Apart from the script's key, so that a limit can change from one to the other."""
-        return self.key(limit, who) + self._gcra_suffix
+    # Named limiters, which must be created first and may later be lost
+
+    async def _ask_limiter(
+        self, io: IO, limiter: Named, command: Command, time_left: TimeLeft
+    ) -> tuple[Node, Any]:
+        """Send a CHECK or a PEEK. Neither charges anything when the limiter is missing."""
+        if limiter.name in self._created:
+            node, reply = await self._call(io, command, time_left)
+            if limiter.is_own(reply):
+                return node, reply
+        await self._wait_until_created(io, limiter, time_left)
+        node, reply = await self._call(io, command, time_left)
+        if not limiter.is_own(reply):
+            cause = reply if isinstance(reply, ResponseError) else f"it has lost {limiter.name}"
+            raise self._client.reject(node, cause)
+        return node, reply
+
+    async def _stats(self, io: IO, limiter: Named) -> Any:
+        """None if there is no such limiter."""
+        _, reply = await self._call(io, ("RATELIMIT.STATS", limiter.name))
+        return None if isinstance(reply, ResponseError) else reply
+
+    async def _wait_until_created(self, io: IO, limiter: Named, time_left: TimeLeft) -> None:
+        """Creating takes several round trips, so it goes on in the background if time runs out."""
+        if node := self._client.node_for(limiter.name):
+            node.breaker.check()
+        started = monotonic()
+        attempt, retry_at = self._creating.get(limiter.name, (None, 0.0))
+        if attempt is not None and attempt.done():  # a server that says no is left alone a while
+            is_denied = isinstance(attempt.exception(), StoreError) and started < retry_at
+            attempt = attempt if is_denied else None
+        if attempt is None:
+            try:
+                attempt = call_in_thread("create", lambda: run_blocking(self._create(limiter)))
+            except RuntimeError as error:  # at a limit on threads, or as the interpreter exits
+                raise self._not_created(
+                    limiter, f"cannot create {limiter.name} ({error})"
+                ) from None
+            self._creating[limiter.name] = attempt, started + _RETRY_SECONDS
+        await io.wait_for(attempt, time_left.seconds)
+        if not attempt.done():
+            raise StoreError(f"{limiter.name} was not created within store_timeout")
+        attempt.result()
+        # Never all of it, since the wait may have been long only because the loop was blocked.
+        time_left.seconds -= min(monotonic() - started, time_left.seconds * 3 / 4)
+
+    async def _create(self, limiter: Named) -> None:
+        """CREATE on an existing name might wipe it, so one worker at a time looks and creates."""
+        io, lock = BLOCKING, f"{limiter.name}:creating"
+        for _ in range(round(1.5 * _LOCK_MS / 1000 / _POLL_SECONDS)):
+            if await self._stats(io, limiter):
+                break
+            _, locked = await self._client.call(io, lock, ("SET", lock, 1, "NX", "PX", _LOCK_MS))
+            if locked is None:  # after an error there is no way to lock, so go on without
+                await io.sleep(_POLL_SECONDS)
+                continue
+            try:
+                if not await self._stats(io, limiter):
+                    _, reply = await self._call(io, limiter.create)
+                    if isinstance(reply, ResponseError) and not await self._stats(io, limiter):
+                        cause = f"HotKV would not create {limiter.name}: {reply!s:.200}"
+                        raise self._not_created(limiter, cause)
+                break
+            finally:
+                await self._client.call(io, lock, ("DEL", lock))
+        self._created.add(limiter.name)
+
+    def _not_created(self, limiter: Named, cause: str) -> StoreError:
+        """The breaker stays closed, since the other limits still work."""
+        self._log.sparingly(limiter.name, logging.ERROR, "%s; on_store_error applies", cause)
+        return StoreError(cause)
+
+    # Servers that lack a feature
 
     async def _check_scripting(
         self, io: IO, error: ResponseError, charges: Sequence[Charge], time_left: TimeLeft
@@ -376,7 +327,7 @@ class HotKVStore(RedisStore):
                 "that never admits more: half of the limit at once, and the rest over the window",
                 failure,
             )
-            raise Regroup
+            raise Regroup(time_left.seconds)
         # The breaker stays closed, since the native limits still work.
         cause = (
             f"{charges[0].limit.name!r} needs a script (for quota, refund_on, refundable, "
@@ -396,15 +347,15 @@ class HotKVStore(RedisStore):
         if isinstance(reply, ResponseError) and is_refusal(reply):
             raise self._client.reject(node, reply)
         words = described(reply) if isinstance(reply, ResponseError) else f"{reply!s:.200}"
-        node, reply = await self._call_gcra(io, key, native, time_left)
+        node, reply = await self._call(io, native, time_left)
         self._read(node, whole_numbers, reply, 5)
         return words
 
     def _ask_again(self) -> None:
         """A new worker uses a feature that has been added, so this one must not count apart."""
         if limiter := self._unlicensed:
-            with suppress(NoLicense, StoreError):
-                run_blocking(self._limiters.stats(BLOCKING, limiter))
+            with suppress(_NoLicense, StoreError):
+                run_blocking(self._stats(BLOCKING, limiter))
                 self._unlicensed = None
         if self._script_error:
             with suppress(StoreError):
@@ -425,6 +376,8 @@ class HotKVStore(RedisStore):
             "use GCRA.LIMIT, and sliding_window uses a script",
         )
 
+    # The rest of the contract
+
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:
         """A named limiter counts all that it is asked, but it never sees a repeated refusal."""
         if not isinstance(self.native(limit), Named):
@@ -439,11 +392,11 @@ class HotKVStore(RedisStore):
         native = self.native(limit)
         if isinstance(native, Named):
             try:
-                reply = await self._limiters.stats(io, native)
+                reply = await self._stats(io, native)
                 its_own = read_totals(reply) if reply else Totals(0, 0, 0)
                 unseen = await super().totals(io, limit)
                 return its_own._replace(denied=its_own.denied + unseen.denied)
-            except NoLicense:
+            except _NoLicense:
                 self._lose_license(limit)
         return await super().totals(io, limit)
 
@@ -462,23 +415,22 @@ class HotKVStore(RedisStore):
     async def describe(self, io: IO) -> Mapping[str, str]:
         found = await self._describe_server(io)
         key = f"{self._prefix}:{{connection-test}}:native"
-        node, reply = await self._call_gcra(io, key, _TRIAL_GCRA.check(key, 1))
+        node, reply = await self._call(io, _TRIAL_GCRA.check(key, 1))
         self._read(node, whole_numbers, reply, 5)
         found["GCRA.LIMIT"] = "yes"
         found["named limiters"] = "yes" if await self._has_named_limiters(io) else "no"
         failure = await self._try_script(io)
-        return found | (
-            {"scripts": "no", "script error": failure} if failure else {"scripts": "yes"}
-        )
+        found["scripts"] = "no" if failure else "yes"
+        return found | {"script error": failure} if failure else found
 
     async def _has_named_limiters(self, io: IO) -> bool:
         """Create one, charge it and drop it. Its name is new, so that no other trial meets it."""
         limiter = as_named(replace(_TRIAL_WINDOW, name=f"test-{token_hex(4)}"), self._prefix)
-        with suppress(NoLicense):
-            await self._limiters.call(io, limiter.name, limiter.create)
+        with suppress(_NoLicense):
+            await self._call(io, limiter.create)
             try:
-                _, reply = await self._limiters.call(io, limiter.name, limiter.check("nobody", 1))
+                _, reply = await self._call(io, limiter.check("nobody", 1))
                 return limiter.is_own(reply)
             finally:
-                await self._limiters.call(io, limiter.name, ("RATELIMIT.DROP", limiter.name))
+                await self._call(io, ("RATELIMIT.DROP", limiter.name))
         return False

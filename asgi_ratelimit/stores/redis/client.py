@@ -1,12 +1,6 @@
-"""Which node serves a key: the one server, a cluster's node, or the master that Sentinel names.
+"""Sending a command to the node that has its key, and probing nodes that have failed.
 
-A cluster's map of slots starts empty: any node answers for a key, or says who does.
-
-A sentinel that is cut off from the others goes on naming the old master, which may even still
-take writes. So every sentinel is asked. Where they differ, the newest configuration epoch wins,
-and then the majority. The server that they name must agree, by ROLE, that it is a master.
-
-Sending a command to whichever node has its key, and probing nodes that have failed.
+That node is the one server, a cluster's node, or the master that Sentinel names.
 """
 
 import logging
@@ -14,58 +8,176 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from ipaddress import ip_address
 from time import monotonic
 from typing import Any
 
+from redis import exceptions as errors
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-from redis.exceptions import (
-    AskError,
-    ClusterDownError,
-    MasterDownError,
-    MovedError,
-    NoPermissionError,
-    OutOfMemoryError,
-    ReadOnlyError,
-    ResponseError,
-    TryAgainError,
-)
+from redis.exceptions import AskError, MovedError, ResponseError
 
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
-from ...policy.store_url import ConnectionOptions
 from ...runtime.io import BLOCKING, IO, run_blocking
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
 from ..breaker import Outage
-from ..contract import Refused, StartAgain, StoreError, Unsupported
-from ..sharding import Resumed
-from .connection import Address, Command, Endpoint, TimeLeft
-from .node import Node
+from ..contract import Refused, Regroup, Resumed, StoreError, Unsupported
+from .connection import Address, Command, Server
+from .node import Node, TimeLeft
 
 _REMAP_SECONDS = 1.0
+_PROBE_SECONDS = 0.2
+# Enough that one of them belongs to any given node of a large cluster.
+_PROBE_KEYS = 2000
+_MOST_ATTEMPTS = 12
+# redis-py takes these codes out of the message, and older versions keep them nowhere else.
+_CODES = {
+    errors.MasterDownError: "MASTERDOWN",
+    errors.NoPermissionError: "NOPERM",
+    errors.OutOfMemoryError: "OOM",
+    errors.ReadOnlyError: "READONLY",
+}
+_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", *_CODES.values())
+# Errors that pass with the server's state. In a script, the code may be anywhere in the message.
+_PASSING = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
+# How each version says that the user may not run a command, directly or in a script.
+_LACKS_A_RIGHT = ("NOPERM", "ACL failure in script", "The user executing the script")
+_IS_SENTINEL = "it is a sentinel; use 'redis+sentinel://host:port/service' as the URL"
+_IS_PROXY = (
+    "%s has no INFO of its own, so it is taken for a proxy that routes a script by its first key; "
+    "a request's limits are charged one at a time, and refunded on a refusal"
+)
 
 
-class Topology:
-    def __init__(self, settings: StoreSettings, log: Log) -> None:
+class Client:
+    """For one server. `trial(key)` gives commands that each make a real charge, as a probe."""
+
+    def __init__(
+        self, settings: StoreSettings, log: Log, trial: Callable[[str], list[Command]]
+    ) -> None:
+        self.timeout = settings.timeout / SECOND
+        self.is_behind_proxy = False
         self._url = url = settings.url
         self._settings = settings
-        self._timeout = settings.timeout / SECOND
         self._log = log
-        self.outage = Outage(url.shown, settings.on_error, log)
+        self._trial = trial
+        self._outage = Outage(url.shown, settings.on_error, log)
+        self._probing = PeriodicTask("probe", _PROBE_SECONDS, self._probe, log)
         self._nodes: dict[Address, Node] = {}
-        self._in_url = [Address(*host) for host in url.hosts] or [Address(url.path, 0)]
         if ignored := url.options.ignored:
             message = "the store's URL has options that do not apply here and are ignored: %s"
             log.once("ignored options", logging.WARNING, message, ", ".join(ignored))
-        self._start()
+        self._start([Address(*host) for host in url.hosts] or [Address(url.path, 0)])
 
-    def _start(self) -> None:
-        [self._only] = map(self._node, self._in_url)
+    def time_left(self, io: IO) -> TimeLeft:
+        """For a step that is starting, or starting again."""
+        return TimeLeft(min(io.seconds_left, self.timeout) if type(io) is Resumed else self.timeout)
+
+    async def call(
+        self,
+        io: IO,
+        key: str,
+        *commands: Command,
+        budgets: int = 0,
+        time_left: TimeLeft | None = None,
+        waits_for_slot: bool = True,
+    ) -> tuple[Node, Any]:
+        """Return the node that answered and its last reply, which may be an error.
+
+        A command is sent again only when it surely was not applied. All the attempts share one
+        `store_timeout`, or else the `time_left` of a step that makes several calls.
+        """
+        self._probing.start()
+        time_left = time_left or self.time_left(io)
+        node = importing = None
+        try:
+            for _ in range(_MOST_ATTEMPTS):
+                node = importing or self.node_for(key) or await self.find(io, time_left)
+                # A node that is importing a slot serves only the one command after each ASKING.
+                sending = [y for x in commands for y in (("ASKING",), x)] if importing else commands
+                importing = None
+                try:
+                    reply = await node.call(io, *sending, budgets=budgets, time_left=time_left)
+                    if not isinstance(reply, ResponseError):
+                        return node, reply
+                    if isinstance(reply, errors.ClusterDownError):
+                        raise node.fail(f"it answered CLUSTERDOWN: {reply!s:.200}")
+                except StoreError as error:
+                    if error.maybe_applied or time_left.seconds <= 0 or self.node_for(key) is node:
+                        raise
+                    continue
+                if isinstance(reply, MovedError):
+                    await self.moved(io, node, reply, time_left)
+                elif isinstance(reply, AskError):
+                    importing = self.named_by(node, reply)
+                elif isinstance(reply, errors.TryAgainError) and waits_for_slot:
+                    time_left.seconds -= self.timeout / _MOST_ATTEMPTS
+                    await io.sleep(self.timeout / _MOST_ATTEMPTS)
+                else:
+                    return node, reply
+                if time_left.seconds <= 0:
+                    break
+            raise StoreError("its nodes were still redirecting the command after store_timeout")
+        except StoreError as error:
+            (node.outage if node else self._outage).begin(error)
+            raise
+        except Regroup:
+            self.is_behind_proxy = True
+            self._log.once("proxy", logging.WARNING, _IS_PROXY, self._url.shown)
+            raise
+
+    def reject(self, node: Node, cause: ResponseError | StoreError | str) -> StoreError:
+        """Treat a reply that decides nothing as an outage, and return the error to raise."""
+        maybe_applied = True
+        if isinstance(cause, ResponseError):
+            maybe_applied = not is_refusal(cause)
+            cause = f"it answered {described(cause)}"
+            if node.server.mode == "sentinel":
+                cause = Refused(_IS_SENTINEL)
+            elif any(words in cause for words in _LACKS_A_RIGHT):
+                cause = Refused(cause)
+        error = node.fail(cause, maybe_applied=maybe_applied)
+        node.outage.begin(error)
+        return error
 
     def nodes(self) -> list[Node]:
         """Every known node that may hold keys."""
         return list(self._nodes.values())
+
+    def named_by(self, source: Node, redirect: AskError) -> Node:
+        if not (
+            address := Address(redirect.host or source.address.host, redirect.port)
+        ).is_usable():
+            raise StoreError("it names a node with no usable address; check what nodes announce")
+        return self._node(address)
+
+    async def close(self, io: IO) -> None:
+        self._probing.stop()
+        for node in self.nodes():
+            await node.close(io)
+
+    def _node(self, address: Address) -> Node:
+        return self._nodes.get(address) or self._nodes.setdefault(address, self._new_node(address))
+
+    def _probe(self) -> None:
+        """A probe is a real charge: in a failover, a server answers PING and holds up writes."""
+        self._refresh()
+        prefix = self._settings.prefix
+        # A redirect shows that a cluster's node works, and that another has the key.
+        successes = (list, AskError, MovedError) if self._url.layout == "cluster" else (list,)
+        for node in self.nodes():
+            if node.breaker.is_open:
+                keys = (f"{prefix}:{{probe-{n}}}" for n in range(_PROBE_KEYS))
+                key = next((x for x in keys if self.node_for(x) is node), f"{prefix}:{{probe}}")
+                node.probe(self._trial(key), successes)
+
+    # What a cluster and Sentinel do differently
+
+    def _start(self, in_url: list[Address]) -> None:
+        [self._only] = map(self._node, in_url)
+
+    def _new_node(self, address: Address) -> Node:
+        return Node(Server(address, self._settings), self._outage)
 
     def node_for(self, key: str) -> Node | None:
         """None if it takes `find` to know."""
@@ -74,69 +186,23 @@ class Topology:
     async def find(self, io: IO, time_left: TimeLeft) -> Node:
         return self._only
 
-    def node_at(self, address: Address) -> Node:
-        """The node at an address that a server has announced."""
-        if not address.is_usable():
-            raise StoreError("it names a node with no usable address; check what nodes announce")
-        return self._node(address)
-
     async def masters(self, io: IO) -> list[Node]:
-        return [self.node_for("") or await self.find(io, TimeLeft(self._timeout))]
+        return [self.node_for("") or await self.find(io, TimeLeft(self.timeout))]
 
     async def moved(self, io: IO, source: Node, redirect: MovedError, time_left: TimeLeft) -> None:
         scheme, _, _ = self._url.shown.partition(":")
         cause = f"it is a node of a cluster; use '{scheme}+cluster://' in the URL"
         raise source.fail(Refused(cause))
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         """Called on a background thread, a few times a second."""
 
-    async def close(self, io: IO) -> None:
-        for node in self.nodes():
-            await node.close(io)
 
-    def _node(self, address: Address) -> Node:
-        if node := self._nodes.get(address):
-            return node
-        node = self._new_node(address, self._url.options, self._settings.credentials)
-        return self._nodes.setdefault(address, node)
+class Cluster(Client):
+    """Its map of slots starts empty: any node answers for a key, or says who does."""
 
-    def _new_node(
-        self, address: Address, options: ConnectionOptions, credentials: Callable[[], Any] | None
-    ) -> Node:
-        names = self._tls_names(address) if options.tls else ()
-        connect_timeout = max(options.connect_timeout, self._timeout)
-        may_be_proxy = self._url.layout == "single"
-        endpoint = Endpoint(
-            address, options, names, credentials, self._timeout, connect_timeout, may_be_proxy
-        )
-        return Node(endpoint, self._outage_of(address))
-
-    def _tls_names(self, address: Address) -> tuple[str, ...]:
-        """Hosted clusters announce IP addresses, while their certificates have the URL's name."""
-        if name := self._url.options.tls_name:
-            return (name,)
-        if address in self._in_url:
-            return (address.host,)
-        in_url = [seed.host for seed in self._in_url if not _is_ip(seed.host)]
-        names = [*in_url, address.host] if _is_ip(address.host) else [address.host, *in_url]
-        return tuple(dict.fromkeys(names))
-
-    def _outage_of(self, address: Address) -> Outage:
-        return self.outage
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
-class Cluster(Topology):
-    def _start(self) -> None:
-        self._seeds = [self._node(address) for address in self._in_url]
+    def _start(self, in_url: list[Address]) -> None:
+        self._seeds = [self._node(address) for address in in_url]
         self._owners: list[Node | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
         self._remap_at = 0.0
 
@@ -151,10 +217,9 @@ class Cluster(Topology):
     async def moved(self, io: IO, source: Node, redirect: MovedError, time_left: TimeLeft) -> None:
         if monotonic() >= self._remap_at:
             await self._remap(io, [source], time_left)
-        address = Address(redirect.host or source.address.host, redirect.port)
-        self._owners[redirect.slot_id % REDIS_CLUSTER_HASH_SLOTS] = self.node_at(address)
+        self._owners[redirect.slot_id % REDIS_CLUSTER_HASH_SLOTS] = self.named_by(source, redirect)
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         # Only another node can say that a dead one has been replaced.
         if monotonic() >= self._remap_at and any(node.breaker.is_open for node in self.nodes()):
             run_blocking(self._remap(BLOCKING, self.nodes()))
@@ -172,15 +237,16 @@ class Cluster(Topology):
 
     def _adopt(self, ranges: Any, source: Node) -> None:
         # Read it all first, so that a map which makes no sense leaves no nodes behind.
-        claims = {
-            range(first, last + 1): Address(
-                (host or b"").decode() or source.address.host, int(port)
+        claims = [
+            (
+                range(first, last + 1),
+                Address(host.decode() if host else source.address.host, int(port)),
             )
             for first, last, (host, port, *_), *_ in ranges
-        }
+        ]
         # The source may have heard of only some slots. The rest keep their last known owners.
         owners = list(self._owners)
-        for slots, address in claims.items():
+        for slots, address in claims:
             if address.is_usable():
                 claimed = slice(slots.start, slots.stop)
                 owners[claimed] = [self._node(address)] * len(owners[claimed])
@@ -190,21 +256,29 @@ class Cluster(Topology):
             if node not in self._seeds:
                 self._nodes.pop(node.address, None)
 
-    def _outage_of(self, address: Address) -> Outage:
+    def _new_node(self, address: Address) -> Node:
         subject = f"the cluster node {address.host}:{address.port}"
-        return Outage(subject, self._settings.on_error, self._log)
+        outage = Outage(subject, self._settings.on_error, self._log)
+        return Node(Server(address, self._settings), outage)
 
 
 def _working(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if not node.breaker.is_open]
 
 
-class Sentinel(Topology):
-    def _start(self) -> None:
+class Sentinel(Client):
+    """A sentinel that is cut off from the others goes on naming the old master, which may even
+    still take writes. So every sentinel is asked. Where they differ, the newest configuration epoch
+    wins, and then the majority. The server that they name must agree that it is a master."""
+
+    def _start(self, in_url: list[Address]) -> None:
         options = self._url.options
         username, password = options.sentinel_username, options.sentinel_password
         options = replace(options, username=username, password=password, db=0, client_name="")
-        self._sentinels = [self._new_node(address, options, None) for address in self._in_url]
+        settings = replace(
+            self._settings, url=replace(self._url, options=options), credentials=None
+        )
+        self._sentinels = [Node(Server(address, settings), self._outage) for address in in_url]
         self._master: Node | None = None
         # The epoch in which `_master` was chosen. None until a sentinel has been asked for it.
         self._epoch: int | None = None
@@ -212,10 +286,10 @@ class Sentinel(Topology):
     def node_for(self, key: str) -> Node | None:
         return self._master
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         for sentinel in self._sentinels:
             if sentinel.breaker.is_open:
-                sentinel.probe([("PING",)], lambda reply: True)
+                sentinel.probe([("PING",)], (object,))
         # Asked even while all is well: after a planned failover the old master still answers.
         with suppress(StoreError):
             run_blocking(self.find(BLOCKING, None))
@@ -268,7 +342,7 @@ class Sentinel(Topology):
                         named[sentinel] = address
                     cause = f"the sentinels have no usable address for {service!r}"
                     all_refuse = False
-                case NoPermissionError():
+                case errors.NoPermissionError():
                     cause = "the sentinel's user needs 'sentinel|get-master-addr-by-name'"
                 case ResponseError():
                     cause = "it is not a sentinel; check the URL's port"
@@ -307,141 +381,7 @@ class Sentinel(Topology):
                 raise StoreError(f"the sentinels name {name}, which is not a master")
 
 
-LAYOUTS: dict[str, type[Topology]] = {"single": Topology, "cluster": Cluster, "sentinel": Sentinel}
-
-_PROBE_SECONDS = 0.2
-# Enough that one of them belongs to any given node of a large cluster.
-_PROBE_KEYS = 2000
-_MOST_ATTEMPTS = 12
-# redis-py takes these codes out of the message, and older versions keep them nowhere else.
-_CODES = {
-    MasterDownError: "MASTERDOWN",
-    NoPermissionError: "NOPERM",
-    OutOfMemoryError: "OOM",
-    ReadOnlyError: "READONLY",
-}
-_REFUSALS = ("BUSY", "MISCONF", "NOREPLICAS", *_CODES.values())
-# Errors that pass with the server's state. In a script, the code may be anywhere in the message.
-_PASSING = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "OOM", "READONLY")
-# How each version says that the user may not run a command, directly or in a script.
-_LACKS_A_RIGHT = ("NOPERM", "ACL failure in script", "The user executing the script")
-_IS_SENTINEL = "it is a sentinel; use 'redis+sentinel://host:port/service' as the URL"
-
-
-class RedisClient:
-    """`trial(key)` gives commands that each make a real charge on a key, for use as a probe."""
-
-    def __init__(
-        self, settings: StoreSettings, log: Log, trial: Callable[[str], list[Command]]
-    ) -> None:
-        self.topology = LAYOUTS[settings.url.layout](settings, log)
-        self.timeout = settings.timeout / SECOND
-        self._prefix = settings.prefix
-        self._trial = trial
-        self._probing = PeriodicTask("probe", _PROBE_SECONDS, self._probe, log)
-
-    def time_left(self, io: IO) -> TimeLeft:
-        """For a step that is starting, or starting again."""
-        return TimeLeft(self.timeout - io.waited if type(io) is Resumed else self.timeout)
-
-    async def call(
-        self,
-        io: IO,
-        key: str,
-        *commands: Command,
-        budgets: int = 0,
-        time_left: TimeLeft | None = None,
-        with_fewer_keys: Callable[[Command], Command] | None = None,
-    ) -> tuple[Node, Any]:
-        """Return the node that answered and its last reply, which may be an error.
-
-        A command is sent again only when it surely was not applied. All the attempts share one
-        `store_timeout`, or else the `time_left` of a step that makes several calls.
-
-        While a cluster moves a slot, it turns away a command of whose keys only some exist.
-        `with_fewer_keys` then gives one that does without those that need not.
-        """
-        self._probing.start()
-        if time_left is None:
-            time_left = self.time_left(io)
-        topology = self.topology
-        node = importing = None
-        attempts = 0
-        try:
-            while attempts < _MOST_ATTEMPTS:
-                attempts += 1
-                node = importing or topology.node_for(key) or await topology.find(io, time_left)
-                sending = _after_asking(commands) if importing else commands
-                importing = None
-                try:
-                    reply = await node.call(io, *sending, budgets=budgets, time_left=time_left)
-                    if not isinstance(reply, ResponseError):
-                        return node, reply
-                    if isinstance(reply, ClusterDownError):
-                        raise node.fail(f"it answered CLUSTERDOWN: {reply!s:.200}")
-                except StoreError as error:
-                    has_another = time_left.seconds > 0 and topology.node_for(key) is not node
-                    if error.maybe_applied or not has_another:
-                        raise
-                    continue
-                if isinstance(reply, MovedError):
-                    await topology.moved(io, node, reply, time_left)
-                elif isinstance(reply, AskError):
-                    importing = topology.node_at(
-                        Address(reply.host or node.address.host, reply.port)
-                    )
-                elif isinstance(reply, TryAgainError) and with_fewer_keys is not None:
-                    commands, with_fewer_keys = tuple(map(with_fewer_keys, commands)), None
-                elif isinstance(reply, TryAgainError):
-                    time_left.seconds -= self.timeout / _MOST_ATTEMPTS
-                    await io.sleep(self.timeout / _MOST_ATTEMPTS)
-                else:
-                    return node, reply
-                if time_left.seconds <= 0:
-                    break
-            raise StoreError("its nodes were still redirecting the command after store_timeout")
-        except StoreError as error:
-            (node or topology).outage.begin(error)
-            raise
-        except StartAgain as again:
-            again.waited = self.timeout - time_left.seconds
-            raise
-
-    def reject(self, node: Node, cause: ResponseError | StoreError | str) -> StoreError:
-        """Treat a reply that decides nothing as an outage, and return the error to raise."""
-        maybe_applied = True
-        if isinstance(cause, ResponseError):
-            maybe_applied = not is_refusal(cause)
-            cause = f"it answered {described(cause)}"
-            if node.server.mode == "sentinel":
-                cause = Refused(_IS_SENTINEL)
-            elif any(words in cause for words in _LACKS_A_RIGHT):
-                cause = Refused(cause)
-        error = node.fail(cause, maybe_applied=maybe_applied)
-        node.outage.begin(error)
-        return error
-
-    async def close(self, io: IO) -> None:
-        self._probing.stop()
-        await self.topology.close(io)
-
-    def _probe(self) -> None:
-        """A probe is a real charge: in a failover, a server answers PING and holds up writes."""
-        self.topology.refresh()
-        for node in self.topology.nodes():
-            if node.breaker.is_open:
-                node.probe(self._trial(self._probe_key(node)), self._probe_succeeded)
-
-    def _probe_key(self, node: Node) -> str:
-        keys = (f"{self._prefix}:{{probe-{n}}}" for n in range(_PROBE_KEYS))
-        its_own = (key for key in keys if self.topology.node_for(key) is node)
-        return next(its_own, f"{self._prefix}:{{probe}}")
-
-    def _probe_succeeded(self, reply: Any) -> bool:
-        if isinstance(reply, ResponseError):  # a redirect: it works, and another node has the key
-            is_redirect = isinstance(reply, AskError | MovedError)
-            return is_redirect and isinstance(self.topology, Cluster)
-        return isinstance(reply, list)
+LAYOUTS: dict[str, type[Client]] = {"single": Client, "cluster": Cluster, "sentinel": Sentinel}
 
 
 def is_refusal(error: ResponseError) -> bool:
@@ -462,8 +402,3 @@ def described(error: ResponseError) -> str:
 
 def _code(error: ResponseError) -> str:
     return getattr(error, "status_code", None) or _CODES.get(type(error), "ERR")
-
-
-def _after_asking(commands: tuple[Command, ...]) -> tuple[Command, ...]:
-    """A node that is importing a slot serves only the one command after each ASKING."""
-    return tuple(each for command in commands for each in (("ASKING",), command))

@@ -1,40 +1,50 @@
-"""A server's address and time-out, and the words for a connection that fails.
-
-What is known of one server, from the reply to INFO with which each connection begins.
-
-One socket to a server, for use by one thread or one event loop at a time.
+"""Connecting to one server, and what its reply to INFO, which begins each connection, says of it.
 
 redis-py's connections are not used. They bound each read rather than a whole reply, and they
 cannot pass from the thread that opened them to an event loop.
-
-Opening one takes TCP, TLS, a login and a first reply, all of which block.
 """
 
-import inspect
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from hashlib import sha1
+from ipaddress import ip_address
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
 
 import hiredis
 import redis
-import redis.asyncio
 from redis.connection import DefaultParser
 from redis.exceptions import NoPermissionError, ResponseError
 
-from ...policy.store_url import ConnectionOptions
+from ...core.units import SECOND
+from ...policy.model import StoreSettings
 from ..contract import Refused, StoreError, log_in_with
 
 Command = tuple[str | bytes | int, ...]
 
-pack: Callable[[Any], bytes] = hiredis.pack_command
-
-WRONG_PASSWORD = "authentication failed: wrong or missing password or user name"
 NO_CONNECTION = "no connection within store_timeout"
+_WRONG_PASSWORD = "authentication failed: wrong or missing password or user name"
+# What `next_reply` gives until a whole reply has arrived. None and False are replies.
+INCOMPLETE: Any = object()
+
+# No smaller than a TLS record, so that a read leaves no decrypted bytes out of a selector's sight.
+_BUFFER_SIZE = 16 * 1024
+# A busy process can spend a step's time queueing for the GIL. The server still gets this long to
+# answer, and what has arrived is still read, up to this many buffers.
+_SHORTEST_WAIT_SECONDS = 0.025
+_MOST_LATE_READS = 64
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+# Load balancers silently drop connections that are idle for a minute or more. macOS calls the
+# first option TCP_KEEPALIVE.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+# Upstash locks the whole database for a script without this line, and Redis refuses one with it.
+_KEY_LOCKING = "#!lua flags=allow-key-locking\n"
+_NO_SUCH_SCRIPT = "0" * 40
+
+_pack: Callable[[Any], bytes] = hiredis.pack_command
 
 
 class Address(NamedTuple):
@@ -47,175 +57,9 @@ class Address(NamedTuple):
         return self.host not in ("", "?") and self.host.isprintable() and 0 < self.port < 65536
 
 
-class Endpoint(NamedTuple):
-    address: Address
-    options: ConnectionOptions
-    # The names that the server's certificate may have, likeliest first. Empty without TLS.
-    tls_names: tuple[str, ...]
-    # The user's `store_credentials`.
-    credentials: Callable[[], Any] | None
-    # In seconds: the allowance for a whole step, and for each stage of connecting.
-    timeout: float
-    connect_timeout: float
-    # False for the nodes of a cluster and of Sentinel, which are reached directly.
-    may_be_proxy: bool
-
-
-class TimeLeft:
-    """What remains of `store_timeout` for one step. Each wait of the step is taken off it."""
-
-    __slots__ = ("seconds",)
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-
-
-def store_error(error: BaseException, *, sent: bool) -> StoreError:
-    """Say in plain words why a connection failed. `sent`: whether a command had been written."""
-    if isinstance(error, Refused):
-        return Refused(str(error))
-    if isinstance(error, StoreError):
-        cause = str(error)
-    elif isinstance(error, redis.AuthenticationError):
-        # No command ran. The server's own text is left out, in case it quotes the password.
-        return Refused(WRONG_PASSWORD)
-    elif isinstance(error, TimeoutError):
-        cause = "no answer within store_timeout" if sent else NO_CONNECTION
-    elif isinstance(error, hiredis.ProtocolError):
-        cause = "it does not speak the Redis protocol; check the URL's port and scheme"
-    elif sent:
-        cause = str(error).rstrip(".")
-    else:
-        cause = f"cannot connect ({str(error).rstrip('.')}); {_advice(error)}"
-    kind = Refused if isinstance(error, ssl.SSLCertVerificationError) else StoreError
-    return kind(cause, maybe_applied=sent)
-
-
-def _advice(error: BaseException) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return "check the URL's host name, and for a private authority set ssl_ca_certs in it"
-    if isinstance(error, ssl.SSLError):
-        return "check that the port speaks TLS, and set ssl_certfile if it wants a certificate"
-    if isinstance(error, ConnectionResetError):  # as a TLS port does to a client without TLS
-        return "check the URL, and whether the server needs TLS"
-    return "check the URL and that it is running"
-
-
-# Upstash locks the whole database for a script without this line, and Redis refuses one with it.
-_KEY_LOCKING = "#!lua flags=allow-key-locking\n"
-_NO_SUCH_SCRIPT = "0" * 40
-
-
-def info_fields(reply: Any) -> dict[str, str]:
-    """Empty if the server would not give them."""
-    lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else ()
-    return {name: value for name, _, value in (line.partition(":") for line in lines)}
-
-
-def digest_of(script: str) -> str:
-    return sha1(script.encode(), usedforsecurity=False).hexdigest()
-
-
-class ServerState:
-    def __init__(self) -> None:
-        self.info: dict[str, str] = {}
-        # Empty if the server does not name its runs. A proxy's would be that of just one shard.
-        self.run_id = ""
-        # On our monotonic clock, and out by up to a second. Infinity if it is not known.
-        self.started_at = inf
-        # How many runs of the server have been met, the first included.
-        self.runs = 0
-        # A proxy may send a whole script to the shard that has its first key.
-        self.is_proxy = False
-        self.is_upstash = False
-        # Why quotas are not safe here, if they are not.
-        self.eviction_risk: str | None = None
-        # Set once two open connections have reached different servers, as only a proxy's can.
-        self.has_several_runs = False
-        # By a script's digest: that of the same script with key locking.
-        self._locking_digests: dict[object, str] = {}
-
-    @property
-    def mode(self) -> str | None:
-        return self.info.get("redis_mode") or self.info.get("server_mode")
-
-    @property
-    def eviction(self) -> str:
-        """The policy by which the server evicts keys, "none", or "unknown"."""
-        policy = self.info.get("maxmemory_policy", "unknown")
-        return "none" if policy == "noeviction" or self.info.get("maxmemory") == "0" else policy
-
-    def note_recovery(self) -> None:
-        """A server that does not name its runs may have restarted in any outage."""
-        if not self.run_id:
-            self.runs += 1
-
-    def update(self, reply: Any) -> None:
-        """Take in a reply to INFO, which is None if INFO closed a connection."""
-        self.info = info_fields(reply)
-        self.is_proxy = is_proxy = self.has_several_runs or self._is_from_proxy(reply)
-        self.is_upstash = "upstash_version" in self.info
-        # Nor does a proxy's uptime say when each of its shards started.
-        own = {} if is_proxy else self.info
-        run_id, uptime = own.get("run_id", ""), own.get("uptime_in_seconds", "")
-        self.started_at = monotonic() - float(uptime) if uptime.isdecimal() else inf
-        self.eviction_risk = self._eviction_risk(quotas_have_ttl=not run_id)
-        is_new, self.run_id = run_id != self.run_id or not self.runs, run_id
-        self.runs += is_new
-
-    def with_key_locking(self, command: Command) -> Command:
-        """For Upstash. A script that has not been sent in full yet is answered with NOSCRIPT."""
-        match command:
-            case ("EVAL", str(script), *rest):
-                self._locking_digests[digest_of(script)] = digest_of(_KEY_LOCKING + script)
-                return ("EVAL", _KEY_LOCKING + script, *rest)
-            case ("EVALSHA", digest, *rest):
-                return ("EVALSHA", self._locking_digests.get(digest, _NO_SUCH_SCRIPT), *rest)
-        return command
-
-    def _is_from_proxy(self, reply: Any) -> bool:
-        """twemproxy has no INFO. Envoy joins its shards' replies, or sums them up as a cluster's
-        that has no process."""
-        if not isinstance(reply, bytes):
-            return not isinstance(reply, NoPermissionError)
-        is_summed = self.mode == "cluster" and "process_id" not in self.info
-        return is_summed or reply.count(b"\nrun_id:") > 1
-
-    def _eviction_risk(self, *, quotas_have_ttl: bool) -> str | None:
-        policy = self.eviction
-        if policy in ("none", "unknown") or not (quotas_have_ttl or policy.startswith("allkeys")):
-            return None
-        safe = "noeviction" if quotas_have_ttl else "noeviction or volatile-lru"
-        return (
-            f"its maxmemory-policy is {policy}, so when it is full it would evict the usage and "
-            f"top-ups of quotas; set maxmemory-policy to {safe}, or use another store"
-        )
-
-
-# What `next_reply` gives until a whole reply has arrived. None and False are replies.
-INCOMPLETE: Any = object()
-
-# No smaller than a TLS record, so that a read leaves no decrypted bytes out of a selector's sight.
-_BUFFER_SIZE = 16 * 1024
-# A busy process can spend a step's time queueing for the GIL. The server still gets this long to
-# answer, and what has arrived is still read, up to this many buffers.
-_SHORTEST_WAIT_SECONDS = 0.025
-_MOST_LATE_READS = 64
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-# Load balancers silently drop connections that are idle for a minute or more. macOS calls the
-# first option TCP_KEEPALIVE.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
-_REDIS_PY_TLS_OPTIONS = inspect.signature(redis.asyncio.SSLConnection).parameters
-_INFO: Command = ("INFO",)
-_PING: Command = ("PING",)
-# Errors with which a server that has INFO turns away every command: a script is running too long,
-# or it is in protected mode.
-_NOT_SERVING = ("BUSY", "DENIED")
-
-
 class Connection:
-    """Only `exchange` blocks. After any exception, the connection must be closed."""
+    """For one thread or event loop at a time. Only `exchange` blocks. After any exception, it must
+    be closed."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(False)
@@ -287,39 +131,243 @@ class Connection:
     __del__ = close
 
 
-def connect(endpoint: Endpoint) -> tuple[Connection, Any]:
-    """Return a connection that has answered, and its reply to INFO. Raises only StoreError."""
-    try:
+class Server:
+    """Connecting takes TCP, TLS, a login and a first reply, all of which block."""
+
+    def __init__(self, address: Address, settings: StoreSettings) -> None:
+        self.address = address
+        self.options = settings.url.options
+        # In seconds: the allowance for a whole step, and for each stage of connecting.
+        self.timeout = settings.timeout / SECOND
+        self.connect_timeout = max(self.options.connect_timeout, self.timeout)
+        self._settings = settings
+        self.info: dict[str, str] = {}
+        # Empty if the server does not name its runs. A proxy's would be that of just one shard.
+        self.run_id = ""
+        # On our monotonic clock, and out by up to a second. Infinity if it is not known.
+        self.started_at = inf
+        # How many runs of the server have been met, the first included.
+        self.runs = 0
+        # A proxy may send a whole script to the shard that has its first key.
+        self.is_proxy = False
+        # None until connections have been compared. Cluster and Sentinel reach nodes directly.
+        self._has_several_runs = None if settings.url.layout == "single" else False
+        # Why quotas are not safe here, if they are not.
+        self.eviction_risk: str | None = None
+        # By a script's digest: that of the same script with key locking.
+        self._locking_digests: dict[object, str] = {}
+
+    @property
+    def mode(self) -> str | None:
+        return self.info.get("redis_mode") or self.info.get("server_mode")
+
+    @property
+    def eviction(self) -> str:
+        """The policy by which the server evicts keys, "none", or "unknown"."""
+        policy = self.info.get("maxmemory_policy", "unknown")
+        return "none" if policy == "noeviction" or self.info.get("maxmemory") == "0" else policy
+
+    def update(self, reply: Any) -> None:
+        """Take in a reply to INFO, which is None if INFO closed a connection."""
+        self.info = _fields(reply)
+        if isinstance(reply, bytes):
+            # Envoy joins its shards' replies, or sums them up as a cluster's that has no process.
+            is_summed = self.mode == "cluster" and "process_id" not in self.info
+            is_proxy = is_summed or reply.count(b"\nrun_id:") > 1
+        else:  # twemproxy has no INFO
+            is_proxy = not isinstance(reply, NoPermissionError)
+        self.is_proxy = self._has_several_runs or is_proxy
+        # Nor does a proxy's uptime say when each of its shards started.
+        own = {} if self.is_proxy else self.info
+        run_id, uptime = own.get("run_id", ""), own.get("uptime_in_seconds", "")
+        self.started_at = monotonic() - float(uptime) if uptime.isdecimal() else inf
+        self.eviction_risk = _eviction_risk(self.eviction, quotas_have_ttl=not run_id)
+        is_new, self.run_id = run_id != self.run_id or not self.runs, run_id
+        self.runs += is_new
+
+    def packed(self, commands: Sequence[Command]) -> bytes:
+        if "upstash_version" in self.info:
+            commands = list(map(self._with_key_locking, commands))
+        return _pack(commands[0]) if len(commands) == 1 else b"".join(map(_pack, commands))
+
+    def _with_key_locking(self, command: Command) -> Command:
+        """A script that has not been sent in full yet is answered with NOSCRIPT."""
+        match command:
+            case ("EVAL", str(script), *rest):
+                self._locking_digests[digest_of(script)] = digest_of(_KEY_LOCKING + script)
+                return ("EVAL", _KEY_LOCKING + script, *rest)
+            case ("EVALSHA", digest, *rest):
+                return ("EVALSHA", self._locking_digests.get(digest, _NO_SUCH_SCRIPT), *rest)
+        return command
+
+    def connect(self) -> Connection:
+        """Return a connection that has answered. Raises only StoreError."""
         try:
-            connection, info = _connect_and_ask(endpoint, _INFO)
-        except ConnectionResetError:
-            connection, info = _connect_after_reset(endpoint)
-        if isinstance(info, ResponseError) and str(info).startswith(_NOT_SERVING):
-            connection.close()
-            raise _turned_away(f"it answered {info!s:.200}", info)
-        return connection, info
-    except TimeoutError:
-        raise StoreError(f"no connection within {endpoint.connect_timeout:g} s") from None
-    except Exception as error:
-        raise store_error(error, sent=False) from None
+            try:
+                connection, info = self._connect_and_ask("INFO")
+            except ConnectionResetError:
+                connection, info = self._connect_after_reset()
+            # It has INFO, but a script is running too long or it is in protected mode.
+            if isinstance(info, ResponseError) and str(info).startswith(("BUSY", "DENIED")):
+                connection.close()
+                raise _turned_away(f"it answered {info!s:.200}", info)
+        except TimeoutError:
+            raise StoreError(f"no connection within {self.connect_timeout:g} s") from None
+        except Exception as error:
+            raise store_error(error, sent=False) from None
+        self.update(info)
+        return connection
+
+    def compare_connections(self) -> None:
+        """Find out, once, whether this address leads to several masters, as only a proxy's can.
+
+        After a restart, two new connections agree, or else the earlier one has been closed.
+        """
+        if self._has_several_runs is not None or not (run_id := self.run_id):
+            return
+        self._has_several_runs = False
+        with suppress(Exception), ExitStack() as opened:
+            second, info = self._connect_and_ask("INFO")
+            opened.callback(second.close)
+            if (other := _fields(info)).get("run_id", run_id) != run_id:
+                third, info = self._connect_and_ask("INFO")
+                opened.callback(third.close)
+                self._ask(second, ("PING",))
+                last = _fields(info)
+                are_masters = "slave" not in (other.get("role"), last.get("role"))
+                if are_masters and last["run_id"] != other["run_id"]:
+                    self._has_several_runs = True
+                    self.update(info)
+
+    def _connect_after_reset(self) -> tuple[Connection, Any]:
+        """twemproxy closes the connection on INFO, but so does a network that fails just then.
+
+        INFO is the cause only if it closes a connection that was working, while another stays open.
+        """
+        with ExitStack() as on_failure:
+            kept, _ = self._connect_and_ask("PING")
+            on_failure.callback(kept.close)
+            (tried, _), info = self._connect_and_ask("PING"), None
+            with closing(tried), suppress(ConnectionResetError):
+                [info] = self._ask(tried, ("INFO",))
+            self._ask(kept, ("PING",))
+            on_failure.pop_all()
+        return kept, info
+
+    def _ask(self, connection: Connection, *commands: Command) -> list[Any]:
+        deadline = monotonic() + self.connect_timeout
+        return connection.exchange(self.packed(commands), len(commands), deadline)
+
+    def _connect_and_ask(self, question: str) -> tuple[Connection, Any]:
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(closing(Connection(self._open_socket())))
+            set_up = self._set_up_commands()
+            *replies, answer = self._ask(connection, *set_up.values(), (question,))
+            for name, reply in zip(set_up, replies, strict=True):
+                if isinstance(reply, ResponseError):
+                    refusal = f"it refused {name}: {reply!s:.200}"
+                    raise _turned_away(_WRONG_PASSWORD if name == "AUTH" else refusal, reply)
+            on_failure.pop_all()
+        return connection, answer
+
+    def _set_up_commands(self) -> dict[str, Command]:
+        options, hook = self.options, self._settings.credentials
+        username, password = log_in_with(hook) if hook else (options.username, options.password)
+        commands: dict[str, Command] = {}
+        if username or password:
+            commands["AUTH"] = ("AUTH", username, password) if username else ("AUTH", password)
+        if options.db:
+            commands["SELECT"] = ("SELECT", options.db)
+        if options.client_name:
+            commands["CLIENT SETNAME"] = ("CLIENT", "SETNAME", options.client_name)
+        return commands
+
+    def _open_socket(self) -> socket.socket:
+        if not self.options.tls:
+            return self._open_plain_socket()
+        context, names = _tls_context(self.options.tls), self._tls_names()
+        while True:
+            with self._open_plain_socket() as plain:
+                try:
+                    return context.wrap_socket(plain, server_hostname=names.pop(0))
+                except ssl.SSLCertVerificationError:
+                    if not names:
+                        raise
+                except TimeoutError:  # without TLS, Redis waits for the rest of a command
+                    cause = f"no TLS handshake within {self.connect_timeout:g} s"
+                    raise StoreError(f"{cause}; check that the port speaks TLS") from None
+
+    def _tls_names(self) -> list[str]:
+        """Those that the certificate may have, likeliest first. Hosted clusters announce IP
+        addresses, while their certificates have the URL's name."""
+        host, in_url = self.address.host, self._settings.url.hosts
+        if self.options.tls_name or self.address in in_url:
+            return [self.options.tls_name or host]
+        names = dict.fromkeys([host, *(name for name, _ in in_url if not _is_ip(name))])
+        return sorted(names, key=_is_ip)
+
+    def _open_plain_socket(self) -> socket.socket:
+        with ExitStack() as on_failure:
+            if self.address.port:
+                plain = socket.create_connection(self.address, self.connect_timeout)
+                on_failure.enter_context(plain)
+                plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, self.options.keep_alive)
+                for name, value in _KEEP_ALIVE.items():
+                    with suppress(AttributeError, OSError):  # not every system has every option
+                        plain.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            else:
+                plain = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                plain.settimeout(self.connect_timeout)
+                plain.connect(self.address.host)
+            on_failure.pop_all()
+        return plain
 
 
-def reaches_several_servers(endpoint: Endpoint, run_id: str) -> bool:
-    """Whether connections to this address lead to other masters than the one with that run.
+def digest_of(script: str) -> str:
+    return sha1(script.encode(), usedforsecurity=False).hexdigest()
 
-    After a restart, two new ones agree with each other, or else the earlier one has been closed.
-    """
-    with suppress(Exception), ExitStack() as opened:
-        second, info = _connect_and_ask(endpoint, _INFO)
-        opened.callback(second.close)
-        if (other := info_fields(info)).get("run_id", run_id) != run_id:
-            third, info = _connect_and_ask(endpoint, _INFO)
-            opened.callback(third.close)
-            _ask(endpoint, second, _PING)
-            last = info_fields(info)
-            are_masters = "slave" not in (other.get("role"), last.get("role"))
-            return are_masters and last["run_id"] != other["run_id"]
+
+def _fields(info: Any) -> dict[str, str]:
+    """Empty if the server would not give them."""
+    lines = info.decode(errors="replace").splitlines() if isinstance(info, bytes) else ()
+    return {name: value for name, _, value in (line.partition(":") for line in lines)}
+
+
+def _eviction_risk(policy: str, *, quotas_have_ttl: bool) -> str | None:
+    if policy in ("none", "unknown") or not (quotas_have_ttl or policy.startswith("allkeys")):
+        return None
+    safe = "noeviction" if quotas_have_ttl else "noeviction or volatile-lru"
+    return (
+        f"its maxmemory-policy is {policy}, so when it is full it would evict the usage and "
+        f"top-ups of quotas; set maxmemory-policy to {safe}, or use another store"
+    )
+
+
+def _is_ip(host: str) -> bool:
+    with suppress(ValueError):
+        return bool(ip_address(host))
     return False
+
+
+def _tls_context(options: Mapping[str, Any]) -> ssl.SSLContext:
+    """From redis-py's options. Built for each connection, to pick up a renewed certificate."""
+    option = {name.removeprefix("ssl_"): value for name, value in options.items()}.get
+    context = ssl.create_default_context()
+    context.check_hostname = options["ssl_check_hostname"]
+    context.verify_mode = ssl.VerifyMode[f"CERT_{options['ssl_cert_reqs'].upper()}"]
+    context.minimum_version = ssl.TLSVersion(int(option("min_version", context.minimum_version)))
+    for flag in option("include_verify_flags", ()):
+        context.verify_flags |= flag
+    for flag in option("exclude_verify_flags", ()):
+        context.verify_flags &= ~flag
+    if any(authorities := (option("ca_certs"), option("ca_path"), option("ca_data"))):
+        context.load_verify_locations(*authorities)
+    if certificate := option("certfile"):
+        context.load_cert_chain(certificate, option("keyfile"), option("password"))
+    if ciphers := option("ciphers"):
+        context.set_ciphers(ciphers)
+    return context
 
 
 def _turned_away(cause: str, reply: ResponseError) -> StoreError:
@@ -327,124 +375,32 @@ def _turned_away(cause: str, reply: ResponseError) -> StoreError:
     return (StoreError if str(reply).startswith("BUSY") else Refused)(cause)
 
 
-def _connect_after_reset(endpoint: Endpoint) -> tuple[Connection, Any]:
-    """twemproxy closes the connection on INFO, but so does a network that fails just then.
-
-    INFO is the cause only if it closes a connection that was working, while another stays open.
-    The reply is then None.
-    """
-    with ExitStack() as on_failure:
-        kept, _ = _connect_and_ask(endpoint, _PING)
-        on_failure.callback(kept.close)
-        tried, _ = _connect_and_ask(endpoint, _PING)
-        with closing(tried):
-            try:
-                info = _ask(endpoint, tried, _INFO)
-            except ConnectionResetError:
-                info = None
-        _ask(endpoint, kept, _PING)
-        on_failure.pop_all()
-    return kept, info
-
-
-def _ask(endpoint: Endpoint, connection: Connection, question: Command) -> Any:
-    [reply] = connection.exchange(pack(question), 1, monotonic() + endpoint.connect_timeout)
-    return reply
+def store_error(error: BaseException, *, sent: bool) -> StoreError:
+    """Say in plain words why a connection failed. `sent`: whether a command had been written."""
+    if isinstance(error, Refused):
+        return Refused(str(error))
+    if isinstance(error, StoreError):
+        cause = str(error)
+    elif isinstance(error, redis.AuthenticationError):
+        # No command ran. The server's own text is left out, in case it quotes the password.
+        return Refused(_WRONG_PASSWORD)
+    elif isinstance(error, TimeoutError):
+        cause = "no answer within store_timeout" if sent else NO_CONNECTION
+    elif isinstance(error, hiredis.ProtocolError):
+        cause = "it does not speak the Redis protocol; check the URL's port and scheme"
+    elif sent:
+        cause = str(error).rstrip(".")
+    else:
+        cause = f"cannot connect ({str(error).rstrip('.')}); {_advice(error)}"
+    kind = Refused if isinstance(error, ssl.SSLCertVerificationError) else StoreError
+    return kind(cause, maybe_applied=sent)
 
 
-def _connect_and_ask(endpoint: Endpoint, question: Command) -> tuple[Connection, Any]:
-    connection = Connection(_open_socket(endpoint))
-    with ExitStack() as on_failure:
-        on_failure.callback(connection.close)
-        set_up = _set_up_commands(endpoint)
-        packed = b"".join(map(pack, [*set_up.values(), question]))
-        deadline = monotonic() + endpoint.connect_timeout
-        *replies, answer = connection.exchange(packed, len(set_up) + 1, deadline)
-        for name, reply in zip(set_up, replies, strict=True):
-            if isinstance(reply, ResponseError):
-                refusal = f"it refused {name}: {reply!s:.200}"
-                raise _turned_away(WRONG_PASSWORD if name == "AUTH" else refusal, reply)
-        on_failure.pop_all()
-    return connection, answer
-
-
-def _set_up_commands(endpoint: Endpoint) -> dict[str, Command]:
-    options = endpoint.options
-    commands: dict[str, Command] = {}
-    username, password = _login(endpoint)
-    if username or password:
-        commands["AUTH"] = ("AUTH", username, password) if username else ("AUTH", password)
-    if options.db:
-        commands["SELECT"] = ("SELECT", options.db)
-    if options.client_name:
-        commands["CLIENT SETNAME"] = ("CLIENT", "SETNAME", options.client_name)
-    return commands
-
-
-def _login(endpoint: Endpoint) -> tuple[Any, Any]:
-    if endpoint.credentials is None:
-        return endpoint.options.username, endpoint.options.password
-    return log_in_with(endpoint.credentials)
-
-
-def _open_socket(endpoint: Endpoint) -> socket.socket:
-    if not endpoint.tls_names:
-        return _open_plain_socket(endpoint)
-    context = _tls_context(endpoint.options)
-    *names, last_name = endpoint.tls_names
-    for name in names:
-        with suppress(ssl.SSLCertVerificationError):
-            return _open_tls_socket(endpoint, context, name)
-    return _open_tls_socket(endpoint, context, last_name)
-
-
-def _open_tls_socket(endpoint: Endpoint, context: ssl.SSLContext, name: str) -> socket.socket:
-    with _open_plain_socket(endpoint) as plain:
-        try:
-            return context.wrap_socket(plain, server_hostname=name)
-        except TimeoutError:  # Redis without TLS takes the handshake for an unfinished command
-            raise StoreError(
-                f"no TLS handshake within {endpoint.connect_timeout:g} s; "
-                "check that the port speaks TLS"
-            ) from None
-
-
-def _open_plain_socket(endpoint: Endpoint) -> socket.socket:
-    address = endpoint.address
-    with ExitStack() as on_failure:
-        if address.port:
-            plain = on_failure.enter_context(
-                socket.create_connection(address, endpoint.connect_timeout)
-            )
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, endpoint.options.keep_alive)
-            for name, value in _KEEP_ALIVE.items():
-                with suppress(AttributeError, OSError):  # not every system has every option
-                    plain.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        else:
-            plain = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            plain.settimeout(endpoint.connect_timeout)
-            plain.connect(address.host)
-        on_failure.pop_all()
-    return plain
-
-
-def _tls_context(options: ConnectionOptions) -> ssl.SSLContext:
-    """Built by redis-py, and for each connection, so that a renewed certificate is picked up."""
-    settings = dict(options.tls)
-    # Older versions of redis-py take these two only for their sync connections.
-    too_new = {"ssl_ca_path", "ssl_password"} & settings.keys() - _REDIS_PY_TLS_OPTIONS.keys()
-    ca_path = settings.pop("ssl_ca_path") if "ssl_ca_path" in too_new else None
-    key_pair = ("ssl_certfile", "ssl_keyfile", "ssl_password") if "ssl_password" in too_new else ()
-    certificate = [settings.pop(name, None) for name in key_pair]
-    context: ssl.SSLContext = redis.asyncio.SSLConnection(**settings).ssl_context.get()
-    if not isinstance(context, ssl.SSLContext):
-        # redis-py has kept it since before gevent patched ssl. An empty flag gets a new one.
-        flags = [*settings.pop("ssl_include_verify_flags", ()), ssl.VERIFY_DEFAULT]
-        fresh = redis.asyncio.SSLConnection(**settings, ssl_include_verify_flags=flags)
-        context = fresh.ssl_context.get()
-    if ca_path:
-        context.load_verify_locations(capath=ca_path)
-    if certificate and "ssl_certfile" in options.tls:
-        context.load_cert_chain(*certificate)
-    return context
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "check the URL's host name, and for a private authority set ssl_ca_certs in it"
+    if isinstance(error, ssl.SSLError):
+        return "check that the port speaks TLS, and set ssl_certfile if it wants a certificate"
+    if isinstance(error, ConnectionResetError):  # as a TLS port does to a client without TLS
+        return "check the URL, and whether the server needs TLS"
+    return "check the URL and that it is running"

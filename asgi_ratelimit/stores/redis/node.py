@@ -1,17 +1,5 @@
-"""One server's idle connections. New ones are opened on threads of their own.
-
-So whoever needs a connection can stop waiting, while connecting goes on for the next caller.
-
-One connection on an event loop: commands are written in batches, and replies matched in order.
-
-redis-py's async connection needs a task for each batch and several coroutines for each reply,
-which cost more than the rest of a check.
-
-Time-outs are measured by `waited`, a clock that a repeating timer advances. It runs slowly while
-the app blocks the loop, and stops while the server is working through a burst, so that neither is
-mistaken for an outage. While another thread is connecting, it goes by `Patience`.
-
-One server, with a circuit breaker: once it fails, calls fail at once until a probe succeeds.
+"""One server's connections, with a circuit breaker: once it fails, calls fail at once until a probe
+succeeds.
 
 A thread borrows a connection from the pool for each call. An event loop keeps one, as a pipeline.
 """
@@ -20,9 +8,9 @@ import asyncio
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 from secrets import token_hex
@@ -33,20 +21,8 @@ from ...runtime.clock import Patience, wait_patiently
 from ...runtime.io import IO, on_selector_loop, run_on_selector_loop
 from ...runtime.threads import call_in_thread
 from ..breaker import Breaker, Outage
-from ..contract import NewRun, Regroup, StartAgain, StoreError
-from .connection import (
-    INCOMPLETE,
-    NO_CONNECTION,
-    Command,
-    Connection,
-    Endpoint,
-    ServerState,
-    TimeLeft,
-    connect,
-    pack,
-    reaches_several_servers,
-    store_error,
-)
+from ..contract import NewRun, Regroup, StoreError
+from .connection import INCOMPLETE, NO_CONNECTION, Command, Connection, Server, store_error
 
 # A connection used this recently is not worth a system call to see if it is still open.
 _FRESH_SECONDS = 0.001
@@ -54,11 +30,27 @@ _FRESH_SECONDS = 0.001
 _MOST_OPENING = 32
 # After this long, `fill` no longer counts on an attempt, whose packets may have been lost.
 _OVERDUE_SECONDS = 1.0
+# How long a probe waits for a connection. A slower one is there for a later probe.
+_PROBE_CONNECT_SECONDS = 0.02
+# Written as soon as this many are waiting, so that the server works while we prepare the rest.
+_BATCH = 16
+_TICKS_PER_TIMEOUT = 10
+# With this many replies in one tick, the server is working through a burst.
+_BURST = 25
+
+
+@dataclass(slots=True)
+class TimeLeft:
+    """What remains of `store_timeout` for one step. Each wait of the step is taken off it."""
+
+    seconds: float
 
 
 class Pool:
-    def __init__(self, endpoint: Endpoint, server: ServerState) -> None:
-        self._endpoint = endpoint
+    """Idle connections. New ones are opened on threads of their own, so whoever needs one can stop
+    waiting, while connecting goes on for the next caller."""
+
+    def __init__(self, server: Server) -> None:
         self._server = server
         self._idle: list[Connection] = []
         self._waiters: deque[Future[Connection]] = deque()
@@ -68,25 +60,20 @@ class Pool:
         self._closed_at = 0.0
         # Why the latest attempt failed, if it did.
         self.failure: str | None = None
-        self._is_to_be_compared = endpoint.may_be_proxy
 
     def take(self) -> Connection | None:
         """An idle connection, to be given back or closed."""
-        while self._idle:
+        while True:
             try:
                 connection = self._idle.pop()
-            except IndexError:  # another thread took it
-                break
+            except IndexError:
+                return None
             if monotonic() - connection.used_at < _FRESH_SECONDS or connection.is_open():
                 return connection
             connection.close()
-        return None
 
     def request(self, *, may_block: bool) -> Future[Connection]:
-        """Start connecting. The future gets the first connection to open or to be given back.
-
-        Cancel the future to stop waiting.
-        """
+        """Start connecting. Unless cancelled, it gets the first to open or to be given back."""
         future: Future[Connection] = Future()
         self._waiters.append(future)
         self._start_opening(may_block)
@@ -137,26 +124,21 @@ class Pool:
 
     def _open(self, began: float) -> None:
         try:
-            connection, info = connect(self._endpoint)
+            connection = self._server.connect()
         except StoreError as error:
             self.failure = str(error)
             self._fail_waiters(error)
             return
         else:
             self.failure = None
-            self._server.update(info)
             if began < self._closed_at and not self._waiters:
                 connection.close()
             else:
                 self.give_back(connection)
         finally:
             self._opening.remove(began)
-        # Once, and only now that nobody waits for this thread.
-        if self._is_to_be_compared and self._server.run_id and began >= self._closed_at:
-            self._is_to_be_compared = False
-            if reaches_several_servers(self._endpoint, self._server.run_id):
-                self._server.has_several_runs = True
-                self._server.update(info)
+        if began >= self._closed_at:  # only now that nobody waits for this thread
+            self._server.compare_connections()
 
     def _fail_waiters(self, error: StoreError) -> None:
         while waiter := self._next_waiter():
@@ -170,15 +152,14 @@ class Pool:
         return None
 
 
-# Written as soon as this many are waiting, so that the server works while we prepare the rest.
-_BATCH = 16
-_TICKS_PER_TIMEOUT = 10
-# With this many replies in one tick, the server is working through a burst.
-_BURST = 25
-
-
 class Pipeline:
-    """Its futures resolve to a StoreError, rather than raise it. Any failure ends it for good."""
+    """One connection on an event loop: commands are written in batches, and replies matched in
+    order. Its futures resolve to a StoreError, rather than raise it. Any failure ends it for good.
+
+    Time-outs are measured by `waited`, a clock that one repeating timer advances. It runs slowly
+    while the app blocks the loop, and stops while the server is working through a burst, so that
+    neither is mistaken for an outage. While another thread is connecting, it goes by `Patience`.
+    """
 
     _connection: Connection
 
@@ -193,8 +174,7 @@ class Pipeline:
         self._unsent: list[bytes] = []
         self._socket_is_full = False
         # For each reply to come, oldest first: who wants it, if anyone, and by when.
-        self._waiting: deque[asyncio.Future[Any] | None] = deque()
-        self._deadlines: deque[float] = deque()
+        self._waiting: deque[tuple[asyncio.Future[Any] | None, float]] = deque()
         self._ticking = False
         self._replies_this_tick = 0
         self._connecting = Patience()
@@ -205,17 +185,21 @@ class Pipeline:
             self._request = pool.request(may_block=False)
             self._request.add_done_callback(self._hand_to_loop)
 
-    def connected(self, seconds: float) -> asyncio.Future[Any]:
-        """For a pipeline that is still connecting. Resolves to None once it has a connection."""
-        return self._expect_reply(seconds)
+    def expect_reply(self, seconds: float) -> asyncio.Future[Any]:
+        """While the pipeline is still connecting, it resolves to None once that is done."""
+        future: asyncio.Future[Any] = asyncio.Future(loop=self._loop)
+        self._waiting.append((future, self.waited + seconds))
+        if not self._ticking:
+            self._ticking = True
+            self._schedule_tick()
+        return future
 
     def call(self, packed: bytes, count: int, seconds: float) -> asyncio.Future[Any]:
         """Send `count` packed commands. Resolves to the last reply, which may be an error reply."""
         was_idle = not self._waiting
         if count > 1:
-            self._waiting += [None] * (count - 1)
-            self._deadlines += [self.waited + seconds] * (count - 1)
-        future = self._expect_reply(seconds)
+            self._waiting += [(None, self.waited + seconds)] * (count - 1)
+        future = self.expect_reply(seconds)
         unsent = self._unsent
         unsent.append(packed)
         if was_idle or len(unsent) >= _BATCH:
@@ -264,15 +248,6 @@ class Pipeline:
         self._loop.add_reader(self._descriptor, self._on_readable)
         self.ready = True
 
-    def _expect_reply(self, seconds: float) -> asyncio.Future[Any]:
-        future: asyncio.Future[Any] = asyncio.Future(loop=self._loop)
-        self._waiting.append(future)
-        self._deadlines.append(self.waited + seconds)
-        if not self._ticking:
-            self._ticking = True
-            self._schedule_tick()
-        return future
-
     def _flush(self) -> None:
         if not self._unsent or self._socket_is_full or self._descriptor is None:
             return
@@ -297,8 +272,7 @@ class Pipeline:
         try:
             connection.receive()
             while (reply := connection.next_reply()) is not INCOMPLETE:
-                future = waiting.popleft()
-                self._deadlines.popleft()
+                future, _ = waiting.popleft()
                 self._replies_this_tick += 1
                 if future is not None and not future.done():
                     future.set_result(reply)
@@ -330,7 +304,7 @@ class Pipeline:
 
     def _is_overdue(self) -> bool:
         """The nearest tick counts as the deadline, however the sums have been rounded."""
-        return bool(self._waiting) and self.waited + self._tick / 8 >= min(self._deadlines)
+        return any(self.waited + self._tick / 8 >= deadline for _, deadline in self._waiting)
 
     def _end(self, cause: BaseException) -> None:
         self.ready, self.retired = False, True
@@ -344,31 +318,23 @@ class Pipeline:
         self._resolve_all(store_error(cause, sent=descriptor is not None))
 
     def _resolve_all(self, result: Any) -> None:
-        self._deadlines.clear()
         while self._waiting:
-            future = self._waiting.popleft()
+            future, _ = self._waiting.popleft()
             if future is not None and not future.done():
                 future.set_result(result)
 
 
-_Pipelines = dict[asyncio.AbstractEventLoop, Pipeline]
-
-# How long a probe waits for a connection. A slower one is there for a later probe.
-_PROBE_CONNECT_SECONDS = 0.02
-
-
 class Node:
-    def __init__(self, endpoint: Endpoint, outage: Outage) -> None:
-        self.address = endpoint.address
+    def __init__(self, server: Server, outage: Outage) -> None:
+        self.server = server
+        self.address = server.address
         self.outage = outage
         # Tells the nodes of a cluster apart. A master that Sentinel replaces keeps its name.
         self.name = outage.subject
-        self.server = ServerState()
         self.breaker = Breaker()
-        self._endpoint = endpoint
         self._runs_reported = 0
-        self._pool = Pool(endpoint, self.server)
-        self._pipelines: _Pipelines = {}
+        self._pool = Pool(server)
+        self._pipelines: dict[asyncio.AbstractEventLoop, Pipeline] = {}
         self._close_all = partial(_close_all, self._pool, self._pipelines)
         weakref.finalize(self, self._close_all).atexit = False
 
@@ -382,12 +348,11 @@ class Node:
         Regroup is raised instead.
         """
         self.breaker.check()
-        if time_left is None:
-            time_left = TimeLeft(self._endpoint.timeout)
-        if io.blocking:
-            return self._call_blocking(commands, budgets, time_left)
+        time_left = time_left or TimeLeft(self.server.timeout)
         # Read before connecting, so that every step that waits for the connection is told.
         runs_reported = self._runs_reported
+        if io.blocking:
+            return self._call_blocking(commands, budgets, runs_reported, time_left)
         try:
             pipeline = self._pipelines[asyncio.get_running_loop()]
         except (KeyError, RuntimeError):
@@ -401,11 +366,9 @@ class Node:
             pipeline = self._new_pipeline()
         if not pipeline.ready:
             pipeline = await self._ready_pipeline(time_left)
-        server = self.server
-        if budgets and (server.runs != runs_reported or server.is_proxy):
-            self._check_step(budgets, runs_reported)
+        self._check_step(budgets, runs_reported, time_left)
         waited = pipeline.waited
-        reply = await pipeline.call(self._packed(commands), len(commands), time_left.seconds)
+        reply = await pipeline.call(self.server.packed(commands), len(commands), time_left.seconds)
         time_left.seconds -= pipeline.waited - waited
         if type(reply) is StoreError:
             raise self.fail(reply, maybe_applied=reply.maybe_applied)
@@ -413,7 +376,7 @@ class Node:
 
     def fail(self, cause: StoreError | str, *, maybe_applied: bool = False) -> StoreError:
         """Open the breaker, and return the error to raise."""
-        if len(password := self._endpoint.options.password) > 3:
+        if len(password := self.server.options.password) > 3:
             cause = type(cause)(str(cause).replace(password, "***"))
         was_working = not self.breaker.is_open
         error = self.breaker.open(cause, maybe_applied=maybe_applied)
@@ -423,8 +386,8 @@ class Node:
                 pipeline.retire()
         return error
 
-    def probe(self, commands: list[Command], succeeded: Callable[[Any], bool]) -> None:
-        """Close the breaker if all the commands are answered in time, and one has succeeded."""
+    def probe(self, commands: list[Command], successes: tuple[type, ...]) -> None:
+        """Close the breaker if all are answered in time, and one reply is of these types."""
         if self.breaker.cause == NO_CONNECTION and (cause := self._pool.failure):
             self.outage.explain(self.fail(cause))  # it came after the caller had stopped waiting
         # Enough that no loop, nor the first thread, has to wait for a slow connection afterwards.
@@ -434,13 +397,14 @@ class Node:
         if self._pool.is_filling(wanted) or (connection := self._pool.take()) is None:
             return
         try:
-            packed, deadline = self._packed(commands), monotonic() + self._endpoint.timeout
-            is_back = any(map(succeeded, connection.exchange(packed, len(commands), deadline)))
+            packed, deadline = self.server.packed(commands), monotonic() + self.server.timeout
+            replies = connection.exchange(packed, len(commands), deadline)
         except Exception:
-            is_back = False
-        if is_back:
+            replies = []
+        if any(isinstance(reply, successes) for reply in replies):
             self._pool.give_back(connection)
-            self.server.note_recovery()
+            # A server that does not name its runs may have restarted in any outage.
+            self.server.runs += not self.server.run_id
             self.breaker.close()
         else:
             connection.close()
@@ -450,25 +414,17 @@ class Node:
             pipeline.close_if_idle()
         self._close_all()
 
-    def _packed(self, commands: Iterable[Command]) -> bytes:
-        if self.server.is_upstash:
-            commands = map(self.server.with_key_locking, commands)
-        return b"".join(map(pack, commands))
-
     def _call_blocking(
-        self, commands: tuple[Command, ...], budgets: int, time_left: TimeLeft
+        self, commands: tuple[Command, ...], budgets: int, runs_reported: int, time_left: TimeLeft
     ) -> Any:
-        server, runs_reported = self.server, self._runs_reported
         connection = self._pool.take() or self._wait_for_connection(time_left)
         deadline = monotonic() + time_left.seconds
-        if budgets and (server.runs != runs_reported or server.is_proxy):
-            try:
-                self._check_step(budgets, runs_reported)
-            except StartAgain:
-                self._pool.give_back(connection)
-                raise
         try:
-            replies = connection.exchange(self._packed(commands), len(commands), deadline)
+            self._check_step(budgets, runs_reported, time_left)
+            replies = connection.exchange(self.server.packed(commands), len(commands), deadline)
+        except (NewRun, Regroup):
+            self._pool.give_back(connection)
+            raise
         except BaseException as error:
             connection.close()
             if not isinstance(error, Exception):
@@ -499,7 +455,7 @@ class Node:
             if pipeline.ready:
                 return pipeline
             waited = pipeline.waited
-            error = await pipeline.connected(time_left.seconds)
+            error = await pipeline.expect_reply(time_left.seconds)
             time_left.seconds -= pipeline.waited - waited
             if error is not None:
                 raise self.fail(error)
@@ -509,18 +465,19 @@ class Node:
             if loop.is_closed() and (abandoned := self._pipelines.pop(loop, None)):
                 abandoned.salvage()
         loop = asyncio.get_running_loop()
-        pipeline = self._pipelines[loop] = Pipeline(loop, self._pool, self._endpoint.timeout)
+        pipeline = self._pipelines[loop] = Pipeline(loop, self._pool, self.server.timeout)
         return pipeline
 
-    def _check_step(self, budgets: int, runs_reported: int) -> None:
-        if self.server.runs != runs_reported:
-            self._runs_reported = self.server.runs
-            raise NewRun(self.name, self.server.run_id or token_hex(8), self.server.started_at)
-        if budgets > 1:
-            raise Regroup
+    def _check_step(self, budgets: int, runs_reported: int, time_left: TimeLeft) -> None:
+        server = self.server
+        if budgets and server.runs != runs_reported:
+            self._runs_reported, run = server.runs, server.run_id or token_hex(8)
+            raise NewRun(self.name, run, server.started_at, time_left.seconds)
+        if budgets > 1 and server.is_proxy:
+            raise Regroup(time_left.seconds)
 
 
-def _close_all(pool: Pool, pipelines: _Pipelines) -> None:
+def _close_all(pool: Pool, pipelines: dict[asyncio.AbstractEventLoop, Pipeline]) -> None:
     pool.close()
     for loop in list(pipelines):
         if pipeline := pipelines.pop(loop, None):

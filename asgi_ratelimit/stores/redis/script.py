@@ -1,65 +1,44 @@
-"""The Lua script: how a step is put to it, and how its reply is read.
+"""The Lua script: how a step is put to it, and how its reply is read."""
 
-Quotas on Redis: a step's exchange with the script, and the sweep of those that have expired.
-
-The script keeps the meter, and Python the books. When a step needs the books, the script does
-nothing and sends them. The step then goes again with a posting, which the script takes only if
-nobody else has posted meanwhile. So a caller's first charge of a day takes two round trips.
-"""
-
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
-from secrets import randbits
+from functools import lru_cache
+from importlib.resources import files
 from struct import Struct
 from typing import Any, Final
 
-from ...core.algorithms import ALGORITHMS, GCRA
-from ...core.algorithms.quota import (
-    Posting,
-    look_at,
-    post,
-    report_on,
-    schedule_of,
-    verdict_on,
-    wait_for,
-)
+from ...core.algorithms import ALGORITHMS, GCRA, quota
 from ...core.books import Stored
 from ...core.former import Former
 from ...core.limit import FORMER_DEFAULT, Limit
 from ...core.meter import Meter, kept_for
 from ...core.periods import Boundaries
-from ...core.step import CHARGE, Charge, Claimant, Op, Outcome, QuotaVerdict, Verdict, level_of
-from ...core.units import LONGEST_WAIT, MAX_AMOUNT, MILLISECOND, NEVER, SECOND
-from ...runtime.clock import Clock, Stopwatch
-from ...runtime.io import IO
-from ..contract import Editions, Missed, StoreError
-from .client import RedisClient
+from ...core.step import CHARGE, Charge, Op, Outcome, Verdict, level_of
+from ...core.units import LONGEST_WAIT, MAX_AMOUNT, MILLISECOND, NEVER
+from ...runtime.cache import BoundedCache
+from ..contract import BudgetName, Missed, StoreError
 from .connection import Command, digest_of
-from .node import Node
-from .shared import lua_source
 
-# The delay in the reply to a step that was refused.
-_REFUSED = -1
-_ROOMY = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT, GCRA)
-
-
-def _source(main: str, *shared: str) -> str:
-    """`shared` are the files, besides the rates', that the main one needs."""
-    names = {x.lua_code: x.lua_name for x in ALGORITHMS.values() if not x.follows_calendar}
-    table = ", ".join(f"{code} = {name}" for code, name in names.items())
-    # Inside a function, so that a step that needs none of them builds none.
-    algorithms = [
-        "local function build_algorithms()",
-        *(lua_source(x) for x in ["arithmetic", "fair", *names.values()] if x not in shared),
-        f"return {{ {table}, open_roster = open_roster }} end",
-    ]
-    return "\n".join([*map(lua_source, ["common", *shared]), *algorithms, lua_source(main)])
+# The delay in the reply to a step that was refused, and to one that needs a posting first.
+_REFUSED: Final = -1
+_NEEDS_POSTING: Final = -2
+# The edition and the spending that a posting was worked out from.
+_BASIS: Final = Struct("<qq")
+_ROOMY: Final = Limit("trial", MAX_AMOUNT, MILLISECOND, MAX_AMOUNT, GCRA)
 
 
-SOURCE = _source("step", "reservations", "quota")
-REPLAY_SOURCE = _source("replay")
+def lua_source(name: str) -> str:
+    return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
+
+
+def _source() -> str:
+    twins = {x.lua_code: x.lua_name for x in ALGORITHMS.values() if not x.follows_calendar}
+    first = ("common", "usual", "arithmetic", "reservations", "quota", "fair")
+    parts = list(map(lua_source, dict.fromkeys([*first, *twins.values()])))
+    table = ", ".join(f"{code} = {name}" for code, name in twins.items())
+    return "\n".join([*parts, f"local ALGORITHMS = {{ {table} }}", lua_source("step")])
+
+
+SOURCE = _source()
 
 
 class Script:
@@ -81,31 +60,21 @@ class Script:
 
 
 def step_arguments(op: Op, charges: Sequence[Charge]) -> list[str]:
-    """A quota's needs more after it; see `quotas.py`."""
-    if op is CHARGE:
-        return [
-            "charge",
-            *[
-                f"{_describe(x.limit)} {x.amount} {x.max_wait}"
-                + (_claim(x.claimant) if x.claimant else "")
-                for x in charges
-            ],
-        ]
-    arguments = [op.value]
+    """A quota's needs more after it, which `QuotaStep` adds."""
+    arguments = ["charge" if op is CHARGE else op.value]
     for charge in charges:
-        if op is Op.RAISE:
+        if op is CHARGE:
+            words = f"{charge.amount} {charge.max_wait}"
+        elif op is Op.RAISE:
             words = _level(level_of(charge))
         else:
             # Only a rate's cancellation and a slot's differ from an adjustment.
             is_plain = charge.reserves or charge.limit.algorithm.follows_calendar
             words = _amendment(charge.undone() if op is Op.CANCEL and is_plain else charge)
-        claim = _claim(charge.claimant) if charge.claimant else ""
-        arguments.append(f"{_describe(charge.limit)} {words}{claim}")
+        if claimant := charge.claimant:
+            words += f" ~{claimant.id} {claimant.weight!r} {claimant.waits:d}"
+        arguments.append(f"{_describe(charge.limit)} {words}")
     return arguments
-
-
-def _claim(claimant: Claimant) -> str:
-    return f" ~{claimant.id} {claimant.weight!r} {claimant.waits:d}"
 
 
 def _amendment(charge: Charge) -> str:
@@ -134,15 +103,10 @@ def _describe(limit: Limit) -> str:
 
 
 def read_outcome(reply: Any, charges: Sequence[Charge]) -> Outcome:
-    fields = iter(whole_numbers(reply, 1 + 4 * len(charges)))
-    delay, verdicts = next(fields), []
+    delay, verdicts, at = whole_numbers(reply, 1 + 4 * len(charges))[0], [], 1
     for charge in charges:
-        wait, remaining, reset_after, ticket = (
-            next(fields),
-            next(fields),
-            next(fields),
-            next(fields),
-        )
+        wait, remaining, reset_after, ticket = reply[at : at + 4]
+        at += 4
         # NEVER is all ones in binary, so this checks that each is from 0 to NEVER.
         if not 0 <= wait | remaining | reset_after | ticket <= NEVER:
             raise nonsense()
@@ -166,19 +130,20 @@ def nonsense() -> StoreError:
     return StoreError("its reply makes no sense; check the URL", maybe_applied=True)
 
 
-# The delay in the reply to a step that needs a posting first.
-_NEEDS_POSTING: Final = -2
-# The edition and the spending that a posting was worked out from.
-_BASIS: Final = Struct("<qq")
-
-
 class QuotaStep:
-    """One step that has a quota, over as many calls of the script as it takes."""
+    """One step that has a quota, over as many calls of the script as it takes.
 
-    def __init__(self, op: Op, charges: Sequence[Charge], editions: Editions, run: int) -> None:
+    The script keeps the meter, and Python the books. When a step needs the books, the script does
+    nothing and sends them. The step then goes again with a posting, which the script takes only if
+    nobody else has posted meanwhile. So a caller's first charge of a day takes two round trips.
+    """
+
+    def __init__(
+        self, op: Op, charges: Sequence[Charge], editions: BoundedCache[BudgetName, int], run: int
+    ) -> None:
         self._op, self._charges, self._editions, self._run = op, charges, editions, run
         # By position: the postings to send, each after its basis.
-        self._postings: dict[int, tuple[bytes, Posting]] = {}
+        self._postings: dict[int, tuple[bytes, quota.Posting]] = {}
 
     def arguments(self, time: int) -> list[str | bytes]:
         """`time` is this host's. A new quota starts on that day, if it is also the server's."""
@@ -199,11 +164,8 @@ class QuotaStep:
         length = 1 + 4 * len(self._charges)
         if type(reply) is not list or len(reply) <= length or type(reply[length]) is not int:
             raise nonsense()
-        is_done, time, strings = (
-            reply[0] != _NEEDS_POSTING,
-            reply[length],
-            iter(reply[length + 1 :]),
-        )
+        is_done, time = reply[0] != _NEEDS_POSTING, reply[length]
+        strings = iter(reply[length + 1 :])
         outcome = read_outcome(reply[:length] if is_done else [0, *reply[1:length]], self._charges)
         verdicts, sent, self._postings = list(outcome.verdicts), self._postings, {}
         try:
@@ -214,26 +176,23 @@ class QuotaStep:
                 if self._op is Op.PEEK or not is_done:
                     if verdict.ticket or is_done:
                         basis, stored = _stored(meter, books, former, time)
-                        posting = post(self._op, verdict.charge, stored, time, self._run)
+                        posting = quota.post(self._op, verdict.charge, stored, time, self._run)
                         self._postings[position] = basis, posting
-                        verdicts[position] = report_on(verdict.charge, posting, time)
+                        verdicts[position] = quota.report_on(verdict.charge, posting, time)
                 else:
                     books = sent[position][1].books if position in sent else books
                     verdicts[position] = self._verdict(verdict, Meter.unpack(meter), books, time)
         except (StopIteration, TypeError, ValueError, OverflowError):
             raise nonsense() from None
         if self._op is Op.PEEK:
-            return Outcome(
-                not any(x.wait and not x.charge.limit.shadow for x in verdicts), verdicts
-            )
+            return Outcome(all(x.charge.limit.shadow or not x.wait for x in verdicts), verdicts)
         if is_done:
             return Outcome(outcome.allowed, verdicts, outcome.delay)
-        return (
-            Outcome(False, verdicts) if any(x.problem for _, x in self._postings.values()) else None
-        )
+        has_problem = any(posting.problem for _, posting in self._postings.values())
+        return Outcome(False, verdicts) if has_problem else None
 
     def _terms(self, charge: Charge, time: int) -> str:
-        limit, schedule = charge.limit, schedule_of(charge)
+        limit, schedule = charge.limit, quota.schedule_of(charge)
         edition = self._editions.get((limit.tag, charge.who), 0)
         dates = _dates(schedule.around(time), schedule.day_around(time), kept_for(charge.who))
         return (
@@ -246,10 +205,10 @@ class QuotaStep:
         if not time < meter.ends_at <= time + LONGEST_WAIT:
             raise nonsense()
         if self._op is CHARGE:
-            wait = wait_for(charge, meter, time) if answer.wait else 0
-            verdict = verdict_on(charge, meter, time, wait, answer.ticket)
+            wait = quota.wait_for(charge, meter, time) if answer.wait else 0
+            verdict = quota.verdict_on(charge, meter, time, wait, answer.ticket)
         else:
-            verdict = look_at(charge.of_one(), meter, time)
+            verdict = quota.look_at(charge.of_one(), meter, time)
             verdict.charge, verdict.ticket = charge, answer.ticket
         if books:
             verdict.books = bytes(books)
@@ -279,52 +238,3 @@ def _stored(packed: bytes, books: bytes, former: bytes, time: int) -> tuple[byte
     if not is_sane:
         return _BASIS.pack(meter.edition, NEVER), Stored(None, None, old)
     return _BASIS.pack(meter.edition, meter.used), Stored(meter, books, old)
-
-
-_SWEEP_SOURCE: Final = lua_source("sweep")
-_PAGE: Final = 1000
-# Keys looked at for each quota that is added, so that the sweep outpaces a flood of new callers.
-_LOOKS_FOR_EACH_ADDED: Final = 4
-_SWEEP_EVERY: Final = 10 * SECOND
-
-
-class QuotaSweep:
-    """Quotas have no TTL, so a process that charges them looks at a page of keys at times."""
-
-    def __init__(self, client: RedisClient, prefix: str, clock: Clock) -> None:
-        self._client = client
-        self._pattern = f"{prefix}:{{*}}:*:meter:*"
-        self._clock = clock
-        self._since_last = Stopwatch(clock)
-        self._owed = 0
-        self._is_in_use = False
-        # At first they are random, so that short-lived processes do not all look at the same keys.
-        self._cursors: defaultdict[str, int] = defaultdict(partial(randbits, 32))
-
-    def note(self, verdicts: Sequence[Verdict]) -> None:
-        self._is_in_use = True
-        for verdict in verdicts:
-            if isinstance(verdict, QuotaVerdict) and verdict.ticket == verdict.meter.line:
-                self._owed += _LOOKS_FOR_EACH_ADDED
-
-    async def run_if_due(self, io: IO) -> None:
-        if not self._is_in_use or (
-            self._owed < _PAGE and self._since_last.elapsed() < _SWEEP_EVERY
-        ):
-            return
-        pages = max(1, self._owed // _PAGE)
-        self._since_last, self._owed, self._is_in_use = Stopwatch(self._clock), 0, False
-        with suppress(StoreError):
-            for node in await self._client.topology.masters(io):
-                for _ in range(pages if node.server.run_id else 0):
-                    await self._sweep_page(io, node)
-
-    async def _sweep_page(self, io: IO, node: Node) -> None:
-        cursor, self._cursors[node.name] = self._cursors[node.name], 0
-        reply = await node.call(io, ("SCAN", cursor, "MATCH", self._pattern, "COUNT", _PAGE))
-        with suppress(TypeError, ValueError):  # the server does not allow SCAN, or that cursor
-            cursor, keys = reply
-            self._cursors[node.name] = int(cursor)
-            if keys:
-                now = self._clock.epoch()
-                await node.call(io, *(("EVAL", _SWEEP_SOURCE, 1, key, now) for key in keys))

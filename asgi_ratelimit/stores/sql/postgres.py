@@ -21,8 +21,6 @@ What follows from that:
 A wait for a lock looks like a dead server, so the server is told to give up on a statement after
 half of `store_timeout`. The transaction is then tried again, unless one holder has kept its locks
 for the whole time-out. The server also ends the session of a worker that stops between the trips.
-
-PostgreSQL as a store, and the thread that talks to the server, with its queue.
 """
 
 import threading
@@ -33,22 +31,24 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, Final
+from typing import Any, Final, cast
 from zlib import crc32
 
 from ...core.step import Charge, Op, Outcome, QuotaVerdict
 from ...core.units import SECOND
 from ...policy.model import StoreSettings
+from ...runtime.cache import BoundedCache
+from ...runtime.clock import Clock
 from ...runtime.forks import LONGEST_WAIT_SECONDS, reset_after_forks
 from ...runtime.io import IO, result_of
 from ...runtime.locks import TIME_OUTS_WHILE_BUSY
 from ...runtime.log import Log
 from ...runtime.threads import call_in_thread
 from ..breaker import Breaker, Outage
-from ..contract import Editions, NewRun, Status, StoreError
-from ..ledger import Ledger
+from ..contract import MOST_EDITIONS, BudgetName, NewRun, Status, StoreError, T
+from ..ledger import Ledger, Transaction
 from .postgres_client import BEGIN, LOCK, READ, RUN, WRITE, PostgresClient, Step
-from .store import TABLE, Rows, SQLStore, T, Transaction, budget_key, note_key
+from .store import ANY_ROW, TABLE, Rows, SQLStore, budget_key, note_key
 
 # Keeps a transaction, and so the wait for its locks, to some milliseconds.
 _MOST_KEYS: Final = 512
@@ -91,8 +91,7 @@ class Worker:
 
     def call(self, work: Callable[[PostgresClient], T]) -> Future[T]:
         with self._changed:
-            job = _Job(work)
-            self._enqueue(job)
+            self._enqueue(job := _Job(work))
             return job.done
 
     def close(self) -> Future[None] | None:
@@ -170,10 +169,10 @@ class Worker:
 
 
 class PostgresStore(SQLStore):
-    def __init__(self, settings: StoreSettings, log: Log) -> None:
+    def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
         self._settings = settings
         self._outage = Outage(settings.url.shown, settings.on_error, log)
-        self._editions = Editions()
+        self._editions: BoundedCache[BudgetName, int] = BoundedCache(MOST_EDITIONS)
         # The run of the server that steps have met, once there has been one with a quota.
         self._run: bytes | None = None
         self._new_worker()
@@ -223,25 +222,18 @@ class PostgresStore(SQLStore):
         return outcome
 
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
-        """What charging would send, for `explain`."""
         keys = ",".join(sorted(budget_key(x.limit.tag, x.who).hex() for x in charges))
         statements = (x.format(table=TABLE) for x in (LOCK, READ, WRITE))
         return [(BEGIN,), *((x, self._settings.prefix, keys) for x in statements), ("COMMIT",)]
 
     async def transact(
-        self,
-        io: IO,
-        transaction: Transaction[T],
-        *,
-        writes: Sequence[bytes] = (),
-        reads: Sequence[bytes] = (),
+        self, io: IO, work: Transaction[T], writes: Sequence[bytes], reads: Sequence[bytes] = ()
     ) -> T:
-        step = Step(transaction, writes, reads)
+        step = Step(work, writes, reads)
         await self._result_of(io, self._worker.submit(step))
         if step.error is not None:
             raise step.error
-        result: T = step.result
-        return result
+        return cast(T, step.result)
 
     async def clear(self, io: IO) -> None:
         await self._result_of(io, self._worker.call(PostgresClient.clear))
@@ -249,7 +241,7 @@ class PostgresStore(SQLStore):
     async def describe(self, io: IO) -> Mapping[str, str]:
         found = await self._result_of(io, self._worker.call(PostgresClient.describe))
         # This needs the table, and the right to write.
-        await self.transact(io, lambda *_: None, writes=[b""])
+        await self.transact(io, lambda *_: None, [ANY_ROW])
         return found
 
     async def close(self, io: IO) -> None:

@@ -1,12 +1,6 @@
-"""All the SQL. In a statement on the table, $1 is the prefix, and {table} stands for its name.
-
-That name has its schema, since a pooler's connections keep any search_path that another client set.
-
-One connection, on which several statements share a round trip that has a time-out.
+"""Running a batch of steps as one transaction, and trying again when that is safe. One thread.
 
 psycopg's cursors wait for ever, so this uses its documented wrapper of libpq, `psycopg.pq`.
-
-Running a batch of steps as one transaction, and trying again when that is safe. One thread.
 """
 
 import os
@@ -31,24 +25,28 @@ from ...policy.store_url import StoreURL
 from ...runtime.clock import wait_patiently
 from ...runtime.locks import TIME_OUTS_WHILE_BUSY
 from ...runtime.threads import call_in_thread
-from ..contract import Refused, StoreError, log_in_with
-from .store import FORMAT, TABLE, Rows, Sweep, T, Transaction, ledger_over
+from ..contract import Refused, StoreError, T, log_in_with
+from ..ledger import Transaction
+from .store import FORMAT, TABLE, Rows, ledger_over
+
+# In a statement on the table, $1 is the prefix, and {table} stands for its name. That name has its
+# schema, since a pooler's connections keep any search_path that another client set.
 
 # Spare room in each page lets an update stay there, without touching the index.
-CREATE: Final = (
+_CREATE: Final = (
     'CREATE TABLE IF NOT EXISTS {table} (prefix text COLLATE "C" NOT NULL, key bytea NOT NULL, '
     "value bytea NOT NULL, expires_at bigint NOT NULL, PRIMARY KEY (prefix, key)) "
     "WITH (fillfactor = 70)"
 )
-GRANT: Final = "GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO "
+_GRANT: Final = "GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO "
 # Of two transactions that create a table at once, one fails, even with IF NOT EXISTS.
-LOCK_CREATION: Final = f"SELECT pg_advisory_xact_lock(hashtext('{TABLE}')) IS NULL"
+_LOCK_CREATION: Final = f"SELECT pg_advisory_xact_lock(hashtext('{TABLE}')) IS NULL"
 
 # At a stricter level, which a database may have as its default, a row that changed while the
 # transaction waited for it would be an error.
 BEGIN: Final = "BEGIN ISOLATION LEVEL READ COMMITTED"
 # Statistics lag behind a table that grows fast, so the planner is left no choice but the index.
-CONFIGURE: Final = (
+_CONFIGURE: Final = (
     "SELECT set_config('statement_timeout', $1, true), "
     "set_config('idle_in_transaction_session_timeout', $2, true), "
     "set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)"
@@ -73,10 +71,10 @@ WRITE: Final = (
     "ON CONFLICT (prefix, key) DO UPDATE "
     "SET value = excluded.value, expires_at = excluded.expires_at"
 )
-DELETE: Final = "DELETE FROM {table} WHERE prefix = $1 AND key = ANY($2::bytea[])"
+_DELETE: Final = "DELETE FROM {table} WHERE prefix = $1 AND key = ANY($2::bytea[])"
 
 # Its locks are out of order, so it waits for none, and comes last in its transaction.
-SWEEP: Final = """
+_SWEEP: Final = """
     WITH page AS (
         SELECT key, expires_at FROM {table} WHERE prefix = $1 AND key > $2 ORDER BY key LIMIT $3
     ), deleted AS (
@@ -89,31 +87,29 @@ SWEEP: Final = """
     )
     SELECT (SELECT key FROM page ORDER BY key OFFSET $3 - 1), (SELECT count(*) FROM deleted)
 """
-CLEAR: Final = """
+_CLEAR: Final = """
     DELETE FROM {table} WHERE prefix = $1 AND key = ANY(ARRAY(
         SELECT key FROM {table} WHERE prefix = $1 ORDER BY key FOR UPDATE
     ))
 """
 # The transactions that may be in the way and are not waiting themselves. The two modes left out
 # are those of a backup and of VACUUM.
-HOLDERS: Final = """
+_HOLDERS: Final = """
     SELECT virtualtransaction FROM pg_locks
     WHERE relation = to_regclass($1)
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
         AND mode NOT IN ('AccessShareLock', 'ShareUpdateExclusiveLock')
     EXCEPT SELECT virtualtransaction FROM pg_locks WHERE NOT granted
 """
-PID: Final = "SELECT pg_backend_pid()"
-ROLE: Final = "SELECT quote_ident(current_user)"
-DESCRIBE: Final = (
+_DESCRIBE: Final = (
     "SELECT current_setting('server_version'), current_setting('synchronous_commit'), "
-    "pg_is_in_recovery()"
+    "pg_is_in_recovery(), pg_backend_pid()"
 )
 # The search_path that the role, the database or the server gives, whatever a client has set since.
-DEFAULT_PATH: Final = "SET LOCAL search_path TO DEFAULT"
-SET_PATH: Final = "SELECT set_config('search_path', $1, true)"
+_DEFAULT_PATH: Final = "SET LOCAL search_path TO DEFAULT"
+_SET_PATH: Final = "SELECT set_config('search_path', $1, true)"
 # On the search_path: the schema that has the table, and the one in which it would be created.
-SCHEMAS: Final = (
+_SCHEMAS: Final = (
     "SELECT (SELECT relnamespace::regnamespace::text FROM pg_class "
     f"WHERE oid = to_regclass('{TABLE}')), quote_ident(current_schema())"
 )
@@ -123,9 +119,9 @@ SCHEMAS: Final = (
 Statement: TypeAlias = tuple[Any, ...]
 Records: TypeAlias = list[tuple[Any, ...]]
 
-CONNECT_SECONDS: Final = 5
+_CONNECT_SECONDS: Final = 5
 _DEFAULTS: Final = {
-    "connect_timeout": CONNECT_SECONDS,
+    "connect_timeout": _CONNECT_SECONDS,
     "fallback_application_name": "asgi-ratelimit",
     # Firewalls drop a silent connection without a word, which would look like an outage.
     "keepalives_idle": 60,
@@ -141,7 +137,27 @@ _REFUSAL: Final = re.compile(
 _SEARCH_PATH: Final = re.compile(r"(?:-c\s*|--)search[_-]path=((?:\\.|\S)+)", re.IGNORECASE)
 
 
-class Closed(StoreError):
+# For how long a worker may stop while it holds locks, before the server ends its session.
+_SHORTEST_IDLE_SECONDS: Final = 1.0
+# A busy worker queues for the GIL between its round trips. So it is allowed this many times as
+# long as the slowest of late, up to the longest. Each later one shrinks that figure a little.
+_IDLE_ROUND_TRIPS: Final = 16
+_FORGETTING: Final = 0.8
+_LONGEST_IDLE_SECONDS: Final = 20.0
+# For creating and clearing the table, which may wait for the disk.
+_SLOW_SECONDS: Final = 10.0
+_GAVE_UP_WAITING: Final = (errors.QueryCanceled, errors.LockNotAvailable, errors.DeadlockDetected)
+_NO_SCHEMA: Final = (
+    "the URL's schema, or else the role's search_path, names no schema that exists and that the "
+    "role may use; create that schema and grant the role USAGE on it, or correct the name"
+)
+_ELSEWHERE: Final = (
+    "its table is in the schema {0}, which is on the search_path only because a pooler or another "
+    "client has put it there; add 'schema={0}' to the URL to use that table, or name another schema"
+)
+
+
+class _Closed(StoreError):
     """The server or a pooler has closed the connection."""
 
 
@@ -173,7 +189,7 @@ class Connection:
             self._send(statements, seconds)
             results = self._receive(seconds)
         except psycopg.OperationalError as error:
-            raise Closed(cause_of(error)) from None
+            raise _Closed(_cause_of(error)) from None
         found = []
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
@@ -206,7 +222,7 @@ class Connection:
                 self._wait(seconds)
             result = self._libpq.get_result()
             if self._libpq.status == pq.ConnStatus.BAD:
-                raise Closed("the server closed the connection")
+                raise _Closed("the server closed the connection")
             if result is None:  # between one statement's results and the next one's
                 continue
             if result.status == pq.ExecStatus.PIPELINE_SYNC:
@@ -220,21 +236,16 @@ class Connection:
         self._libpq.consume_input()
 
 
-def connect_in_background(settings: StoreSettings) -> Future[Connection]:
-    """On a thread, since neither the resolver nor `store_credentials` can be given a time-out."""
-
-    def connect() -> Connection:
-        try:
-            return Connection(settings)
-        except Exception as error:
-            if refusal := _REFUSAL.search(str(error)):  # with several hosts, each has a line
-                raise Refused(" ".join(refusal[0].lstrip("- ").split())) from None
-            raise StoreError(cause_of(error)) from None
-
-    return call_in_thread("connect", connect)
+def _connect(settings: StoreSettings) -> Connection:
+    try:
+        return Connection(settings)
+    except Exception as error:
+        if refusal := _REFUSAL.search(str(error)):  # with several hosts, each has a line
+            raise Refused(" ".join(refusal[0].lstrip("- ").split())) from None
+        raise StoreError(_cause_of(error)) from None
 
 
-def search_path_in(url: StoreURL) -> str | None:
+def _search_path_in(url: StoreURL) -> str | None:
     """The one that the URL asks for, which a pooler may not pass on."""
     if url.schema:
         return '"{}"'.format(url.schema.replace('"', '""'))
@@ -242,29 +253,9 @@ def search_path_in(url: StoreURL) -> str | None:
     return re.sub(r"\\(.)", r"\1", paths[-1]) if paths else None
 
 
-def cause_of(error: Exception) -> str:
+def _cause_of(error: Exception) -> str:
     """The first line. Those after it quote the statement, or give general advice."""
     return " ".join(str(error).partition("\n")[0].split()) or type(error).__name__
-
-
-# For how long a worker may stop while it holds locks, before the server ends its session.
-_SHORTEST_IDLE_SECONDS: Final = 1.0
-# A busy worker queues for the GIL between its round trips. So it is allowed this many times as
-# long as the slowest of late, up to the longest. Each later one shrinks that figure a little.
-_IDLE_ROUND_TRIPS: Final = 16
-_FORGETTING: Final = 0.8
-_LONGEST_IDLE_SECONDS: Final = 20.0
-# For creating and clearing the table, which may wait for the disk.
-_SLOW_SECONDS: Final = 10.0
-_GAVE_UP_WAITING: Final = (errors.QueryCanceled, errors.LockNotAvailable, errors.DeadlockDetected)
-_NO_SCHEMA: Final = (
-    "the URL's schema, or else the role's search_path, names no schema that exists and that the "
-    "role may use; create that schema and grant the role USAGE on it, or correct the name"
-)
-_ELSEWHERE: Final = (
-    "its table is in the schema {0}, which is on the search_path only because a pooler or another "
-    "client has put it there; add 'schema={0}' to the URL to use that table, or name another schema"
-)
 
 
 class _Stalled(Exception):
@@ -295,27 +286,25 @@ class PostgresClient:
         self._found: dict[bytes, bytes | None] = {}
         self._rows = Rows(self._found.__getitem__)
         self._ledger = ledger_over(self._rows)
-        self._sweep = Sweep(self._rows)
 
     def run(self, steps: Sequence[Step]) -> None:
         """Give each step its result or its error."""
         self._retrying(lambda: self._transact(steps))
 
     def clear(self) -> None:
-        def attempt() -> None:
-            clear = self._on_table(CLEAR)
-            self._exchange([*self._begin(_SLOW_SECONDS), clear, ("COMMIT",)], _SLOW_SECONDS)
-
-        self._retrying(attempt)
+        self._retrying(lambda: self._run_slowly(self._on_table(_CLEAR)))
 
     def describe(self) -> Mapping[str, str]:
-        self._connected(CONNECT_SECONDS)
-        [[(version, commit, is_standby)]] = self._retrying(lambda: self._exchange([(DESCRIBE,)]))
+        self._connected(_CONNECT_SECONDS)
+        [[(version, commit, is_standby, pid)]] = self._retrying(
+            lambda: self._exchange([(_DESCRIBE,)])
+        )
         if is_standby:
             raise StoreError("it is a standby, which takes no writes; add the primary to the URL")
         return {
             "server": f"PostgreSQL {version}",
-            "proxy": "yes" if self._retrying(self._is_behind_pooler) else "no",
+            # A pooler makes up the process id that it gives its client.
+            "proxy": "no" if pid == self._connected(self._timeout).announced_pid else "yes",
             "standby": "no",
             "table": f"{self._retrying(self._table_name)} (format {FORMAT})",
             "synchronous_commit": commit,
@@ -327,21 +316,16 @@ class PostgresClient:
             self._connecting.add_done_callback(_close_when_made)
             self._connecting = None
 
-    def _is_behind_pooler(self) -> bool:
-        """A pooler makes up the process id that it gives its client."""
-        [[(pid,)]] = self._exchange([(PID,)])
-        return bool(pid != self._connected(self._timeout).announced_pid)
-
     def _on_table(self, statement: str, *parameters: object) -> Statement:
         return (statement.format(table=self._table_name()), self._prefix, *parameters)
 
     def _table_name(self) -> str:
         if self._table is None:
             url = self._settings.url
-            path = (SET_PATH, x) if (x := search_path_in(url)) else (DEFAULT_PATH,)
+            path = (_SET_PATH, x) if (x := _search_path_in(url)) else (_DEFAULT_PATH,)
             with self._timed():
                 _, [(as_left, _)], _, [(existing, first)], _ = self._exchange(
-                    [(BEGIN,), (SCHEMAS,), path, (SCHEMAS,), ("ROLLBACK",)]
+                    [(BEGIN,), (_SCHEMAS,), path, (_SCHEMAS,), ("ROLLBACK",)]
                 )
             if as_left and not (existing or url.schema):  # a second table would lose its quotas
                 raise Refused(_ELSEWHERE.format(as_left))
@@ -380,12 +364,12 @@ class PostgresClient:
         try:
             with self._timed():
                 *_, records = self._exchange([*self._begin(self._timeout), *statements])
-        except Closed:
+        except _Closed:
             if self._has_outgrown(idle):
                 raise _Stalled from None
             raise
         if self._has_outgrown(idle):
-            with suppress(Closed):
+            with suppress(_Closed):
                 self._exchange([("ROLLBACK",)])
             raise _Stalled
         return records
@@ -419,21 +403,21 @@ class PostgresClient:
         if written := [(key, *row) for key, row in changes.items() if row is not None]:
             statements.append(self._on_table(WRITE, *map(list, zip(*written, strict=True))))
         if deleted := [key for key, row in changes.items() if row is None]:
-            statements.append(self._on_table(DELETE, deleted))
-        if page := self._sweep.due(now):
-            statements.append(self._on_table(SWEEP, *page))
+            statements.append(self._on_table(_DELETE, deleted))
+        if page := self._rows.page_to_sweep(now):
+            statements.append(self._on_table(_SWEEP, *page))
         try:
             *_, swept, _ = self._exchange([*statements, ("COMMIT",)])
         except StoreError as error:
             raise StoreError(str(error), maybe_applied=True) from None
         if page:
             [(last_key, count)] = swept
-            self._sweep.done(now, last_key, count)
+            self._rows.note_sweep(now, last_key, count)
 
     def _begin(self, timeout: float) -> list[Statement]:
         idle = self._idle_seconds(timeout)
         milliseconds = (str(ceil(seconds * 1000)) for seconds in (timeout / 2, idle))
-        return [(BEGIN,), (CONFIGURE, *milliseconds)]
+        return [(BEGIN,), (_CONFIGURE, *milliseconds)]
 
     def _idle_seconds(self, timeout: float) -> float:
         if_busy = min(_IDLE_ROUND_TRIPS * self._slowest_lately, _LONGEST_IDLE_SECONDS)
@@ -447,7 +431,7 @@ class PostgresClient:
             raise
         except Exception as error:
             self._disconnect()  # after a failover, the same address may lead to another server
-            raise StoreError(cause_of(error)) from None
+            raise StoreError(_cause_of(error)) from None
 
     def _retry(self, attempt: Callable[[], T]) -> T:
         """Whatever fails before COMMIT is sent, or with an error from the server, did nothing."""
@@ -456,7 +440,7 @@ class PostgresClient:
         for _ in range(2 * TIME_OUTS_WHILE_BUSY):
             try:
                 return attempt()
-            except Closed:
+            except _Closed:
                 if not may_be_stale:
                     raise
                 may_be_stale = False
@@ -471,7 +455,7 @@ class PostgresClient:
         raise StoreError(f"its rows were still busy after {TIME_OUTS_WHILE_BUSY} time-outs")
 
     def _check_holders(self, held_since: dict[str, float]) -> None:
-        _, holders = self._exchange([("ROLLBACK",), (HOLDERS, self._table or TABLE)])
+        _, holders = self._exchange([("ROLLBACK",), (_HOLDERS, self._table or TABLE)])
         now = monotonic()
         if any(now - held_since.setdefault(x, now) >= self._timeout for (x,) in holders):
             raise StoreError(f"another transaction has kept {TABLE} or its rows locked")
@@ -482,16 +466,18 @@ class PostgresClient:
         missing, self._table = self._table, None
         if self._table_name() != missing:
             return
-        create = [(LOCK_CREATION,), (CREATE.format(table=missing),), ("COMMIT",)]
         try:
-            self._exchange([*self._begin(_SLOW_SECONDS), *create], _SLOW_SECONDS)
+            self._run_slowly((_LOCK_CREATION,), (_CREATE.format(table=missing),))
         except errors.InsufficientPrivilege as error:
             raise self._with_advice(error) from None
 
+    def _run_slowly(self, *statements: Statement) -> None:
+        self._exchange([*self._begin(_SLOW_SECONDS), *statements, ("COMMIT",)], _SLOW_SECONDS)
+
     def _with_advice(self, error: Exception) -> StoreError:
-        _, [(role,)] = self._exchange([("ROLLBACK",), (ROLE,)])
-        fix = f"{CREATE}; {GRANT}".format(table=self._table or TABLE) + role
-        return Refused(f"{cause_of(error)}; have the database's owner run: {fix}")
+        _, [(role,)] = self._exchange([("ROLLBACK",), ("SELECT quote_ident(current_user)",)])
+        fix = f"{_CREATE}; {_GRANT}".format(table=self._table or TABLE) + role
+        return Refused(f"{_cause_of(error)}; have the database's owner run: {fix}")
 
     def _exchange(self, statements: list[Statement], seconds: float = 0) -> list[Records]:
         connection = self._connected(self._timeout)
@@ -504,9 +490,9 @@ class PostgresClient:
     def _connected(self, seconds: float) -> Connection:
         """A connection that comes too late for this call is there for the next."""
         if self._connection is None:
-            connecting = self._connecting = self._connecting or connect_in_background(
-                self._settings
-            )
+            # On a thread, since neither the resolver nor `store_credentials` takes a time-out.
+            connecting = self._connecting or call_in_thread("connect", _connect, self._settings)
+            self._connecting = connecting
             wait_patiently(connecting, seconds)
             if not connecting.done():
                 raise StoreError("no connection within store_timeout")

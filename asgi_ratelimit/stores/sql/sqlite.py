@@ -1,11 +1,7 @@
 """`sqlite:///file.db`: budgets for one host, which outlive its reboots.
 
-This process's connection to a SQLite file, and the upkeep of the file's write-ahead log.
-
-Nothing here waits for another process: a lock that is taken raises SQLITE_BUSY at once. Syncing
-and checkpoints, which wait for the disk, are done on a thread of their own.
-
-Transactions on the caller's own thread, which polls while another has the file's one lock.
+A transaction runs on the caller's own thread. A lock that is taken raises SQLITE_BUSY at once, and
+the caller polls. Syncing and checkpoints, which wait for the disk, have a thread of their own.
 """
 
 import os
@@ -27,20 +23,9 @@ from ...runtime.locks import Busy, LockWait
 from ...runtime.log import Log
 from ...runtime.threads import PeriodicTask
 from ..breaker import Breaker, Outage
-from ..contract import Status
-from ..ledger import Ledger
-from .store import (
-    FORMAT,
-    TABLE,
-    Page,
-    Rows,
-    SQLStore,
-    Sweep,
-    T,
-    Transaction,
-    budget_key,
-    ledger_over,
-)
+from ..contract import Status, T
+from ..ledger import Transaction
+from .store import ANY_ROW, FORMAT, TABLE, Rows, SQLStore, budget_key, ledger_over
 
 _UPKEEP_SECONDS: Final = 0.5
 _LOG_BYTES: Final = 8 * 2**20
@@ -65,15 +50,32 @@ _SET_UP: Final = f"""
 """
 
 
+_RETRY_AFTER: Final = 250 * MILLISECOND
+_FAULTS: Final = (OSError, sqlite3.Error)
+
+_READ: Final = f"SELECT value FROM {TABLE} WHERE prefix = ? AND key = ?"
+_WRITE: Final = f"REPLACE INTO {TABLE} VALUES (?, ?, ?, ?)"
+_DELETE: Final = f"DELETE FROM {TABLE} WHERE prefix = ? AND key = ?"
+_CLEAR: Final = f"DELETE FROM {TABLE} WHERE prefix = ?"
+_END_OF_PAGE: Final = (
+    f"SELECT key FROM {TABLE} WHERE prefix = ? AND key > ? ORDER BY key LIMIT 1 OFFSET ? - 1"
+)
+_SWEEP: Final = f"DELETE FROM {TABLE} WHERE prefix = ? AND key > ? AND key <= ? AND expires_at <= ?"
+_AFTER_EVERY_KEY: Final = b"\xff"
+
+_in_use_at_fork: set[Path] = set()
+
+
 class Database:
+    """This process's connection to the file, and the upkeep of the file's write-ahead log."""
+
     def __init__(self, path: Path, log: Log) -> None:
         self.path = path
         # Hold it to use `cursor`, `open` or `disconnect`.
         self.lock = threading.Lock()
         self.cursor: sqlite3.Cursor | None = None
-        self._log = log
         self._upkeep_lock = threading.Lock()
-        self._upkeep: PeriodicTask | None = None
+        self._upkeep = PeriodicTask("sqlite", _UPKEEP_SECONDS, self._keep_up, log)
         self._inode = self._synced_mtime = 0
         self._wal = path
         close_for_forks(self)
@@ -98,21 +100,15 @@ class Database:
         with suppress(OSError, sqlite3.Error):
             if self._wal.stat().st_size > _NEGLECTED_LOG_BYTES:
                 self._checkpoint()
-        self._upkeep = PeriodicTask("sqlite", _UPKEEP_SECONDS, self._keep_up, self._log)
         self._upkeep.start()
         self.cursor = connection.cursor()
         return self.cursor
 
     def disconnect(self) -> None:
         cursor, self.cursor = self.cursor, None
-        if self._upkeep is not None:
-            self._upkeep.stop()
+        self._upkeep.stop()
         if cursor is not None:
             cursor.connection.close()
-
-    def close(self) -> None:
-        with self.closed():
-            pass
 
     @contextmanager
     def closed(self) -> Iterator[None]:
@@ -147,9 +143,7 @@ class Database:
             if self.cursor is None:
                 return
             if not self.path.exists() or self.path.stat().st_ino != self._inode:
-                with holding(
-                    self.lock
-                ):  # it was deleted or replaced, and new workers use the new one
+                with holding(self.lock):  # it was deleted or replaced, so open the new one
                     self.disconnect()
                 return
             self._sync()
@@ -173,32 +167,14 @@ class Database:
                     holder.execute("BEGIN IMMEDIATE")
                     copier.executescript("PRAGMA wal_checkpoint(PASSIVE);")
             else:
-                copier.executescript(
-                    "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(RESTART);"
-                )
+                copier.executescript("PRAGMA wal_checkpoint(PASSIVE);")
+                copier.executescript("PRAGMA wal_checkpoint(RESTART);")
 
 
 def _has_wal_reset_race() -> bool:
     """Whether a checkpoint can corrupt the file if a writer starts the log afresh meanwhile."""
     version = sqlite3.sqlite_version_info
     return version < {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}.get(version[:2], (3, 51, 3))
-
-
-_in_use_at_fork: set[Path] = set()
-
-
-_RETRY_AFTER: Final = 250 * MILLISECOND
-_FAULTS: Final = (OSError, sqlite3.Error)
-
-_READ: Final = f"SELECT value FROM {TABLE} WHERE prefix = ? AND key = ?"
-_WRITE: Final = f"REPLACE INTO {TABLE} VALUES (?, ?, ?, ?)"
-_DELETE: Final = f"DELETE FROM {TABLE} WHERE prefix = ? AND key = ?"
-_CLEAR: Final = f"DELETE FROM {TABLE} WHERE prefix = ?"
-_END_OF_PAGE: Final = (
-    f"SELECT key FROM {TABLE} WHERE prefix = ? AND key > ? ORDER BY key LIMIT 1 OFFSET ? - 1"
-)
-_SWEEP: Final = f"DELETE FROM {TABLE} WHERE prefix = ? AND key > ? AND key <= ? AND expires_at <= ?"
-_AFTER_EVERY_KEY: Final = b"\xff"
 
 
 class SQLiteStore(SQLStore):
@@ -210,7 +186,6 @@ class SQLiteStore(SQLStore):
         self._now = clock.epoch
         self._rows = Rows(self._read)
         self._ledger = ledger_over(self._rows)
-        self._sweep = Sweep(self._rows)
         self._outage = Outage(settings.url.shown, settings.on_error, log)
         self._breaker = Breaker(_RETRY_AFTER, clock)
         self._lock_wait = LockWait(settings.timeout / SECOND, self._progress)
@@ -224,48 +199,35 @@ class SQLiteStore(SQLStore):
         return self._breaker.status()
 
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
-        """What charging would run, for `explain`."""
         keys = [budget_key(x.limit.tag, x.who).hex() for x in charges]
         statements = [(sql, self._prefix, key) for sql in (_READ, _WRITE) for key in keys]
         return [("BEGIN IMMEDIATE",), *statements, ("COMMIT",)]
 
     async def recall(self, io: IO, charges: Sequence[Charge]) -> Sequence[Verdict]:
-        """Peek during an outage. A file that is locked or has no room can still be read."""
-
-        def peek(ledger: Ledger[Rows], now: int) -> Sequence[Verdict]:
-            return ledger.step(Op.PEEK, charges, now).verdicts
-
         with suppress(*_FAULTS):
-            return await self._attempt_until_free(io, peek, writes=False)
+            peek = partial(self.decide, Op.PEEK, charges)
+            return (await self._attempt_until_free(io, peek, writes=False)).verdicts
         return ()
 
     async def clear(self, io: IO) -> None:
-        await self._run(io, lambda *_: self._cursor.execute(_CLEAR, (self._prefix,)), writes=True)
+        await self.transact(io, lambda *_: self._cursor.execute(_CLEAR, (self._prefix,)), [ANY_ROW])
 
     async def describe(self, io: IO) -> Mapping[str, str]:
-        await self._run(io, lambda *_: None, writes=True)
+        await self.transact(io, lambda *_: None, [ANY_ROW])
         return {"server": f"none (SQLite {sqlite3.sqlite_version}, format {FORMAT})"}
 
     async def close(self, io: IO) -> None:
-        self._database.close()
+        with self._database.closed():
+            pass
 
     async def transact(
-        self,
-        io: IO,
-        transaction: Transaction[T],
-        *,
-        writes: Sequence[bytes] = (),
-        reads: Sequence[bytes] = (),
+        self, io: IO, work: Transaction[T], writes: Sequence[bytes], reads: Sequence[bytes] = ()
     ) -> T:
-        return await self._run(io, transaction, writes=bool(writes))
-
-    async def _run(self, io: IO, transaction: Transaction[T], *, writes: bool) -> T:
         self._breaker.check()
         try:
-            try:
-                return self._attempt(transaction, writes, 0)
-            except Busy:
-                return await self._attempt_until_free(io, transaction, writes)
+            with suppress(Busy):
+                return self._attempt(work, bool(writes), 0)
+            return await self._attempt_until_free(io, work, bool(writes))
         except _FAULTS as error:
             self._outage.begin(error)
             raise self._breaker.open(error) from None
@@ -330,12 +292,9 @@ class SQLiteStore(SQLStore):
             if row is None:
                 self._cursor.execute(_DELETE, (self._prefix, key))
             else:
-                self._cursor.execute(_WRITE, (self._prefix, key, row.value, row.expires_at))
-        if page := self._sweep.due(now):
-            self._delete_expired(page, now)
-
-    def _delete_expired(self, page: Page, now: int) -> None:
-        execute, start = self._cursor.execute, (self._prefix, page.after)
-        [last] = execute(_END_OF_PAGE, (*start, page.size)).fetchone() or [None]
-        deleted = execute(_SWEEP, (*start, last or _AFTER_EVERY_KEY, page.expired_by)).rowcount
-        self._sweep.done(now, last, deleted)
+                self._cursor.execute(_WRITE, (self._prefix, key, *row))
+        if page := self._rows.page_to_sweep(now):
+            execute, start = self._cursor.execute, (self._prefix, page.after)
+            [last] = execute(_END_OF_PAGE, (*start, page.size)).fetchone() or [None]
+            deleted = execute(_SWEEP, (*start, last or _AFTER_EVERY_KEY, page.expired_by)).rowcount
+            self._rows.note_sweep(now, last, deleted)

@@ -39,7 +39,7 @@ local function write(key, value, lifetime)
 end
 
 -- A sliding window's value is: format, written at, the sum of the amounts, and then the log of
--- (time, amount) items. It is read here, since step.lua decides most charges without window.lua.
+-- (time, amount) items. It is read here, since usual.lua decides most charges without window.lua.
 local LOG_START, ITEM_SIZE, MOST_ITEMS, EXACT_UP_TO = 18, 16, 240, 128
 
 -- Returns the position of the first item that is still in the window, the sum from there on, the
@@ -80,12 +80,4 @@ local function share_an_item(a, b, period, capacity)
   if capacity <= EXACT_UP_TO then return a == b end
   local grain = floor(period / 100)
   return floor(a / grain) == floor(b / grain)
-end
-
--- Gives a sliding window with no value what is spent of its former budget, which is a bucket.
--- Returns whether there was anything.
-local function carry_over(budget, window, bucket, value)
-  local former = { count = budget.count, period = budget.period, capacity = budget.capacity }
-  bucket.load(former, value)
-  return budget.count > 0 and window.amendments().raise(budget, bucket.figures(former))
 end

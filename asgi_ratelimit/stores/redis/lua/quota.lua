@@ -72,7 +72,7 @@ end
 
 -- Works out the step on one quota, and writes nothing. Its result `needs_posting`, or else says
 -- whether a charge `fits`. With `as_stored`, a posting is ignored.
-local function open_quota(op, key, former_key, words, as_stored)
+local function open_quota(key, former_key, words, as_stored)
   local capacity, amount, ticket, leases, most_overage, rollover, schedule_id, run, edition,
     reserves, rest =
     words:match('^%a+ %d+ %d+ (%d+) (%S+) (%d+)(%S*) | (%d+) (%d+) (%d+) (%d+) (%d+) (%d) ()')
@@ -137,7 +137,7 @@ local function open_quota(op, key, former_key, words, as_stored)
 end
 
 -- Applies a charge or an adjustment to the meter, and returns its ticket.
-local function apply_to_quota(q, op)
+local function apply_to_quota(q)
   local m = q.meter
   if op ~= 'charge' and q.is_new and q.amount <= 0 then return 0 end
   m.written_at, q.is_changed = max(now, m.written_at + 1), true

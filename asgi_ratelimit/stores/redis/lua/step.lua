@@ -11,21 +11,20 @@
 --
 -- KEYS has each budget's key. A kind that is followed by a b has a former budget, and the keys of
 -- those come next. Last is the roster of each budget whose words end with a claimant; see fair.lua.
+--
+-- 'replay' applies what the server missed; see Missed in stores/contract.py. The words of an
+-- adjustment are followed by a level to raise to, and letters for id (i), reset (r) and baseline
+-- (b). Each budget has two last keys: a mark that its id was applied, and the baseline so far.
 
-local op, size = ARGV[1], #ARGV - 1
-
--- Each budget's value and, only where it has none, its former budget's. Or else its open quota.
-local values, formers, quotas, former_key, needs_posting = {}, {}, nil, size, false
+-- By position: each former budget's key, and each open quota.
+local formers, quotas, last_key, needs_posting = {}, nil, size, false
 for i = 1, size do
-  local kind, next_byte = ARGV[i + 1]:byte(1, 2)
-  if next_byte ~= 32 then former_key = former_key + 1 end
-  if kind == 113 or kind == 81 then -- q or Q
+  local kind, former = ARGV[i + 1]:match('^(%a)(b?)')
+  if former ~= '' then last_key, formers[i] = last_key + 1, KEYS[last_key + 1] end
+  if kind == 'q' or kind == 'Q' then
     quotas = quotas or {}
-    quotas[i] = open_quota(op, KEYS[i], KEYS[former_key], ARGV[i + 1])
+    quotas[i] = open_quota(KEYS[i], formers[i], ARGV[i + 1])
     needs_posting = needs_posting or quotas[i].needs_posting
-  else
-    values[i] = read(KEYS[i])
-    if next_byte ~= 32 and not values[i] then formers[i] = read(KEYS[former_key]) or nil end
   end
 end
 
@@ -45,7 +44,7 @@ end
 if needs_posting and op ~= 'peek' then
   local reply = { -2 }
   for i = 1, size do
-    local q = quotas[i] and open_quota(op, KEYS[i], quotas[i].former_key, ARGV[i + 1], true)
+    local q = quotas[i] and open_quota(KEYS[i], formers[i], ARGV[i + 1], true)
     local at = i * 4 - 2
     quotas[i] = q
     reply[at], reply[at + 1], reply[at + 2], reply[at + 3] = 0, 0, 0, q and q.needs_posting and 1 or 0
@@ -53,52 +52,6 @@ if needs_posting and op ~= 'peek' then
   return finish(reply)
 end
 
--- Redis runs the whole script for each call, and building functions is much of its cost. So the
--- usual step, in which every budget is a window or a quota with room, is decided before any
--- algorithm is built. For any other step this writes nothing, and returns nothing.
-local function charge_with_room()
-  local reply, changed = { 0, 0, 0, 0, 0 }, {}
-  for i = 1, size do
-    local at = i * 4 - 2
-    if quotas and quotas[i] then
-      if not quotas[i].fits then return end
-      reply[at], reply[at + 1], reply[at + 2], reply[at + 3] = 0, 0, 0, 0
-    else
-      local period, capacity, amount = ARGV[i + 1]:match('^wb? %d+ (%d+) (%d+) ([1-9]%d*)')
-      if not period or formers[i] then return end
-      period, capacity, amount = period + 0.0, capacity + 0.0, amount + 0.0
-      local value, log, total = values[i], '', amount
-      if value then
-        local first, sum, last, shared, step_back = read_window(value, period, capacity)
-        if first then
-          if last > now or step_back > 0 or #value > MOST_ITEMS * ITEM_SIZE then return end
-          total = sum + amount
-          if share_an_item(last, now, period, capacity) then
-            log, amount = value:sub(first, -ITEM_SIZE - 1), shared + amount
-          else
-            log = value:sub(first)
-          end
-        end
-      end
-      if total > capacity then return end
-      changed[i] = struct.pack('<Bdd', FORMAT, now, total) .. log .. struct.pack('<dd', now, amount)
-      reply[at], reply[at + 1], reply[at + 2], reply[at + 3] = 0, capacity - total, period, now
-    end
-  end
-  for i = 1, size do
-    if changed[i] then
-      write(KEYS[i], changed[i], reply[i * 4])
-    else
-      reply[i * 4 + 1] = apply_to_quota(quotas[i], op)
-    end
-  end
-  return reply
-end
-
-local usual = op == 'charge' and #KEYS == former_key and charge_with_room()
-if usual then return finish(usual) end
-
-local ALGORITHMS = build_algorithms()
 local budgets, delay, refused, shadow_refused = {}, 0, false, false
 -- Whether a limit that is not fair refused. The caller then makes no claim on one that is.
 local refused_unshared = false
@@ -106,25 +59,32 @@ local refused_unshared = false
 local function open_budget(i, kind, shadow)
   local count, period, capacity, amount, detail = ARGV[i + 1]:match('^%a+ (%d+) (%d+) (%d+) (%S+) (%d+)')
   -- Only the algorithm in use is built, and its `amendments` only when one is called for.
-  local algorithm = ALGORITHMS[kind](op)
+  local algorithm = ALGORITHMS[kind]()
   local budget = {
     count = count + 0.0, period = period + 0.0, capacity = capacity + 0.0, amount = amount + 0.0,
     detail = detail + 0.0, algorithm = algorithm, shadow = shadow, wait = 0, fits = true,
   }
+  if values[i] == nil then values[i] = read(KEYS[i]) end
   algorithm.load(budget, values[i])
-  if formers[i] then budget.is_carried = carry_over(budget, algorithm, ALGORITHMS.b(), formers[i]) end
+  -- A sliding window with no value takes over what is spent of its former budget, a bucket.
+  local former_value = formers[i] and not values[i] and budget.count > 0 and read(formers[i])
+  if former_value then
+    local former = { count = budget.count, period = budget.period, capacity = budget.capacity }
+    bucket().load(former, former_value)
+    budget.is_carried = algorithm.amendments().raise(budget, bucket().figures(former))
+  end
   if op == 'charge' or op == 'peek' then
     local needed = budget.amount > 0 and budget.amount or 1
     local max_wait = (op == 'peek' or algorithm.cannot_reserve) and 0 or budget.detail
     budget.wait = needed > budget.capacity and NEVER or algorithm.wait(budget, needed)
     budget.fits = budget.wait <= max_wait
   end
-  if former_key < #KEYS and ARGV[i + 1]:find('~', 1, true) then
-    former_key = former_key + 1
+  if last_key < #KEYS and ARGV[i + 1]:find('~', 1, true) then
+    last_key = last_key + 1
     local has_share = op == 'charge' or ((op == 'adjust' or op == 'cancel') and not budget.leases)
     -- While a cluster moves the slot, the budget's own key stands in for a roster out of reach.
-    if has_share and KEYS[former_key] ~= KEYS[i] then
-      budget.roster = ALGORITHMS.open_roster(KEYS[former_key], budget, ARGV[i + 1])
+    if has_share and KEYS[last_key] ~= KEYS[i] then
+      budget.roster = open_roster(KEYS[last_key], budget, ARGV[i + 1])
       if op == 'charge' then
         budget.wait = max(budget.wait, budget.roster.wait())
         budget.fits = budget.wait == 0
@@ -132,6 +92,35 @@ local function open_budget(i, kind, shadow)
     end
   end
   return budget
+end
+
+-- Returns whether it had not been applied before.
+local function replay(i, budget)
+  local remaining, reset_after, flags = ARGV[i + 1]:match(' (%d+) (%d+) (%a*)$')
+  local id_key, baseline_key = KEYS[last_key + 2 * i - 1], KEYS[last_key + 2 * i]
+  if flags:find('i') and redis.call('GET', id_key) then return false end
+  local algorithm, amendments = budget.algorithm, budget.algorithm.amendments()
+  remaining, reset_after = remaining + 0.0, reset_after + 0.0
+  if flags:find('r') then
+    algorithm.load(budget, false)
+    if formers[i] then redis.call('DEL', formers[i]) end
+  end
+  -- Hosts remember overlapping parts of the same spending, so only the highest baseline counts.
+  -- The first is compared with the budget itself, since the server may have kept its data.
+  local baseline, spent = budget.capacity - remaining, budget.capacity - algorithm.figures(budget)
+  local restored = flags:find('b') and tonumber(redis.call('GET', baseline_key))
+  if not restored then
+    if reset_after > 0 then amendments.raise(budget, remaining, reset_after) end
+  elseif baseline > restored then
+    amendments.adjust(budget, baseline - restored, 0)
+  end
+  if flags:find('b') then -- after a reset, no other host's baseline may be restored
+    local highest = max(baseline, flags:find('r') and budget.capacity or restored or spent)
+    write(baseline_key, string.format('%d', floor(highest)), max(reset_after, budget.period))
+  end
+  -- A day is far longer than a host goes on resending an id that was not acknowledged.
+  if flags:find('i') then write(id_key, 1, 86400 * SECOND) end
+  return amendments.adjust(budget, budget.amount, budget.detail)
 end
 
 -- Applies the step, and returns the budget's four numbers.
@@ -146,6 +135,8 @@ local function close_budget(i, budget)
       -- would drain until the clock had caught up.
       changed = algorithm.amendments().adjust(budget, 0, 0)
     end
+  elseif op == 'replay' then
+    changed = replay(i, budget)
   elseif op ~= 'peek' then
     changed = algorithm.amendments()[op](budget, budget.amount, budget.detail, ARGV[i + 1])
     ticket = changed and ANY_TICKET or 0
@@ -195,7 +186,7 @@ for i = 1, size do
     local applies = op == 'adjust' or op == 'cancel' or (op == 'charge' and not refused)
     local wait = (op == 'charge' and not budget.fits) and 1 or 0
     reply[at], reply[at + 1], reply[at + 2] = wait, 0, 0
-    reply[at + 3] = applies and apply_to_quota(budget, op) or 0
+    reply[at + 3] = applies and apply_to_quota(budget) or 0
   end
 end
 return finish(reply)

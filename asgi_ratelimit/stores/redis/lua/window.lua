@@ -1,7 +1,7 @@
 -- sliding_window. common.lua reads its stored value. In memory, `log` is the items that are still
 -- in the window, and `last` the time of the newest.
 
-local function window(op)
+local function window()
   local SIZE = ITEM_SIZE
 
   local function load(w, value)

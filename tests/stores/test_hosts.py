@@ -53,14 +53,42 @@ print({each.check("default", "a").degraded for each in limiters})
     assert output_of(program, f"file://{tmp_path}/s", tmp_path=tmp_path) == "{False}\n"
 
 
-def test_the_map_grows_with_the_database(tmp_path, monkeypatch):
-    monkeypatch.setattr("asgi_ratelimit.stores.file.folder._HEADROOM", 64 * 1024)
-    monkeypatch.setattr("asgi_ratelimit.stores.file.folder._CHECK_SECONDS", 0)
-    limiter = Limiter("1/day", store=f"file://{tmp_path}")
-    assert not any(limiter.check("default", n).degraded for n in range(3000))
+def test_the_map_grows_with_the_database(tmp_path):
+    url = f"file://{tmp_path}"
+    limiter = Limiter("10/day", store=url)
+    command = [sys.executable, "-c", CHECK_ON_REQUEST.replace(", key)", ", key.strip())"), url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as old:
+        print("first", file=old.stdin, flush=True)
+        assert old.stdout.readline() == "True False\n"
+        assert not any(limiter.check("default", f"n{n}", 10).degraded for n in range(3000))
+        assert old.communicate("n0\nlast\n")[0] == "False False\nTrue False\n"
     assert next(tmp_path.rglob("data.mdb")).stat().st_size > 2 * 64 * 1024
-    assert not limiter.check("default", 0)
+    assert [limiter.peek("default", key).remaining for key in ("n0", "first", "last")] == [0, 9, 9]
     limiter.close()
+
+
+FILLS_THE_DISK = """
+import contextlib, os, sys
+from asgi_ratelimit import Limiter
+limiter = Limiter("2/day", store=f"file://{sys.argv[1]}/store")
+assert not any(limiter.check("default", n).degraded for n in range(2000))
+with contextlib.suppress(OSError), open(f"{sys.argv[1]}/filler", "wb", buffering=0) as filler:
+    while True:
+        filler.write(bytes(4096))
+decisions = [limiter.check("default", n) for n in range(8000)]
+print(all(decisions), decisions[-1].degraded, limiter.check("default", 7999, 2).allowed)
+"""
+
+
+def test_a_full_disk_crashes_no_worker(tmp_path):
+    mounting = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    mount = 'mount -t tmpfs -o size=1m tmpfs "$0"'
+    if not shutil.which("unshare") or subprocess.run([*mounting, mount, tmp_path]).returncode:
+        pytest.skip("needs mount namespaces")
+    program = [sys.executable, "-c", FILLS_THE_DISK, tmp_path]
+    command = [*mounting, f'{mount} && exec "$@"', tmp_path, *program]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (0, "True True False\n"), result.stderr
 
 
 NO_DESCRIPTORS = """

@@ -240,10 +240,12 @@ class Standby:
     def run_on(
         self, copy: Embedded, io: IO, work: Callable[[Offline], T], charges: Sequence[Charge] = ()
     ) -> Coro[T]:
+        taken: list[_Answers | None] = []  # out here, since the transaction may be run again
+
         def transaction(ledger: Ledger[Any], now: int) -> T:
             offline = Offline(ledger, now, self.share)
             with self._put_off_lock:
-                taken = [self._put_off.pop((x.limit.tag, x.who), None) for x in charges]
+                taken.extend([self._put_off.pop((x.limit.tag, x.who), None) for x in charges])
             for answers in filter(None, taken):
                 offline.follow_rate(answers.latest, answers.amount, answers.heard_at)
             result = work(offline)

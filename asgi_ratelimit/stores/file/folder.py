@@ -11,8 +11,10 @@ LMDB's lock is taken only inside both, so it is always free. The lock file is al
 memory, where it carries two bytes: a counter of acquisitions, by which a waiter tells a busy
 store from a stuck one, and a flag that tells every process to reopen files that were replaced.
 
-Each process maps a few times the database's size, and reopens it as that grows. Processes need
-not agree on the size, since without `writemap` it has no effect on the file.
+With `writemap`, LMDB writes to its map and makes no system calls. But on a full disk, a write to a
+page that has no block is a SIGBUS. So it is used only once the whole map has been allocated, on a
+file system that overwrites blocks in place. The file never shrinks: when a transaction finds the
+map full, the process reopens the file with a larger one, and runs the transaction again.
 """
 
 import mmap
@@ -29,13 +31,17 @@ from weakref import WeakValueDictionary
 
 import lmdb
 
+from ...core.units import ceil_div
 from ...runtime.forks import ProcessLock, close_for_forks, holding
 from ...runtime.places import Place
 
 # Several times the most that the records and the journal can take.
 _LARGEST_MAP = 8 * 2**30
-# More than a database can grow by between two checks.
+# A map's size is a multiple of this, and so of any page size.
+_GRAIN = 2**16
+# Without `writemap`, room in the map costs nothing.
 _HEADROOM = 32 * 2**20
+_OVERWRITE_IN_PLACE = ("tmpfs", "ext4")
 _PAGE = 4096
 _CHECK_SECONDS = 0.25
 
@@ -61,7 +67,7 @@ class Folder:
         # It may be read without the lock.
         self.env: lmdb.Environment | None = None
         self._lock_table: LockTable | None = None
-        self._inode = self._map_size = 0
+        self._inode = self._map_size = self._wanted_size = 0
         self._check_at = 0.0
         close_for_forks(self)
 
@@ -87,7 +93,7 @@ class Folder:
             signals[_ACQUISITIONS] = (signals[_ACQUISITIONS] + 1) & 255
             if self.env is not None and not signals[_SUPERSEDED] and monotonic() < self._check_at:
                 return self.env
-            if self._still_in_place() and not self._outgrew_map():
+            if self._still_in_place() and not (self.env and self._map_size < self._wanted_size):
                 return self.env or self._open_database()
         except BaseException:
             self._opened.close()
@@ -102,6 +108,11 @@ class Folder:
             self._lock_table.announce(self.env)
         flock(self._lock_file, LOCK_UN)
         self._thread_lock.release()
+
+    def grow(self) -> bool:
+        """With the lock held: have the next holder open a larger map, if there may be one."""
+        self._wanted_size, self._check_at = self._map_size * 5 // 4, 0.0
+        return self._map_size < _LARGEST_MAP
 
     def acquisitions(self) -> int:
         """Changes whenever anyone takes the lock, which tells a busy store from a stuck one."""
@@ -141,25 +152,30 @@ class Folder:
             self._opened = opened.pop_all()
 
     def _open_database(self) -> lmdb.Environment:
-        path = self.place.path
+        path, data = self.place.path, self.place.path / "data.mdb"
         os.close(_open_allocated(path / _LOCK_TABLE, _LOCK_TABLE_SIZE))
-        self._map_size = min(self._map_size_needed() * 3 // 2, _LARGEST_MAP)
+        size = max(self._wanted_size, data.stat().st_size if data.exists() else 0)
         try:
-            env = self._open_lmdb(lock=True)
+            env = self._open_lmdb(size + _HEADROOM, writemap=False)
         except lmdb.LockError:
             self._lock_table = LockTable(path)
             self._opened.callback(self._lock_table.close)
-            env = self._open_lmdb(lock=False)
-        self.env = env
-        self._inode = (path / "data.mdb").stat().st_ino
+            env = self._open_lmdb(size + _HEADROOM, writemap=False)
+        # The last pages in use may be free ones that were never written to the file.
+        size = max(size, (env.info()["last_pgno"] + 1) * env.stat()["psize"])
+        if _allocate(data, size := ceil_div(size, _GRAIN) * _GRAIN):
+            env.close()
+            env = self._open_lmdb(size, writemap=True)
+        self.env, self._inode = env, data.stat().st_ino
         return env
 
-    def _open_lmdb(self, *, lock: bool) -> lmdb.Environment:
-        # Without `writemap`, a full disk is an error to handle rather than a SIGBUS.
+    def _open_lmdb(self, map_size: int, *, writemap: bool) -> lmdb.Environment:
+        self._map_size = map_size
         return lmdb.open(
             str(self.place.path),
-            map_size=self._map_size,
-            lock=lock,
+            map_size=map_size,
+            writemap=writemap,
+            lock=self._lock_table is None,
             sync=False,
             metasync=False,
             readahead=False,
@@ -167,17 +183,6 @@ class Folder:
             mode=0o700,
             max_spare_txns=0,  # a child that closed one would free its parent's place as a reader
         )
-
-    def _map_size_needed(self) -> int:
-        """Twice the database, since one transaction may copy every page."""
-        try:
-            size = (self.place.path / "data.mdb").stat().st_size
-        except FileNotFoundError:
-            size = 0
-        return min(2 * size + _HEADROOM, _LARGEST_MAP)
-
-    def _outgrew_map(self) -> bool:
-        return self.env is not None and self._map_size_needed() > self._map_size
 
     def _close_database(self) -> None:
         env, self.env = self.env, None
@@ -212,6 +217,18 @@ def _inode(path: Path) -> int | None:
         return path.stat().st_ino
     except FileNotFoundError:
         return None
+
+
+def _allocate(path: Path, size: int) -> bool:
+    """Whether this much of the file can now be written through a map, even on a full disk."""
+    with suppress(OSError):  # there is no room, or this is not Linux
+        device = path.stat().st_dev
+        number = f"{os.major(device)}:{os.minor(device)}"
+        for mount in map(str.split, Path("/proc/self/mountinfo").read_text("latin-1").split("\n")):
+            if mount[2:3] == [number] and mount[mount.index("-") + 1] in _OVERWRITE_IN_PLACE:
+                os.close(_open_allocated(path, size))
+                return True
+    return False
 
 
 def _open_allocated(path: Path, size: int) -> int:

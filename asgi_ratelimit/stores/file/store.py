@@ -167,8 +167,9 @@ class FileStore(Recoverable):
         new: list[Missed] = []
 
         def apply(ledger: Ledger[FileTable], now: int) -> list[Verdict]:
-            new.extend(each for each in missed if each.id not in self._replayed)
-            self._replayed.extend(each.id for each in new)
+            if not new:  # or else this is the same transaction again, in a larger map
+                new.extend(each for each in missed if each.id not in self._replayed)
+                self._replayed.extend(each.id for each in new)
             return [ledger.replay(each, now) for each in new]
 
         try:
@@ -213,17 +214,20 @@ class FileStore(Recoverable):
         if recovering := self._breaker.is_open:
             self._breaker.check()
         try:
-            env = self._folder.try_lock() or await self._lock_wait.until_free(
-                io, self._lock, give_up=lambda: self._breaker.is_open
-            )
-            try:
-                if recovering:
-                    env.reader_check()  # in case a worker died inside `recall`
-                # Always a write transaction: a reader that is killed pins pages for ever.
-                with env.begin(write=True) as self._table.transaction:
-                    result = transaction(self._ledger, self._now())
-            finally:
-                self._folder.unlock()
+            while True:
+                env = self._folder.try_lock() or await self._wait_for_lock(io)
+                try:
+                    if recovering:
+                        env.reader_check()  # in case a worker died inside `recall`
+                    # Always a write transaction: a reader that is killed pins pages for ever.
+                    with env.begin(write=True) as self._table.transaction:
+                        result = transaction(self._ledger, self._now())
+                    break
+                except (lmdb.MapFullError, lmdb.MapResizedError):
+                    if not self._folder.grow():
+                        raise
+                finally:
+                    self._folder.unlock()
         except _FAULTS as error:
             self._outage.begin(error)
             raise self._breaker.open(error) from None
@@ -232,7 +236,10 @@ class FileStore(Recoverable):
             self._outage.end()
         return result
 
-    def _lock(self, may_block_for: float) -> lmdb.Environment:
-        if (env := self._folder.try_lock(may_block_for)) is None:
-            raise Busy
-        return env
+    def _wait_for_lock(self, io: IO) -> Coro[lmdb.Environment]:
+        def attempt(may_block_for: float) -> lmdb.Environment:
+            if (env := self._folder.try_lock(may_block_for)) is None:
+                raise Busy
+            return env
+
+        return self._lock_wait.until_free(io, attempt, give_up=lambda: self._breaker.is_open)

@@ -25,6 +25,7 @@ for i = 1, size do
     quotas = quotas or {}
     quotas[i] = open_quota(KEYS[i], formers[i], ARGV[i + 1])
     needs_posting = needs_posting or quotas[i].needs_posting
+    usual = quotas[i].fits and usual
   end
 end
 
@@ -50,6 +51,17 @@ if needs_posting and op ~= 'peek' then
     reply[at], reply[at + 1], reply[at + 2], reply[at + 3] = 0, 0, 0, q and q.needs_posting and 1 or 0
   end
   return finish(reply)
+end
+
+if usual then -- the windows have room, and so have the quotas
+  for i = 1, size do
+    if charged[i] then
+      write(KEYS[i], charged[i], usual[i * 4])
+    else
+      usual[i * 4 + 1] = apply_to_quota(quotas[i])
+    end
+  end
+  return finish(usual)
 end
 
 local budgets, delay, refused, shadow_refused = {}, 0, false, false

@@ -72,13 +72,13 @@ def test_a_sentinel_that_names_no_master_is_passed_over(on, masters, naming, old
     assert not asyncio.run(on(url).acheck("p", "a")).degraded
 
 
-def test_of_two_masters_the_newer_epoch_wins_and_is_remembered(on, masters, naming):
+def test_of_two_masters_the_newer_epoch_wins_and_is_remembered(on, masters, naming, tick):
     old, new = masters
     informed = naming(new, epoch=1)
     limiter = on(through(naming(old), naming(old), informed))
     assert lands_on(limiter, new)
     informed.stop()
-    time.sleep(0.6)
+    tick()
     assert lands_on(limiter, new) and not old.call("KEYS", "*")
 
 

@@ -101,13 +101,13 @@ def test_the_documented_commands_are_enough_for_a_cluster(stack, on):
 
 
 @pytest.mark.parametrize("has_role", [True, False], ids=["documented", "as first released"])
-def test_the_documented_commands_are_enough_for_sentinel(stack, server, on, has_role):
+def test_the_documented_commands_are_enough_for_sentinel(stack, server, on, tick, has_role):
     add_user(server, "Every set-up", *["The master behind Sentinel"] * has_role)
     sentinel = stack.enter_context(SentinelProcess(f"sentinel monitor m {HOST} {server.port} 1"))
     add_user(sentinel, "The sentinels' own user")
     login = "sentinel_username=u&sentinel_password=pw"
     uses_everything(on(f"redis+sentinel://u:pw@{sentinel.address}/m?{login}"))
-    time.sleep(0.5)  # the sentinel is asked for its epoch in the background
+    tick()  # the sentinel is asked for its epoch in the background
     assert (sentinel.call("ACL", "LOG"), bool(server.call("ACL", "LOG"))) == ([], not has_role)
 
 

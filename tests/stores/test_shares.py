@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from asgi_ratelimit import Limiter
+from tests.support.fleets import Fleet
 from tests.support.redis_servers import RedisServer
 from tests.support.waiting import eventually
 
@@ -85,3 +86,46 @@ def test_each_host_admits_one_request_of_a_caller_with_something_left(server, ho
     server.stop()
     assert (admitted(ten, "new", 50), admitted(ten, "dear", 50, cost=3)) == (10, 10)
     assert admitted(ten, "spent", 50) == 0
+
+
+@pytest.fixture(params=["1000/day", "1000/day burst 1000"])
+def workers(request, server, clock, tick):
+    """Two workers of one host, and its way to the server."""
+    with Fleet(server, {"plans": {"p": request.param}}, clock=clock) as fleet:
+        host = fleet.host()
+        with contextlib.closing(first := host.limiter):
+            host.start()
+            yield first, host.limiter, host.link
+
+
+@pytest.mark.parametrize("spent", [50, 500, 995])
+def test_another_worker_lags_by_at_most_a_tenth_of_what_is_left(workers, spent):
+    first, second, link = workers
+    assert admitted([first], "ann", spent) == spent
+    link.cut()
+    assert 1000 - spent <= second.peek("p", "ann").remaining <= (1000 - spent) * 1.1
+    assert first.peek("p", "ann").remaining == 1000 - spent
+
+
+@pytest.mark.parametrize("after", ["a moment", "a request", "closing"])
+def test_another_worker_soon_knows_all_that_was_spent(workers, clock, tick, after):
+    first, second, link = workers
+    assert admitted([first], "ann", 20) == 20
+    if after == "a moment":
+        tick(0.25)
+    elif after == "a request":
+        clock.advance(0.25)
+        assert first.check("p", "bob")
+    else:
+        first.close()
+    link.cut()
+    decision = second.peek("p", "ann")
+    assert (decision.remaining, decision.degraded) == (980, True)
+
+
+def test_an_answer_that_is_followed_late_keeps_its_time(workers, clock):
+    first, _, link = workers
+    assert admitted([first], "ann", 20) == 20
+    clock.advance(86_400)
+    link.cut()
+    assert first.peek("p", "ann").remaining == 1000

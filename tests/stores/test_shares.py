@@ -98,19 +98,19 @@ def workers(request, server, clock, tick):
             yield first, host.limiter, host.link
 
 
-@pytest.mark.parametrize("spent", [50, 500, 995])
-def test_another_worker_lags_by_at_most_a_tenth_of_what_is_left(workers, spent):
+@pytest.mark.parametrize("spent", [5, 500, 905])
+def test_another_worker_lags_by_at_most_a_hundredth_of_what_is_left(workers, spent):
     first, second, link = workers
     assert admitted([first], "ann", spent) == spent
     link.cut()
-    assert 1000 - spent <= second.peek("p", "ann").remaining <= (1000 - spent) * 1.1
+    assert 1000 - spent <= second.peek("p", "ann").remaining <= (1000 - spent) * 1.01
     assert first.peek("p", "ann").remaining == 1000 - spent
 
 
 @pytest.mark.parametrize("after", ["a moment", "a request", "closing"])
 def test_another_worker_soon_knows_all_that_was_spent(workers, clock, tick, after):
     first, second, link = workers
-    assert admitted([first], "ann", 20) == 20
+    assert admitted([first], "ann", 5) == 5
     if after == "a moment":
         tick(0.25)
     elif after == "a request":
@@ -120,12 +120,12 @@ def test_another_worker_soon_knows_all_that_was_spent(workers, clock, tick, afte
         first.close()
     link.cut()
     decision = second.peek("p", "ann")
-    assert (decision.remaining, decision.degraded) == (980, True)
+    assert (decision.remaining, decision.degraded) == (995, True)
 
 
 def test_an_answer_that_is_followed_late_keeps_its_time(workers, clock):
     first, _, link = workers
-    assert admitted([first], "ann", 20) == 20
+    assert admitted([first], "ann", 5) == 5
     clock.advance(86_400)
     link.cut()
     assert first.peek("p", "ann").remaining == 1000

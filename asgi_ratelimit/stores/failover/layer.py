@@ -100,7 +100,7 @@ _UNSENT: Final = (
 _JOURNAL_FULL: Final = "the store has missed changes to %d budgets, and will not be told of more"
 
 _PUT_OFF_TIME: Final = SECOND // 4
-_PUT_OFF_SHARE: Final = 0.1
+_PUT_OFF_SHARE: Final = 0.01
 # Few enough that the request which copies them is held up for under a millisecond.
 _COPIED_AT_ONCE: Final = 32
 _MOST_RESTORED: Final = 10_000
@@ -121,9 +121,9 @@ class Standby:
     """The files that an app's processes share on this host or, failing those, memory.
 
     Following an answer costs more than the rest of a request. So a rate's admissions are put off
-    for a quarter of a second, while they come to under a tenth of what is left, and are then
-    followed as one. A transaction on a budget begins by following them, so only the host's other
-    processes can see the lag.
+    for a quarter of a second, and are then followed as one. A transaction on a budget begins by
+    following them, so only the host's other processes can see the lag. In an outage or after a
+    restart those may admit it again, so it is held to a hundredth of what is left.
     """
 
     def __init__(

@@ -1,14 +1,27 @@
-"""What every store does. `core.step` defines the operations."""
+"""What every store does, and how it fails. `core.step` defines the operations."""
 
+from abc import abstractmethod
+from binascii import unhexlify
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import blake2b
 from math import inf
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ..core.limit import Limit
 from ..core.step import Charge, Op, Outcome, Verdict
-from ..runtime.cache import BoundedCache
 from ..runtime.io import IO, Coro
+
+Key = TypeVar("Key")
+T = TypeVar("T")
+
+WHO_LENGTH: Final = 12
+# A limit's tag, and whose budget it is.
+BudgetName: TypeAlias = tuple[str, str]
+# How many quotas' editions a process remembers. A server sends the books with its answer when they
+# are newer, for the standby to copy.
+MOST_EDITIONS: Final = 65_536
 
 
 class StoreError(Exception):
@@ -39,25 +52,33 @@ class StoreFull(StoreError):
         super().__init__("it is full of live quotas; raise max_keys")
 
 
-class StartAgain(Exception):
-    """Nothing was applied, and the step is to be started again."""
+@dataclass(eq=False)
+class Regroup(Exception):
+    """Nothing was applied: the store has just learned that it must group charges otherwise."""
 
-    # Seconds of `store_timeout` that the step has used so far.
-    waited = 0.0
-
-
-class Regroup(StartAgain):
-    """The store has just learned that it must group charges otherwise."""
+    seconds_left: float = inf
 
 
-class NewRun(StartAgain):
+@dataclass(eq=False)
+class NewRun(Exception):
     """A step was held back, as the first to meet this run of a server. It may now be sent."""
 
-    def __init__(self, server: str, run: str, started_at: float) -> None:
-        self.server = server
-        self.run = run
-        # On the monotonic clock, and out by up to a second.
-        self.started_at = started_at
+    server: str
+    run: str
+    # On the monotonic clock, and out by up to a second.
+    started_at: float
+    seconds_left: float = inf
+
+
+class Resumed:
+    """The same IO, for a step that starts again with only part of its `store_timeout` left."""
+
+    def __init__(self, io: IO, seconds_left: float) -> None:
+        self._io = io
+        self.seconds_left = seconds_left
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._io, name)
 
 
 class Store(Protocol):
@@ -149,7 +170,8 @@ class Backend(Store, Protocol):
     def reach(self) -> str:
         """What the store is and who shares it, as a phrase for the log."""
 
-    def can_peek(self, limit: Limit) -> bool: ...
+    def can_peek(self, limit: Limit) -> bool:
+        return True
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None: ...
 
@@ -195,26 +217,94 @@ class Missed:
     charge: Charge
 
 
-class Editions(BoundedCache[tuple[str, str], int]):
-    """By a quota's tag and owner: the edition of its books that this process has been given.
+class Recoverable(Backend):
+    """A backend that can fail. `step` and `replay` may also raise Regroup and NewRun.
 
-    A server sends the books with its answer when they are newer, for the standby to copy.
+    Besides `status` and `replay`, a store overrides only what is unusual about it.
     """
 
-    def __init__(self) -> None:
-        super().__init__(65_536)
-
-
-class Recoverable(Backend, Protocol):
-    """A backend that can fail. `step` and `replay` may also raise StartAgain."""
-
-    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
-        """The charges that can go in one step, in the order in which to send them."""
-
+    @abstractmethod
     def status(self, charge: Charge) -> Status: ...
 
+    @abstractmethod
     async def replay(self, io: IO, missed: Sequence[Missed]) -> Sequence[Verdict]:
         """Apply one group's worth of rates, and report on as many of those budgets as it can."""
 
+    def groups(self, charges: Sequence[Charge]) -> list[list[Charge]]:
+        """The charges that can go in one step, in the order in which to send them."""
+        return [list(charges)]
+
+    def can_refund(self, limit: Limit) -> bool:
+        return True
+
+    async def recall(self, io: IO, charges: Sequence[Charge]) -> Sequence[Verdict]:
+        """Peek during an outage, as a file that is locked or has no room allows."""
+        return ()
+
     async def sweep(self, io: IO) -> None:
         """Delete some expired quotas, if that is due and steps do not. It is called often."""
+
+    def quota_problem(self) -> str | None:
+        """Why the store must not be given a quota, as far as is known without asking it."""
+        return None
+
+    def commands(self, charges: Sequence[Charge]) -> Sequence[tuple[str | bytes | int, ...]]:
+        """What charging would send, for `explain`."""
+        return ()
+
+
+class Table(Protocol[Key]):
+    """A store's records and notes. The store holds its lock while they are used."""
+
+    def find(self, tag: str, who: str) -> tuple[Key, bytes | None]:
+        """The key of the budget that `who` has under a limit's tag, and its record if any."""
+
+    def get(self, key: Key, /) -> bytes | None: ...
+
+    def replace(self, key: Key, record: bytes, /) -> object:
+        """Overwrite a record with one of the same length, which needs no accounting."""
+
+    def put(self, key: Key, record: bytes, old: bytes | None) -> None: ...
+
+    def delete(self, key: Key, old: bytes) -> None: ...
+
+    def note(self, name: bytes) -> bytes | None:
+        """Notes hold what is not a budget. They neither expire nor count towards `max_keys`."""
+
+    def put_note(self, name: bytes, value: bytes | None) -> None:
+        """None deletes it."""
+
+
+class EmbeddedTable(Table[Key], Protocol):
+    """What eviction and the journal need besides."""
+
+    def scan(self, most: int) -> list[tuple[Key, bytes]]:
+        """The next records of an endless round of the table, none of them twice."""
+
+    def count(self) -> int:
+        """The number of records."""
+
+    def size(self) -> int:
+        """The bytes of all the records."""
+
+    def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
+        """The next values of an endless round of the notes with this prefix, none of them twice."""
+
+
+@lru_cache(maxsize=4096)
+def hashed_key(tag: str, who: str) -> bytes:
+    """A budget's key in a file. A caller's are neighbours, so a step usually touches one page."""
+    return blake2b(who.encode(), digest_size=WHO_LENGTH).digest() + unhexlify(tag)
+
+
+def log_in_with(credentials: Callable[[], Any]) -> tuple[str | bytes | None, str | bytes]:
+    """The user name and password for a new connection, from the user's `store_credentials`."""
+    try:
+        login = credentials()
+    except BaseException as error:
+        # Only the type, since the message may quote a secret.
+        raise StoreError(f"store_credentials raised {type(error).__name__}") from None
+    match login:
+        case (str() | bytes() | None as username, str() | bytes() as password):
+            return username, password
+    raise StoreError("store_credentials must return a user name (or None) and a password")

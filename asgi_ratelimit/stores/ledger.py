@@ -36,9 +36,8 @@ from ..core.meter import NO_TERMS, Meter
 from ..core.step import ANY_TICKET, CHARGE, Charge, Op, Outcome, Verdict, level_of
 from ..core.units import NEVER, SECOND
 from ..runtime.io import IO, Coro
-from .contract import Backend, Missed, StoreFull
+from .contract import Backend, Missed, StoreFull, Table
 from .eviction import Eviction, NoEviction
-from .table import Table
 
 AnyTable = TypeVar("AnyTable", bound=Table[Any])
 T = TypeVar("T")

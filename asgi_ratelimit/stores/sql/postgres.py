@@ -1,4 +1,27 @@
-"""PostgreSQL as a store, and the thread that talks to the server, with its queue."""
+"""`postgresql://`: budgets for the fleet.
+
+Theory of operation. In each process, one thread has one connection. Callers on any thread or event
+loop queue their steps for it, and it runs all that are queued as one transaction of two round
+trips:
+
+    1. BEGIN, lock the rows, read them and the server's clock.
+       Decide the steps in the order of their arrival, each seeing what those before it wrote.
+    2. Write the rows that changed, COMMIT. Only then is any caller answered.
+
+What follows from that:
+
+- No deadlocks. Every transaction takes all its locks in one statement, in the order of the keys.
+  A row that does not exist is locked by inserting it empty. No empty row is ever committed.
+- A row that everyone wants has one waiter for each process, however many requests wait.
+- An app that blocks its event loop holds no lock meanwhile, and a cancelled request interrupts no
+  transaction.
+- Nothing outlasts a transaction, neither a setting nor a prepared statement nor a lock, so a
+  pooler may give each one to another server connection.
+
+A wait for a lock looks like a dead server, so the server is told to give up on a statement after
+half of `store_timeout`. The transaction is then tried again, unless one holder has kept its locks
+for the whole time-out. The server also ends the session of a worker that stops between the trips.
+"""
 
 import threading
 import weakref
@@ -8,23 +31,24 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, Final
+from typing import Any, Final, cast
 from zlib import crc32
 
-from ....core.step import Charge, Op, Outcome, QuotaVerdict
-from ....core.units import SECOND
-from ....policy.model import StoreSettings
-from ....runtime.forks import LONGEST_WAIT_SECONDS, reset_after_forks
-from ....runtime.io import IO, result_of
-from ....runtime.locks import TIME_OUTS_WHILE_BUSY
-from ....runtime.log import Log
-from ....runtime.threads import call_in_thread
-from ...breaker import Breaker, Outage
-from ...contract import Editions, NewRun, Status, StoreError
-from ...ledger import Ledger
-from ..store import TABLE, Rows, SQLStore, T, Transaction, budget_key, note_key
-from . import statements as sql
-from .client import PostgresClient, Step
+from ...core.step import Charge, Op, Outcome, QuotaVerdict
+from ...core.units import SECOND
+from ...policy.model import StoreSettings
+from ...runtime.cache import BoundedCache
+from ...runtime.clock import Clock
+from ...runtime.forks import LONGEST_WAIT_SECONDS, reset_after_forks
+from ...runtime.io import IO, result_of
+from ...runtime.locks import TIME_OUTS_WHILE_BUSY
+from ...runtime.log import Log
+from ...runtime.threads import call_in_thread
+from ..breaker import Breaker, Outage
+from ..contract import MOST_EDITIONS, BudgetName, NewRun, Status, StoreError, T
+from ..ledger import Ledger, Transaction
+from .postgres_client import BEGIN, LOCK, READ, RUN, WRITE, PostgresClient, Step
+from .store import ANY_ROW, TABLE, Rows, SQLStore, budget_key, note_key
 
 # Keeps a transaction, and so the wait for its locks, to some milliseconds.
 _MOST_KEYS: Final = 512
@@ -67,8 +91,7 @@ class Worker:
 
     def call(self, work: Callable[[PostgresClient], T]) -> Future[T]:
         with self._changed:
-            job = _Job(work)
-            self._enqueue(job)
+            self._enqueue(job := _Job(work))
             return job.done
 
     def close(self) -> Future[None] | None:
@@ -146,10 +169,10 @@ class Worker:
 
 
 class PostgresStore(SQLStore):
-    def __init__(self, settings: StoreSettings, log: Log) -> None:
+    def __init__(self, settings: StoreSettings, clock: Clock, log: Log) -> None:
         self._settings = settings
         self._outage = Outage(settings.url.shown, settings.on_error, log)
-        self._editions = Editions()
+        self._editions: BoundedCache[BudgetName, int] = BoundedCache(MOST_EDITIONS)
         # The run of the server that steps have met, once there has been one with a quota.
         self._run: bytes | None = None
         self._new_worker()
@@ -187,7 +210,7 @@ class PostgresStore(SQLStore):
         """A replica that takes over, or a backup, may lack what hosts remember of quotas."""
         if self._run is None and not any(x.limit.algorithm.follows_calendar for x in charges):
             return ledger.step(op, charges, now)
-        run = ledger.table.get(sql.RUN) or b""
+        run = ledger.table.get(RUN) or b""
         if run != self._run:
             raise NewRun("", run.hex(), -inf)
         ledger.quota.run = crc32(run)
@@ -199,25 +222,18 @@ class PostgresStore(SQLStore):
         return outcome
 
     def commands(self, charges: Sequence[Charge]) -> list[tuple[str, ...]]:
-        """What charging would send, for `explain`."""
         keys = ",".join(sorted(budget_key(x.limit.tag, x.who).hex() for x in charges))
-        statements = (x.format(table=TABLE) for x in (sql.LOCK, sql.READ, sql.WRITE))
-        return [(sql.BEGIN,), *((x, self._settings.prefix, keys) for x in statements), ("COMMIT",)]
+        statements = (x.format(table=TABLE) for x in (LOCK, READ, WRITE))
+        return [(BEGIN,), *((x, self._settings.prefix, keys) for x in statements), ("COMMIT",)]
 
     async def transact(
-        self,
-        io: IO,
-        transaction: Transaction[T],
-        *,
-        writes: Sequence[bytes] = (),
-        reads: Sequence[bytes] = (),
+        self, io: IO, work: Transaction[T], writes: Sequence[bytes], reads: Sequence[bytes] = ()
     ) -> T:
-        step = Step(transaction, writes, reads)
+        step = Step(work, writes, reads)
         await self._result_of(io, self._worker.submit(step))
         if step.error is not None:
             raise step.error
-        result: T = step.result
-        return result
+        return cast(T, step.result)
 
     async def clear(self, io: IO) -> None:
         await self._result_of(io, self._worker.call(PostgresClient.clear))
@@ -225,7 +241,7 @@ class PostgresStore(SQLStore):
     async def describe(self, io: IO) -> Mapping[str, str]:
         found = await self._result_of(io, self._worker.call(PostgresClient.describe))
         # This needs the table, and the right to write.
-        await self.transact(io, lambda *_: None, writes=[b""])
+        await self.transact(io, lambda *_: None, [ANY_ROW])
         return found
 
     async def close(self, io: IO) -> None:

@@ -44,7 +44,7 @@ async def admit(
         outcome = await session.store.step(io, CHARGE, charges)
 
     admission = Admission(identity, demand, outcome)
-    if len(outcome.verdicts) > len(charges) and demand.reservations:
+    if demand.reservations and len(outcome.verdicts) > len(charges):
         outcome = _set_reservations_apart(admission)
     if outcome.allowed:
         work.receipt.add(admission)
@@ -53,13 +53,11 @@ async def admit(
     if session.stats.count(outcome.verdicts):
         await _after_refusal(io, work, admission)
 
-    store_seconds = None
-    if observers and charges and not outcome.delay:
-        store_seconds = perf_counter() - started
+    took = perf_counter() - started if observers and charges and not outcome.delay else None
     if checklist.has_alerts:
         await session.alerts.after_step(io, charges, outcome, identity.caller, work.request)
     if observers and not (checklist.awaits_caller and outcome.allowed):
-        await observe(io, observers, work.request, admission.decision(store_seconds), engine.log)
+        await observe(io, observers, work.request, admission.decision(took), engine.log)
     return admission
 
 

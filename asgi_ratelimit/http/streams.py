@@ -4,9 +4,9 @@ When a client leaves, most frameworks just stop reading. The generator stays sus
 cost unreported and its holds open, until the garbage collector finds it.
 
 So a `Stream` or an `AsyncStream` stands between the framework and the generator. It makes the
-request current for each step and for the closing. The WSGI and Django adapters see the response,
-and wrap its content themselves. ASGI middleware sees only messages, so `watch_streams` has the
-frameworks' response classes do it, and `StreamingExchange.end` closes what they leave unfinished.
+request current for each step and for the closing. The Django adapter sees the response, and wraps
+its content itself. ASGI middleware sees only messages, so `watch_streams` has the frameworks'
+response classes do it, and `StreamingExchange.end` closes what they leave unfinished.
 
 Closing a generator drops those that it was reading. Python closes a sync one there and then, and
 `admission/generators.py` an async one, which the request also waits for. A generator that the app

@@ -1,14 +1,14 @@
 """The WSGI middleware, and one request's response: the app's with our headers, or ours."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Any, Final, TypeAlias
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..admission.work import CURRENT
+from ..admission.work import CURRENT, Resumption
 from ..core.errors import ConfigError
 from ..identity.hooks import is_async
 from ..identity.request import WSGIRequest
@@ -24,7 +24,8 @@ from .gate import Gate
 from .headers import OUR_NAMES, AppHeaders, Headers, cors_headers, lacking, spelled
 from .raised import refusal_in, swallowed_refusal, watch_apps
 from .rewrites import warn_of_rewrite, watch_for_rewrites
-from .streams import Stream
+
+_NO_CONTEXT: Final = nullcontext()
 
 
 class WSGIRateLimitMiddleware:
@@ -69,12 +70,17 @@ class WSGIRateLimitMiddleware:
 class WSGIExchange(Exchange):
     """It wraps the app's iterable, so that `set_cost` works in a stream and its end is seen."""
 
+    _body: Iterable[bytes] = ()
+    _chunks: Iterator[bytes] | None = None
+    _close_body: Callable[[], object] | None = None
+    # Makes this request current while the app's iterable runs.
+    _in_context: AbstractContextManager[None] = _NO_CONTEXT
+
     def __init__(self, gate: Gate, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         identities = gate.engine.started_identities()
         request = WSGIRequest(environ, identities.policy.identity, gate.engine.log)
         Exchange.__init__(self, gate, request, identities, outer_exchange(environ))
         self._start_response = start_response
-        self._body: Iterable[bytes] = ()
         self._app_headers: AppHeaders = ()
         # Set when a 500 is to be replaced by a refusal: those of its headers that carry over.
         self._kept: Headers | None = None
@@ -96,7 +102,8 @@ class WSGIExchange(Exchange):
         if self._kept is None and (type(body) is list or type(body) is tuple):
             self._finish()
             return body
-        self._body = Stream(body, self)
+        self._take_body(body)
+        self._in_context = Resumption(self)
         if self._kept is not None:
             return self._replace()
         wrapper = environ.get("wsgi.file_wrapper")
@@ -129,18 +136,22 @@ class WSGIExchange(Exchange):
         return [] if self.request.method == "HEAD" else [reply.body]
 
     def __iter__(self) -> Iterator[bytes]:
-        sent, chunks = 0, iter(self._body)
+        sent = 0
         while True:
             try:
-                chunk = next(chunks, None)
+                with self._in_context:
+                    if self._chunks is None:
+                        self._chunks = iter(self._body)
+                    chunk = next(self._chunks, None)
             except BaseException as error:
+                self.has_failed = True
                 if sent:
                     self._finish()
                     raise
-                self._body = self._recover(error)
+                self._take_body(self._recover(error))
                 break
             if self._kept is not None:  # start_response came late
-                self._body = self._replace()
+                self._take_body(self._replace())
                 break
             if chunk is None:
                 self._finish()
@@ -153,12 +164,22 @@ class WSGIExchange(Exchange):
         yield from self._body
 
     def close(self) -> None:
-        body, self._body = self._body, ()
+        # These may refer back to the exchange, which would then hold itself.
+        close_body, self._close_body = self._close_body, None
+        in_context, self._in_context = self._in_context, _NO_CONTEXT
         try:
-            if hasattr(body, "close"):
-                body.close()
+            with in_context:
+                try:
+                    if close_body is not None:
+                        close_body()
+                finally:  # dropping a generator closes it too, and it may yet report a cost
+                    self._body, self._chunks, close_body = (), None, None
         finally:
             self._finish()
+
+    def _take_body(self, body: Iterable[bytes]) -> None:
+        """Its `close` is read now, since `_left_to_the_server` may put ours in its place."""
+        self._body, self._close_body = body, getattr(body, "close", None)
 
     def _start(self, status: str, headers: AppHeaders, exc_info: Any = None, /) -> Any:
         if self.raised and not self.status and (cause := swallowed_refusal(self, int(status[:3]))):
@@ -201,8 +222,8 @@ class WSGIExchange(Exchange):
         ):
             return False
         if not self.receipt.needs_settling:
-            self._body = ()  # or the exchange would hold itself
-            self._finish()
+            self._close_body = None
+            self.close()
             return True
         with suppress(AttributeError):
             body.close = self.close

@@ -50,9 +50,7 @@ def file(effort: Effort) -> list[Table]:
         with hosted([*ours, *lineup.IN_MEMORY, *lineup.IN_SHARED_MEMORY]) as hosts:
             timings = _race(hosts, effort)
     for timing in _ours(timings):
-        _expect_store(
-            [timing], "the files in", "this host" if timing.setup.store else "this server"
-        )
+        _expect_store([timing], "the files in", "this host" if timing.setup.store else "this app")
     note = (
         "Of the peers, only traffik's multi-process backend shares its counts. The others count "
         "in each process's memory, and the ratio is to the fastest of all. Our default is timed "

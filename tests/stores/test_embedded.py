@@ -126,11 +126,14 @@ def test_a_folder_that_cannot_be_used_falls_back_to_memory(tmp_path, logged):
     assert len(logged("Not a directory")) == 1
 
 
-def test_a_stuck_lock_hands_out_no_fresh_budget_and_recovers(tmp_path, logged):
+@pytest.mark.parametrize("keys_of_another", [0, 20_000])  # enough to make it grow the file
+def test_a_stuck_lock_hands_out_no_fresh_budget_and_recovers(tmp_path, logged, keys_of_another):
     limiter = Limiter(
         {"plans": {"p": "3/day"}, "store_timeout": "20ms"}, store=f"file://{tmp_path}"
     )
     assert limiter.check("p", "a", 2)
+    flood = f"for n in range({keys_of_another}): limiter.check('default', n)"
+    run(f"file://{tmp_path}", flood).communicate()
     holder = os.open(next(tmp_path.rglob("turn")), os.O_RDWR)
     fcntl.flock(holder, fcntl.LOCK_EX)
     decisions = [limiter.check("p", "a") for _ in range(2)]

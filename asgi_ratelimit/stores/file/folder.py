@@ -64,8 +64,7 @@ class Folder:
         self._opened = ExitStack()
         self._lock_file = -1
         self._signals: mmap.mmap | bytearray = bytearray(2)
-        # It may be read without the lock.
-        self.env: lmdb.Environment | None = None
+        self._env: lmdb.Environment | None = None
         self._lock_table: LockTable | None = None
         self._inode = self._map_size = self._wanted_size = 0
         self._check_at = 0.0
@@ -91,10 +90,10 @@ class Folder:
         try:
             signals = self._signals
             signals[_ACQUISITIONS] = (signals[_ACQUISITIONS] + 1) & 255
-            if self.env is not None and not signals[_SUPERSEDED] and monotonic() < self._check_at:
-                return self.env
-            if self._still_in_place() and not (self.env and self._map_size < self._wanted_size):
-                return self.env or self._open_database()
+            if self._env is not None and not signals[_SUPERSEDED] and monotonic() < self._check_at:
+                return self._env
+            if self._still_in_place() and not (self._env and self._map_size < self._wanted_size):
+                return self._env or self._open_database()
         except BaseException:
             self._opened.close()
             self._thread_lock.release()
@@ -104,8 +103,8 @@ class Folder:
         return None
 
     def unlock(self) -> None:
-        if self._lock_table is not None and self.env is not None:
-            self._lock_table.announce(self.env)
+        if self._lock_table is not None and self._env is not None:
+            self._lock_table.announce(self._env)
         flock(self._lock_file, LOCK_UN)
         self._thread_lock.release()
 
@@ -113,6 +112,21 @@ class Folder:
         """With the lock held: have the next holder open a larger map, if there may be one."""
         self._wanted_size, self._check_at = self._map_size * 5 // 4, 0.0
         return self._map_size < _LARGEST_MAP
+
+    def begin_reading(self) -> lmdb.Transaction:
+        """Without the lock. Raises lmdb.Error if the database is not open."""
+        if (env := self._env) is None:
+            raise lmdb.Error("the database is not open")
+        with suppress(lmdb.MapResizedError):
+            return env.begin()
+        # Another process has grown the file. The next holder reopens it for writing to the map.
+        with holding(self._thread_lock):
+            if self._env is env:
+                size = (self.place.path / "data.mdb").stat().st_size
+                env.close()
+                self._env, self._wanted_size, self._check_at = None, size + 1, 0.0
+                self._env = self._open_lmdb(size, writemap=False)
+        return self.begin_reading()
 
     def acquisitions(self) -> int:
         """Changes whenever anyone takes the lock, which tells a busy store from a stuck one."""
@@ -134,7 +148,7 @@ class Folder:
     def after_fork(self) -> None:
         """LMDB must be closed before it can be opened again. Closing affects only this process."""
         if self._thread_lock.locked():  # closing would wait for a thread that is gone
-            self.env = None
+            self._env = None
         self._thread_lock = threading.Lock()
         self._opened.close()
 
@@ -166,7 +180,7 @@ class Folder:
         if _allocate(data, size := ceil_div(size, _GRAIN) * _GRAIN):
             env.close()
             env = self._open_lmdb(size, writemap=True)
-        self.env, self._inode = env, data.stat().st_ino
+        self._env, self._inode = env, data.stat().st_ino
         return env
 
     def _open_lmdb(self, map_size: int, *, writemap: bool) -> lmdb.Environment:
@@ -185,7 +199,7 @@ class Folder:
         )
 
     def _close_database(self) -> None:
-        env, self.env = self.env, None
+        env, self._env = self._env, None
         self._lock_file, self._lock_table = -1, None
         if env is not None:
             env.close()
@@ -195,11 +209,11 @@ class Folder:
         self._check_at = monotonic() + _CHECK_SECONDS
         path = self.place.path
         same_lock_file = _inode(path / _LOCK_FILE) == os.fstat(self._lock_file).st_ino
-        if same_lock_file and (self.env is None or _inode(path / "data.mdb") == self._inode):
+        if same_lock_file and (self._env is None or _inode(path / "data.mdb") == self._inode):
             self._signals[_SUPERSEDED] = 0
             return True
-        if self.env is not None and not self._signals[_SUPERSEDED]:
-            self._put_back(self.env)
+        if self._env is not None and not self._signals[_SUPERSEDED]:
+            self._put_back(self._env)
             self._signals[_SUPERSEDED] = 1
         return False
 

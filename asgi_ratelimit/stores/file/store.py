@@ -181,11 +181,9 @@ class FileStore(Recoverable):
 
     async def recall(self, io: IO, charges: Sequence[Charge]) -> Sequence[Verdict]:
         """Peek without the lock, for when that is stuck or nothing can be written."""
-        with suppress(*_FAULTS):
-            if (env := self._folder.env) is not None:
-                table, ledger = self._new_ledger()
-                with env.begin() as table.transaction:
-                    return ledger.step(Op.PEEK, charges, self._now()).verdicts
+        table, ledger = self._new_ledger()
+        with suppress(*_FAULTS), self._folder.begin_reading() as table.transaction:
+            return ledger.step(Op.PEEK, charges, self._now()).verdicts
         return ()
 
     async def add_totals(self, io: IO, limit: Limit, allowed: int, denied: int) -> None:

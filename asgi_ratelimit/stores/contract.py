@@ -61,7 +61,10 @@ class Regroup(Exception):
 
 @dataclass(eq=False)
 class NewRun(Exception):
-    """A step was held back, as the first to meet this run of a server. It may now be sent."""
+    """A step was held back, as the first to meet this run of a server. It may now be sent.
+
+    A run lasts from a server's start until it restarts or is replaced.
+    """
 
     server: str
     run: str

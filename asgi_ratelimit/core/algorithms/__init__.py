@@ -1,4 +1,4 @@
-"""The registry of algorithms. Other code goes by their traits, and only HotKV's by their names."""
+"""The registry of algorithms. Most other code goes by their traits, and not by their names."""
 
 from typing import Final
 

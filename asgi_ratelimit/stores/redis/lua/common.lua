@@ -1,5 +1,5 @@
--- The files of this folder are joined into one script. Each algorithm decides exactly as its
--- namesake in core/algorithms/ does.
+-- script.py joins this file and others into the script for a step. Each algorithm decides exactly
+-- as its namesake in core/algorithms/ does.
 --
 -- It runs on Lua 5.1 (Redis, Valkey), where every number is a double and exact up to 2^53, and on
 -- Lua 5.4 (Dragonfly), whose integers wrap around. So a product that may be large must have a

@@ -51,7 +51,7 @@ class RateLimitMiddleware:
         self.limiter = limiter
         self._engine = engine_of(limiter)
         self._gate = Gate(self._engine)
-        self._attached = False
+        self._attached = self._has_shut_down = False
         self._root_path = ""
         self._checks_rewrites = False
         registry.apps.add(self)
@@ -130,6 +130,11 @@ class RateLimitMiddleware:
                 await ASYNCIO.sleep(_POLL_SECONDS)
             for exchange in self._own_unsettled():  # at what they have reported so far
                 await exchange.settle(ASYNCIO)
+            # uvicorn ends by a signal, so no exit handler sends the counts. Only once, since an
+            # adapter for AWS Lambda shuts the app down after every request.
+            if (session := self._engine.session) is not None and not self._has_shut_down:
+                self._has_shut_down = True
+                await session.send_counts(ASYNCIO)
         return message
 
     def _own_unsettled(self) -> list["ASGIExchange"]:

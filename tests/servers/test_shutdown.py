@@ -34,6 +34,14 @@ def test_uvicorn_at_its_graceful_time_out(tmp_path, app, store):
         assert spent_after_stopping(url, "uvicorn", app, paths, *options) == 670
 
 
+def test_uvicorn_sends_its_last_counts(tmp_path):
+    store, app = f"sqlite:///{tmp_path}/limits.db", "tests.servers.streaming:asgi"
+    with serve("uvicorn", app, workers=1, env={"STORE": store}) as running:
+        for _ in range(30):
+            running.get("/missing")
+    assert [(x.allowed, x.denied) for x in Limiter(POLICY, store=store).top()] == [(20, 10)]
+
+
 async def test_a_request_that_will_not_end_is_settled_as_it_stands(make, monkeypatch):
     async def app(scope, receive, send):
         if scope["type"] == "lifespan":

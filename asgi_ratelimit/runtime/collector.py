@@ -8,6 +8,7 @@ They are built-ins, since a callback in Python would run any pending signal hand
 collector would then swallow its KeyboardInterrupt.
 """
 
+import atexit
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -31,7 +32,10 @@ setattr(_Latest, "stop", vars(_Latest)["start"])  # noqa: B010 - both phases sha
 _in_process: Final = _Latest()
 _in_process.start = object()
 _on_thread: Final = threading.local()
-gc.callbacks.extend(partial(setattr, notes) for notes in (_in_process, _on_thread))
+gc.callbacks.append(partial(setattr, _in_process))
+gc.callbacks.append(partial(setattr, _on_thread))
+# gevent's thread-local raises once the interpreter has begun to shut down.
+atexit.register(gc.callbacks.remove, gc.callbacks[-1])
 
 
 def is_collecting() -> bool:

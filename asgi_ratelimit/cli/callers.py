@@ -60,6 +60,9 @@ PolicyAndKey = Annotated[
     ),
 ]
 _POLICY_SUFFIXES = (".toml", ".json", ".yaml", ".yml")
+_NO_ACCOUNT = (
+    "the app's account hook knows nobody with that id; check it, or for an API key give --api-key"
+)
 _READ_AS_NAME = "KEY was read as a name; if your app uses it as an id, give id:{}"
 _READ_AS_KEY = (
     "KEY was read as it stands, since direct calls have spent under it; for a user give --user X, "
@@ -239,7 +242,7 @@ class Subject:
                 if prefers_calls_key and self._has_spent(key):
                     self.caller, self.is_text, self._is_bare = Caller(key), True, True
                     report.notes.append(_READ_AS_KEY)
-                elif not self.is_text:
+                elif parse_address(key):
                     report.notes.append(_READ_AS_NAME.format(key))
             self.ask_app(self._engine, may_be_any_key=may_be_any_key)
             digest = api_key_digest(self._api_key) if self._api_key else None
@@ -279,7 +282,7 @@ class Subject:
         elif self.is_text and not may_be_any_key:
             who = policy.who(self.caller)
             if who != EVERYONE and who not in policy.customers:
-                raise Misuse("the app's account hook knows nobody with that id; check it")
+                raise Misuse(_NO_ACCOUNT)
 
     def _payer(self, key_digest: bytes | None) -> Caller:
         """From an API key to whoever's budgets its requests spend."""

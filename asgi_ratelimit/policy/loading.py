@@ -31,6 +31,7 @@ from .model import (
     unknown_named_limit,
     unknown_unit,
 )
+from .rates import is_unlimited, parse_rates
 from .routes import Pattern, Rule, RuleTable
 from .schema import CustomerTable, IdentityTable, PolicyFile, RouteTable
 from .store_url import StoreURL, parse_store_url
@@ -87,6 +88,11 @@ def _compile(data: Any, source: str, overrides: Overrides, folder: Path | None =
         at["plans"].report("there are no limits; add a plan such as default = '100/minute'")
     if {"ietf-10", "ietf-12"} <= set(file.headers):
         at["headers"].report("ietf-10 and ietf-12 use the same header names; keep one")
+
+    for table, names in (("plans", file.plans), ("limits", file.limits)):
+        for name in [x for x in names if x in file.known_keys and _is_no_limit(names[x])]:
+            at[table][name].report("this is a setting; in TOML, move it above the first [table]")
+            del names[name]
 
     store = _store(at["store"], file, overrides, folder)
     compiler = LimitCompiler(file.plans, file.shadow, store)
@@ -148,6 +154,16 @@ def _known_plan(at: Place, plan: str | None, plans: Collection[str]) -> str | No
     if plan is not None and plan not in plans:
         at.report(f"unknown plan {plan!r:.60}; {suggest(plan, plans)}")
     return plan
+
+
+def _is_no_limit(value: Any) -> bool:
+    """A real plan may have a setting's name, such as `store`."""
+    try:
+        return not (
+            isinstance(value, dict | list) or is_unlimited(text := str(value)) or parse_rates(text)
+        )
+    except ValueError:
+        return True
 
 
 def _default_plan(at: Place, file: PolicyFile) -> str | None:

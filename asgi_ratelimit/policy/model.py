@@ -290,6 +290,8 @@ class Policy:
 def unknown_named_limit(name: str, limits: Collection[str], plans: Collection[str]) -> str:
     if name in plans:
         return f"{name!r} is a plan, not a named limit; define one under [limits]"
+    if name[:1].isdigit() and "/" in name:
+        return f"{name!r:.60} is a rate, not a name; give it one under [limits], and use that here"
     return f"unknown named limit {name!r:.60}; {suggest(name, limits)}"
 
 

@@ -283,6 +283,8 @@ def read_later(container: type, **schema: Any) -> Kind:
     """For what is compiled part by part, so that one mistake never hides another."""
 
     def read(value: Any, _: Place) -> Any:
+        if container is list and isinstance(value, dict):
+            raise ValueError("expected a list, not a table; in TOML, use [[double brackets]]")
         if not isinstance(value, container):
             raise unexpected("a list" if container is list else "a table", value)
         return value

@@ -119,8 +119,14 @@ class _Billing:
         self._server.go_back()
 
     def _restart_empty(self) -> None:
+        """No host may see the server between the two. To empty a running one is no fault but an
+        operator's order, and a host that sees that forgets its copy too."""
+        for link in self._links:
+            link.cut()
         self._server.empty()
         self._server.go_back()
+        for link in self._links:
+            link.restore()
 
     def _check(self, most_unbilled: int) -> int:
         """Once every host has handed over what it has. Returns what was left unbilled."""

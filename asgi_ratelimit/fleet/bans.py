@@ -150,10 +150,11 @@ class Bans:
         if (user := request.user) is not None:
             callers.append(Caller.from_user(user))
         for key in request.presented_keys():
-            digest = sha256(key).digest()
+            if (digest := sha256(key).digest()) == identity.key_digest:
+                continue
             if (customer := policy.api_keys.get(digest)) is not None:
                 callers.append(customer)
-            elif self._lookups.has_hook and digest != identity.key_digest:
+            elif self._lookups.has_hook:
                 with suppress(TurnedAway, CannotDecide):
                     if owner := await identities.of_key(io, key, request, self._lookups):
                         callers.append(owner.caller)

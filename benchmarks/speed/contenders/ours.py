@@ -3,6 +3,7 @@
 import itertools
 import logging
 import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -79,6 +80,8 @@ def policy_for(setup: Setup) -> dict[str, Any]:
     if setup.algorithm:
         limit["algorithm"] = setup.algorithm
     policy: dict[str, Any] = {"plans": {PLAN: limit}}
+    if setup.store is None:  # the default store outlives a run, and its keys must be unspent
+        policy["prefix"] = f"bench-{os.getppid()}"
     if setup.style == "gateway":
         policy["identity"] = {"api_key": ["header:X-API-Key"], "api_key_plan": PLAN}
     else:

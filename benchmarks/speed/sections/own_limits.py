@@ -47,7 +47,7 @@ class _Site:
         self._has_own_limits = has_own_limits
         policy = {"plans": {_PLAN: f"{ADMITTING_QUOTA}/day"}}
         limiter = Limiter(policy, store="memory://", lookup=self._look_up, clock=FakeClock())
-        self.witness = Witness(limiter, [_PLAN], keys=0)
+        self.witness = Witness(limiter, [_PLAN], keys=0, expected="the embedded store is full")
         self._bare_app, self._app = starlette_app(), starlette_app()
         self._app.add_middleware(RateLimitMiddleware, limiter=limiter)
         self._runner = asyncio.Runner()

@@ -7,6 +7,7 @@ import threading
 import types
 from contextlib import suppress
 from contextvars import Context
+from importlib.metadata import version
 
 import django
 import falcon.asgi
@@ -222,6 +223,10 @@ FRAMEWORKS = [
 ]
 
 
+def release_of(package):
+    return tuple(map(int, version(package).split(".")[:2]))
+
+
 async def leave(app, spec="2.3", after=2):
     """Ann reads some messages and leaves. From ASGI 2.4 on, sending then raises."""
     incoming, sent = asyncio.Queue(), itertools.count(1)
@@ -235,8 +240,10 @@ async def leave(app, spec="2.3", after=2):
             await let_others_run()
 
     others = asyncio.all_tasks()
-    with suppress(ConnectionResetError, ClientDisconnect):
+    try:
         await app(scope_for(asgi={"version": "3.0", "spec_version": spec}), incoming.get, send)
+    except* (ConnectionResetError, ClientDisconnect):  # older Starlettes raise it in a group
+        pass
     if isinstance(app, BaseHTTPMiddleware):  # which cancels the limiter, and does not wait
         await asyncio.gather(*asyncio.all_tasks() - others, return_exceptions=True)
 
@@ -246,8 +253,9 @@ async def leave(app, spec="2.3", after=2):
 async def test_a_stream_is_closed_before_its_request_is_settled(limiter, framework, kind):
     streams = Streams(limiter, kind)
     await leave(framework(limiter, streams), after=3)
-    # BaseHTTPMiddleware completes the response, and slots are returned before its last message.
-    streams.check(keeps_slot=framework is not around_base_middleware)
+    # A newer BaseHTTPMiddleware completes the response, and slots return before its last message.
+    completes = framework is around_base_middleware and release_of("starlette") > (0, 37)
+    streams.check(keeps_slot=not completes)
 
 
 @pytest.mark.fastapi
@@ -376,6 +384,9 @@ async def test_a_stream_that_fails_to_close_is_logged_and_settled(limiter, caplo
 
 
 async def test_a_stream_reports_to_the_hold_of_a_dependency(limiter):
+    if release_of("fastapi") < (0, 118):
+        pytest.skip("this FastAPI ends a dependency before the stream begins")
+
     async def holding():
         async with limiter.hold("model", "all", tokens=ESTIMATE):
             yield
@@ -397,8 +408,10 @@ def test_on_trio(limiter):
 
     async def main():
         scope = scope_for(asgi={"version": "3.0", "spec_version": "2.4"})
-        with suppress(ClientDisconnect):
+        try:
             await on_fastapi(limiter, streams)(scope, trio.sleep_forever, send)
+        except* (ConnectionResetError, ClientDisconnect):
+            pass
         streams.check()
 
     streams = Streams(limiter, "async nested holding")

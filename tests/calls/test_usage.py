@@ -79,7 +79,7 @@ def test_usage_lists_the_named_limits_that_follow_from_the_caller(store):
 
 
 @only_on(["redis"])
-def test_usage_is_one_command(store, shared_redis):
+def test_usage_is_one_command(store, shared_redis, tick):
     limiter = store.limiter(POLICY)
     limiter.usage("ann")
     shared_redis.call("CONFIG", "RESETSTAT")

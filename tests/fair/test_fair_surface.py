@@ -181,6 +181,7 @@ def test_each_call_of_a_flood_takes_one_round_trip(store, shared_redis, tick):
             limiter.check("shared", Caller("a"))
         calls = {name: each["calls"] for name, each in client.info("commandstats").items()}
     assert calls["cmdstat_evalsha"] == 30
+    assert calls.pop("cmdstat_info", 0) <= 1  # the one look for a proxy, in the background
     assert calls.keys() <= {f"cmdstat_{x}" for x in ("evalsha", "get", "set", "config|resetstat")}
 
 

@@ -110,7 +110,8 @@ class Budgets:
         if identity.who in policy.customers:
             return identity.name
         if self.values is not None:
-            return self.who("ip") if parse_address(self.values.get("ip", "")) else None
+            address = self.values.get("ip")
+            return self.who("ip") if address and parse_address(address) else None
         return None if api_key_digest(identity.caller.id) in policy.api_keys else identity.name
 
     def as_secret(self) -> "Budgets":

@@ -16,8 +16,9 @@ _SWEEP_EVERY: Final = 20 * MILLISECOND
 _REST_FROM_SWEEPING: Final = SECOND
 # A busy caller's record expires between requests, and deleting it each time would be waste.
 _GRACE: Final = SECOND
-_EVICTION_BATCH: Final = 16
-_EVICTION_ROUNDS: Final = 8
+# In a flood of new keys every step evicts, so the first sample is small.
+_EVICTION_BATCH: Final = 8
+_EVICTION_ROUNDS: Final = 16
 # In place of a record's fullness, so that it is evicted before any that is in use.
 _EXPIRED: Final = -1
 # Of all records together: about 500,000 busy windows. Past this, windows are compacted.

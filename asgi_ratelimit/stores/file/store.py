@@ -86,14 +86,17 @@ class FileTable:
         return list(self._scan(_NOTES + prefix, _NOTES + prefix + b"\xff", most).values())
 
     def _scan(self, first: bytes, end: bytes, most: int) -> dict[bytes, bytes]:
+        """Go on from where the last scan stopped, and at `end` start again from `first`."""
         found: dict[bytes, bytes] = {}
         cursor = self.transaction.cursor()
         for after in (self._scanned_to.get(first, first), first):
-            for key, value in cursor if cursor.set_range(after + b"\0") else ():
-                if len(found) == most or key >= end or key in found:
-                    break
-                if len(key) >= _KEY_LENGTH:  # or else it holds counters
-                    found[key], self._scanned_to[first] = value, key
+            if len(found) < most and cursor.set_range(after + b"\0"):
+                for key, value in cursor:
+                    if len(found) == most or key >= end or key in found:
+                        break
+                    if len(key) >= _KEY_LENGTH:  # or else it holds counters
+                        found[key] = value
+        self._scanned_to[first] = next(reversed(found), first)
         return found
 
     def count(self) -> int:

@@ -195,8 +195,10 @@ class BanList(Subscriber):
         self._stored = [_Page()] * PAGES
         self._unsent: dict[int, list[Record]] = {}
         self._records = [page.records for page in self._stored]
-        # The kinds of name that have had a record, such as "ip". A request works out only those.
+        # The kinds of name that have had a record, such as "ip", and whether any name was a digest.
+        # A request works out only such names.
         self.kinds: set[str] = set()
+        self.has_digests = False
         # When the last ban in force will have ended: of each page, and of all.
         self._last_ends, self._last_end = [0] * PAGES, 0
         # The pages to read after the next poll.
@@ -372,6 +374,7 @@ class BanList(Subscriber):
 
     def _hold(self, number: int, records: Mapping[str, Record]) -> None:
         self.kinds |= {key.partition(":")[0] for key in records}
+        self.has_digests |= any(":#" in key for key in records)
         self._records[number], stored = records, self._stored[number].records
         if unsent := [each for key, each in records.items() if each != stored.get(key)]:
             self._unsent[number] = unsent

@@ -105,10 +105,17 @@ class Bans:
         names = {identity.name, identity.who}
         if "key" in bans.kinds:
             names.update(key_name(sha256(key).digest()) for key in request.presented_keys())
-        if bans.kinds & {"id", "user"}:
-            names.update(await self._all_callers(io, request, identities, identity))
-        records = [bans.record_of(name) for name in names if not name.startswith("ip:")]
-        records += (self._bare_ban(name, policy) for name in names if name.startswith("user:"))
+        if "id" in bans.kinds or "user" in bans.kinds:
+            for caller in await self._all_callers(io, request, identities, identity):
+                names.add(who := policy.who(caller))
+                if bans.has_digests:
+                    names.add(secret_name(caller, who))
+        records = []
+        for name in names:
+            if not name.startswith("ip:"):
+                records.append(bans.record_of(name))
+            if name.startswith("user:"):
+                records.append(self._bare_ban(name, policy))
         if "ip" in bans.kinds:
             records.append(self._address_ban(request, policy, identity, checklist))
         return bans.longest(records)
@@ -144,8 +151,8 @@ class Bans:
 
     async def _all_callers(
         self, io: IO, request: RequestView, identities: Identities, identity: Identity
-    ) -> list[str]:
-        """The names of all whose credentials the request has. The app may act for any of them."""
+    ) -> list[Caller]:
+        """All whose credentials the request has. The app may act for any of them."""
         policy, callers = identities.policy, [identity.caller]
         if (user := request.user) is not None:
             callers.append(Caller.from_user(user))
@@ -158,7 +165,7 @@ class Bans:
                 with suppress(TurnedAway, CannotDecide):
                     if owner := await identities.of_key(io, key, request, self._lookups):
                         callers.append(owner.caller)
-        return [name for x in callers for name in (policy.who(x), secret_name(x, policy.who(x)))]
+        return callers
 
     def _bare_ban(self, user: str, policy: Policy) -> Record | None:
         """A ban on a bare id is on the user of that id, in an app that has no other such caller."""

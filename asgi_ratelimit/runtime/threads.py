@@ -38,7 +38,14 @@ def may_be_greenlets() -> bool:
 def call_in_thread(name: str, function: Callable[..., T], *arguments: object) -> Future[T]:
     """Raises RuntimeError at a limit on threads, or as the interpreter exits."""
     future: Future[T] = Future()
-    work = partial(_call, future, function, *arguments)
+    pid = os.getpid()
+
+    def work() -> None:
+        _call(future, function, *arguments)
+        # In a child, `threading` has forgotten the parent's greenlets, and raises if one ends.
+        if os.getpid() != pid:
+            threading.Event().wait()
+
     threading.Thread(target=work, name=f"ratelimit-{name}", daemon=True).start()
     return future
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from collections import Counter
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
@@ -61,3 +63,24 @@ def test_without_a_master_the_process_that_loaded_the_app_starts_its_threads_lat
     with start("uwsgi-alone", url, tmp_path, workers=1) as server:
         assert server.get("/").status == 200
         eventually(lambda: totals(url) == (1, 0))
+
+
+PATCHED_FIRST = """
+from gevent import monkey; monkey.patch_all()
+import os, sys, time
+from asgi_ratelimit import Limiter
+
+limiter = Limiter("10/day", store=sys.argv[1])
+limiter.check("default", "ann")
+if child := os.fork():
+    os.waitpid(child, 0)
+else:
+    time.sleep(1.2)  # the parent's greenlets wake meanwhile, and find that they are in a child
+    print(limiter.check("default", "ann").remaining)
+"""
+
+
+def test_gevent_prints_no_traceback_after_a_fork_or_at_exit(tmp_path):
+    command = [sys.executable, "-c", PATCHED_FIRST, tmp_path.as_uri()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("8\n", "")

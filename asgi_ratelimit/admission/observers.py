@@ -146,7 +146,10 @@ class _Lines:
                 self._level,
                 "%srefusals without a line of their own: %d of callers who were named, and %d of "
                 "callers beyond the %d that are named in a minute",
-                *(self._label, repeated, unnamed, MOST_NAMED),
+                self._label,
+                repeated,
+                unnamed,
+                MOST_NAMED,
                 extra={
                     "ratelimit_event": f"{self._event}_summary",
                     "ratelimit_repeated": repeated,

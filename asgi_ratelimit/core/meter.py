@@ -36,47 +36,47 @@ class Meter:
     """Times are Unix microseconds, on the store's clock. The order of fields is the stored one."""
 
     # Rises with each change, even if the clock does not. It is the ticket of the last charge.
-    written_at: int
+    written_at: int = 0
     # What is spent in this period: of the allowance, of grants, and beyond both.
-    included: int
-    granted: int
-    overage: int
+    included: int = 0
+    granted: int = 0
+    overage: int = 0
     # The part of `overage` that no plan allowed. It is paid from the first room that appears.
-    debt: int
+    debt: int = 0
     # What is left of grants, and what is reserved.
-    credit: int
-    reserved: int
+    credit: int = 0
+    reserved: int = 0
     # The numbers of the limit that was last charged.
-    allowance: int
-    most_overage: int
-    rollover: int
+    allowance: int = 0
+    most_overage: int = 0
+    rollover: int = 0
 
     # The rest changes only when the books are posted. This is when they last were.
-    edition: int
+    edition: int = 0
     # Until the day ends or a grant expires.
-    valid_until: int
+    valid_until: int = 0
     # The run of the server that opened the books' open line, and when it did.
-    run: int
-    line: int
+    run: int = 0
+    line: int = 0
     # Of the schedule that gave `ends_at`.
-    schedule_id: int
+    schedule_id: int = 0
     # An allowance above this may arm an alert again.
-    alerted_under: int
+    alerted_under: int = NEVER
     # The part of this period's spending that is in other lines.
-    other_included: int
-    other_granted: int
-    other_overage: int
+    other_included: int = 0
+    other_granted: int = 0
+    other_overage: int = 0
     # The part of `credit` that outlasts the period.
-    lasting_credit: int
-    starts_at: int
-    ends_at: int
+    lasting_credit: int = 0
+    starts_at: int = 0
+    ends_at: int = 0
     # The start of the period, or its last reset.
-    counts_from: int
-    day_start: int
-    day_end: int
+    counts_from: int = 0
+    day_start: int = 0
+    day_end: int = 0
     # A full store may evict the quota after the first, and any store deletes it at the second.
-    needed_until: int
-    expires_at: int
+    needed_until: int = 0
+    expires_at: int = 0
     # The shares whose alert has been delivered.
     alerted: tuple[int, ...] = ()
 
@@ -86,9 +86,22 @@ class Meter:
         _, day_start, day_end, _ = schedule.day_around(time)
         day_start, day_end = max(day_start, starts_at), min(day_end, ends_at)
         return cls(
-            *(time - 1, 0, 0, 0, 0, 0, 0, limit.capacity, limit.overage, limit.rollover),
-            *(time, day_end, run, time, schedule.id, NEVER, 0, 0, 0, 0),
-            *(starts_at, ends_at, starts_at, day_start, day_end, ends_at, ends_at + kept_for(who)),
+            written_at=time - 1,
+            allowance=limit.capacity,
+            most_overage=limit.overage,
+            rollover=limit.rollover,
+            edition=time,
+            valid_until=day_end,
+            run=run,
+            line=time,
+            schedule_id=schedule.id,
+            starts_at=starts_at,
+            ends_at=ends_at,
+            counts_from=starts_at,
+            day_start=day_start,
+            day_end=day_end,
+            needed_until=ends_at,
+            expires_at=ends_at + kept_for(who),
         )
 
     @classmethod

@@ -31,8 +31,16 @@ HEADER_SOURCES: Final = ("header", "bearer")
 _LONGEST_PARSED: Final = 64 * 1024
 # Never `display_name`, which two people may share.
 _USER_ID_ATTRIBUTES: Final = (
-    *("pk", "identity", "id", "username"),
-    *("user_id", "uid", "uuid", "sub", "email", "login"),
+    "pk",
+    "identity",
+    "id",
+    "username",
+    "user_id",
+    "uid",
+    "uuid",
+    "sub",
+    "email",
+    "login",
 )
 _NO_USER_ID: Final = (
     "a signed-in user of the class %s has no id, so their requests get 503; give it one of the "

@@ -24,8 +24,8 @@ from .limiter import engine_of
 from .policy.model import IdentityRules
 from .routing.discovery import AppMap
 from .routing.django import REQUEST_KEY, DjangoTable, configured_limiter, django_order_warnings
-from .routing.marks import RouteMatch, ViewReader
 from .routing.router import report_bad_marks
+from .routing.views import RouteMatch, ViewReader
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
 from .runtime.log import Log
 

@@ -27,8 +27,8 @@ from ..identity.request import ASGIRequest, RequestView
 from ..policy.model import Policy
 from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
-from ..routing.marks import RouteMatch
 from ..routing.table import has_cors
+from ..routing.views import RouteMatch
 from ..runtime.clock import Clock
 from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger

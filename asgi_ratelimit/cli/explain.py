@@ -19,8 +19,8 @@ from ..identity.callers import Identity
 from ..policy.model import Policy
 from ..policy.routes import Rule
 from ..policy.schema import HEADER_NAME
-from ..routing.marks import Endpoint
 from ..routing.route_policy import RoutePolicy, route_policy_for
+from ..routing.views import Endpoint
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log

@@ -15,7 +15,7 @@ from traceback import walk_tb
 from typing import Any
 
 from ..admission.work import RateLimitExceeded, Refused
-from ..routing.marks import is_flask
+from ..routing.introspection import is_flask
 from ..routing.table import Layer, inwards
 from .exchange import Exchange, current_exchange
 

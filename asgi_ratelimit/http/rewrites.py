@@ -15,10 +15,10 @@ from ..core.units import COST
 from ..identity.request import ASGIRequest, RequestView, WSGIRequest
 from ..policy.routes import WEBSOCKET, canonical_path
 from ..routing.django import DjangoTable
-from ..routing.marks import RouteMatch
 from ..routing.route_policy import RoutePolicy
 from ..routing.router import Router
 from ..routing.table import has_limiter_inside
+from ..routing.views import RouteMatch
 from ..runtime.io import IO
 from .exchange import EXCHANGE_KEY, Exchange
 

@@ -13,7 +13,7 @@ from typing import Any
 from ..identity.request import Request
 from ..policy.routes import PathIndex, may_span_segments
 from .django import read_urlconf
-from .marks import ViewReader, alive, rates_in, registry
+from .marks import alive, registry
 from .table import (
     AppRoute,
     Reading,
@@ -22,6 +22,7 @@ from .table import (
     has_limiter,
     inwards,
 )
+from .views import ViewReader, rates_in
 
 # For each framework: a module that is imported wherever it is in use, and our module whose
 # `read(app, reading)` gives the RouteTable of an app of that framework, or None for any other app.

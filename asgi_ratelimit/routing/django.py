@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.routes import PARAMETER
-from .marks import RouteMatch, View, ViewReader, class_of, closure_of, inherits_from, unwrapped
+from .introspection import class_of, closure_of, inherits_from, unwrapped
 from .table import AppRoute, Reading, RouteTable, from_angle_brackets
+from .views import RouteMatch, View, ViewReader
 
 # Where the middleware leaves the HttpRequest, in `request.raw`.
 REQUEST_KEY = "django.request"

@@ -13,8 +13,9 @@ from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
 from ..runtime.cache import lazy_property
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
-from .marks import RouteMatch, ViewReader, is_flask
+from .introspection import is_flask
 from .table import AppRoute, Observer, Reading, RouteTable, from_angle_brackets, inwards
+from .views import RouteMatch, ViewReader
 
 
 def read(app: Any, reading: Reading) -> RouteTable | None:

@@ -10,8 +10,9 @@ from litestar.utils import normalize_path
 
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
-from .marks import RouteMatch, View, ViewReader, litestar_function
+from .introspection import litestar_function
 from .table import ANY_PATH, AppRoute, Reading, RouteTable
+from .views import RouteMatch, View, ViewReader
 
 _PARAMETER: Final = re.compile(r"{\s*(\w+)\s*:\s*(\w+)\s*}")
 

@@ -16,7 +16,8 @@ from ..policy.model import (
     unknown_unit,
 )
 from ..policy.routes import Rule
-from .marks import Amount, Endpoint
+from .marks import Amount
+from .views import Endpoint
 
 
 @dataclass(slots=True, eq=False, repr=False)

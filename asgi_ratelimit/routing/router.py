@@ -14,9 +14,10 @@ from ..policy.routes import Rule
 from ..runtime.forks import ProcessLock
 from ..runtime.log import Log
 from .discovery import AppMap
-from .marks import Endpoint, RouteMatch, registry
+from .marks import registry
 from .route_policy import RoutePolicy, route_policy_for
 from .validation import mark_problems, report_unused_marks, rule_warnings
+from .views import Endpoint, RouteMatch
 
 _NO_PARAMETERS: Mapping[str, str] = {}
 # A route added late is seen at once if its path matched nothing or its marks are new, else within

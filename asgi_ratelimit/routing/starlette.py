@@ -14,8 +14,9 @@ from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET, PathIndex
 from ..runtime.io import ASYNCIO
-from .marks import RouteMatch, View, marks_on, registry
+from .marks import marks_on, registry
 from .table import ANY_PATH, AppRoute, Observer, Reading, RouteTable, has_cors, inwards
+from .views import RouteMatch, View
 
 
 def _middleware_of(app: Starlette) -> Any:

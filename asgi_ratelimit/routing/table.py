@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..identity.request import Request
 from ..runtime.io import IO, Coro
-from .marks import RouteMatch, View, ViewReader, closure_of
+from .introspection import closure_of
+from .views import RouteMatch, View, ViewReader
 
 # Is given the ASGI scope or WSGI environ with which a request has reached a router. It may raise.
 Observer: TypeAlias = Callable[[IO, MutableMapping[str, Any]], Coro[None]]

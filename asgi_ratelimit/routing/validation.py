@@ -15,9 +15,11 @@ from ..policy.model import Policy, missing_parameter
 from ..policy.routes import PARAMETER, PathIndex, Pattern, Rule, canonical_path
 from ..runtime.log import Log
 from .discovery import AppMap, read_every_limited_app
-from .marks import Endpoint, Marks, alive, closure_of, dotted_name, marks_on, registry
+from .introspection import closure_of, dotted_name
+from .marks import Marks, alive, marks_on, registry
 from .route_policy import RoutePolicy, route_policy_for
 from .table import AppRoute, has_limiter, hidden_users, inwards, placement_warnings
+from .views import Endpoint
 
 # Bounds the search for marks in an app of an unknown framework.
 _MOST_LOOKED_AT: Final = 50_000

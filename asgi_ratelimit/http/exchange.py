@@ -29,8 +29,8 @@ from ..identity.callers import Identities, Identity
 from ..identity.guesses import TurnedAway
 from ..identity.request import ASGIRequest, RequestView
 from ..policy.checklist import LimitSet
-from ..routing.marks import RouteMatch
 from ..routing.route_policy import RoutePolicy
+from ..routing.views import RouteMatch
 from ..runtime.io import IO
 from .gate import Gate
 from .headers import AppHeaders, Headers, describe, merged, overridden

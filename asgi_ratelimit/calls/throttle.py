@@ -148,6 +148,9 @@ def _around_generator(function: _Function, call_for: _CallFor, max_wait: int) ->
                     resume, given = generator.throw, error
         except StopIteration as end:
             return end.value
+        except Exception:
+            call.has_failed = True
+            raise
         finally:
             may_be_collected, given = isinstance(given, GeneratorExit), None
             end_blocking(call, may_be_collected=may_be_collected)
@@ -176,6 +179,9 @@ def _around_async_generator(function: _Function, call_for: _CallFor, max_wait: i
                     step = generator.athrow(error)
         except StopAsyncIteration:
             return
+        except Exception:
+            call.has_failed = True
+            raise
         finally:
             await call.end(ASYNCIO)
 

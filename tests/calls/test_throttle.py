@@ -292,3 +292,31 @@ def test_work_that_would_run_after_the_hold_is_an_error(limiter, throttle, funct
 def test_a_decorator_may_run_a_coroutine_or_a_generator_to_its_end(throttle):
     assert throttle(functools.wraps(a_coroutine)(lambda: asyncio.run(a_coroutine())))() == "done"
     assert throttle(functools.wraps(a_generator)(lambda: list(a_generator())))() == ["done"]
+
+
+@pytest.mark.parametrize("kind", ["function", "generator", "async generator"])
+@pytest.mark.parametrize(("ending", "billed"), [("returns", 100), ("raises", 0)])
+async def test_a_quota_bills_the_estimate_unless_the_work_raises(make, kind, ending, billed):
+    limiter = make({"limits": {"llm": {"quota": "1000/month", "unit": "tokens"}}})
+    throttle = limiter.throttle("llm", tokens=100)
+
+    def work():
+        if ending == "raises":
+            raise OSError("the provider is down")
+
+    def steps():
+        yield
+        work()
+
+    async def async_steps():
+        yield
+        work()
+
+    with pytest.raises(OSError, match="down") if ending == "raises" else contextlib.nullcontext():
+        if kind == "function":
+            throttle(work)()
+        elif kind == "generator":
+            list(throttle(steps)())
+        else:
+            [step async for step in throttle(async_steps)()]
+    assert spent(limiter) == billed

@@ -9,9 +9,8 @@ Whatever stops a delivery, it is tried again in the background, as is the look a
 charged without the store.
 """
 
-from asyncio import AbstractEventLoop, run_coroutine_threadsafe
+from asyncio import AbstractEventLoop
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Final, cast
@@ -27,7 +26,7 @@ from ..core.units import SECOND
 from ..identity.hooks import OnThreshold
 from ..identity.request import RequestView
 from ..runtime.cache import BoundedCache
-from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, running_loop
+from ..runtime.io import ASYNCIO, BLOCKING, IO, Loop, run_blocking, running_loop, spawn_on
 from ..runtime.log import Log
 from ..runtime.threads import PeriodicTask
 from ..stores.contract import Store, StoreError
@@ -48,7 +47,7 @@ class _Delivery:
     # The answer that showed something to be due, if there was one.
     seen: QuotaVerdict | None
     # An async hook may need the loop that it is used to.
-    loop: object = field(default_factory=running_loop)
+    loop: Loop | None = field(default_factory=running_loop)
     claim: list[Charge] = field(default_factory=list)
     # The note of an alert that has been delivered, until the store has it.
     unsent: Charge | None = None
@@ -127,16 +126,21 @@ class Alerts:
             if not (delivery.seen or _reached(verdict)):
                 continue
             delivery.seen = delivery.seen or verdict
-            if (
-                on_their_loops
-                and isinstance(delivery.loop, AbstractEventLoop)
-                and delivery.loop.is_running()
-            ):
-                with suppress(RuntimeError):  # the loop has just closed
-                    attempt = self._attempt(ASYNCIO, delivery, None)
-                    run_coroutine_threadsafe(attempt, delivery.loop)
-                    continue
-            await self._attempt(io, delivery, None)
+            if not (on_their_loops and self._hand_to_its_loop(delivery)):
+                await self._attempt(io, delivery, None)
+
+    def _hand_to_its_loop(self, delivery: _Delivery) -> bool:
+        """False if the charge was made on no event loop, or on one that has stopped."""
+        loop = delivery.loop
+        if loop is None or (isinstance(loop, AbstractEventLoop) and not loop.is_running()):
+            return False
+        attempt = self._attempt(ASYNCIO, delivery, None)
+        try:
+            spawn_on(loop, attempt)
+        except RuntimeError:  # the loop has ended
+            attempt.close()
+            return False
+        return True
 
     async def _attempt(self, io: IO, delivery: _Delivery, request: RequestView | None) -> None:
         is_done = False

@@ -1,17 +1,22 @@
 """Everything that waits, on trio in place of asyncio."""
 
 import json
+import secrets
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+import sniffio
 import trio
 
 from asgi_ratelimit import Caller, Limiter, RateLimitMiddleware, set_cost
 from asgi_ratelimit.runtime import io
 from tests.support.asgi_calls import ok, scope_for
+from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisServer
 from tests.support.stores import only_on
 from tests.support.threads import no_new_threads
+from tests.support.waiting import eventually
 from tests.support.web_servers import serve
 
 SOME_STORES = only_on(["memory", "file", "sqlite", "postgres", "redis", "hotkv"])
@@ -154,3 +159,31 @@ def test_a_process_that_can_start_no_thread_falls_back(shared_redis, monkeypatch
     app = RateLimitMiddleware(ok, limiter)
     with no_new_threads():
         assert trio.run(together, 3, lambda: get(app)) == [200, 200, 429]
+
+
+@pytest.mark.parametrize("loop_has_ended", [False, True])
+def test_an_alert_that_was_put_off_goes_to_its_own_loop(shared_redis, loop_has_ended):
+    told_on = []
+
+    async def on_threshold(caller, usage, share):
+        told_on.append(sniffio.current_async_library())
+
+    def wait_for_the_alert():
+        link.restore()
+        eventually(lambda: limiter.check("p", "probe", 0) and told_on)
+
+    async def main():
+        assert await limiter.acheck("p", "ann")
+        link.cut()
+        assert (await limiter.acheck("p", "ann", 5)).degraded
+        if not loop_has_ended:
+            await trio.to_thread.run_sync(wait_for_the_alert)
+
+    plans = {"p": {"quota": "10/month", "alert_at": "50%"}}
+    policy = {"plans": plans, "prefix": secrets.token_hex(6), "store_timeout": "2s"}
+    with Proxy(shared_redis) as link:
+        url = shared_redis.url.replace(shared_redis.address, link.address)
+        with closing(Limiter(policy, store=url, on_threshold=on_threshold)) as limiter:
+            trio.run(main)
+            wait_for_the_alert()
+    assert told_on == ["asyncio" if loop_has_ended else "trio"]

@@ -22,7 +22,7 @@ from ..policy.loading import PolicySource
 from ..policy.model import Overrides, Policy, check_name
 from ..routing.discovery import AppMap
 from ..routing.django import configured_limiter, is_django, limiter_position
-from ..routing.table import IS_LIMITER, inwards
+from ..routing.table import IS_LIMITER, inwards, layers
 from ..runtime.places import app_of_file
 from .output import Failure, Misuse, as_misuse
 
@@ -122,13 +122,9 @@ def read_routes(app: Any) -> AppMap:
 
 def engines_in(app: Any) -> list[Engine]:
     """From the outside in."""
-    found: list[Engine] = []
-    for each in inwards(app):
-        if hasattr(type(each), IS_LIMITER):
-            found.append(engine_of(each.limiter))
-        for added in getattr(each, "user_middleware", ()):
-            given = (*added.args, *added.kwargs.values()) if hasattr(added.cls, IS_LIMITER) else ()
-            found += [engine_of(value) for value in given if isinstance(value, Limiter)]
+    # Litestar passes each request to its `asgi_handler`, which leads back to the app.
+    ours = (x for x in layers(getattr(app, "asgi_handler", app)) if hasattr(x.cls, IS_LIMITER))
+    found = [engine_of(x) for layer in ours for x in layer.arguments if isinstance(x, Limiter)]
     if has_django_middleware(app):
         found.append(engine_of(configured_limiter()))
     return list(dict.fromkeys(found))

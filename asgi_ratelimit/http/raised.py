@@ -10,13 +10,12 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from traceback import walk_tb
 from typing import Any
 
 from ..admission.work import RateLimitExceeded, Refused
-from ..routing.introspection import is_flask
-from ..routing.table import Layer, inwards
+from ..routing.introspection import closure_of, is_a, is_flask
+from ..routing.table import inwards, layers
 from .exchange import Exchange, current_exchange
 
 _REPORTS = "_reports_refusals"
@@ -75,21 +74,18 @@ def watch_apps(*apps: Any) -> bool:
     Returns whether a BaseHTTPMiddleware is among them. That passes a response on from another
     task, where the exception behind it cannot be seen.
     """
-    changes_task = False
-    for app in _reachable(apps):
-        layer = Layer(type(app), {})
+    reachable = list(_reachable(apps))
+    for app in reachable:
         if is_flask(app):
             _watch_flask(app)
         elif (falcon := sys.modules.get("falcon")) and isinstance(app, falcon.App):
             _watch_falcon(app)
-        elif layer.is_a("Litestar"):
+        elif is_a(type(app), "Litestar"):
             _watch_litestar(app)
-        elif layer.is_a("Sanic"):
+        elif is_a(type(app), "Sanic"):
             _watch_sanic(app)
-        added = [Layer(each.cls, {}) for each in _list_in(app, "user_middleware")]
-        changes_task |= any(each.is_a("BaseHTTPMiddleware") for each in (layer, *added))
     _watch_django()
-    return changes_task
+    return any(is_a(x.cls, "BaseHTTPMiddleware") for app in reachable for x in layers(app))
 
 
 def _watch_django() -> None:
@@ -107,17 +103,11 @@ def _reachable(apps: tuple[Any, ...]) -> Iterator[Any]:
                 break
             seen[id(app)] = app
             yield app
-            waiting += [route for route in _list_in(app, "routes") if hasattr(route, "routes")]
+            if isinstance(routes := getattr(app, "routes", None), list):
+                waiting += [route for route in routes if hasattr(route, "routes")]
             if isinstance(mounts := getattr(app, "mounts", None), dict):
                 waiting += mounts.values()
-            if inspect.isfunction(app):  # middleware that is a closure
-                with suppress(ValueError):  # one of its variables is not yet set
-                    waiting += filter(callable, inspect.getclosurevars(app).nonlocals.values())
-
-
-def _list_in(app: Any, name: str) -> list[Any]:
-    value = getattr(app, name, None)
-    return value if isinstance(value, list) else []
+            waiting += filter(callable, closure_of(app).values())  # middleware may be a closure
 
 
 def _watch_flask(app: Any) -> None:

@@ -42,6 +42,11 @@ def inherits_from(cls: object, module: str) -> bool:
     return any(f"{base.__module__}.".startswith(f"{module}.") for base in bases)
 
 
+def is_a(cls: object, name: str) -> bool:
+    """Whether it, or one of its bases, is a class of that name."""
+    return any(base.__name__ == name for base in getattr(cls, "__mro__", ()))
+
+
 def litestar_function(handler: Any) -> Any:
     """The function that a Litestar route handler calls. None for anything else."""
     if not inherits_from(type(handler), "litestar.handlers.base"):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..identity.request import Request
 from ..runtime.io import IO, Coro
-from .introspection import closure_of
+from .introspection import closure_of, is_a
 from .views import RouteMatch, View, ViewReader
 
 # Is given the ASGI scope or WSGI environ with which a request has reached a router. It may raise.
@@ -115,10 +115,10 @@ class Layer(NamedTuple):
     """One middleware, or the app itself."""
 
     cls: Any
+    # The keyword arguments of middleware that is yet to be built.
     options: Mapping[str, Any]
-
-    def is_a(self, name: str) -> bool:
-        return any(base.__name__ == name for base in getattr(self.cls, "__mro__", ()))
+    # If the middleware is ours, one of these is its limiter.
+    arguments: tuple[Any, ...]
 
 
 def inwards(app: Any) -> Iterator[Any]:
@@ -145,22 +145,25 @@ def _wrapped_by(middleware: Any) -> Any:
 
 
 def layers(app: Any) -> list[Layer]:
-    """From the outside in, including what a Starlette app has been given but not yet built."""
+    """From the outside in, including what an app has been given but has not yet built."""
     found = []
     for each in inwards(app):
-        found.append(Layer(type(each), {}))
+        found.append(Layer(type(each), {}, (getattr(each, "limiter", None),)))
         if isinstance(added := getattr(each, "user_middleware", None), list):
-            found += [Layer(m.cls, getattr(m, "kwargs", {})) for m in added]
-        elif found[-1].is_a("Litestar"):
-            found += [
-                Layer(getattr(m, "middleware", m), getattr(m, "kwargs", {}))
-                for m in each.middleware
-            ]
+            found += [_unbuilt(entry.cls, entry) for entry in added]
+        elif is_a(type(each), "Litestar"):
+            found += [_unbuilt(getattr(x, "middleware", x), x) for x in each.middleware]
     return found
 
 
+def _unbuilt(cls: Any, entry: Any) -> Layer:
+    """From an entry in a framework's list of middleware."""
+    options = getattr(entry, "kwargs", {})
+    return Layer(cls, options, (*getattr(entry, "args", ()), *options.values()))
+
+
 def has_cors(app: Any) -> bool:
-    return any(layer.is_a("CORSMiddleware") for layer in layers(app))
+    return any(is_a(layer.cls, "CORSMiddleware") for layer in layers(app))
 
 
 def has_limiter(app: Any) -> bool:
@@ -177,7 +180,7 @@ def forced_root_path(app: Any) -> str:
 
     Flask and Quart have an attribute of the same name, which is a folder.
     """
-    fastapi = next((each for each in inwards(app) if Layer(type(each), {}).is_a("FastAPI")), None)
+    fastapi = next((each for each in inwards(app) if is_a(type(each), "FastAPI")), None)
     return getattr(fastapi, "root_path", None) or ""
 
 
@@ -186,7 +189,7 @@ def has_foreign_middleware(app: Any) -> bool:
     for layer in layers(app):
         package, _, _ = str(getattr(layer.cls, "__module__", "")).partition(".")
         is_known = package in _KNOWN_PACKAGES or layer.cls is MethodType
-        if not is_known or layer.is_a("BaseHTTPMiddleware"):
+        if not is_known or is_a(layer.cls, "BaseHTTPMiddleware"):
             return True
     return False
 
@@ -204,20 +207,21 @@ def hidden_users(app: Any) -> list[str]:
     return [
         f"the limiter is outside {layer.cls.__name__}, so it sees no user; {_PUT_INSIDE}"
         for layer in inside
-        if layer.is_a("AuthenticationMiddleware") or layer.is_a("AbstractAuthenticationMiddleware")
+        if is_a(layer.cls, "AuthenticationMiddleware")
+        or is_a(layer.cls, "AbstractAuthenticationMiddleware")
     ]
 
 
 def placement_warnings(app: Any) -> list[str]:
     outside, inside = _around_limiter(app)
     warnings = hidden_users(app)
-    if any(layer.is_a("CORSMiddleware") for layer in inside):
+    if any(is_a(layer.cls, "CORSMiddleware") for layer in inside):
         warnings.append(
             f"the limiter is outside CORSMiddleware, so browsers cannot read a 429; {_PUT_INSIDE}"
         )
     for layer in outside:
         exposed = {name.lower() for name in layer.options.get("expose_headers") or ()}
-        if layer.is_a("CORSMiddleware") and exposed and not exposed & {"retry-after", "*"}:
+        if is_a(layer.cls, "CORSMiddleware") and exposed and not exposed & {"retry-after", "*"}:
             warnings.append(
                 "CORSMiddleware's expose_headers replaces the limiter's list; add Retry-After "
                 "and the X-RateLimit headers to it"

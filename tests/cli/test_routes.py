@@ -136,3 +136,32 @@ def test_an_app_that_cannot_be_used_gets_one_line(cli, write_app, source, code, 
 @pytest.mark.parametrize("name", ["absent_module:app", "main", "main.py:app", ".main:app"])
 def test_a_wrong_name_is_a_usage_error(cli, name):
     assert cli("routes", name).code == 2
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "app = build(); app.asgi_handler = Limited(app.asgi_handler, limiter)",
+        "app = build(middleware=[DefineMiddleware(Limited, limiter=limiter)])",
+        "app = Limited(build(), limiter)",
+    ],
+)
+def test_a_litestar_app_wherever_its_limiter_is(cli, write_app, set_up):
+    source = f"""
+        from litestar import Litestar, post
+        from litestar.middleware import DefineMiddleware
+        from asgi_ratelimit import Limiter, RateLimitMiddleware as Limited, cost
+
+        @post("/export")
+        @cost(3)
+        async def export() -> None: ...
+
+        def build(**options):  # by default, Litestar takes over the process's logging
+            return Litestar([export], logging_config=None, openapi_config=None, **options)
+
+        limiter = Limiter("10/minute")
+        {set_up}
+    """
+    result = cli("routes", *write_app(source), "--json").json
+    assert result["errors"] + result["warnings"] == []
+    assert [(each["path"], each["cost"]) for each in result["routes"]] == [("/export", {"cost": 3})]

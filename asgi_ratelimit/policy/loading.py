@@ -33,7 +33,7 @@ from .model import (
 )
 from .rates import is_unlimited, parse_rates
 from .routes import Pattern, Rule, RuleTable
-from .schema import CustomerTable, IdentityTable, PolicyFile, RouteTable
+from .schema import CustomerTable, IdentityTable, PolicyFile, RouteRuleTable
 from .store_url import StoreURL, parse_store_url
 from .tables import Place, plain
 
@@ -292,7 +292,7 @@ def _rules(
 ) -> RuleTable:
     rules = RuleTable()
     for index, value in enumerate(file.routes):
-        table, match = RouteTable(value, at[index]), at[index]["match"]
+        table, match = RouteRuleTable(value, at[index]), at[index]["match"]
         rule = _rule(at[index], table, file, units)
         if isinstance(value, dict) and not value.get("match"):
             match.report("missing; add one like match = 'POST /export'")
@@ -313,7 +313,7 @@ def _rules(
     return rules
 
 
-def _rule(at: Place, table: RouteTable, file: PolicyFile, units: Collection[str]) -> Rule:
+def _rule(at: Place, table: RouteRuleTable, file: PolicyFile, units: Collection[str]) -> Rule:
     plan = _known_plan(at["plan"], table.plan, file.plans)
     for index, name in enumerate(table.limits):
         if name not in file.limits:

@@ -21,14 +21,19 @@ from ..core.periods import common_schedule
 from ..core.units import COST, DAY, MAX_AMOUNT, REQUESTS, checked_amount
 from .rates import is_unlimited, parse_count, parse_duration, parse_rates
 from .tables import (
+    FLAG,
+    NULL,
+    STRING,
     Kind,
     Place,
     Schema,
     Table,
+    any_of,
     by_name,
     choice,
     key,
     listed,
+    number_forms,
     read_flag,
     read_later,
     text,
@@ -52,7 +57,7 @@ _RATE_ALGORITHMS = [
 
 
 def _texts(parse: Callable[[str], Any] = str) -> Kind:
-    return listed(Kind(text(parse).read, {"anyOf": [{"type": "string"}, {"type": "integer"}]}))
+    return listed(text(parse))
 
 
 def _few_texts(parse: Callable[[str], Any], noun: str) -> Kind:
@@ -61,7 +66,7 @@ def _few_texts(parse: Callable[[str], Any], noun: str) -> Kind:
             raise ValueError(f"list at most {_MOST_LISTED} {noun}")
         return _texts(parse).read(value, at)
 
-    return Kind(read, _TEXTS.schema)
+    return Kind(read, _TEXTS.forms)
 
 
 def _duration_above_zero(objection: str) -> Callable[[str], int]:
@@ -81,7 +86,6 @@ def _as_float(value: Any) -> float:
 
 
 _TEXT, _TEXTS = text(), _texts()
-_FLAG = Kind(read_flag, {"type": "boolean"})
 _WHOLE = whole(0, MAX_AMOUNT)
 _TIMEOUT = text(_duration_above_zero("a time-out of 0 would always expire; write one like '250ms'"))
 
@@ -135,7 +139,7 @@ def _read_weight(value: Any, _: Place) -> float:
 
 
 _WEIGHTS = by_name(
-    Kind(_read_weight, {"maximum": _MOST_WEIGHT, "minimum": _LEAST_WEIGHT, "type": "number"})
+    Kind(_read_weight, number_forms(maximum=_MOST_WEIGHT, minimum=_LEAST_WEIGHT, type="number"))
 )
 
 
@@ -309,28 +313,29 @@ class LimitTable(Table):
         text(_parse_unit), "cost (in a plan), requests (in a named limit) or your own word."
     )
     refund_on: frozenset[int] | None = key(
-        Kind(_read_refund_on, _TEXTS.schema),
+        Kind(_read_refund_on, _TEXTS.forms),
         "Statuses, such as 302 or '2xx', whose charge is given back. [] charges everything.",
     )
-    refundable: bool = key(_FLAG, "On HotKV: let attempt and set_cost give back to it.", False)
+    refundable: bool = key(FLAG, "On HotKV: let attempt and set_cost give back to it.", False)
     concurrent: int | None = key(_WHOLE, "Requests in flight, in place of a rate.")
     max_wait: int = key(
         text(parse_duration), "Hold a request this long for its turn before refusing.", "0"
     )
     fair: dict[str, float] | Literal[False] = key(
-        Kind(_read_fair, {"anyOf": [_FLAG.schema, _WEIGHTS.schema]}),
+        Kind(_read_fair, FLAG.forms + _WEIGHTS.forms),
         "Divide a shared budget among its callers: true, or weights by plan.",
         False,
     )
-    shadow: bool = key(_FLAG, "Decide, count and log, but never refuse.", False)
+    shadow: bool = key(FLAG, "Decide, count and log, but never refuse.", False)
     ban: BanRule | None = key(
-        Kind(_read_ban, {"$ref": "#/$defs/BanTable"}), "Ban a caller who keeps being refused."
+        Kind(_read_ban, [{"$ref": "#/$defs/BanTable"}]), "Ban a caller who keeps being refused."
     )
     plans: dict[str, str] = key(by_name(_TEXT), "Another rate for callers on these plans.", {})
 
 
-_ONE_LIMIT = [_TEXT.schema, {"$ref": "#/$defs/LimitTable"}]
-_LIMITS = read_later(object, anyOf=[*_ONE_LIMIT, {"items": {"anyOf": _ONE_LIMIT}, "type": "array"}])
+# A rate is never a bare number.
+_ONE_LIMIT = [STRING, {"$ref": "#/$defs/LimitTable"}]
+_LIMITS = read_later(object, *_ONE_LIMIT, {"items": any_of(*_ONE_LIMIT), "type": "array"})
 
 
 # The rest of a policy.
@@ -342,7 +347,8 @@ def _read_amount(value: Any, _: Place) -> int:
     return checked_amount(value, "a cost")
 
 
-_AMOUNTS = by_name(Kind(_read_amount, {"type": "integer"}))
+_AMOUNT_FORMS = number_forms(type="integer")
+_AMOUNTS = by_name(Kind(_read_amount, [*_AMOUNT_FORMS, NULL]))
 
 
 def _read_cost(value: Any, at: Place) -> Any:
@@ -381,6 +387,10 @@ def _read_share(value: Any, _: Place) -> float:
     raise unexpected("a number greater than 0 and at most 1", value)
 
 
+def _table_of(values: Schema | bool) -> Kind:
+    return read_later(dict, {"additionalProperties": values, "type": "object"})
+
+
 class CustomerTable(Table):
     """A caller whom the policy knows."""
 
@@ -388,23 +398,23 @@ class CustomerTable(Table):
     api_keys: list[str] = key(_TEXTS, "Keys, or their digests as 'sha256:HEX'.", [])
     override: Any = key(_LIMITS, "Limits that replace the plan's.")
     attrs: dict[str, Any] | None = key(
-        read_later(dict, additionalProperties=True, type="object"),
+        _table_of(True),
         "Values for caller.ATTR, such as { team = 'blue' }.",
     )
 
 
-class RouteTable(Table):
+class RouteRuleTable(Table):
     """A route rule. The first match wins."""
 
     match: list[str] = key(_TEXTS, "Such as 'POST /export' or '/static/{path:path}'.", [])
     cost: dict[str, int] | None = key(
-        Kind(_read_cost, {"anyOf": [{"type": "integer"}, _AMOUNTS.schema]}),
+        Kind(_read_cost, _AMOUNT_FORMS + _AMOUNTS.forms),
         "A number, or amounts by unit.",
     )
     plan: str | None = key(_TEXT, "This plan instead of the caller's.")
-    exempt: bool | None = key(_FLAG, "Lift every limit.")
+    exempt: bool | None = key(FLAG, "Lift every limit.")
     limits: list[str] = key(_TEXTS, "Named limits that apply as well as the plan.", [])
-    optional: bool = key(_FLAG, "It may match no route, as in a policy that apps share.", False)
+    optional: bool = key(FLAG, "It may match no route, as in a policy that apps share.", False)
 
 
 class IdentityTable(Table):
@@ -429,11 +439,6 @@ class IdentityTable(Table):
     unknown_limit: str = key(_TEXT, "Look-ups that find nobody, for each address.", "60/minute")
 
 
-def _table_of(schema: Schema) -> Kind:
-    untitled = {word: x for word, x in schema.items() if word != "title"}  # each has its own name
-    return read_later(dict, additionalProperties=untitled, type="object")
-
-
 class PolicyFile(Table):
     """An asgi_ratelimit policy."""
 
@@ -447,7 +452,7 @@ class PolicyFile(Table):
     store_timeout: int = key(_TIMEOUT, default="250ms")
     on_store_error: str = key(choice("fallback", "allow", "deny"), default="fallback")
     fallback_share: float | None = key(
-        Kind(_read_share, {"exclusiveMinimum": 0, "maximum": 1, "type": "number"}),
+        Kind(_read_share, number_forms(exclusiveMinimum=0, maximum=1, type="number")),
         "Each host's part of a limit during an outage. By default the hosts work it out.",
     )
     max_keys: int = key(
@@ -459,25 +464,28 @@ class PolicyFile(Table):
         ["x-ratelimit"],
     )
     reset_header: str = key(choice("epoch", "seconds"), default="epoch")
-    enabled: bool = key(_FLAG, "The off switch.", True)
-    shadow: bool = key(_FLAG, "Shadow every limit.", False)
-    reload: bool = key(_FLAG, "Follow changes to this file.", False)
+    enabled: bool = key(FLAG, "The off switch.", True)
+    shadow: bool = key(FLAG, "Shadow every limit.", False)
+    reload: bool = key(FLAG, "Follow changes to this file.", False)
     max_waiters: int = key(_WHOLE, "Under WSGI, the requests that one process may hold.", 1)
     default_plan: str | None = key(_TEXT, "For callers known only by address.")
     plans: dict[str, Any] = key(
-        _table_of(_LIMITS.schema), "A rate, table, list or 'unlimited' for each plan.", {}
+        _table_of(any_of(*_LIMITS.forms)), "A rate, table, list or 'unlimited' for each plan.", {}
     )
     limits: dict[str, Any] = key(
-        _table_of(_LIMITS.schema), "Named limits, for routes and direct calls.", {}
+        _table_of(any_of(*_LIMITS.forms)), "Named limits, for routes and direct calls.", {}
     )
     customers: dict[str, Any] = key(_table_of(CustomerTable.as_json_schema()), "By caller id.", {})
     routes: list[Any] = key(
-        read_later(list, items=RouteTable.as_json_schema(), type="array"), "Route rules.", []
+        read_later(list, {"items": RouteRuleTable.as_json_schema(), "type": "array"}),
+        "Route rules.",
+        [],
     )
-    identity: Any = key(read_later(object, **IdentityTable.as_json_schema()), default={})
+    identity: Any = key(read_later(object, IdentityTable.as_json_schema()), default={})
 
     @classmethod
     def as_json_schema(cls) -> Schema:
         ban = BanTable.as_json_schema() | {"required": list(BanTable.known_keys)}
         shared = {"BanTable": ban, "LimitTable": LimitTable.as_json_schema()}
-        return super().as_json_schema() | {"$defs": shared}
+        about = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": cls.__name__}
+        return about | super().as_json_schema() | {"$defs": shared}

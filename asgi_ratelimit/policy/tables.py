@@ -37,8 +37,13 @@ _NEEDS_A_VALUE = ("plans", "limits", "customers")
 # An empty variable in one of these would silently put the budgets somewhere else.
 _LOCATES_BUDGETS = (("store",), ("prefix",))
 _MEANS_ITS_TEXT = (date, time, tzinfo, UUID, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
-FLAGS = dict.fromkeys((1, "1", "true", "t", "yes", "y", "on"), True)
-FLAGS |= dict.fromkeys((0, "0", "false", "f", "no", "n", "off"), False)
+FLAGS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+FLAGS |= {"t": True, "f": False, "y": True, "n": False, "1": True, "0": False}
+
+STRING: Schema = {"type": "string"}
+NULL: Schema = {"type": "null"}
+_HAS_A_VARIABLE = STRING | {"pattern": r"\$\{[A-Za-z_]"}
+_NUMBER_AS_TEXT = STRING | {"pattern": r"^\s*[-+]?[0-9.][0-9._, ']*([eE][-+]?[0-9]+)?\s*$"}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -205,7 +210,25 @@ class Kind(NamedTuple):
 
     # Is given a plain value and its place, and raises ValueError.
     read: Callable[[Any, Place], Any]
-    schema: Schema
+    # The JSON Schema of each spelling that it reads. Editors suggest the first.
+    forms: list[Schema]
+
+
+def any_of(*forms: Schema) -> Schema:
+    if STRING in forms:  # it covers every particular text
+        forms = tuple(form for form in forms if "pattern" not in form and "const" not in form)
+    return forms[0] if len(forms) == 1 else {"anyOf": list(forms)}
+
+
+def number_forms(**schema: Any) -> list[Schema]:
+    return [schema, _NUMBER_AS_TEXT, _HAS_A_VARIABLE]
+
+
+def _word_forms(words: Iterable[str]) -> list[Schema]:
+    """One of the words in any case, for which JSON Schema's patterns have no flag."""
+    letters = (f"[{x}{x.upper()}]" if x.isalpha() else x for x in "|".join(words))
+    choices = "".join(letters).replace("_", r"(_|[-\s]+)")
+    return [{"type": "string", "pattern": rf"^\s*({choices})\s*$"}, _HAS_A_VARIABLE]
 
 
 def unexpected(expected: str, value: Any) -> ValueError:
@@ -222,7 +245,7 @@ def text(parse: Callable[[str], Any] = str) -> Kind:
             raise unexpected("text in quotes", value)
         return parse((value.decode() if isinstance(value, bytes) else str(value)).strip())
 
-    return Kind(read, {"type": "string"})
+    return Kind(read, [STRING, {"type": "number"}])
 
 
 def choice(*words: str, respell: Callable[[str], str] = str) -> Kind:
@@ -231,7 +254,7 @@ def choice(*words: str, respell: Callable[[str], str] = str) -> Kind:
             raise ValueError(f"unknown value {value!r:.60}; {suggest(word, words)}")
         return word
 
-    return Kind(read, {"enum": list(words), "type": "string"})
+    return Kind(read, [{"enum": list(words), "type": "string"}, *_word_forms(words)])
 
 
 def whole(least: int, most: int) -> Kind:
@@ -246,14 +269,18 @@ def whole(least: int, most: int) -> Kind:
             raise unexpected(f"a number from {least} to {most:,}", value)
         return number
 
-    return Kind(read, {"maximum": most, "minimum": least, "type": "integer"})
+    return Kind(read, number_forms(maximum=most, minimum=least, type="integer"))
 
 
 def read_flag(value: Any, _: Place, expected: str = "true or false") -> bool:
-    word = value.strip().lower() if isinstance(value, str) else value
-    if not isinstance(word, str | int | float) or word not in FLAGS:
+    if isinstance(value, int | float) and value in (0, 1):
+        return bool(value)
+    if not isinstance(value, str) or (flag := FLAGS.get(value.strip().lower())) is None:
         raise unexpected(expected, value)
-    return FLAGS[word]
+    return flag
+
+
+FLAG = Kind(read_flag, [{"type": "boolean"}, {"enum": [0, 1]}, *_word_forms(FLAGS)])
 
 
 def listed(item: Kind) -> Kind:
@@ -265,7 +292,7 @@ def listed(item: Kind) -> Kind:
         items = [at[i].parse(item.read, each, at[i]) for i, each in enumerate(value)]
         return [] if None in items else items
 
-    return Kind(read, {"anyOf": [item.schema, {"items": item.schema, "type": "array"}]})
+    return Kind(read, [*item.forms, {"items": any_of(*item.forms), "type": "array"}, {"const": ""}])
 
 
 def by_name(item: Kind) -> Kind:
@@ -276,10 +303,10 @@ def by_name(item: Kind) -> Kind:
         found = {name: at[name].parse(item.read, each, at[name]) for name, each in items}
         return {name: each for name, each in found.items() if each is not None}
 
-    return Kind(read, {"additionalProperties": item.schema, "type": "object"})
+    return Kind(read, [{"additionalProperties": any_of(*item.forms), "type": "object"}])
 
 
-def read_later(container: type, **schema: Any) -> Kind:
+def read_later(container: type, *forms: Schema) -> Kind:
     """For what is compiled part by part, so that one mistake never hides another."""
 
     def read(value: Any, _: Place) -> Any:
@@ -289,7 +316,7 @@ def read_later(container: type, **schema: Any) -> Kind:
             raise unexpected("a list" if container is list else "a table", value)
         return value
 
-    return Kind(read, schema)
+    return Kind(read, list(forms))
 
 
 class Key(NamedTuple):
@@ -332,11 +359,11 @@ class Table:
 
     @classmethod
     def as_json_schema(cls) -> Schema:
-        """Each key in its usual form. The `schema` command adds the other spellings."""
         properties = {}
         for name, each in cls.known_keys.items():
             about = {"description": each.description or None, "default": each.default}
-            properties[name] = {"title": name.replace("_", " ").title(), **each.kind.schema}
+            properties[name] = {"title": name.replace("_", " ").title()}
             properties[name] |= {word: x for word, x in about.items() if x is not None}
-        about = {"title": cls.__name__, "description": cls.__doc__}
-        return {**about, "additionalProperties": False, "properties": properties, "type": "object"}
+            properties[name] |= any_of(*each.kind.forms, NULL)  # a key that is null is absent
+        table = {"additionalProperties": False, "properties": properties, "type": "object"}
+        return {"description": cls.__doc__, **table}

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 from uuid import UUID
 
 from .admission.costs import note_limiter
+from .admission.demand import WorkKind
 from .admission.engine import Engine
 from .calls.accounts import Entry, history, peek, usage
 from .calls.budgets import Key
@@ -253,7 +254,7 @@ class Limiter:
     ) -> Hold:
         """For `with` or `async with`: wait as `acquire` does, take slots, and settle on exit."""
         check_name(self._engine.policy, name)  # a mistake is an error here, and not only on entry
-        new_call = partial(Call, self._engine, name, key, cost, units, has_end=True)
+        new_call = partial(Call, self._engine, name, key, cost, units, WorkKind.HOLD)
         return Hold(new_call, max_wait_of(timeout))
 
     def throttle(

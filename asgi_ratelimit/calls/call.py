@@ -37,22 +37,17 @@ class Call(Work):
         key: Key,
         cost: Any,
         units: Mapping[str, Any],
-        *,
-        has_end: bool = False,
-        is_attempt: bool = False,
+        kind: WorkKind = WorkKind.AT_ONCE,
         unit_advice: str = _PASS_THE_UNIT,
     ) -> None:
         """`cost` and `units` are as the program gave them, and are checked when they are charged.
 
-        Only a call that `has_end` takes slots. An attempt's key is stored as a digest.
+        Only a hold takes slots. An attempt's key is stored as a digest.
         """
         super().__init__(engine, engine.policy, None, None)
         self._name, self._key, self._cost, self._units = name, key, cost, units
-        self._kind = (
-            WorkKind.ATTEMPT if is_attempt else WorkKind.HOLD if has_end else WorkKind.AT_ONCE
-        )
-        self._unit_advice = unit_advice
-        if is_attempt:  # it is nothing to bill, and its key may be a password
+        self._kind, self._unit_advice = kind, unit_advice
+        if kind is WorkKind.ATTEMPT:  # it is nothing to bill, and its key may be a password
             self._on_settled = None
 
     async def charge(self, io: IO) -> Admission:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Final, Self
 
 from ..admission.costs import checked_costs, report_to_hold
+from ..admission.demand import WorkKind
 from ..admission.engine import Engine
 from ..admission.generators import watch_async_generators
 from ..admission.work import CURRENT, Work, work_in_reach
@@ -121,9 +122,7 @@ class Attempt:
 
     def __init__(self, engine: Engine, name: str, key: Key) -> None:
         _check_refundable(engine, name, key)  # mistakes are errors here, and not only on entry
-        self._new_call = partial(
-            Call, engine, name, key, 1, {}, is_attempt=True, unit_advice=_UNIT_ADVICE
-        )
+        self._new_call = partial(Call, engine, name, key, 1, {}, WorkKind.ATTEMPT, _UNIT_ADVICE)
         self._call: Call | None = None
         self._succeeded = False
         self._open = False

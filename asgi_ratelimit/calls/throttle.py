@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, supp
 from functools import wraps
 from typing import Any, Final, ParamSpec, TypeAlias, TypeVar
 
+from ..admission.demand import WorkKind
 from ..admission.engine import Engine
 from ..admission.work import Resumption
 from ..core.errors import ConfigError
@@ -57,47 +58,42 @@ class Throttle:
         for argument, value in {"key": key, COST: cost, **units}.items():
             if callable(value) and is_async(value):
                 raise ConfigError(f"@limiter.throttle: {argument} must be a plain def, not async")
-
-        def calls_of(function: _Function) -> _CallFor:
-            key_of, cost_of = _from_arguments(key, function), _from_arguments(cost, function)
-            unit_amounts = {unit: _from_arguments(n, function) for unit, n in units.items()}
-
-            def call_for(*args: Any, **kwargs: Any) -> Call:
-                amounts = {unit: of(*args, **kwargs) for unit, of in unit_amounts.items()}
-                key, cost = key_of(*args, **kwargs), cost_of(*args, **kwargs)
-                return Call(
-                    engine, name, key, cost, amounts, has_end=True, unit_advice=_UNIT_ADVICE
-                )
-
-            return call_for
-
-        self._calls_of, self._max_wait = calls_of, max_wait
+        self._engine, self._name, self._max_wait = engine, name, max_wait
+        self._key, self._cost, self._units = key, cost, units
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        throttled: Callable[P, R] = _throttled(function, self._calls_of, self._max_wait)
+        throttled: Callable[P, R] = self._throttled(function)
         return throttled
 
+    def _throttled(self, function: Any) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(self._throttled(function.__func__))
+        # A Celery task would lose its methods, and its worker would still run the bare function.
+        if not callable(function) or inspect.isclass(function) or hasattr(function, "apply_async"):
+            raise ConfigError(
+                f"@limiter.throttle takes a function, not {function!r:.60}; put it directly above "
+                "the def, below any other decorator"
+            )
+        key_of = _from_arguments(self._key, function)
+        cost_of = _from_arguments(self._cost, function)
+        unit_amounts = {unit: _from_arguments(n, function) for unit, n in self._units.items()}
 
-def _throttled(function: Any, calls_of: Callable[[_Function], _CallFor], max_wait: int) -> Any:
-    if isinstance(function, staticmethod | classmethod):
-        return type(function)(_throttled(function.__func__, calls_of, max_wait))
-    # A Celery task would lose its methods, and its worker would still run the bare function.
-    if not callable(function) or inspect.isclass(function) or hasattr(function, "apply_async"):
-        raise ConfigError(
-            f"@limiter.throttle takes a function, not {function!r:.60}; put it directly above "
-            "the def, below any other decorator"
-        )
-    if inspect.isasyncgenfunction(function):
-        around = _around_async_generator
-    elif inspect.isgeneratorfunction(function):
-        around = _around_generator
-    else:
-        around = _around_coroutine if is_async(function) else _around_function
-    wrapper: Any = wraps(function)(around(function, calls_of(function), max_wait))
-    # Celery checks a task's arguments with `getfullargspec`, which does not follow `__wrapped__`.
-    with suppress(ValueError, NameError):  # a built-in, or annotations that are not defined yet
-        wrapper.__signature__ = inspect.signature(function)
-    return wrapper
+        def call_for(*args: Any, **kwargs: Any) -> Call:
+            amounts = {unit: of(*args, **kwargs) for unit, of in unit_amounts.items()}
+            key, cost = key_of(*args, **kwargs), cost_of(*args, **kwargs)
+            return Call(self._engine, self._name, key, cost, amounts, WorkKind.HOLD, _UNIT_ADVICE)
+
+        if inspect.isasyncgenfunction(function):
+            around = _around_async_generator
+        elif inspect.isgeneratorfunction(function):
+            around = _around_generator
+        else:
+            around = _around_coroutine if is_async(function) else _around_function
+        wrapper: Any = wraps(function)(around(function, call_for, self._max_wait))
+        # Celery checks a task's arguments with `getfullargspec`, which ignores `__wrapped__`.
+        with suppress(ValueError, NameError):  # a built-in, or annotations that are not defined yet
+            wrapper.__signature__ = inspect.signature(function)
+        return wrapper
 
 
 def _around_function(function: _Function, call_for: _CallFor, max_wait: int) -> _Function:

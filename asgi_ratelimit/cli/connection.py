@@ -88,7 +88,7 @@ def _is_unused(policy: Policy) -> bool:
 @contextmanager
 def _engine(policy: Policy, app: Engine | None = None) -> Iterator[Engine]:
     policy = replace(policy, store=replace(policy.store, on_error="deny"))
-    hooks, clock = (app.hooks, app.clock) if app else (Hooks(None, None, None, ()), Clock())
+    hooks, clock = (app.hooks, app.clock) if app else (Hooks(), Clock())
     engine = Engine(policy, None, hooks, clock)
     try:
         yield engine

@@ -86,7 +86,7 @@ class DryRun:
         self.clock = StillClock()
         # The calls of `on_threshold`, by the quota's name, rate and unit, and the share.
         self.alerts: Counter[tuple[str, str, str, float]] = Counter()
-        hooks = Hooks(None, None, None, (), self._count_alert)
+        hooks = Hooks(on_threshold=self._count_alert)
         self._engine = Engine(self.policy, None, hooks, self.clock)
         self.store = cast(MemoryStore, self._engine.start().store)
         self._engine.start().bans.strikes.report = on_ban

@@ -22,9 +22,8 @@ from ..core.caller import (
     short_digest,
 )
 from ..core.errors import CannotDecide, suggest
-from ..core.limit import Limit
 from ..policy.caller_limits import CallerLimits
-from ..policy.model import Override, OwnLimits, Policy
+from ..policy.model import Override, OwnLimits, Policy, quotas_in
 from ..runtime.cache import BoundedCache
 from ..runtime.io import IO
 from ..runtime.log import Log
@@ -77,8 +76,7 @@ class Identities:
     def __init__(self, policy: Policy, log: Log, seen: Seen | None = None) -> None:
         self.policy = policy
         self.seen = seen or Seen()
-        names = (*policy.plans, *policy.limits)
-        self.has_quotas = any(_has_quota(policy.limits_named(name)) for name in names)
+        self.has_quotas = bool(quotas_in(policy.all_limits()))
         self._log = log
         self._caller_limits = CallerLimits(policy, log)
         self._knows_keys = bool(policy.api_keys or policy.identity.api_key_plan)
@@ -253,9 +251,5 @@ class Identities:
         return plan
 
 
-def _has_quota(limits: Iterable[Limit]) -> bool:
-    return any(limit.algorithm.follows_calendar for limit in limits)
-
-
 def _has_own_quota(own: OwnLimits | None) -> bool:
-    return own is not None and any(_has_quota(x.variants()) for x in own.by_name.values())
+    return own is not None and any(quotas_in(x.variants()) for x in own.by_name.values())

@@ -5,7 +5,6 @@ store a call.
 """
 
 import re
-import threading
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import TypeAlias
@@ -65,15 +64,11 @@ class PassedCredentials:
         self._clock = clock
         self._expiries: BoundedCache[bytes, int] = BoundedCache(_MOST_REMEMBERED)
         # One entry for each dependency, since a request is screened before its own is known.
-        self._sources: frozenset[Sources] = frozenset()
-        self._lock = threading.Lock()
+        self._sources: set[Sources] = set()
 
     def remember(self, request: RequestView, sources: Sources) -> None:
-        if (digest := _digest(request, sources)) is None:
-            return
-        with self._lock:
-            if sources not in self._sources:
-                self._sources |= {sources}
+        if (digest := _digest(request, sources)) is not None:
+            self._sources.add(sources)
             self._expiries.put(digest, self._clock.now() + _REMEMBERED_FOR)
 
     def are_in(self, request: RequestView) -> bool:
@@ -82,15 +77,13 @@ class PassedCredentials:
 
     def forget(self, request: RequestView) -> None:
         for digest in self._digests(request):
-            with self._lock:
-                self._expiries.pop(digest, None)
+            self._expiries.pop(digest, None)
 
     def clear(self) -> None:
-        with self._lock:
-            self._expiries.clear()
+        self._expiries.clear()
 
     def _digests(self, request: RequestView) -> list[bytes]:
-        return [digest for sources in self._sources if (digest := _digest(request, sources))]
+        return [digest for each in self._sources.copy() if (digest := _digest(request, each))]
 
 
 def _digest(request: RequestView, sources: Sources) -> bytes | None:

@@ -34,10 +34,10 @@ _ARGUMENTS = {
 
 @dataclass(frozen=True, slots=True)
 class Hooks:
-    identify: Identify | None
-    lookup: Lookup | None
-    on_refused: OnRefused | None
-    on_decision: tuple[OnDecision, ...]
+    identify: Identify | None = None
+    lookup: Lookup | None = None
+    on_refused: OnRefused | None = None
+    on_decision: tuple[OnDecision, ...] = ()
     on_threshold: OnThreshold | None = None
     account: Account | None = None
     on_settled: OnSettled | None = None
@@ -56,15 +56,8 @@ class Hooks:
             raise ConfigError(*(needs_sync(name) for name in wrong))
 
     def _given(self) -> list[tuple[str, object]]:
-        named = {
-            "identify": self.identify,
-            "lookup": self.lookup,
-            "account": self.account,
-            "on_refused": self.on_refused,
-            "on_threshold": self.on_threshold,
-            "on_settled": self.on_settled,
-        }
-        given: list[tuple[str, object]] = [(n, x) for n, x in named.items() if x is not None]
+        single = ((name, getattr(self, name)) for name in _ARGUMENTS if name != "on_decision")
+        given = [(name, hook) for name, hook in single if hook is not None]
         return given + [("on_decision", observer) for observer in self.on_decision]
 
 

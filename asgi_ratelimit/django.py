@@ -25,14 +25,13 @@ from .policy.model import IdentityRules
 from .routing.discovery import AppMap
 from .routing.django import REQUEST_KEY, DjangoTable, configured_limiter, django_order_warnings
 from .routing.router import report_bad_marks
-from .routing.views import RouteMatch, ViewReader
+from .routing.views import RouteMatch
 from .runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
 from .runtime.log import Log
 
 with needs_extra("django"):
     import asgiref.sync
     from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-    from django.urls import get_resolver
     from django.utils.functional import SimpleLazyObject
 
 __all__ = ["RateLimitMiddleware"]
@@ -106,7 +105,6 @@ class RateLimitMiddleware:
         self._get_response = get_response
         self._engine = engine_of(configured_limiter())
         self._gate = Gate(self._engine)
-        self._table: DjangoTable | None = None
         self._attached = False
         self._io = BLOCKING
         self.process_view: Callable[..., Any] = self._process_view_blocking
@@ -220,16 +218,12 @@ class RateLimitMiddleware:
 
     def _routes(self) -> DjangoTable:
         """Read at the first request, since the URLconf may not be importable any sooner."""
+        router = self._gate.router
         if not self._attached:
-            problems = self._gate.attach(lambda: AppMap(self._read_urls))
-            report_bad_marks(problems, self._engine.log)
+            report_bad_marks(self._gate.attach(lambda: AppMap(DjangoTable)), self._engine.log)
             self._attached = True
-        assert self._table is not None
-        return self._table
-
-    def _read_urls(self, reader: ViewReader) -> DjangoTable:
-        self._table = DjangoTable(get_resolver(), reader)
-        return self._table
+        assert isinstance(router.app_map.table, DjangoTable)
+        return router.app_map.table
 
 
 def _is_answered_preflight(request: HttpRequest, response: HttpResponseBase) -> bool:

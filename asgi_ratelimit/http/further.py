@@ -145,10 +145,8 @@ def _exchange_with(name: str) -> Exchange:
 
 def _find_parameters(exchange: Exchange) -> None:
     """The request was matched to the app's routes only if one of them has a mark."""
-    request, table = exchange.request, exchange.gate.router.app_map.table
-    if table and (found := table.find(request, request.path)):
-        _, of_route = found
-        exchange.parameters = {**of_route, **exchange.parameters}
+    if found := exchange.gate.router.app_map.find(exchange.request):
+        exchange.parameters = {**found.parameters, **exchange.parameters}
 
 
 async def charge_named_caller(

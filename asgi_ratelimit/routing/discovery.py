@@ -22,7 +22,7 @@ from .table import (
     has_limiter,
     inwards,
 )
-from .views import ViewReader, rates_in
+from .views import RouteMatch, ViewReader, rates_in
 
 # For each framework: a module that is imported wherever it is in use, and our module whose
 # `read(app, reading)` gives the RouteTable of an app of that framework, or None for any other app.
@@ -79,6 +79,10 @@ class AppMap:
             any(any(map(is_not, now, before)) for now, before in self._copies)
             or (self.applies_marks and bool(self._served_marks()))
         )
+
+    def find(self, request: Request) -> RouteMatch | None:
+        """The endpoint that the app will call, if its routes can be read and it will call one."""
+        return self.table.find(request, request.path) if self.table else None
 
     def redirects(self, request: Request) -> bool:
         """Whether the framework will redirect the request."""

@@ -102,9 +102,8 @@ def read(app: Any, reading: Reading) -> RouteTable | None:
     if not is_django(app) or reading.is_mounted:
         return None
     from django.conf import settings
-    from django.urls import get_resolver
 
-    table = DjangoTable(get_resolver(), reading.views)
+    table = DjangoTable(reading.views)
     known = ("django.", "asgi_ratelimit.")
     table.has_foreign_middleware = not all(name.startswith(known) for name in settings.MIDDLEWARE)
     table.applies_marks = limiter_position() is not None
@@ -113,11 +112,8 @@ def read(app: Any, reading: Reading) -> RouteTable | None:
 
 def read_urlconf(reader: ViewReader) -> RouteTable | None:
     """The routes of this process's Django project, if it has one that is limited."""
-    if "django.conf" not in sys.modules or limiter_position() is None:
-        return None
-    from django.urls import get_resolver
-
-    return DjangoTable(get_resolver(), reader)
+    is_limited = "django.conf" in sys.modules and limiter_position() is not None
+    return DjangoTable(reader) if is_limited else None
 
 
 def is_django(app: object) -> bool:
@@ -164,16 +160,17 @@ def django_order_warnings() -> list[str]:
 class DjangoTable(RouteTable):
     has_aliases = True
 
-    def __init__(self, resolver: Any, reader: ViewReader) -> None:
+    def __init__(self, reader: ViewReader) -> None:
         from django.conf import settings
+        from django.urls import get_resolver
 
-        self._resolver, self._reader = resolver, reader
+        self._resolver, self._reader = get_resolver(), reader
         self._suffix_name = getattr(settings, "REST_FRAMEWORK", {}).get("FORMAT_SUFFIX_KWARG")
         # By id, with the callback itself to keep that id from being used again.
         self._views: dict[int, tuple[object, View]] = {}
         self._forms: dict[tuple[Any, ...], PathForms] = {}
         self.sources, self.routes = [], []
-        self._add_routes(resolver.url_patterns)
+        self._add_routes(self._resolver.url_patterns)
         forms = self._forms.values()
         self._locale = next((each.locale for each in forms if each.locale), None)
         self._has_suffixes = any(each.suffix for each in forms)

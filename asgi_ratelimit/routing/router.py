@@ -137,10 +137,7 @@ class Router:
             if found is not None and self._until_recheck > 0:
                 return found
         self._until_recheck = _RECHECK_EVERY
-        if not self._read_if_stale(policy):
-            return found
-        table = self.app_map.table
-        return table.find(request, request.path) if table else None
+        return self.app_map.find(request) if self._read_if_stale(policy) else found
 
     def _read_if_stale(self, policy: Policy, *, closely: bool = False) -> bool:
         if is_stale := self.app_map.is_stale(closely=closely):

@@ -260,17 +260,17 @@ def _reset_one(report: Report, budgets: Budgets) -> None:
 
 def _reset_all(report: Report, subject: Subject, *, asks: bool) -> None:
     """Only the caller's own budgets. One that a team or an address shares is others' too."""
-    doomed, shared = [], []
+    to_reset, shared = [], []
     for name in (*subject.policy.plans, *subject.policy.limits):
         budgets = subject.budgets(name)
         limits = budgets.checklist.on_any_plan
         personal = (x for x in limits if not x.per.startswith("caller."))
         own = tuple(x for x in personal if budgets.caller_decides(x.per))
         shared += [f"{name} (per {x.per})" for x in limits if x not in own]
-        doomed.append(replace(budgets, checklist=replace(budgets.checklist, on_any_plan=own)))
+        to_reset.append(replace(budgets, checklist=replace(budgets.checklist, on_any_plan=own)))
     # Plans share a quota, which is shown once, as the caller's own plan has it.
-    doomed.sort(key=lambda each: each.checklist.name == subject.identity.plan)
-    spent = {budget: seen for each in doomed for budget, seen in _spent(report, each).items()}
+    to_reset.sort(key=lambda each: each.checklist.name == subject.identity.plan)
+    spent = {budget: seen for each in to_reset for budget, seen in _spent(report, each).items()}
     if not spent:
         report.warnings.append("nothing had been spent; check the caller and the prefix")
     elif asks:
@@ -282,7 +282,7 @@ def _reset_all(report: Report, subject: Subject, *, asks: bool) -> None:
         with redirect_stdout(sys.stderr):  # standard output may be for JSON
             if not confirm("Reset all of these?", err=True):
                 raise Failure("nothing was reset")
-    for budgets in doomed:
+    for budgets in to_reset:
         _forget(budgets)
     if shared:
         report.notes.append(

@@ -35,6 +35,7 @@ from ..core.caller import (
 from ..core.limit import PER_ALL, PER_CALLER, Limit
 from ..core.step import Op
 from ..policy.caller_limits import CallerLimits
+from ..policy.files import PARSERS
 from ..policy.model import Policy
 from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
 from ..runtime.log import Log
@@ -59,7 +60,6 @@ PolicyAndKey = Annotated[
         help="A policy file, unless --app is given; and a name from top, or a caller's id.",
     ),
 ]
-_POLICY_SUFFIXES = (".toml", ".json", ".yaml", ".yml")
 _NO_ACCOUNT = (
     "the app's account hook knows nobody with that id; check it, or for an API key give --api-key"
 )
@@ -160,7 +160,7 @@ class Subject:
             )
         self.app = import_limiter(options.app, options.folder)
         self.policy, first = self.app.policy, Path(*self.words[:1])
-        if first.suffix.lower() in _POLICY_SUFFIXES and first.is_file():
+        if first.suffix.lower() in PARSERS and first.is_file():
             if first.resolve() != Path(self.policy.source).resolve():
                 raise Misuse(f"{options.app} does not read {first}; with --app, leave POLICY out")
             del self.words[0]
@@ -232,8 +232,8 @@ class Subject:
         With `may_be_any_key`, an id that the app does not know is a direct call's key.
         With `prefers_calls_key`, so is a KEY such as `user:42` that direct calls have spent under.
         """
-        told = self._told = account.read(self.policy)
-        if told.plan and self.name in self.policy.plans:
+        stated = self._stated = account.read(self.policy)
+        if stated.plan and self.name in self.policy.plans:
             raise Misuse(f"--plan is for a named limit, and {self.name!r} is a plan itself")
         self.read_caller()
         with live_engine(self.policy, self.app) as self._engine:
@@ -247,8 +247,8 @@ class Subject:
             self.ask_app(self._engine, may_be_any_key=may_be_any_key)
             digest = api_key_digest(self._api_key) if self._api_key else None
             caller = self.caller = self._payer(digest)
-            attrs = {**(caller.attrs or {}), **(told.attrs or {})} or None
-            plan, limits = told.plan or caller.plan, told.limits or caller.limits
+            attrs = {**(caller.attrs or {}), **(stated.attrs or {})} or None
+            plan, limits = stated.plan or caller.plan, stated.limits or caller.limits
             caller = replace(caller, plan=plan, attrs=attrs, limits=limits)
             self.identity = self._engine.started_identities().of(caller, digest)
             yield self._engine
@@ -304,7 +304,7 @@ class Subject:
 
     def budgets(self, name: str) -> Budgets:
         """As a direct call has them. With attributes, KEY is a caller and no `per`'s value."""
-        key = self.caller.id if self.is_text and not self._told.attrs else self.caller
+        key = self.caller.id if self.is_text and not self._stated.attrs else self.caller
         return budgets_of(self._engine, name, key, identity=self.identity)
 
     def budgets_of_requests(self, name: str) -> Budgets:

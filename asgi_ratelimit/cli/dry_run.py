@@ -29,7 +29,7 @@ from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
 from ..routing.table import has_cors
 from ..routing.views import RouteMatch
-from ..runtime.clock import Clock
+from ..runtime.clock import GivenClock
 from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
@@ -40,20 +40,14 @@ T = TypeVar("T")
 NO_MARKS = "@cost, @limit and @exempt are in the app, not the policy; add --app to apply them"
 
 
-class StillClock(Clock):
-    """Moves only when it is set. A held request has its reservation, so nothing need sleep."""
+class StillClock(GivenClock):
+    """Moves only when it is set. A held request has booked its turn, so nothing need sleep."""
 
     time = 0
     moves_in_sleep = False
 
     def now(self) -> int:
         return self.time
-
-    def epoch(self) -> int:
-        return self.time
-
-    def unix_time(self, now: int) -> int:
-        return now
 
     async def sleep(self, io: IO, duration: int, unless: object = None) -> None:
         pass
@@ -63,17 +57,21 @@ class _GateWithoutHooks(Gate):
     """A policy file has no hooks, so the command line says what the app's would answer."""
 
     # With an empty id, it is whoever the request shows.
-    told: Caller | None = None
+    hooks_answer: Caller | None = None
 
     async def ask_hooks(self, io: IO, request: RequestView, identities: Identities) -> Identity:
-        found, told = identities.of_request(request), self.told
-        if told is None:
+        found, hooks_answer = identities.of_request(request), self.hooks_answer
+        if hooks_answer is None:
             return found
         caller, digest = found.caller, found.key_digest
         if digest is None and (key := request.presented_key()):
             digest = sha256(key).digest()
             caller = KeyCaller(short_digest(digest))
-        caller = told if told.id else type(caller)(caller.id, told.plan, told.attrs, told.limits)
+        caller = (
+            hooks_answer
+            if hooks_answer.id
+            else type(caller)(caller.id, hooks_answer.plan, hooks_answer.attrs, hooks_answer.limits)
+        )
         return identities.of(caller, digest)
 
 
@@ -91,7 +89,6 @@ class DryRun:
         self.store = cast(MemoryStore, self._engine.start().store)
         self._engine.start().bans.strikes.report = on_ban
         self._gate = _GateWithoutHooks(self._engine)
-        self._is_django = False
         # What the limiter would have logged about its set-up.
         self.warnings: list[str] = []
         if app is not None:
@@ -115,7 +112,7 @@ class DryRun:
         address: str | None,
         headers: Headers,
         user: str | None,
-        told: Caller | None,
+        hooks_answer: Caller | None,
     ) -> Exchange:
         """`target` is a path and query string, as they were sent."""
         path, _, query = target.partition("?")
@@ -128,10 +125,10 @@ class DryRun:
             "client": (address, 0) if address else None,
             "user": user,
         }
-        self._gate.told, self._gate.asks_hooks = told, told is not None
+        self._gate.hooks_answer, self._gate.asks_hooks = hooks_answer, hooks_answer is not None
         request = ASGIRequest(scope, self.policy.identity, self._engine.log)
         exchange = Exchange(self._gate, request, self._engine.identities, None)
-        await exchange.admit(ASYNCIO, self.endpoint_of(request) if self._is_django else None)
+        await exchange.admit(ASYNCIO, self._djangos_match(request))
         if exchange.deferred is not None:  # the app's `limit_by` dependency cannot run here
             try:
                 await charge_named_caller(ASYNCIO, exchange, lambda _: self.identify(request))
@@ -143,9 +140,12 @@ class DryRun:
         return await self._gate.ask_hooks(ASYNCIO, request, self._engine.identities)
 
     def endpoint_of(self, request: RequestView) -> RouteMatch | None:
-        table = self._gate.router.app_map.table
-        if not isinstance(table, DjangoTable):
-            return table.find(request, request.path) if table else None
+        return self._djangos_match(request) or self._gate.router.app_map.find(request)
+
+    def _djangos_match(self, request: RequestView) -> RouteMatch | None:
+        """What Django would give its middleware. The router finds other frameworks' endpoints."""
+        if not isinstance(table := self._gate.router.app_map.table, DjangoTable):
+            return None
         urls = import_module("django.urls")
         try:
             return table.match(urls.resolve(request.path), request.method)
@@ -162,7 +162,6 @@ class DryRun:
         if problems := self._gate.router.attach(lambda: app_map, self.policy):
             raise ConfigError(*problems)
         self._gate.note_cors_inside(has_cors(app))
-        self._is_django = isinstance(app_map.table, DjangoTable)
 
 
 class _Listener(logging.Handler):

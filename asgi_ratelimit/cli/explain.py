@@ -71,10 +71,10 @@ def explain(
         raise Misuse("expected a method and then a path that starts with '/', as in GET /items")
     address, lines = checked_address(ip), [_header(text) for text in headers or ()]
     policy = file.load()
-    told = account.read(policy, caller or "") if caller or account != Account() else None
+    hooks_answer = account.read(policy, caller or "") if caller or account != Account() else None
     dry_run = DryRun(policy, app.load())
     dry_run.clock.time = now = Clock().epoch()
-    exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, told))
+    exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, hooks_answer))
     request = exchange.request
     verdicts = exchange.admission.outcome.verdicts if exchange.admission else ()
     identity = dry_run.run(dry_run.identify(request))

@@ -18,7 +18,7 @@ from ..core.step import QuotaVerdict, Verdict
 from ..core.units import NEVER, SECOND
 from ..fleet.ban_list import Record
 from ..http.exchange import Exchange
-from ..policy.model import Limits, NamedLimit, Override, Policy
+from ..policy.model import Limits, Override, Policy
 from ..runtime.io import ASYNCIO
 from .access_log import Headers, LoggedRequest
 from .dry_run import DryRun, origin_form
@@ -125,10 +125,7 @@ def _without_slots(policy: Policy) -> Policy:
         return tuple(x for x in limits if not x.algorithm.holds_slots or not x.count)
 
     plans = {name: kept(limits) for name, limits in policy.plans.items()}
-    named = {
-        name: NamedLimit(kept(each.usual), {plan: kept(x) for plan, x in each.by_plan.items()})
-        for name, each in policy.limits.items()
-    }
+    named = {name: each.map(kept) for name, each in policy.limits.items()}
     # Many customers share one override, and must still do so.
     shared = {
         each: Override(each.plan, kept(each.limits)) for each in set(policy.overrides.values())
@@ -211,10 +208,12 @@ class Replay:
         target, headers, waited = origin_form(logged.target), logged.headers, time - logged.time
         if logged.api_key is not None:
             target, headers = self._with_key(logged.api_key, target, headers)
-        told = Caller(logged.caller or "", logged.plan) if logged.caller or logged.plan else None
+        hooks_answer = (
+            Caller(logged.caller or "", logged.plan) if logged.caller or logged.plan else None
+        )
         self.dry_run.clock.time = time
         exchange = await self.dry_run.admit(
-            logged.method, target, logged.address, headers, logged.user, told
+            logged.method, target, logged.address, headers, logged.user, hooks_answer
         )
         if (admission := exchange.admission) and admission.demand.checklist.is_fair:
             outcome = admission.outcome

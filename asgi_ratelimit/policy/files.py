@@ -31,13 +31,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse_file(path: Path, content: bytes) -> Any:
-    parsers = {
-        ".toml": _parse_toml,
-        ".json": _parse_json,
-        ".yaml": _parse_yaml,
-        ".yml": _parse_yaml,
-    }
-    if (parser := parsers.get(path.suffix.lower())) is None:
+    if (parser := PARSERS.get(path.suffix.lower())) is None:
         raise ConfigError(f"{path}: unknown kind of file; name it .toml, .json or .yaml")
     try:
         return parser(_decode(content))
@@ -200,3 +194,7 @@ def _merged(table: Pairs, start: Any) -> Pairs:
 
 def _mistake(event: Any, message: str) -> ValueError:
     return ValueError(f"line {event.start_mark.line + 1}: {message}")
+
+
+# By a file's suffix.
+PARSERS = {".toml": _parse_toml, ".json": _parse_json, ".yaml": _parse_yaml, ".yml": _parse_yaml}

@@ -15,7 +15,7 @@ from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, COST
 from ..runtime.collector import no_full_collections
 from ..runtime.places import real_path
-from .files import USE_LOOKUP, parse_file, read_bytes
+from .files import PARSERS, USE_LOOKUP, parse_file, read_bytes
 from .limits import LimitCompiler, request_limits
 from .model import (
     UNKNOWN_LIMIT,
@@ -62,9 +62,7 @@ class PolicySource:
 
 def load_value(value: Any, overrides: Overrides) -> Policy:
     """Load a rate, a list of rates or a mapping shaped like the file."""
-    if isinstance(value, Path) or (
-        isinstance(value, str) and value.lower().endswith((".toml", ".json", ".yaml", ".yml"))
-    ):
+    if isinstance(value, Path) or (isinstance(value, str) and value.lower().endswith((*PARSERS,))):
         raise ConfigError(f"policy: that is a file's name; write Limiter.from_file({str(value)!r})")
     if not isinstance(value, Mapping):
         value = {"plans": {"default": value}}

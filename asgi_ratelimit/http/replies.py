@@ -156,17 +156,17 @@ def _refusal_body(limit: Limit, amount: int, advice: str | None, violated: Seque
 def _ban(advice: str | None, violated: Sequence[str]) -> tuple[int, bytes]:
     """The status and the body."""
     if advice is None:
-        return 403, json.dumps(_problem(403, "about:blank", explain_ban(None))).encode()
+        return 403, _body(403, explain_ban(None))
     return 429, _body(429, explain_ban(advice), violated)
 
 
-def _body(status: int, detail: str, violated: Sequence[str]) -> bytes:
-    problem = _problem(status, f"{_PROBLEM_TYPES}#{_KINDS[status]}", detail)
-    return json.dumps(problem | {"violated-policies": list(dict.fromkeys(violated))}).encode()
-
-
-def _problem(status: int, kind: str, detail: str) -> dict[str, object]:
-    return {"type": kind, "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+def _body(status: int, detail: str, violated: Sequence[str] | None = None) -> bytes:
+    """Without `violated`, it is no limit's refusal, and so has no type of problem of its own."""
+    kind = "about:blank" if violated is None else f"{_PROBLEM_TYPES}#{_KINDS[status]}"
+    problem = {"type": kind, "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    if violated is not None:
+        problem["violated-policies"] = list(dict.fromkeys(violated))
+    return json.dumps(problem).encode()
 
 
 def undecided(error: CannotDecide) -> Reply:
@@ -175,14 +175,10 @@ def undecided(error: CannotDecide) -> Reply:
         body = _body(status, explain_refusal(decision), ())
         return Reply(status, _retry_headers(SECOND), body, lambda: decision)
     detail = str(error) if status == 400 else "The cost of this request could not be worked out."
-    problem = _problem(status, "about:blank", detail)
-    return Reply(status, [_NO_STORE], json.dumps(problem).encode(), lambda: decision)
+    return Reply(status, [_NO_STORE], _body(status, detail), lambda: decision)
 
 
 _BAD_MARK: Final = "The rate limits of this route are misconfigured. The server's log says how."
 MISCONFIGURED: Final = Reply(
-    503,
-    [_NO_STORE],
-    json.dumps(_problem(503, "about:blank", _BAD_MARK)).encode(),
-    lambda: Decision(allowed=False, retry_after=None),
+    503, [_NO_STORE], _body(503, _BAD_MARK), lambda: Decision(allowed=False, retry_after=None)
 )

@@ -166,7 +166,7 @@ def _adjustment(slots: list[_Slot], amount: int) -> Charge:
 
 def _batches(leases: dict[_Slot, _Lease]) -> Iterator[list[list[_Slot]]]:
     """What to send in each step: a list of budgets, each a list of its slots."""
-    # A step may name a budget only once, and one budget can have slots from several tiers.
+    # A step may name a budget only once, and a budget may have slots in the standby as well.
     for by_standby in {slot.by_standby for slot in leases}:
         batch: list[list[_Slot]] = []
         total = 0

@@ -49,7 +49,7 @@ class Session:
         self.store, self.backend, local = stores.main, stores.backend, stores.local
         # Whether the store is this process's own memory.
         self.is_private = isinstance(self.store, MemoryStore)
-        # If so, it applies a step even if the sender is cancelled, who must then undo it.
+        # Whether it is a server, which applies a step even if the sender has been cancelled.
         self.is_remote = self.store is not local
         shared = self.backend.shared()
         self.stats = StatsBuffer(self.backend)

@@ -219,7 +219,7 @@ class Waiting:
         self._is_remote = is_remote
         self._threads = 0
         self._threads_lock = threading.Lock()
-        # Cancelled reservations that could not be given back, because a later one was made.
+        # Cancelled turns that could not be given back, because a later one had been booked.
         self._unreturned: deque[Charge] = deque(maxlen=_MOST_UNRETURNED)
 
     async def charge(
@@ -329,12 +329,12 @@ class Waiting:
         charged = cancellations(outcome.verdicts)
         self._leases.stop_renewing(charged)
         for charge in charged:
-            # Noted first, since the reservation behind it may be being cancelled at this moment.
+            # Noted first, since the turn behind it may be being cancelled at this moment.
             self._unreturned.append(charge)
             await self._return_latest(io, charge)
 
     async def _return_latest(self, io: IO, like: Charge) -> None:
-        """Give back a budget's cancelled reservations, latest first, until a live one blocks it."""
+        """Give back a budget's cancelled turns, latest first, until a live one blocks it."""
         while same := [
             each
             for each in list(self._unreturned)

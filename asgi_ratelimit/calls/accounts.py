@@ -29,7 +29,7 @@ from ..policy.model import Limits, quotas_in
 from ..runtime.io import IO
 from ..stores.contract import StoreError
 from .budgets import (
-    EITHER,
+    AMBIGUOUS_ID,
     NEEDS_CALLER,
     Budgets,
     Key,
@@ -151,7 +151,7 @@ async def history(io: IO, engine: Engine, key: Key, since: object) -> list[Spend
         if spends := await history_of(io, budgets, knows_plan=knows_plan):
             found[caller] = spends
     if len(found) > 1 and any(type(caller) is UserCaller for caller in found):
-        raise ValueError(EITHER)
+        raise ValueError(AMBIGUOUS_ID)
     return days_since(since, next(iter(found.values()), []))
 
 
@@ -360,7 +360,7 @@ async def _owner_of_id(io: IO, name: str, bare: Budgets) -> Budgets:
         return budgets_of(engine, name, owner)
     is_for_requests = bool(engine.routers) and name in policy.plans
     if engine.identities.has_users or (is_for_requests and not engine.hooks.name_callers):
-        raise ValueError(EITHER)
+        raise ValueError(AMBIGUOUS_ID)
     return bare
 
 

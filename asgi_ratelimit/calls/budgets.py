@@ -181,7 +181,7 @@ looks_like_a_key: Final = re.compile(r"(?![0-9]+$)[^@|]{12,}").fullmatch
 
 # No message repeats the id, which may be an API key.
 _NO_ACCOUNT: Final = "account found nobody with that id; check it, or pass a Caller"
-EITHER: Final = (
+AMBIGUOUS_ID: Final = (
     "that id may be a customer's or a signed-in user's; pass Caller(id) or Caller.from_user(id), "
     "or give Limiter an account hook"
 )
@@ -286,7 +286,7 @@ def with_spending(
     names = {verdict.charge.who for verdict in verdicts if is_in_use(verdict)}
     found = [caller for caller in callers if policy.who(caller) in names]
     if len(found) > 1 and any(type(caller) is UserCaller for caller in found):
-        raise ValueError(EITHER)
+        raise ValueError(AMBIGUOUS_ID)
     return found
 
 

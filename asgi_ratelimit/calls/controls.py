@@ -26,7 +26,7 @@ from ..policy.model import Limits, Policy
 from ..runtime.io import IO
 from ..stores.contract import StoreError
 from .budgets import (
-    EITHER,
+    AMBIGUOUS_ID,
     Budgets,
     Key,
     as_digest,
@@ -165,7 +165,7 @@ async def _owner_of_text(
             "Caller(id) if it is an id"
         )
     if engine.identities.has_users and (hooks.name_callers or not engine.routers):
-        raise ValueError(EITHER)
+        raise ValueError(AMBIGUOUS_ID)
     return Caller(text), not hooks.name_callers
 
 
@@ -189,7 +189,7 @@ async def unban(io: IO, engine: Engine, key: Key) -> bool:
         await bans.load(io)
         ended = [each for each in bans.in_force() if names & {each.key, each.name}]
         if len({each.key.partition(":")[0] for each in ended}) > 1:
-            raise ValueError(EITHER)
+            raise ValueError(AMBIGUOUS_ID)
         who, name = _names_of(engine, callers[0])
         for each in [record.key for record in ended] or [who]:
             await bans.unban(io, each)

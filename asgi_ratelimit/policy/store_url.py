@@ -13,10 +13,10 @@ from urllib.parse import parse_qsl, quote, unquote, unquote_plus, urlencode, url
 from ..core.errors import install_hint, suggest
 from .tables import FLAGS
 
-Kind = Literal["default", "memory", "file", "redis", "hotkv", "sqlite", "postgres"]
+StoreKind = Literal["default", "memory", "file", "redis", "hotkv", "sqlite", "postgres"]
 
 # Each of these may have an "s" after it for TLS, and then "+cluster" or "+sentinel".
-_SERVERS: dict[str, Kind] = {"redis": "redis", "valkey": "redis", "hotkv": "hotkv"}
+_SERVERS: dict[str, StoreKind] = {"redis": "redis", "valkey": "redis", "hotkv": "hotkv"}
 _SOCKET_SCHEMES = {"unix", "redis+unix", "redis+socket", "valkey+unix", "hotkv+unix"}
 _USUAL_SCHEMES = {"memory", "file", "sqlite", "postgresql", "postgres", "redis+sentinel"}
 _USUAL_SCHEMES |= {"redis+cluster", "hotkv+cluster", *_SERVERS, *(x + "s" for x in _SERVERS)}
@@ -48,7 +48,7 @@ class ConnectionOptions:
 class StoreURL:
     """It has no `repr` of its own, which would show a password."""
 
-    kind: Kind = "default"
+    kind: StoreKind = "default"
     # The URL without credentials or options, for logs.
     shown: str = "the default embedded store"
     # "single", "cluster" or "sentinel"

@@ -1,6 +1,5 @@
 """Replaying a log's requests through a policy, and counting what becomes of them."""
 
-import gc
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -19,6 +18,7 @@ from ..core.units import NEVER, SECOND
 from ..fleet.ban_list import Record
 from ..http.exchange import Exchange
 from ..policy.model import Limits, Override, Policy
+from ..runtime.collector import no_full_collections
 from ..runtime.io import ASYNCIO
 from .access_log import Headers, LoggedRequest
 from .dry_run import DryRun, origin_form
@@ -33,7 +33,6 @@ _WIDTHS = (1, 5, 10, 30, 60, 300, 600, 1800, 3600, 10800, 21600, 86400)
 # In place of a status that the log lacks. No `refund_on` can name it.
 _SERVED = 1
 _TOO_MANY_REQUESTS = 429
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 
 
 def largest(records: Mapping[K, V], number: int, size: Callable[[V], int]) -> dict[K, V]:
@@ -159,14 +158,8 @@ class Replay:
         self._order = itertools.count()
 
     def run(self, requests: Iterable[LoggedRequest]) -> None:
-        # A replay makes no cycles, and looking for them among the lines that are being sorted
-        # is slow. The collector still runs now and then, for an app's @cost functions.
-        thresholds = gc.get_threshold()
-        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-        try:
+        with no_full_collections():  # each would visit all the lines that are being sorted
             self.dry_run.run(self._replay(requests))
-        finally:
-            gc.set_threshold(*thresholds)
 
     async def _replay(self, requests: Iterable[LoggedRequest]) -> None:
         rules = self.dry_run.policy.identity

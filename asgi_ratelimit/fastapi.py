@@ -57,7 +57,7 @@ def limit_by(
             each.engine.started().passed_credentials.remember(each.request, sources())
             return each.identities.of_hooks_answer(caller, each.request)
 
-        await charge_named_caller(ASYNCIO, exchange, identify)
+        await charge_named_caller(exchange, identify)
 
     setattr(charge_caller, DEFERS, True)
     registry.made += 1

@@ -131,7 +131,7 @@ class DryRun:
         await exchange.admit(ASYNCIO, self._djangos_match(request))
         if exchange.deferred is not None:  # the app's `limit_by` dependency cannot run here
             try:
-                await charge_named_caller(ASYNCIO, exchange, lambda _: self.identify(request))
+                await charge_named_caller(exchange, lambda _: self.identify(request))
             except RateLimitExceeded as refusal:
                 exchange.refuse(refusal.decision)
         return exchange

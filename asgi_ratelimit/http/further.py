@@ -150,21 +150,21 @@ def _find_parameters(exchange: Exchange) -> None:
 
 
 async def charge_named_caller(
-    io: IO, exchange: Exchange, identify: Callable[[Exchange], Coro[Identity]]
+    exchange: Exchange, identify: Callable[[Exchange], Coro[Identity]]
 ) -> None:
     """For `limit_by`: finish each charge that waits for the caller. Raises RateLimitExceeded."""
     waiting = [each for each in exchange.passes() if each.deferred is not None]
     reply = None
     try:
         for each in waiting:
-            if reply := await each.finish_deferred(io, await identify(each)):
+            if reply := await each.finish_deferred(ASYNCIO, await identify(each)):
                 break
     except CannotDecide as error:
         reply = exchange.undecided(error)
     for each in waiting:
         each.deferred = None
         if each.admission is None or not each.admission.outcome.allowed:
-            await each.withdraw(io)
+            await each.withdraw(ASYNCIO)
     if reply is not None:
         raise exchange.interrupt(reply)
 

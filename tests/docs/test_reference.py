@@ -199,7 +199,7 @@ def test_an_attempt_has_only_its_two_members():
             "rate refund_on refundable rollover shadow timezone unit",
         ),
         ("A customer", schema.CustomerTable, "api_keys attrs override plan"),
-        ("A route rule", schema.RouteTable, "cost exempt limits match optional plan"),
+        ("A route rule", schema.RouteRuleTable, "cost exempt limits match optional plan"),
         (
             "Identity",
             schema.IdentityTable,

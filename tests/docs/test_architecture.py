@@ -1,6 +1,7 @@
 """The architecture page names files that exist, and those that a request really runs."""
 
 import asyncio
+import contextvars
 import re
 import sys
 from pathlib import Path
@@ -45,7 +46,8 @@ def test_a_request_runs_the_files_that_it_lists():
         finally:
             sys.setprofile(None)
 
-    asyncio.run(serve())
+    # In an empty context, since an earlier test may have abandoned a hold in this one.
+    contextvars.Context().run(asyncio.run, serve())
     table = PAGE[PAGE.index("| Open |") : PAGE.index("The default store is a file")]
     ours = {each.relative_to(PACKAGE).as_posix() for each in ran if PACKAGE in each.parents}
     # The router looks for new routes only in a process where some have been marked.

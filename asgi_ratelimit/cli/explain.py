@@ -19,8 +19,8 @@ from ..identity.callers import Identity
 from ..policy.model import Policy
 from ..policy.routes import Rule
 from ..policy.schema import HEADER_NAME
-from ..routing.marks import Endpoint
 from ..routing.route_policy import RoutePolicy, route_policy_for
+from ..routing.views import Endpoint
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log
@@ -71,10 +71,10 @@ def explain(
         raise Misuse("expected a method and then a path that starts with '/', as in GET /items")
     address, lines = checked_address(ip), [_header(text) for text in headers or ()]
     policy = file.load()
-    told = account.read(policy, caller or "") if caller or account != Account() else None
+    hooks_answer = account.read(policy, caller or "") if caller or account != Account() else None
     dry_run = DryRun(policy, app.load())
     dry_run.clock.time = now = Clock().epoch()
-    exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, told))
+    exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, hooks_answer))
     request = exchange.request
     verdicts = exchange.admission.outcome.verdicts if exchange.admission else ()
     identity = dry_run.run(dry_run.identify(request))

@@ -145,28 +145,26 @@ def _exchange_with(name: str) -> Exchange:
 
 def _find_parameters(exchange: Exchange) -> None:
     """The request was matched to the app's routes only if one of them has a mark."""
-    request, table = exchange.request, exchange.gate.router.app_map.table
-    if table and (found := table.find(request, request.path)):
-        _, of_route = found
-        exchange.parameters = {**of_route, **exchange.parameters}
+    if found := exchange.gate.router.app_map.find(exchange.request):
+        exchange.parameters = {**found.parameters, **exchange.parameters}
 
 
 async def charge_named_caller(
-    io: IO, exchange: Exchange, identify: Callable[[Exchange], Coro[Identity]]
+    exchange: Exchange, identify: Callable[[Exchange], Coro[Identity]]
 ) -> None:
     """For `limit_by`: finish each charge that waits for the caller. Raises RateLimitExceeded."""
     waiting = [each for each in exchange.passes() if each.deferred is not None]
     reply = None
     try:
         for each in waiting:
-            if reply := await each.finish_deferred(io, await identify(each)):
+            if reply := await each.finish_deferred(ASYNCIO, await identify(each)):
                 break
     except CannotDecide as error:
         reply = exchange.undecided(error)
     for each in waiting:
         each.deferred = None
         if each.admission is None or not each.admission.outcome.allowed:
-            await each.withdraw(io)
+            await each.withdraw(ASYNCIO)
     if reply is not None:
         raise exchange.interrupt(reply)
 

@@ -15,7 +15,7 @@ from ..core.errors import ConfigError, suggest
 from ..core.units import BUILT_IN_UNITS, COST
 from ..runtime.collector import no_full_collections
 from ..runtime.places import real_path
-from .files import USE_LOOKUP, parse_file, read_bytes
+from .files import PARSERS, USE_LOOKUP, parse_file, read_bytes
 from .limits import LimitCompiler, request_limits
 from .model import (
     UNKNOWN_LIMIT,
@@ -33,7 +33,7 @@ from .model import (
 )
 from .rates import is_unlimited, parse_rates
 from .routes import Pattern, Rule, RuleTable
-from .schema import CustomerTable, IdentityTable, PolicyFile, RouteTable
+from .schema import CustomerTable, IdentityTable, PolicyFile, RouteRuleTable
 from .store_url import StoreURL, parse_store_url
 from .tables import Place, plain
 
@@ -62,9 +62,7 @@ class PolicySource:
 
 def load_value(value: Any, overrides: Overrides) -> Policy:
     """Load a rate, a list of rates or a mapping shaped like the file."""
-    if isinstance(value, Path) or (
-        isinstance(value, str) and value.lower().endswith((".toml", ".json", ".yaml", ".yml"))
-    ):
+    if isinstance(value, Path) or (isinstance(value, str) and value.lower().endswith((*PARSERS,))):
         raise ConfigError(f"policy: that is a file's name; write Limiter.from_file({str(value)!r})")
     if not isinstance(value, Mapping):
         value = {"plans": {"default": value}}
@@ -292,7 +290,7 @@ def _rules(
 ) -> RuleTable:
     rules = RuleTable()
     for index, value in enumerate(file.routes):
-        table, match = RouteTable(value, at[index]), at[index]["match"]
+        table, match = RouteRuleTable(value, at[index]), at[index]["match"]
         rule = _rule(at[index], table, file, units)
         if isinstance(value, dict) and not value.get("match"):
             match.report("missing; add one like match = 'POST /export'")
@@ -313,7 +311,7 @@ def _rules(
     return rules
 
 
-def _rule(at: Place, table: RouteTable, file: PolicyFile, units: Collection[str]) -> Rule:
+def _rule(at: Place, table: RouteRuleTable, file: PolicyFile, units: Collection[str]) -> Rule:
     plan = _known_plan(at["plan"], table.plan, file.plans)
     for index, name in enumerate(table.limits):
         if name not in file.limits:

@@ -14,9 +14,10 @@ from ..policy.routes import Rule
 from ..runtime.forks import ProcessLock
 from ..runtime.log import Log
 from .discovery import AppMap
-from .marks import Endpoint, RouteMatch, registry
+from .marks import registry
 from .route_policy import RoutePolicy, route_policy_for
 from .validation import mark_problems, report_unused_marks, rule_warnings
+from .views import Endpoint, RouteMatch
 
 _NO_PARAMETERS: Mapping[str, str] = {}
 # A route added late is seen at once if its path matched nothing or its marks are new, else within
@@ -136,10 +137,7 @@ class Router:
             if found is not None and self._until_recheck > 0:
                 return found
         self._until_recheck = _RECHECK_EVERY
-        if not self._read_if_stale(policy):
-            return found
-        table = self.app_map.table
-        return table.find(request, request.path) if table else None
+        return self.app_map.find(request) if self._read_if_stale(policy) else found
 
     def _read_if_stale(self, policy: Policy, *, closely: bool = False) -> bool:
         if is_stale := self.app_map.is_stale(closely=closely):

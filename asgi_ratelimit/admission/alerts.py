@@ -54,7 +54,7 @@ class _Delivery:
 
     def __post_init__(self) -> None:
         """Only the budget is kept, since the standby would answer for a ticket of its own."""
-        self.quota = Charge(self.quota.limit, self.quota.who, terms=self.quota.terms)
+        self.quota = Charge(self.quota.limit, self.quota.who, schedule=self.quota.schedule)
 
 
 class Alerts:

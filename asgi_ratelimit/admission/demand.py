@@ -16,7 +16,6 @@ from ..core.algorithms.reservations import reservations_of
 from ..core.caller import EVERYONE, hashed, key_name, key_safe
 from ..core.errors import CannotDecide
 from ..core.limit import PER_ALL, Limit
-from ..core.meter import NO_TERMS, Terms
 from ..core.periods import Schedule
 from ..core.step import Charge, Claimant
 from ..core.units import BUILT_IN_UNITS, COST
@@ -87,14 +86,14 @@ class Anchors:
         self._log = log
         self._anchored = lru_cache(_MOST_CACHED_ANCHORS)(self._with_anchor)
 
-    def terms(self, limit: Limit, identity: Identity) -> Terms:
-        """What a charge to this limit needs to know of its caller. Raises CannotDecide."""
+    def schedule(self, limit: Limit, identity: Identity) -> Schedule | None:
+        """None where the limit's own periods apply. Raises CannotDecide."""
         if limit.schedule is None:
-            return NO_TERMS
+            return None
         attrs = identity.caller.attrs
         anchor = attrs.get(limit.anchor) if limit.anchor and attrs else None
         if anchor is None and not (limit.anchor and limit.needs_anchor):
-            return NO_TERMS
+            return None
         build = self._anchored if isinstance(anchor, _ANCHOR_TYPES) else self._with_anchor
         try:
             return build(limit.schedule, anchor)
@@ -104,10 +103,10 @@ class Anchors:
             self._log.sparingly("anchor", logging.ERROR, message, identity.name, problem)
             raise CannotDecide(problem) from None
 
-    def _with_anchor(self, schedule: Schedule, anchor: object) -> Terms:
+    def _with_anchor(self, schedule: Schedule, anchor: object) -> Schedule | None:
         if isinstance(anchor, str) and not anchor and not schedule.needs_anchor:
-            return NO_TERMS
-        return Terms(schedule.anchored(anchor))
+            return None
+        return schedule.anchored(anchor)
 
 
 def make_demand(
@@ -140,14 +139,14 @@ def make_demand(
                 continue
             amount -= paid[limit.budget]
         wait = limit.max_wait if max_wait is None else max_wait
-        terms = anchors.terms(limit, identity)
+        schedule = anchors.schedule(limit, identity)
         claimant = None
         if limit.fair is not None:
             plan = on_behalf_of.plan if on_behalf_of else checklist.plan
             digest = blake2b((on_behalf_of or identity).who.encode(), digest_size=6).digest()
             claimant = Claimant(int.from_bytes(digest), limit.fair.get(plan or "", 1.0), wait > 0)
         for who in owners_of(limit.per):
-            charge = Charge(limit, who, amount or 0, wait, claimant=claimant, terms=terms)
+            charge = Charge(limit, who, amount or 0, wait, claimant=claimant, schedule=schedule)
             (uncharged if amount is None else charges).append(charge)
             if amount is not None and kind.reserves(limit):
                 if limit.algorithm.follows_calendar:

@@ -20,7 +20,6 @@ from ..core.caller import Caller, UserCaller, as_caller
 from ..core.decision import Decision, Spend, Usage, make_decision, usages_of
 from ..core.errors import ConfigError, StoreUnavailable
 from ..core.limit import PER_ALL, PER_CALLER, Limit
-from ..core.meter import Terms
 from ..core.periods import UNKNOWN_SCHEDULE
 from ..core.step import ANY_TICKET, Charge, Op, Outcome, QuotaVerdict
 from ..core.units import BUILT_IN_UNITS, COST, MAX_AMOUNT, NEVER, checked_amount, whole_number
@@ -203,7 +202,7 @@ def _quotas_on_any_plan(budgets: Budgets, knows_plan: bool) -> list[Charge]:
 
 def _as_a_guess(charge: Charge) -> Charge:
     """So that reading a quota by another plan's calendar does not move its running period."""
-    return replace(charge, terms=Terms(replace(schedule_of(charge), id=UNKNOWN_SCHEDULE)))
+    return replace(charge, schedule=replace(schedule_of(charge), id=UNKNOWN_SCHEDULE))
 
 
 async def _read_books(io: IO, engine: Engine, op: Op, charges: list[Charge]) -> list[QuotaVerdict]:

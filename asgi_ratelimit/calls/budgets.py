@@ -69,8 +69,8 @@ class Budgets:
 
     def charges(self, limits: Iterable[Limit]) -> list[Charge]:
         """Of 1 against each, as for looking at them. Raises CannotDecide."""
-        terms = self.engine.anchors.terms
-        return [Charge(x, self.who(x.per), terms=terms(x, self.identity)) for x in limits]
+        schedule_for = self.engine.anchors.schedule
+        return [Charge(x, self.who(x.per), schedule=schedule_for(x, self.identity)) for x in limits]
 
     async def peek(self, io: IO, limits: Limits = ()) -> Outcome:
         """Whether a cost of 1 would pass. By default slots count only if there is nothing else."""

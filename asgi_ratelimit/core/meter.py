@@ -7,7 +7,7 @@ two are kept in step. `stores/redis/lua/quota.lua` is the twin of `draw` and `gi
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from struct import Struct, error, pack, unpack_from
-from typing import Final, NamedTuple, Self
+from typing import Final, Self
 
 from .limit import UNLIMITED, Limit
 from .periods import UNKNOWN_SCHEDULE, Schedule
@@ -19,16 +19,6 @@ HISTORY: Final = 400 * DAY
 # A record outlives its period, so that a clock that steps back finds the period spent.
 KEPT_AFTER_PERIOD: Final = DAY
 _FORMAT: Final = 1
-
-
-class Terms(NamedTuple):
-    """What a charge to a quota needs to know besides the limit."""
-
-    # The caller's own periods, if the limit has an anchor and the caller has a value for it.
-    schedule: Schedule | None = None
-
-
-NO_TERMS: Final = Terms()
 
 
 @dataclass(slots=True)

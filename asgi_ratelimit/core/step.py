@@ -11,7 +11,8 @@ from typing import Final, NamedTuple, TypeAlias
 
 from .books import Books, Stored
 from .limit import Limit
-from .meter import NO_TERMS, Meter, Terms
+from .meter import Meter
+from .periods import Schedule
 from .units import NEVER, SECOND, ceil_div
 
 
@@ -76,8 +77,8 @@ class Charge:
     # To adjust many slots of one budget at once: the tickets of the rest.
     other_tickets: Sequence[int] = ()
     claimant: Claimant | None = None
-    # A quota's, as are the rest.
-    terms: Terms = NO_TERMS
+    # The rest are a quota's. This is the caller's own periods, if they have an anchor.
+    schedule: Schedule | None = None
     # Whether the amount is only reserved, until the work that it is for is settled.
     reserves: bool = False
     # To renew reservations: each one's ticket, and the amount to keep. 0 releases it.

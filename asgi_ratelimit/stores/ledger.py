@@ -32,7 +32,7 @@ from ..core.algorithms.quota import (
 )
 from ..core.books import Former, Stored
 from ..core.limit import FORMER_DEFAULT, Algorithm, Limit
-from ..core.meter import NO_TERMS, Meter
+from ..core.meter import Meter
 from ..core.step import ANY_TICKET, CHARGE, Charge, Op, Outcome, Verdict, level_of
 from ..core.units import NEVER, SECOND
 from ..runtime.io import IO, Coro
@@ -398,7 +398,7 @@ class Ledger(Generic[AnyTable]):
 
 def _on_overflow(charge: Charge) -> Charge:
     """A budget that many share follows nobody's anchor."""
-    return replace(charge, who=_OVERFLOW, terms=NO_TERMS)
+    return replace(charge, who=_OVERFLOW, schedule=None)
 
 
 # Is given the ledger and the time.

@@ -136,7 +136,7 @@ class RefusalCache:
 
 
 def _key(charges: Sequence[Charge]) -> Hashable:
-    return tuple([(x.limit, x.who, x.amount, x.max_wait, x.terms) for x in charges])
+    return tuple([(x.limit, x.who, x.amount, x.max_wait, x.schedule) for x in charges])
 
 
 def _true_for(verdict: Verdict) -> int:

@@ -8,7 +8,6 @@ import pytest
 from asgi_ratelimit.core.algorithms import ALGORITHMS, QUOTA
 from asgi_ratelimit.core.algorithms.reservations import RESERVATIONS
 from asgi_ratelimit.core.limit import UNLIMITED, Limit
-from asgi_ratelimit.core.meter import Terms
 from asgi_ratelimit.core.periods import PERIOD_NAMES
 from asgi_ratelimit.core.step import Charge, Op, cancellations
 from asgi_ratelimit.core.units import DAY, LONGEST_WAIT, NEVER, SECOND
@@ -104,7 +103,7 @@ def some_step(rng, limits, held, now):
 def with_some_terms(rng, charge):
     anchor = charge.limit.anchor and rng.choice([None, *["2020-01-31"] * 8, "2024-02-29T13:30"])
     schedule = anchor and charge.limit.schedule.anchored(anchor)
-    return replace(charge, terms=Terms(schedule))
+    return replace(charge, schedule=schedule)
 
 
 def on_any_run(outcome):

@@ -62,7 +62,7 @@ class Quota(Arithmetic):
         ):
             meter, limit = Meter.unpack(record, HEAD.size), charge.limit
             left = limit.capacity - meter.included - amount
-            schedule = charge.terms.schedule or schedule_of(charge)
+            schedule = charge.schedule or schedule_of(charge)
             if left > 0 and not meter.debt and meter.is_current(limit, schedule, time, self.run):
                 meter.adopt(limit)
                 meter.included += amount
@@ -155,7 +155,7 @@ def open_books(charge: Charge, stored: Stored, time: int, run: int) -> Books:
 
 
 def schedule_of(charge: Charge) -> Schedule:
-    schedule = charge.terms.schedule or charge.limit.schedule
+    schedule = charge.schedule or charge.limit.schedule
     assert schedule is not None
     return schedule
 

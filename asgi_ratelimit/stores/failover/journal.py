@@ -16,7 +16,6 @@ from typing import Any, Final, NamedTuple
 
 from ...core.algorithms import ALGORITHMS
 from ...core.limit import Limit
-from ...core.meter import Terms
 from ...core.periods import UNKNOWN_SCHEDULE
 from ...core.step import NEWEST_TICKET, Charge
 from ..contract import EmbeddedTable, NewRun, Table
@@ -114,7 +113,7 @@ def _decode(note: bytes) -> Entry:
 
 def anchor_of(charge: Charge) -> str | None:
     """When the caller's own periods count from, if the charge says."""
-    schedule = charge.terms.schedule
+    schedule = charge.schedule
     return schedule.anchor.isoformat() if schedule else None
 
 
@@ -124,7 +123,7 @@ def remembered(limit: Limit, who: str, anchor: str | None) -> Charge:
     if limit.schedule is None:
         return Charge(limit, who, 0)
     schedule = limit.schedule.anchored(anchor) if anchor else limit.schedule
-    return Charge(limit, who, 0, terms=Terms(replace(schedule, id=UNKNOWN_SCHEDULE)))
+    return Charge(limit, who, 0, schedule=replace(schedule, id=UNKNOWN_SCHEDULE))
 
 
 @lru_cache(maxsize=4096)

@@ -121,7 +121,7 @@ class Offline:
         servers, entry = servers_in(self.table), self.journal.find(charge)
         budget = Charge(charge.limit, charge.who, 0)
         if _is_quota(charge):
-            return self._missed_of_quota(replace(budget, terms=charge.terms), entry)
+            return self._missed_of_quota(replace(budget, schedule=charge.schedule), entry)
         known_at = entry.known_at if entry else self._ledger.written_at(budget)
         restart_seen_at = servers.restarts.get(server, -1)
         is_forgotten = known_at is not None and known_at <= restart_seen_at

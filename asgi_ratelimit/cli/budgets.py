@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
+from operator import attrgetter
 from typing import Annotated
 
 from typer import Argument, Option, confirm
@@ -16,7 +17,7 @@ from ..core.caller import EVERYONE, Caller
 from ..core.decision import usage_of
 from ..core.errors import ConfigError
 from ..core.limit import PER_ALL, Limit
-from ..core.step import Op, Placeholder, Verdict
+from ..core.step import Charge, Op, Placeholder, Verdict
 from ..core.units import NEVER, SECOND
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
@@ -126,12 +127,9 @@ def usage(
         if of_keys := [charge for charge in with_each_key if charge.limit.per == "api_key"]:
             limits = [limit for limit in limits if limit.per != "api_key"]
             charges = [charge for charge in charges if charge.limit.per != "api_key"] + of_keys
-        verdicts = []
-        if charges:
-            outcome = run_blocking(engine.started().store.step(BLOCKING, Op.PEEK, charges))
-            if outcome.degraded:
-                raise StoreError(_NO_ANSWER)
-            verdicts = [each for each in outcome.verdicts if not isinstance(each, Placeholder)]
+        verdicts = _peek_at(engine, charges)
+        if subject.is_text:
+            verdicts = _with_attempts(budgets, verdicts)
         report.warnings += [*switch_warnings(policy), *_kept_for_others(budgets, limits)]
         _warn_of_ban(report, engine, subject)
         unseen = [
@@ -165,6 +163,23 @@ def usage(
     report.findings = {"caller": subject.label, "plan": identity.plan}
     report.say(f"Usage of {subject.label}{on_plan}{'' if verdicts else ': no limits to show'}")
     add_usage(report, verdicts)
+
+
+def _peek_at(engine: Engine, charges: Sequence[Charge]) -> list[Verdict]:
+    if not charges:
+        return []
+    outcome = run_blocking(engine.started().store.step(BLOCKING, Op.PEEK, charges))
+    if outcome.degraded:
+        raise StoreError(_NO_ANSWER)
+    return [each for each in outcome.verdicts if not isinstance(each, Placeholder)]
+
+
+def _with_attempts(budgets: Budgets, verdicts: list[Verdict]) -> list[Verdict]:
+    """`attempt` keeps a key's budget under a digest, so the more used of the two is shown."""
+    who, digest = budgets.identity.who, budgets.with_any_per().as_secret().identity.who
+    attempts = [replace(x.charge, who=digest) for x in verdicts if x.charge.who == who != digest]
+    tried = {x.charge.limit: x for x in _peek_at(budgets.engine, attempts)}
+    return [max(x, tried.get(x.charge.limit, x), key=attrgetter("used")) for x in verdicts]
 
 
 def _kept_for_others(budgets: Budgets, limits: Sequence[Limit]) -> Iterator[str]:

@@ -155,10 +155,12 @@ def test_a_reset_that_found_nothing_says_so(cli, policy):
 
 
 @pytest.mark.parametrize("name", ["search", "--all"])
-def test_peek_and_reset_reach_the_budget_that_attempts_spend(cli, policy, name):
+def test_peek_usage_and_reset_reach_the_budget_that_attempts_spend(cli, policy, name):
     with closing(Limiter.from_file(policy)) as limiter:
         with limiter.attempt("search", "ann"):
             pass
         assert left(cli, policy, "search", "ann") == [2]
+        usage = cli("usage", policy, "ann", "--json").json["limits"]
+        assert [x["used"] for x in usage if x["name"] == "search"] == [1]
         assert cli("reset", policy, name, "ann", "--json").json["warnings"] == []
         assert limiter.peek("search", "ann").remaining == 3

@@ -177,7 +177,10 @@ class Books:
         self._post_meter(time)
         self._arm_alerts()
         live = self._live_grants(time)
+        # A refund can bring back what the open line drew, without a posting.
+        drawn = [x for x in self.grants.values() if self._open.draws.get(x.id, 0) > 0]
         expiries = [grant.expires_at for grant, _ in live]
+        expiries += [grant.expires_at for grant in drawn if time < grant.expires_at]
         meter.valid_until = min([meter.day_end, *expiries])
         if time < self._taken[-1] + HOUR:  # workers that write the former record may still be up
             meter.valid_until = min(meter.valid_until, time + MINUTE)
@@ -222,6 +225,9 @@ class Books:
                 "which is the most; give fewer and larger ones"
             )
         id = id or self._new_id()
+        for line in self.lines:
+            if line.draws.pop(id, 0):  # it drew on a forgotten grant that had the same id
+                line.version += 1
         self.grants[id] = Grant(id, amount, expires_at or self.meter.ends_at, expires_at is None)
         self._total()
         return None
@@ -302,6 +308,9 @@ class Books:
         line.granted += meter.granted - before[1]
         line.overage += meter.overage - before[2]
         self._divide_among_grants(line, since if is_past else self._time)
+        if id and not is_past and min(line.included, line.granted, line.overage) < 0:
+            # That may have come out of the open line, where a refund would find it again.
+            self._open_line(meter.run)
         self._total()
         return entered
 

@@ -97,11 +97,12 @@ class _Line:
 
     def _take(self, amount: int) -> list[Charge]:
         standing = self.standing
-        if standing and self.budget.limit.shadow and not standing[-1].ticket:
+        if standing and standing[-1].ticket:
+            standing[-1] = replace(standing[-1], amount=standing[-1].amount + amount)
+        elif standing and self.budget.limit.shadow:
             return []
-        last = standing.pop() if standing else replace(self.budget, amount=0)
-        ticket = last.ticket or NEWEST_TICKET
-        standing.append(replace(last, amount=last.amount + amount, ticket=ticket))
+        else:  # apart from any that was never taken, so that only this can be refunded
+            standing.append(replace(self.budget, amount=amount, ticket=NEWEST_TICKET))
         return [replace(self.budget, amount=amount)]
 
     def _refund(self, amount: int) -> list[Charge]:
@@ -299,10 +300,11 @@ class Receipt:
             taken = {each.charge.budget_id: each.amendment(each.charge.amount) for each in verdicts}
             for charge in (*demand.charges, *demand.reservations):
                 line, made = lines[charge.budget_id], taken.get(charge.budget_id, charge)
+                is_billed = charge.limit.algorithm.follows_calendar and not charge.limit.shadow
+                if not made.ticket and (charge.reserves or is_billed):
+                    continue  # nothing was counted, so only a reported cost is
                 if not charge.reserves:
                     line.standing.append(made)
-                elif not made.ticket:  # nothing was counted, so only a reported cost is
-                    continue
                 elif made.amount:
                     line.reserved.append(made)
                 line.estimate += charge.amount

@@ -388,13 +388,13 @@ class PostgresClient:
 
     def _decide(self, step: Step, now: int) -> None:
         changes = self._rows.changes
-        before = {key: changes[key] for key in step.writes if key in changes}
+        # All of them, since a step can also reach rows that only another in the batch has named.
+        before = changes.copy()
         try:
             step.result, step.error = step.transaction(self._ledger, now), None
         except Exception as error:
             step.error = error
-            for key in step.writes:
-                changes.pop(key, None)
+            changes.clear()
             changes.update(before)
 
     def _commit(self, now: int) -> None:

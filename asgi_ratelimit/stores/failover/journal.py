@@ -79,7 +79,7 @@ class Journal:
         self.size = int(table.note(_SIZE) or 0)
 
     def find(self, charge: Charge) -> Entry | None:
-        note = self._table.note(_name(charge.limit, charge.who)) if self.size else None
+        note = self._table.note(self._name(charge.limit, charge.who)) if self.size else None
         return None if note is None else _decode(note)
 
     def page(self, most: int) -> Iterator[Entry]:
@@ -92,17 +92,25 @@ class Journal:
 
     def save(self, entry: Entry) -> None:
         """An entry with nothing unsent is deleted."""
-        name = _name(entry.limit, entry.who)
+        name = self._name(entry.limit, entry.who)
         self.size += bool(entry.unsent) - (self._table.note(name) is not None)
         note = json.dumps(vars(entry) | {"limit": limit_as_text(entry.limit)}, default=vars)
         self._table.put_note(name, note.encode() if entry.unsent else None)
         self._table.put_note(_SIZE, b"%d" % self.size if self.size else None)
 
+    def _name(self, limit: Limit, who: str) -> bytes:
+        """A quota's entry has the name that it had before 0.3, so that one from then is found.
 
-def _name(limit: Limit, who: str) -> bytes:
-    """A quota's entry has the name that it had before 0.3, so that one from then is found."""
-    tag = limit.former_tag if limit.algorithm.follows_calendar else limit.tag
-    return _ENTRY + (tag + who).encode()
+        A quota that a rule imposes can have had the same name as the caller's own. The second of
+        the two to need an entry then goes by its present name.
+        """
+        own = _ENTRY + (limit.tag + who).encode()
+        if not limit.algorithm.follows_calendar or self._table.note(own):
+            return own
+        former = _ENTRY + (limit.former_tag + who).encode()
+        note = self._table.note(former)
+        is_taken = note and _decode(note).limit.stays_with_plan != limit.stays_with_plan
+        return own if is_taken else former
 
 
 def _decode(note: bytes) -> Entry:

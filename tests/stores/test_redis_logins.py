@@ -11,6 +11,7 @@ import pytest
 from asgi_ratelimit import ConfigError, Limiter
 from asgi_ratelimit.testing import clear
 from tests.support.pages import ROOT, Page
+from tests.support.redis_front import Front
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer, SentinelProcess
 from tests.support.waiting import eventually
 
@@ -192,3 +193,28 @@ def test_a_login_that_fails_after_the_request_gave_up_is_still_logged(server, on
 def test_credentials_must_be_a_plain_function(wrong):
     with pytest.raises(ConfigError, match="store_credentials: expected a plain def"):
         Limiter("1/s", store_credentials=wrong)
+
+
+def test_a_login_that_lapses_under_an_event_loop_is_reported_and_loses_no_cost(
+    server, on, stack, logged
+):
+    class Lapsing(Front):
+        """As a hosted server does when a token expires, it keeps the connection open."""
+
+        has_lapsed = False
+
+        def translate(self, command):
+            return ["EVAL", "return {err='NOAUTH expired'}", "0"] if self.has_lapsed else command
+
+    front = stack.enter_context(Lapsing(server))
+    policy = POLICY | {"plans": {"p": "99/year"}}
+    limiter = on(front.url, policy)
+
+    async def main():
+        async with limiter.hold("p", "ann", 50):
+            front.has_lapsed = True
+
+    asyncio.run(main())
+    front.has_lapsed, other = False, on(server.url, policy)
+    eventually(lambda: other.usage("ann")[0].used == 50)
+    assert logged("authentication failed")

@@ -370,7 +370,7 @@ class Node:
         waited = pipeline.waited
         reply = await pipeline.call(self.server.packed(commands), len(commands), time_left.seconds)
         time_left.seconds -= pipeline.waited - waited
-        if type(reply) is StoreError:
+        if isinstance(reply, StoreError):
             raise self.fail(reply, maybe_applied=reply.maybe_applied)
         return reply
 

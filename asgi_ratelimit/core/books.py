@@ -74,6 +74,7 @@ class Line:
 
 @dataclass(slots=True)
 class Grant:
+    # A rollover's is its period's start, negated.
     id: int
     amount: int
     expires_at: int
@@ -119,6 +120,21 @@ class Former(NamedTuple):
         return cls(starts_at, ends_at, schedule_id, used, granted, alerted, ids)
 
 
+class _Taken(NamedTuple):
+    """The figures of a `Former` record when the books last took from it."""
+
+    starts_at: int = 0
+    used: int = 0
+    granted: int = 0
+    taken_at: int = 0
+
+
+class _Alert(NamedTuple):
+    changed_at: int
+    # The quota's size when it was delivered, or _ARMED.
+    size: int
+
+
 class Stored(NamedTuple):
     """What a store has of one quota."""
 
@@ -134,15 +150,15 @@ class Books:
         self, stored: Stored, limit: Limit, who: str, schedule: Schedule, time: int, run: int
     ) -> None:
         self._limit, self._who, self._schedule, self._time = limit, who, schedule, time
+        self._run = run
         self.lines: list[Line] = []
         self.grants: dict[int, Grant] = {}
-        # By share: when it last changed, and the quota's size at its delivery.
-        self.alerts: dict[int, list[int]] = {}
+        # By share.
+        self.alerts: dict[int, _Alert] = {}
         self.reset_at = 0
         # Refunds whose charges were not here. A host may yet restore those.
         self._unmatched = 0
-        # What was taken from the former record: its period's start, used, granted, and when.
-        self._taken = [0, 0, 0, 0]
+        self._taken = _Taken()
         if stored.meter is not None and time < stored.meter.expires_at:
             self.meter = replace(stored.meter)
             if stored.books and stored.books.startswith(_FORMAT):
@@ -150,8 +166,8 @@ class Books:
                     self._unpack(stored.books)
         else:
             self.meter = Meter.fresh(limit, who, schedule, time, run)
-            if stored.former is not None and time < stored.former.ends_at:
-                self._use_period(*stored.former[:3])
+            if (former := stored.former) is not None and time < former.ends_at:
+                self._use_period(former.starts_at, former.ends_at, former.schedule_id)
         # The meter's `written_at` as it was found, unless a restart may have lost a later one.
         self.last_change = self.meter.written_at if self.meter.run == run else 0
         self._stamp = max(time, self.meter.written_at + 1)
@@ -168,7 +184,7 @@ class Books:
         self._total()
         if stored.former is not None:
             self._take_former(stored.former)
-        self._catch_up(run)
+        self._catch_up()
 
     def close(self) -> tuple[Meter, bytes]:
         """The meter and the packed books, to be stored together."""
@@ -182,7 +198,7 @@ class Books:
         expiries = [grant.expires_at for grant, _ in live]
         expiries += [grant.expires_at for grant in drawn if time < grant.expires_at]
         meter.valid_until = min([meter.day_end, *expiries])
-        if time < self._taken[-1] + HOUR:  # workers that write the former record may still be up
+        if time < self._taken.taken_at + HOUR:  # workers may still be writing the former record
             meter.valid_until = min(meter.valid_until, time + MINUTE)
         meter.lasting_credit = sum(left for x, left in live if x.expires_at > meter.ends_at)
         meter.needed_until = max([meter.ends_at, *expiries])
@@ -199,10 +215,11 @@ class Books:
 
     def _unpack(self, packed: bytes) -> None:
         saved = json.loads(zlib.decompress(packed[1:]))
-        lines, grants, alerts, self.reset_at, self._unmatched, self._taken = saved
+        lines, grants, alerts, self.reset_at, self._unmatched, taken = saved
         self.lines = [Line(*numbers, draws=dict(draws)) for *numbers, draws in lines]  # type: ignore[misc]
         self.grants = {each[0]: Grant(*each) for each in grants}
-        self.alerts = dict(alerts)
+        self.alerts = {share: _Alert(*alert) for share, alert in alerts}
+        self._taken = _Taken(*taken)
 
     # Entries
 
@@ -251,7 +268,8 @@ class Books:
         amount += self._write(id, -amount, since)
         changed = [x for x in self.lines if since == NEVER or x.version >= since - MINUTE]
         for period in sorted(set(map(self._period_of, changed)), reverse=True):
-            amount += self._write(0, -amount, period) if amount else 0
+            if amount:
+                amount += self._write(0, -amount, period)
         self._unmatched += amount
 
     def days(self) -> list[Line]:
@@ -273,7 +291,7 @@ class Books:
 
     def reset(self) -> None:
         """Count from nothing again. History stays, and this period's top-ups are whole again."""
-        self._open_line(self.meter.run)
+        self._open_line()
         self.reset_at = self.meter.counts_from = self._stamp
         self.meter.debt = 0
         self._total()
@@ -281,7 +299,7 @@ class Books:
     def note_alert(self, share: int, size: int, counts_from: int) -> None:
         """`size` and `counts_from` are those of the meter that showed the alert to be due."""
         if counts_from == self.meter.counts_from:
-            self.alerts[share] = [self._stamp, size]
+            self.alerts[share] = _Alert(self._stamp, size)
 
     # Keeping the meter and the lines in step
 
@@ -310,7 +328,7 @@ class Books:
         self._divide_among_grants(line, since if is_past else self._time)
         if id and not is_past and min(line.included, line.granted, line.overage) < 0:
             # That may have come out of the open line, where a refund would find it again.
-            self._open_line(meter.run)
+            self._open_line()
         self._total()
         return entered
 
@@ -397,7 +415,7 @@ class Books:
 
     # Time passing
 
-    def _catch_up(self, run: int) -> None:
+    def _catch_up(self) -> None:
         meter, schedule, time = self.meter, self._schedule, self._time
         if time >= meter.ends_at:
             self._begin_period()
@@ -408,10 +426,10 @@ class Books:
             _, start, end, _ = schedule.day_around(time)
             meter.day_start = max(start, meter.starts_at, meter.day_end)
             meter.day_end = min(end, meter.ends_at)
-            self._open_line(run)
+            self._open_line()
             self._forget_the_old()
-        elif run != meter.run or time >= meter.valid_until:  # so no refund revives expired credit
-            self._open_line(run)
+        elif self._run != meter.run or time >= meter.valid_until:
+            self._open_line()  # when a grant expires, this keeps a refund from reviving it
         self._total()
 
     def _begin_period(self) -> None:
@@ -442,13 +460,13 @@ class Books:
         meter.day_end = min(meter.day_end, ends_at)
         meter.day_start = min(max(meter.day_start, starts_at), meter.day_end)
 
-    def _open_line(self, run: int) -> None:
+    def _open_line(self) -> None:
         self._stamp += 1
-        if run == self.meter.run:
+        if self._run == self.meter.run:
             # Its own writer has closed it. Redis moves charges that arrive during the posting to
             # the new line, so no copy that has them in this one may count as later.
             self._open.version = self._stamp + DAY
-        self.meter.run, self.meter.line = run, self._stamp
+        self.meter.run, self.meter.line = self._run, self._stamp
         self._open = self._line_of_meter()
 
     def _forget_the_old(self) -> None:
@@ -475,12 +493,14 @@ class Books:
         its share."""
         meter = self.meter
         self.alerts = {
-            x: alert for x, alert in self.alerts.items() if alert[0] >= meter.counts_from
+            x: alert for x, alert in self.alerts.items() if alert.changed_at >= meter.counts_from
         }
-        for share, (at, size) in self.alerts.items():
+        for share, (changed_at, size) in self.alerts.items():
             if size != _ARMED and meter.size > size:
-                is_below = not meter.has_reached(share)
-                self.alerts[share] = [self._stamp, _ARMED] if is_below else [at, meter.size]
+                if meter.has_reached(share):
+                    self.alerts[share] = _Alert(changed_at, meter.size)
+                else:
+                    self.alerts[share] = _Alert(self._stamp, _ARMED)
         meter.alerted = tuple(sorted(x for x, (_, size) in self.alerts.items() if size != _ARMED))
         seen = 0 if meter.alerted_under == NEVER else meter.alerted_under
         meter.alerted_under = max(seen, meter.allowance) if meter.alerted else NEVER
@@ -513,6 +533,7 @@ class Books:
         self._total()
 
         spent = [line for line in self.lines if not line.is_empty]
+        # A line with a negative id was only opened to read the copy; see _NO_RUN.
         offered = [x for x in copy.lines if x.id >= 0 and x.id != self._open.id]
         self.lines = _merged(self.lines, offered, self._time - _KEPT_FOR_RETRIES)
         if not is_new and spent == [line for line in self.lines if not line.is_empty]:
@@ -528,7 +549,8 @@ class Books:
         self._owe_what_was_drawn_twice(most_included)
         restored = sum(_sums(self.lines)) - sum(_sums(spent))
         unmatched = max(self._unmatched, copy._unmatched)
-        self._unmatched = unmatched - (due := max(0, min(unmatched, restored)))
+        due = max(0, min(unmatched, restored))
+        self._unmatched = unmatched - due
         if due:
             self.refund(0, due, NEVER)
 
@@ -559,14 +581,14 @@ class Books:
         elif (used, granted) == (former.used, former.granted):
             return
         if self._time < min(former.ends_at, self.meter.ends_at):
-            self._taken = [former.starts_at, former.used, former.granted, self._time]
+            self._taken = _Taken(former.starts_at, former.used, former.granted, self._time)
             # Both sides of a loss give the same take the same id, so that it counts once.
             id = entry_id(f"former {former.starts_at} {taken_at}")
             if former.granted > granted:
                 self.grant(id, former.granted - granted, None)
             self.enter(id, former.used - used)
             for share in former.alerted:
-                self.alerts.setdefault(share, [self._stamp, self.meter.size])
+                self.alerts.setdefault(share, _Alert(self._stamp, self.meter.size))
 
 
 def entry_id(text: str) -> int:

@@ -30,7 +30,8 @@ class Algorithm(ABC):
     is_default: ClassVar[bool] = False
     # Whether its capacity may differ from its count.
     has_burst: ClassVar[bool] = False
-    # Whether a charge that does not fit yet can book the time at which it will.
+    # Whether a charge that does not fit yet can book the time at which it will. This has nothing to
+    # do with `Charge.reserves`, which sets an amount aside until its work is settled.
     can_reserve: ClassVar[bool] = True
     # Whether a charge is a slot, which is held on a lease until it is released, and not spent.
     holds_slots: ClassVar[bool] = False
@@ -86,13 +87,14 @@ class Limit:
     # Whether it comes from `Caller.limits`. There may be millions of those, so nothing may be
     # kept for each without a bound.
     is_own: bool = False
-    # These are a quota's. This one tells "30 days" from "month", which has the same `period`.
+    # From here to `stays_with_plan`, the fields are a quota's.
+    # Tells "30 days" from "month", which has the same `period`.
     counts_days: bool = False
     timezone: str = "UTC"
     # Periods count from the caller's attribute of this name, or for everybody from an ISO time.
     anchor: str | None = None
     fixed_anchor: str | None = None
-    # Shares, in ascending order.
+    # Shares of the quota, out of `core.meter.WHOLE_SHARE`, in ascending order.
     alert_at: tuple[int, ...] = ()
     # How much more is admitted once all else is spent. UNLIMITED sets no bound.
     overage: int = 0
@@ -115,10 +117,10 @@ class Limit:
     budget: str = field(init=False)
     # A digest of `budget`, for stores in which every byte of a key counts.
     tag: str = field(init=False)
-    # The same two for the budget that it takes over from, or empty if there is none.
+    # The name and tag of the budget that it takes over from, or empty if there is none.
     former_budget: str = field(init=False, default="")
     former_tag: str = field(init=False, default="")
-    # And for the roster of a fair one. The name has the version of its format.
+    # The name and tag of a fair limit's roster. The name has the version of its format.
     roster_budget: str = field(init=False, default="")
     roster_tag: str = field(init=False, default="")
     # The tag of a quota's books, which are stored beside its meter. See `core.books`.

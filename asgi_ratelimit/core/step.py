@@ -69,7 +69,7 @@ class Charge:
     limit: Limit
     who: str
     amount: int = 1
-    # How long the caller will wait for a reservation.
+    # How long the caller will wait for the amount to fit.
     max_wait: int = 0
     # To adjust or cancel an earlier charge: these two fields of its verdict.
     ticket: int = 0
@@ -188,7 +188,7 @@ class Outcome:
     allowed: bool
     # One for each charge, or none if nothing was counted, as in an outage with no fallback.
     verdicts: Sequence[Verdict] = ()
-    # How long an allowed caller must wait for the time that was reserved.
+    # How long an allowed caller must wait for the time that was booked.
     delay: int = 0
     # Whether the store failed, so that `on_store_error` gave this answer.
     degraded: bool = False

@@ -208,7 +208,8 @@ class Missed:
 
     # A store ignores an id that it has applied before. Empty if applying it twice does no harm.
     id: str
-    # The run of the server that this was worked out for. Any other raises NewRun.
+    # The run of the server that this was worked out for. Any other raises NewRun. For a quota, it
+    # is how often the run had changed by then, which only the standby reads.
     run: str
     reset: bool
     # At least as much must be spent as this shows.

@@ -22,7 +22,7 @@ _EVICTION_ROUNDS: Final = 16
 # In place of a record's fullness, so that it is evicted before any that is in use.
 _EXPIRED: Final = -1
 # Of all records together: about 500,000 busy windows. Past this, windows are compacted.
-MOST_BYTES: Final = 2**30
+_MOST_RECORD_BYTES: Final = 2**30
 _WITHOUT_ROOM: Final = {
     "fallback": "share one overflow budget",
     "allow": "pass unlimited",
@@ -93,7 +93,7 @@ class Eviction(Generic[Key]):
 
     def must_compact(self) -> bool:
         """Whether a record that is about to grow must be compacted instead."""
-        if self._table.size() < MOST_BYTES:
+        if self._table.size() < _MOST_RECORD_BYTES:
             return False
         self._log.sparingly(
             "out of bytes",

@@ -108,7 +108,7 @@ class Ledger(Generic[AnyTable]):
             key, old = self.table.find(limit.tag, charge.who)
             if old is None:
                 try:
-                    key, old = self._place(charge, key, now, [key for _, key, _, _ in writes])
+                    key, old = self._new_budget(charge, key, now, [key for _, key, _, _ in writes])
                 except StoreFull:
                     return self._charge_without_room(charges, charge, now)
             algorithm = self._algorithms[limit.algorithm]
@@ -220,7 +220,7 @@ class Ledger(Generic[AnyTable]):
         takes = op is not Op.CANCEL and charge.amount > 0
         if old is None and (takes or self._carried_over(charge, now)):
             try:
-                key, old = self._place(charge, key, now, [])
+                key, old = self._new_budget(charge, key, now, [])
             except StoreFull:
                 self._eviction.warn_of_no_room_for_quota(self._on_error)
                 return replace(self._amend(op, _on_overflow(charge), now), charge=charge)
@@ -260,7 +260,7 @@ class Ledger(Generic[AnyTable]):
         found = [self.table.find(each.limit.tag, each.who) for each in charges]
         for charge, (key, old) in zip(charges, found, strict=True):
             if old is None:  # find room for all of them before changing any
-                self._place(charge, key, now, [other for other, _ in found if other != key])
+                self._new_budget(charge, key, now, [other for other, _ in found if other != key])
         postings = [(each, self._posting(op, each, now)) for each in charges]
         if allowed := not any(posting.problem for _, posting in postings):
             for charge, posting in postings:
@@ -361,7 +361,7 @@ class Ledger(Generic[AnyTable]):
         spent, _ = ALGORITHMS[FORMER_DEFAULT].charge(former, charge, now, LOOK_ONLY, 0)
         return self._algorithms[limit.algorithm].raise_to(None, spent, now)
 
-    def _place(
+    def _new_budget(
         self, charge: Charge, key: Key, now: int, in_use: list[Key]
     ) -> tuple[Key, bytes | None]:
         """Where a new budget goes: under its own key, or the overflow's if there is no room.

@@ -189,8 +189,9 @@ def verdict_on(
 ) -> QuotaVerdict:
     remaining = max(0, meter.unspent - meter.reserved)
     awaits_settling = wait > 0 and (charge.amount or 1) <= meter.room
+    reset_after = meter.ends_at - time
     return QuotaVerdict(
-        charge, wait, remaining, meter.ends_at - time, ticket, False, awaits_settling, meter=meter
+        charge, wait, remaining, reset_after, ticket, awaits_settling=awaits_settling, meter=meter
     )
 
 

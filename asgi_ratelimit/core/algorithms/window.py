@@ -1,7 +1,7 @@
 """`sliding_window`: a log of `(time, amount)` items, oldest first.
 
 Above _EXACT_UP_TO, admissions in the same hundredth of the window share an item, dated by the
-last of them, so capacity can return late but never early. Reservations and debt are items in
+last of them, so capacity can return late but never early. Booked turns and debt are items in
 the future, and nothing is admitted before the last item. A record expires a period after that
 item, so an ordinary charge reads only the head and the oldest item. A charge's ticket is the time
 at which it is spent.

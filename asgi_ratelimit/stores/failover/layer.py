@@ -1,7 +1,7 @@
 """The layer around a store that can fail.
 
-The standby is an embedded store on this host. It holds each budget as the
-store last reported it, and a journal of what was done to that budget since, without the store.
+The standby is an embedded store on this host. It holds each budget as the store last reported it,
+and a journal of what was done to that budget since, without the store.
 Seen from one host, a budget is in one of these states:
 
     LEVEL      The store has everything. It decides, and the standby follows its answers.
@@ -43,7 +43,7 @@ A quota is money, so doubt counts for the customer, and nothing is ever raised t
 Under an `on_store_error` of `allow` or `deny`, the standby admits nothing and knows no rates, but 5
 to 8 still hold.
 
-docs/outages.md derives the bounds from these.
+docs/outages.md states the bound that follows from these.
 """
 
 import logging
@@ -99,6 +99,7 @@ _UNSENT: Final = (
 )
 _JOURNAL_FULL: Final = "the store has missed changes to %d budgets, and will not be told of more"
 
+# How far the standby may lag behind the store: in time, and as a share of what is left.
 _PUT_OFF_TIME: Final = SECOND // 4
 _PUT_OFF_SHARE: Final = 0.01
 # Few enough that the request which copies them is held up for under a millisecond.
@@ -136,7 +137,8 @@ class Standby:
         # These are as of the last transaction. With a share, other hosts have the rest.
         self.has_share = share not in (1, None)
         self.has_journal: bool | None = None
-        self._runs, self._restart_seen_at = 0, -NEVER
+        # How often a server has been restarted or replaced, and when a restart was last noticed.
+        self._run_changes, self._restart_seen_at = 0, -NEVER
         # The budgets of which the store has been told since that restart.
         self._restored: BoundedCache[BudgetName, None] = BoundedCache(_MOST_RESTORED)
         # In the order in which they fall due.
@@ -174,7 +176,7 @@ class Standby:
             oldest = list(islice(self._put_off.values(), _COPIED_AT_ONCE + 1))
             self.due_at = oldest.pop().due_at if len(oldest) > _COPIED_AT_ONCE else NEVER
         try:
-            await self.run(io, lambda _: None, [each.latest.charge for each in oldest])
+            await self.transact(io, lambda _: None, [each.latest.charge for each in oldest])
         except BaseException:  # cancelled, so the next step or the background follows them
             self.due_at = 0
             raise
@@ -182,14 +184,16 @@ class Standby:
     async def note_run(self, io: IO, run: NewRun) -> None:
         """In every copy, since each works out for itself what the server has missed."""
         self.has_journal = None  # so that other steps look in the standby meanwhile
-        await self.run(io, lambda offline: note_run(offline.table, run, offline.now))
+        await self.transact(io, lambda offline: note_run(offline.table, run, offline.now))
         if self._files is not None:
-            await self.run_on(self._memory, io, lambda x: note_run(x.table, run, x.now))
+            await self.transact_on(self._memory, io, lambda x: note_run(x.table, run, x.now))
 
     def may_be_ahead(self, charges: Sequence[Charge]) -> bool:
         """Whether the standby may know something of these budgets that the store does not."""
-        if self.has_journal is not False or not self._runs:
-            return self.has_journal is not False
+        if self.has_journal is not False:  # None if that is not known yet
+            return True
+        if not self._run_changes:
+            return False
         since_restart = self._now() - self._restart_seen_at
         for charge in rates_among(charges):
             limit = charge.limit
@@ -208,11 +212,11 @@ class Standby:
             for charge in rates_among(charges):
                 if found := offline.missed(charge, server):
                     missed.append(found)
-                elif self._runs:
+                elif self._run_changes:
                     self._restored.put((charge.limit.tag, charge.who), None)
             return missed
 
-        return await self.run(io, look, charges) if self.may_be_ahead(charges) else []
+        return await self.transact(io, look, charges) if self.may_be_ahead(charges) else []
 
     async def clear(self, io: IO) -> None:
         with self._put_off_lock:
@@ -221,12 +225,14 @@ class Standby:
         for copy in self.copies:
             await copy.clear(io)
 
-    async def run(self, io: IO, work: Callable[[Offline], T], charges: Sequence[Charge] = ()) -> T:
+    async def transact(
+        self, io: IO, work: Callable[[Offline], T], charges: Sequence[Charge] = ()
+    ) -> T:
         """One transaction, on the first copy that works. `charges` name its budgets."""
         recalled: Sequence[Verdict] = ()
         if self._files is not None:
             with suppress(StoreError):
-                return await self.run_on(self._files, io, work, charges)
+                return await self.transact_on(self._files, io, work, charges)
             recalled = await self._files.recall(io, [charge.of_one() for charge in charges])
 
         def in_memory(offline: Offline) -> T:
@@ -235,9 +241,9 @@ class Standby:
             self._note_state(offline)
             return result
 
-        return await self.run_on(self._memory, io, in_memory, charges)
+        return await self.transact_on(self._memory, io, in_memory, charges)
 
-    def run_on(
+    def transact_on(
         self, copy: Embedded, io: IO, work: Callable[[Offline], T], charges: Sequence[Charge] = ()
     ) -> Coro[T]:
         taken: list[_Answers | None] = []  # out here, since the transaction may be run again
@@ -257,8 +263,8 @@ class Standby:
 
     def _note_state(self, offline: Offline) -> None:
         self.has_journal, self.has_share = offline.journal.size > 0, offline.shares.are_split
-        if (servers := servers_in(offline.table)).changes != self._runs:
-            self._runs = servers.changes
+        if (servers := servers_in(offline.table)).changes != self._run_changes:
+            self._run_changes = servers.changes
             self._restart_seen_at = max(servers.restarts.values(), default=-NEVER)
             self._restored.clear()
 
@@ -284,7 +290,9 @@ class Failover:
         self._is_server = is_server
         self._census: Census | None = None
         if standby.share is None:
-            own_notes = TableNotes(lambda io, work, *_: standby.run(io, lambda x: work(x.table)))
+            own_notes = TableNotes(
+                lambda io, work, *_: standby.transact(io, lambda x: work(x.table))
+            )
             self._census = Census(backend.shared().notes, own_notes, clock, log)
         self._background = PeriodicTask("failover", _REPLAY_SECONDS, self._keep_up, log)
 
@@ -320,7 +328,7 @@ class Failover:
             verdicts = [x for x in verdicts if not standby.put_off(x)]
         if verdicts or reset:
             budgets = [*reset, *(x.charge for x in verdicts)]
-            await standby.run(io, lambda offline: offline.follow(op, verdicts, reset), budgets)
+            await standby.transact(io, lambda offline: offline.follow(op, verdicts, reset), budgets)
         if self._now() >= standby.due_at:
             await standby.follow_oldest(io)
         return outcome
@@ -335,7 +343,9 @@ class Failover:
         give_up_at = monotonic() + _LAST_CHANCE_SECONDS
         while self.standby.has_journal:
             await self._send_journal(io)
-            if not (unsent := await self.standby.run(io, lambda x: x.journal.quotas(_LARGE_PAGE))):
+            if not (
+                unsent := await self.standby.transact(io, lambda x: x.journal.quotas(_LARGE_PAGE))
+            ):
                 return
             if monotonic() > give_up_at:
                 self._log.sparingly(_UNSENT, logging.WARNING, _UNSENT, unsent)
@@ -358,7 +368,7 @@ class Failover:
             return await self._decide_offline(io, op, charges, maybe_applied, recalled)
         quotas = [charge for charge in charges if charge.limit.algorithm.follows_calendar]
         if quotas and op not in (Op.RESET, Op.PEEK):
-            await self.standby.run(io, lambda x: x.record_uncounted(op, quotas, maybe_applied))
+            await self.standby.transact(io, lambda x: x.record_uncounted(op, quotas, maybe_applied))
         allowed = self._on_error == "allow" or all(charge.limit.shadow for charge in charges)
         return Outcome(allowed, degraded=True)
 
@@ -377,7 +387,7 @@ class Failover:
                 self._log.sparingly("journal", logging.ERROR, _JOURNAL_FULL, MOST_ENTRIES)
             return outcome
 
-        return self.standby.run(io, decide, charges)
+        return self.standby.transact(io, decide, charges)
 
     async def _catch_up(self, io: IO, op: Op, charges: Sequence[Charge]) -> None:
         """Send the store what it missed of these budgets. Raises StoreError if it must wait."""
@@ -392,7 +402,7 @@ class Failover:
             if not (missed := await standby.missed_for(io, charges, status.server)):
                 break
             try:
-                await self._send(io, missed, standby.run)
+                await self._send(io, missed, standby.transact)
             except WouldEvict:  # that is no outage, and the step itself will be refused for it
                 return
             except StoreError as error:  # whatever became of that, the step itself was not sent
@@ -414,12 +424,12 @@ class Failover:
     async def _send_journal(self, io: IO) -> None:
         """From each copy, page after page, for as long as the store takes any of them."""
         for copy in self.standby.copies:
-            run, size = partial(self.standby.run_on, copy), _SMALL_PAGE
+            transact, size = partial(self.standby.transact_on, copy), _SMALL_PAGE
             with suppress(StoreError):  # the copy itself has failed
                 while True:
                     read = partial(Offline.page, most=size, status=self._backend.status)
-                    page, had_mostly_refilled = await run(io, read)
-                    jobs = [partial(self._try_to_send, x, run) for x in self._batches(page)]
+                    page, had_mostly_refilled = await transact(io, read)
+                    jobs = [partial(self._try_to_send, x, transact) for x in self._batches(page)]
                     # Entries that have refilled must neither delay the rest nor fill the journal.
                     if not (any(await run_together(io, jobs)) if jobs else had_mostly_refilled):
                         break
@@ -433,10 +443,10 @@ class Failover:
             for start in range(0, len(group), _MOST_IN_ONE_STEP)
         ]
 
-    async def _try_to_send(self, batch: list[Missed], run: Callable[..., Any], io: IO) -> bool:
+    async def _try_to_send(self, batch: list[Missed], transact: Callable[..., Any], io: IO) -> bool:
         """False if there is no use in trying again at once."""
         try:
-            await self._send(io, batch, run)
+            await self._send(io, batch, transact)
         except NewRun as new_run:
             await self.standby.note_run(io, new_run)
         except Regroup:
@@ -445,13 +455,15 @@ class Failover:
             return False
         return True
 
-    async def _send(self, io: IO, missed: Sequence[Missed], run: Callable[..., Any]) -> None:
-        """`run` makes a transaction on the copy whose journal holds them."""
+    async def _send(self, io: IO, missed: Sequence[Missed], transact: Callable[..., Any]) -> None:
+        """`transact` works on the copy whose journal holds them."""
         quotas = [x for x in missed if x.charge.entry is not None]
         if rates := [x for x in missed if x.charge.entry is None]:
             verdicts = await self._backend.replay(io, rates)
-            await run(io, partial(Offline.acknowledge, missed=rates, verdicts=verdicts))
+            await transact(io, partial(Offline.acknowledge, missed=rates, verdicts=verdicts))
         for start in range(0, len(quotas), _MOST_POSTED_AT_ONCE):
             batch = quotas[start : start + _MOST_POSTED_AT_ONCE]
             outcome = await self._backend.step(io, Op.POST, [x.charge for x in batch])
-            await run(io, partial(Offline.acknowledge, missed=batch, verdicts=outcome.verdicts))
+            await transact(
+                io, partial(Offline.acknowledge, missed=batch, verdicts=outcome.verdicts)
+            )

@@ -132,7 +132,9 @@ class Offline:
             return None
         whole, run = self._peek(budget), servers.runs.get(server, "")
         if entry is None:
-            return Missed("", run, False, whole, is_baseline, budget) if whole.reset_after else None
+            if not whole.reset_after:  # it has refilled
+                return None
+            return Missed("", run, reset=False, level=whole, is_baseline=is_baseline, charge=budget)
 
         changes, level = self._seal(entry), None
         owed = self._owed(entry, *entry.unsent)
@@ -164,7 +166,8 @@ class Offline:
                 enter(books, changes)
 
         id, runs = changes.id if changes else "", str(servers_in(self.table).changes)
-        return Missed(id, runs, False, None, False, replace(budget, entry=catch_up))
+        posting = replace(budget, entry=catch_up)
+        return Missed(id, runs, reset=False, level=None, is_baseline=False, charge=posting)
 
     def _seal(self, entry: Entry) -> Changes:
         if entry.sealed is None:

@@ -70,7 +70,8 @@ class QuotaCopies:
         return Copy(Meter.unpack(record, HEAD.size), *counts)
 
     def learn(self, answer: QuotaVerdict, own_use: int = 0, runs: int | None = None) -> None:
-        """Copy an answer. `runs` is given if the store had taken in the copy after that many."""
+        """Copy an answer. If the store has just taken in the copy, `runs` is how often the server's
+        run had changed by then."""
         charge, run, old = answer.charge, answer.meter.run, self.find(answer.charge)
         meter, books, looked_at = answer.meter, answer.books, answer.looked_at
         if looked_at and looked_at.meter:
@@ -88,7 +89,8 @@ class QuotaCopies:
             own_use += old.own_use if old.meter.counts_from == meter.counts_from else 0
             answers = old.answers
         # The answer to a journal gives no new share, since other hosts may not have sent theirs.
-        answers += runs is None and (old is None or old.meter.room != meter.room)
+        if runs is None and (old is None or old.meter.room != meter.room):
+            answers += 1
         if not books and (old is None or old.meter.edition != meter.edition):
             books = None if meter.has_books else b""
             runs = _TO_BE_SENT if meter.has_books else runs  # the answer to that has the books
@@ -137,7 +139,10 @@ class QuotaCopies:
         if meter and is_plain and meter.is_current(charge.limit, schedule, time, meter.run):
             meter.adopt(charge.limit)
             amount = sum(each.amount for each in unsent if each.ticket >= meter.starts_at)
-            meter.draw(amount) if amount >= 0 else meter.give_back(-amount)
+            if amount >= 0:
+                meter.draw(amount)
+            else:
+                meter.give_back(-amount)
         else:
             stored = self.stored(charge) or Stored(None)
             books = open_books(charge, stored, time, meter.run if meter else 0)
@@ -165,7 +170,7 @@ class QuotaCopies:
             included=limit.capacity - allowance,
             credit=unspent - allowance,
             overage=limit.overage - overage,
-            edition=answers,
+            edition=answers,  # of the copy that it was started from
             # It has no books, so it must never need a posting.
             line=1,
             valid_until=left.ends_at,

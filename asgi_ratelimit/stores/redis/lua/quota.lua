@@ -8,6 +8,9 @@
 -- The key has no TTL, or a volatile-* policy would evict it. Hosts sweep it instead, unless the
 -- server is behind a proxy, which gives no run.
 
+
+-- A meter is 3 bytes of format and count, 80 of the ten numbers that a charge changes, and then what
+-- only a posting changes. Its last number is its expiry, and 2 bytes follow for each alerted share.
 local CHANGING, METER_SIZE = '<i8i8i8i8i8i8i8i8i8i8', 219
 
 -- Returns nothing for a value that is no meter.
@@ -111,6 +114,7 @@ local function open_quota(key, former_key, words, as_stored)
       words:match('^(%d+) (%d+) (%d+) (%d+) (%d+)', rest)
     if now < day_start + 0.0 or now >= day_end + 0.0 or read(former_key) then return q end
     q.is_new = true
+    -- As Meter.fresh, in the order of Meter's fields: from written_at, edition and starts_at on.
     m = read_meter(
       struct.pack('<BHi8', FORMAT, 0, now - 1) .. string.rep('\0', 72)
         .. struct.pack(CHANGING, now, day_end + 0.0, run, now, schedule_id, NEVER, 0, 0, 0, 0)

@@ -102,7 +102,7 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """`root/group/name`. A group is deleted as a whole, and never while a process has it locked."""
 
     root: Path
@@ -142,12 +142,12 @@ class Place(NamedTuple):
                     _delete_unless_claimed(group)
 
 
-def named_place(folder: str, prefix: str) -> Place:
+def named_place(folder: str, prefix: str) -> Location:
     name = f"prefix-{quote(prefix, '')}"
-    return Place(Path(folder).resolve(), f"{FORMAT}-{_boot()}", name, is_temporary=False)
+    return Location(Path(folder).resolve(), f"{FORMAT}-{_boot()}", name, is_temporary=False)
 
 
-def default_place(app: App, prefix: str) -> Place:
+def default_place(app: App, prefix: str) -> Location:
     """Limiters that one function builds with different policies are numbered as they come."""
     variants = _variants.setdefault((app.place, prefix), {})
     number = variants.setdefault(app.variant, len(variants) + 1)
@@ -158,7 +158,7 @@ def default_place(app: App, prefix: str) -> Place:
 _variants: dict[tuple[str, str], dict[str, int]] = {}
 
 
-def fallback_place(app: App, prefix: str, store: str) -> Place:
+def fallback_place(app: App, prefix: str, store: str) -> Location:
     """`store` is any text that tells one store from another."""
     return _temporary_place(_digest(f"{prefix} {app.place}"), f"fallback-{_digest(store)}")
 
@@ -184,9 +184,9 @@ def _is_worker() -> bool:
     return bool(is_fork or (pools and pools.parent_process()))
 
 
-def _temporary_place(owner: str, name: str) -> Place:
+def _temporary_place(owner: str, name: str) -> Location:
     root = _temporary_folder() / f"asgi-ratelimit-{os.geteuid()}"
-    return Place(root, f"{FORMAT}-{_boot()}-{owner}", name, is_temporary=True)
+    return Location(root, f"{FORMAT}-{_boot()}-{owner}", name, is_temporary=True)
 
 
 def _temporary_folder() -> Path:

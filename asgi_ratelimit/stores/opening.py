@@ -16,7 +16,7 @@ from ..policy.store_url import StoreURL
 from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, IO, result_of, run_blocking
 from ..runtime.log import Log
-from ..runtime.places import CAN_SHARE_FILES, Place, default_place, fallback_place, named_place
+from ..runtime.places import CAN_SHARE_FILES, Location, default_place, fallback_place, named_place
 from ..runtime.threads import call_in_thread
 from .contract import Backend, Recoverable, Refused, Store, StoreError
 from .failover.layer import Failover, Standby
@@ -194,7 +194,7 @@ class StoreOpener:
         return FileStore(place, settings, self.clock, self.log)
 
 
-def place_of(settings: StoreSettings) -> Place | None:
+def place_of(settings: StoreSettings) -> Location | None:
     """The folder of the store if that is embedded, or else of its fallback. None means memory."""
     url, app, prefix = settings.url, settings.app, settings.prefix
     if url.kind == "file":

@@ -33,7 +33,7 @@ import lmdb
 
 from ...core.units import ceil_div
 from ...runtime.forks import ProcessLock, close_for_forks, holding
-from ...runtime.places import Place
+from ...runtime.places import Location
 
 # Several times the most that the records and the journal can take.
 _LARGEST_MAP = 8 * 2**30
@@ -58,7 +58,7 @@ _ID = Struct("N")
 
 
 class Folder:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Location) -> None:
         self.place = place
         self._thread_lock = threading.Lock()
         self._opened = ExitStack()
@@ -264,7 +264,7 @@ _folders: WeakValueDictionary[Path, Folder] = WeakValueDictionary()
 _folders_lock = ProcessLock()
 
 
-def shared_folder(place: Place) -> Folder:
+def shared_folder(place: Location) -> Folder:
     with _folders_lock.held():
         return _folders.setdefault(place.path, Folder(place))
 

@@ -23,7 +23,7 @@ from ...runtime.clock import Clock
 from ...runtime.io import IO, Coro
 from ...runtime.locks import Busy, LockWait
 from ...runtime.log import Log
-from ...runtime.places import FORMAT, Place
+from ...runtime.places import FORMAT, Location
 from ..breaker import Breaker, Outage
 from ..contract import (
     WHO_LENGTH,
@@ -137,7 +137,7 @@ class FileTable:
 
 
 class FileStore(Recoverable):
-    def __init__(self, place: Place, settings: StoreSettings, clock: Clock, log: Log) -> None:
+    def __init__(self, place: Location, settings: StoreSettings, clock: Clock, log: Log) -> None:
         self._folder = shared_folder(place)
         self._max_keys = settings.max_keys
         self._lock_wait = LockWait(settings.timeout / SECOND, self._folder.acquisitions)

@@ -12,7 +12,7 @@ from asgi_ratelimit import Caller, RateLimitMiddleware, add_cost, cost, set_cost
 from asgi_ratelimit.stores.sql import postgres_client
 from tests.support.fleets import Fleet
 from tests.support.sites import SITES
-from tests.support.stores import only_on
+from tests.support.stores import lua_on, only_on
 from tests.support.waiting import eventually
 
 DAY = 86400
@@ -177,3 +177,18 @@ def test_a_rules_quota_and_a_callers_own_stay_apart_in_an_outage(shared_redis, t
         host.link.restore()
         eventually(lambda: tick() or not host.limiter.check("default", "probe", 0).degraded)
         assert [app.get(path).remaining for path in ("/", "/search")] == [93, 97]
+
+
+def test_a_reset_in_an_outage_does_not_wipe_the_next_period(shared_redis, clock, tick):
+    policy = {"plans": {"default": "100/month"}, "fallback_share": 1}
+    with lua_on(clock), Fleet(shared_redis, policy, clock=clock) as fleet:
+        away, other = fleet.host(), fleet.host()
+        assert away.limiter.check("default", ANN, 10)
+        cut_off(away)
+        away.limiter.reset("default", ANN)
+        clock.advance(away.limiter.peek("default", ANN).reset_after)
+        assert other.limiter.check("default", ANN, 60)
+        assert away.limiter.check("default", ANN, 1)
+        away.link.restore()
+        eventually(lambda: tick() or not away.limiter.check("default", "probe", 0).degraded)
+        assert away.limiter.usage(ANN)[0].used == 61

@@ -300,7 +300,9 @@ class Offline:
             changes.earlier.append((since, amount))
         else:
             changes.amount += amount
-        changes.reset, changes.ticket = changes.reset or op is Op.RESET, time
+        # An earlier reset is dated by the ticket too, and must not move into a later period.
+        changes.reset = op is Op.RESET or (changes.reset and changes.ticket >= starts_at)
+        changes.ticket = time
         self._save(entry, charge, changes)
 
     def _save(self, entry: Entry, charge: Charge, changes: Changes) -> None:

@@ -14,6 +14,7 @@ from tests.support.postgres_server import PostgresServer
 from tests.support.redis_servers import RedisCluster, RedisServer, ValkeyServer
 from tests.support.sites import SITES
 from tests.support.stores import SQL, STORES, open_store
+from tests.support.waiting import stay_clear_of_midnight
 
 # These test what lies above the store. SQLite and PostgreSQL decide with the same code as memory.
 _NOT_ON_SQL = (
@@ -29,6 +30,12 @@ def pytest_collection_modifyitems(items):
         return hasattr(item, "callspec") and item.callspec.params.get("store") in SQL
 
     items[:] = [x for x in items if not (x.nodeid.startswith(_NOT_ON_SQL) and is_on_sql(x))]
+
+
+@pytest.fixture(autouse=True)
+def within_one_day():
+    """No quota's period ends in the middle of a test."""
+    stay_clear_of_midnight()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import psycopg
 import pytest
 
 from asgi_ratelimit import Limiter
-from tests.support.proxy import Proxy
+from tests.support.proxy import CountingProxy
 from tests.support.redis_servers import HOST, _free_port, _Owner, _wait_until
 
 _NOT_INSTALLED = (
@@ -180,30 +180,13 @@ class PgBouncer(_Server):
         self._end(signal.SIGKILL)
 
 
-class CountingProxy(Proxy):
-    """Counts round trips: the times that the client speaks after the server has."""
-
-    round_trips = 0
-    _client_spoke_last = False
-
-    @property
-    def postgres_url(self):
-        return f"postgresql://postgres@{self.address}/postgres"
-
-    def _received(self, source):
-        is_client = source.getsockname()[1] == self.port
-        for data in super()._received(source):
-            self.round_trips += is_client and not self._client_spoke_last
-            self._client_spoke_last = is_client
-            yield data
-
-
 def round_trips_of_a_check(server):
     """The median, since the totals are sent in the background now and then."""
     policy = {"plans": {"p": ["5/minute", "50/hour", "500/day"]}, "store_timeout": "5s"}
     counts = []
     with CountingProxy(server) as proxy:
-        limiter = Limiter(policy, store=proxy.postgres_url, prefix=secrets.token_hex(6))
+        url = f"postgresql://postgres@{proxy.address}/postgres"
+        limiter = Limiter(policy, store=url, prefix=secrets.token_hex(6))
         for number in range(31):
             before = proxy.round_trips
             assert not limiter.check("p", f"caller-{number % 4}").degraded

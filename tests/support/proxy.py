@@ -24,6 +24,8 @@ class Proxy:
         self.delay, self.first_delay, self.drip, self.silent = delay, first_delay, drip, False
         # How many connections have been forwarded.
         self.connections = 0
+        # How many bytes of a dripping reply the client has yet to be sent.
+        self.left_to_drip = 0
         self._target = (HOST, server.port)
         self._sockets = set()
         self._is_cut = False
@@ -120,9 +122,29 @@ class Proxy:
                 while data and self.drip:
                     client.sendall(data[:1])
                     data = data[1:]
+                    self.left_to_drip = len(data)
                     time.sleep(self.drip)
                 client.sendall(data)
         _shut_down(client)
+
+
+class CountingProxy(Proxy):
+    """Keeps what clients send, and counts round trips: the times that a client speaks after the
+    server has."""
+
+    def __init__(self, server, **options):
+        super().__init__(server, **options)
+        self.round_trips, self.sent = 0, bytearray()
+        self._client_spoke_last = False
+
+    def _received(self, source):
+        is_client = source.getsockname()[1] == self.port
+        for data in super()._received(source):
+            self.round_trips += is_client and not self._client_spoke_last
+            self._client_spoke_last = is_client
+            if is_client:
+                self.sent += data
+            yield data
 
 
 def _start(function, *arguments):

@@ -155,6 +155,11 @@ class RedisServer(_Owner):
             client.response_callbacks.clear()
             return client.execute_command(*command)
 
+    def calls(self, command):
+        """How often the server has run a command, since it started or since CONFIG RESETSTAT."""
+        with self.client() as client:
+            return client.info("commandstats").get(f"cmdstat_{command}", {"calls": 0})["calls"]
+
     def start(self):
         """Start empty, on the same port as before, and wait until the server answers."""
         if self.running:

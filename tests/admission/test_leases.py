@@ -1,42 +1,13 @@
-"""Many slots held at once. Renewals run on the real clock, and leases end on the fake one."""
-
-import asyncio
-import time
+"""Many slots held at once. Each tick renews the leases that are due."""
 
 import pytest
 
 from asgi_ratelimit import RateLimitMiddleware
-from asgi_ratelimit.admission import leases
 from tests.support.asgi_calls import Call, ok
-from tests.support.proxy import Proxy
+from tests.support.proxy import CountingProxy
 from tests.support.stores import only_on
 
 ONE_EACH = {"concurrent": 1}
-
-
-@pytest.fixture
-def rounds(monkeypatch):
-    """`await rounds()` returns once every lease has been sent for renewal, and says how long
-    that took."""
-    renew, finished = leases.Leases._renew, []
-
-    def recording(self):
-        started = time.monotonic()
-        renew(self)
-        finished.append((started, time.monotonic()))
-
-    async def next_round():
-        since = time.monotonic()
-        async with asyncio.timeout(60):
-            while not finished or finished[-1][0] < since:
-                await asyncio.sleep(0.01)
-        started, ended = finished[-1]
-        return ended - started
-
-    monkeypatch.setattr(leases, "_RENEW_AFTER", 0)
-    monkeypatch.setattr(leases, "_TICK_SECONDS", 0.05)
-    monkeypatch.setattr(leases.Leases, "_renew", recording)
-    return next_round
 
 
 def streaming(limiter):
@@ -75,15 +46,14 @@ async def close(streams):
 
 @pytest.mark.parametrize("limit", [ONE_EACH, {"concurrent": 300, "per": "all"}])
 @only_on(["file", "sqlite", "postgres", "redis", "valkey", "cluster", "hotkv"])
-async def test_every_slot_outlasts_its_first_lease(store, rounds, limit, logged):
+async def test_every_slot_outlasts_its_first_lease(store, tick, limit, logged):
     app = streaming(store.limiter([limit]))
     streams = await open_streams(app, 300)
     for _ in range(2):
-        store.advance(6)
-        await rounds()
+        tick(6)
     assert await statuses(from_each(app, 300)) == {429}
     await close(streams)
-    await rounds()
+    tick()
     assert await statuses(from_each(app, 300)) == {200}
     assert not logged("lost the lease")
 
@@ -91,31 +61,31 @@ async def test_every_slot_outlasts_its_first_lease(store, rounds, limit, logged)
 @pytest.mark.parametrize("layout", ["single", "behind one address"])
 @only_on(["redis"])
 async def test_a_distant_server_does_not_cost_a_round_trip_a_slot(
-    store, shared_redis, rounds, layout, monkeypatch
+    store, shared_redis, tick, layout, monkeypatch
 ):
     if layout != "single":  # as on a cluster, each caller then needs a command of their own
         monkeypatch.setattr(
             "asgi_ratelimit.stores.redis.store.RedisStore.groups",
             lambda self, charges: [[each] for each in charges],
         )
-    with Proxy(shared_redis, delay=0.05) as proxy:
+    with CountingProxy(shared_redis, delay=0.05) as proxy:
         app = streaming(store.limiter([ONE_EACH], store=proxy.url))
         streams = await open_streams(app, 400)
-        store.advance(6)
-        assert await rounds() < 10  # a lease; one at a time, they would take twice as long
+        before = proxy.round_trips
+        tick(6)
+        assert proxy.round_trips - before < 200  # as many as fit in a lease
         store.advance(6)
         assert await statuses(from_each(app, 400)) == {429}
         await close(streams)
-        await rounds()
+        tick()
         store.close()  # or its background work would meet the closed proxy, and log an outage
 
 
 @only_on(["file", "redis"])
-async def test_a_lost_lease_is_logged_and_taken_again(store, rounds, logged):
+async def test_a_lost_lease_is_logged_and_taken_again(store, tick, logged):
     app = streaming(store.limiter([ONE_EACH]))
     streams = await open_streams(app, 3)
-    store.advance(11)
-    await rounds()
+    tick(11)
     [line] = logged("lost the lease")
     assert "'default'" in line
     assert await statuses(from_each(app, 3)) == {429}

@@ -4,18 +4,25 @@ import asyncio
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import fastapi
 import pytest
 
-from asgi_ratelimit import Caller, RateLimitExceeded, RateLimitMiddleware, WSGIRateLimitMiddleware
-from asgi_ratelimit.admission.waiting import Waiting
+from asgi_ratelimit import (
+    Caller,
+    Limiter,
+    RateLimitExceeded,
+    RateLimitMiddleware,
+    WSGIRateLimitMiddleware,
+)
 from asgi_ratelimit.fastapi import limit_by
 from tests.support.asgi_calls import Call, let_others_run, ok, scope_for
+from tests.support.hotkv_standin import HotKVStandIn
 from tests.support.proxy import Proxy
 from tests.support.sites import PEER, WsgiSite
 from tests.support.stores import on_the_fake_clock, only_on
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, is_waiting, until
 
 HOUR = 3600
 
@@ -25,32 +32,10 @@ def hourly(request):
     return {"rate": "1/hour", "algorithm": request.param, "max_wait": "4h"}
 
 
-unanswered = []
-
-
-@pytest.fixture(autouse=True)
-def answers(monkeypatch):
-    """Each answer that the store has given to a caller who may wait."""
-    ask, outcomes = Waiting._ask, []
-
-    async def recording(*arguments):
-        unanswered.append(None)
-        try:
-            outcomes.append(outcome := await ask(*arguments))
-        finally:
-            unanswered.pop()
-        return outcome
-
-    monkeypatch.setattr(Waiting, "_ask", recording)
-    return outcomes
-
-
-async def queue_reaches(limiter, hours, key="a"):
-    """Wait until a new caller would have to wait this long, and the last one has been told its
-    turn. It counts its sleep from then, so the clock must not move any sooner."""
-    async with asyncio.timeout(10):
-        while (await limiter.apeek("default", key)).retry_after != hours * HOUR or unanswered:
-            await asyncio.sleep(0.002)
+async def queue_reaches(limiter, hours, *waiters, key="a"):
+    """Wait until the tasks have been told their turns, which makes a new caller wait this long."""
+    assert await is_waiting(*waiters)
+    assert (await limiter.apeek("default", key)).retry_after == hours * HOUR
 
 
 async def line_up(limiter, count):
@@ -58,7 +43,7 @@ async def line_up(limiter, count):
     waiters = []
     for position in range(count):
         waiters.append(asyncio.create_task(limiter.aacquire("default", "a")))
-        await queue_reaches(limiter, position + 2)
+        await queue_reaches(limiter, position + 2, *waiters)
     return waiters
 
 
@@ -139,7 +124,7 @@ async def test_max_wait_holds_a_request_and_then_refuses(store, hourly):
     app = RateLimitMiddleware(ok, limiter)
     assert await Call(app) == 200
     held = Call(app)
-    await queue_reaches(limiter, 2, Caller.from_ip(PEER))
+    await queue_reaches(limiter, 2, held.task, key=Caller.from_ip(PEER))
     refused = Call(app)
     # Half an hour from now, the same request would be held rather than refused.
     assert (await refused, refused.headers["retry-after"], held.messages) == (429, "1800", [])
@@ -188,71 +173,83 @@ class Holding:
         return calls
 
 
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.002)
-
-
 @only_on(["redis"])
-async def test_time_on_the_network_counts_towards_max_wait(store, shared_redis, answers):
+async def test_time_on_the_network_counts_towards_max_wait(store, shared_redis, tick):
     with Proxy(shared_redis, delay=0.1) as proxy:
-        site = Holding(store.limiter([ONE_SLOT | {"max_wait": "500ms"}], store=proxy.url))
+        site = Holding(store.limiter([ONE_SLOT | {"max_wait": "1s"}], store=proxy.url))
         [holder] = await site.hold()
+        shared_redis.call("CONFIG", "RESETSTAT")
         waiters = [Call(site.app) for _ in range(5)]
         assert [await each for each in waiters] == [429] * 5
-        assert 1 + 5 < len(answers) <= 1 + 5 + 500 // 100
+        assert 5 < shared_redis.calls("evalsha") <= 5 + 1000 // 100
         assert {each.headers["retry-after"] for each in waiters} == {"1"}
         site.release.set()
         await holder
 
 
-async def test_waiters_for_a_slot_share_their_polling_and_go_in_order(store, answers):
+async def test_waiters_for_a_slot_go_in_order(store):
     site = Holding(store.limiter([ONE_SLOT]))
     await site.hold()
-    waiters = []
-    for n in range(40):
-        waiters.append(Call(site.app, f"/{n}"))
-        await until(lambda: len(answers) > len(waiters))
-    before = len(answers)
-    for _ in range(5):  # each is as long as the wait between polls, however slow the machine
-        await asyncio.sleep(0.02)
-    assert len(answers) - before <= 5 * 2 + 3
+    waiters = [Call(site.app, f"/{n}") for n in range(40)]
+    assert await is_waiting(*(each.task for each in waiters))
     site.release.set()
     assert {await each for each in waiters} == {200}
     if store.kind == "memory":  # elsewhere, two answers may overtake each other
         assert site.served[1:] == [f"/{n}" for n in range(40)]
 
 
+@only_on(["redis"])
+async def test_waiters_for_a_slot_share_their_polling(store, shared_redis, tick):
+    site = Holding(store.limiter([ONE_SLOT]))
+    await site.hold()
+    waiters = [Call(site.app) for _ in range(40)]
+    assert await is_waiting(*(each.task for each in waiters))
+    shared_redis.call("CONFIG", "RESETSTAT")
+    for _ in range(5):
+        store.advance(0.02)  # the wait between polls
+        assert await is_waiting(*(each.task for each in waiters))
+    assert 5 <= shared_redis.calls("evalsha") <= 5 * 2 + 3
+    site.release.set()
+    assert {await each for each in waiters} == {200}
+
+
 @only_on(["file", "redis"])
-async def test_slots_that_another_worker_frees_are_all_taken(store, answers):
+async def test_slots_that_another_worker_frees_are_all_taken(store):
     plan = [ONE_SLOT | {"concurrent": 5}]
     there, here = Holding(store.limiter(plan)), Holding(store.limiter(plan))
     holders = await there.hold(5)
     waiters = [Call(here.app, "/hold") for _ in range(8)]
-    await until(lambda: len(answers) >= 13)
+    assert await is_waiting(*(each.task for each in waiters))
     there.release.set()
     await until(lambda: len(here.served) == 5)
     here.release.set()
     assert {await each for each in holders + waiters} == {200}
 
 
-@only_on(["hotkv"])
-async def test_waiters_for_a_native_limit_share_their_polling_and_keep_their_timeout(
-    store, answers
-):
-    limiter = store.limiter("1/hour")
-    assert await limiter.aacquire("default", "a")
-    calls = [limiter.aacquire("default", "a", timeout=1.5 * HOUR) for _ in range(20)]
-    waiters = asyncio.gather(*calls, return_exceptions=True)
-    await until(lambda: len(answers) == 21)
-    store.advance(HOUR)
-    await until(lambda: len(answers) == 23)  # one passes, and the next learns of another hour
-    store.advance(HOUR / 2)
-    first, *refused = sorted(await waiters, key=lambda x: isinstance(x, RateLimitExceeded))
-    assert first.allowed
-    assert all(each.decision.retry_after > 0 for each in refused)
-    assert len(answers) == 23
+async def test_waiters_for_a_native_limit_share_their_polling_and_keep_their_timeout(clock, tick):
+    def checks():
+        return sum(command[0] == "RATELIMIT.CHECK" for command in server.commands)
+
+    policy = {"plans": {"default": "1/hour"}, "store_timeout": "5s"}
+    with (
+        HotKVStandIn(clock=clock) as server,
+        closing(Limiter(policy, store=server.url, clock=clock)) as limiter,
+    ):
+        assert await limiter.aacquire("default", "a")
+        before = checks()
+        calls = [limiter.aacquire("default", "a", timeout=1.5 * HOUR) for _ in range(20)]
+        waiters = [asyncio.create_task(each) for each in calls]
+        assert await is_waiting(*waiters)
+        assert checks() - before == 20
+        clock.advance(HOUR)
+        await until(lambda: checks() - before == 22)  # one passes, and the next learns of an hour
+        assert not await is_waiting(*waiters)
+        clock.advance(HOUR / 2)
+        ends = await asyncio.gather(*waiters, return_exceptions=True)
+        first, *refused = sorted(ends, key=lambda x: isinstance(x, RateLimitExceeded))
+        assert first.allowed
+        assert all(each.decision.retry_after > 0 for each in refused)
+        assert checks() - before == 22
 
 
 @on_the_fake_clock
@@ -261,7 +258,7 @@ async def test_clients_that_leave_are_not_served_and_their_turns_return(store, h
     site = Holding(limiter)
     assert await Call(site.app) == 200
     waiters = [Call(site.app, "/left") for _ in range(4)]
-    await queue_reaches(limiter, 5, caller)
+    await queue_reaches(limiter, 5, *(each.task for each in waiters), key=caller)
     for waiter in waiters:
         waiter.drop()
     assert [await each for each in waiters] == [429] * 4
@@ -269,11 +266,11 @@ async def test_clients_that_leave_are_not_served_and_their_turns_return(store, h
     assert (await limiter.apeek("default", caller)).retry_after == HOUR
 
 
-async def test_a_client_that_leaves_the_queue_for_a_slot_is_not_served(store, answers):
+async def test_a_client_that_leaves_the_queue_for_a_slot_is_not_served(store):
     site = Holding(store.limiter([ONE_SLOT]))
     [holder] = await site.hold()
     leaves, stays = Call(site.app, "/left"), Call(site.app, "/stayed")
-    await until(lambda: len(answers) >= 3)
+    assert await is_waiting(leaves.task, stays.task)
     leaves.drop()
     assert await leaves == 429
     site.release.set()
@@ -298,7 +295,7 @@ async def test_a_client_may_leave_before_or_inside_a_dependency(make, hourly, de
     app = echo(limiter, deferred=deferred)
     assert await Call(app) == 200
     held = Call(app)
-    await queue_reaches(limiter, 2, caller)
+    await queue_reaches(limiter, 2, held.task, key=caller)
     held.drop()
     assert await held == 429
     assert limiter.peek("default", caller).retry_after == HOUR
@@ -325,12 +322,12 @@ async def test_a_held_request_keeps_its_body(make, clock, deferred, early, size,
     held = asyncio.create_task(app(scope_for("/", headers), incoming.get, sent.put))
     for message in messages[:early]:
         incoming.put_nowait(message)
-    await queue_reaches(limiter, 2, Caller.from_ip(PEER))
+    await queue_reaches(limiter, 2, held, key=Caller.from_ip(PEER))
     await let_others_run()
     assert incoming.qsize() == unread
     clock.advance(HOUR)
     for message in messages[early:]:
-        await asyncio.sleep(0.003)
+        await asyncio.sleep(0.003)  # a slow upload
         incoming.put_nowait(message)
     await held
     assert (await sent.get())["status"] == 200

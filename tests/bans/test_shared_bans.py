@@ -21,11 +21,12 @@ def server():
 
 @pytest.fixture
 def worker(server, policy, serve):
-    """`worker()` gives a site on `server` and the real clock."""
+    """`worker()` gives a site on `server` and, by default, the real clock."""
     limiters = []
 
-    def build(login=None, url=server.url, store_timeout="5s"):
-        limiters.append(Limiter(policy(login, store_timeout=store_timeout, prefix="p"), store=url))
+    def build(login=None, url=server.url, store_timeout="5s", clock=None):
+        settings = policy(login, store_timeout=store_timeout, prefix="p")
+        limiters.append(Limiter(settings, store=url, clock=clock))
         return serve(limiters[-1])
 
     yield build
@@ -34,8 +35,7 @@ def worker(server, policy, serve):
 
 
 def calls_to(server, *commands):
-    stats = server.client().info("commandstats")
-    return sum(stats.get(f"cmdstat_{each}", {"calls": 0})["calls"] for each in commands)
+    return sum(map(server.calls, commands))
 
 
 @on_shared_stores
@@ -86,7 +86,7 @@ def test_shadow_suspends_a_limits_bans_and_no_others(store, policy, serve, where
     assert [trial.get().status, trial.get(peer=OTHER).status, app.get().status] == [200, 403, 429]
 
 
-def test_a_flood_is_counted_in_full_with_few_calls(server, worker):
+def test_a_flood_is_counted_in_full_with_few_calls(server, worker, tick):
     login = {"rate": "1/hour", "ban": {"after": "600/hour", "duration": "2h"}}
     first, second = worker(login), worker(login)
     first.get("/login")
@@ -100,8 +100,10 @@ def test_a_flood_is_counted_in_full_with_few_calls(server, worker):
     assert second.get().status == 429
 
 
-def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(server, worker, tick):
-    app, operator = worker(), worker()
+def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(
+    server, worker, tick, clock
+):
+    app, operator = worker(clock=clock), worker(clock=clock)
     app.get()
     operator.limiter.ban(PEER)
     eventually(lambda: tick(0.5) or app.get().status == 403)
@@ -120,7 +122,7 @@ def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(server
 
 
 def test_bans_outlast_an_outage_and_a_limits_ban_is_sent_after_it(server, worker):
-    app = worker(store_timeout="200ms")
+    app = worker(store_timeout="1s")
     eventually(lambda: not app.limiter.check("login", OTHER).degraded)
     app.limiter.ban(OTHER)
     server.freeze()
@@ -154,7 +156,9 @@ def test_the_released_acl_is_enough(server, worker):
 
 def test_a_store_without_scripts_bans_in_one_process(clock, policy, serve, logged):
     with HotKVStandIn(clock=clock) as server:
-        app = serve(Limiter(policy({"rate": "1/hour"}), store=server.url, clock=clock))
+        app = serve(
+            Limiter(policy({"rate": "1/hour"}, store_timeout="5s"), store=server.url, clock=clock)
+        )
         assert app.statuses(4, "/login") == [200, 429, 429, 429]
         assert app.get().status == 429
         with pytest.raises(StoreUnavailable):

@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import trio
@@ -25,7 +26,7 @@ from asgi_ratelimit import (
 from asgi_ratelimit.testing import disabled
 from tests.support.sites import PEER
 from tests.support.stores import on_the_fake_clock, only_on
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, is_waiting, until
 
 TOKENS = {"rate": "1000/day", "unit": "tokens"}
 POLICY = {
@@ -161,14 +162,15 @@ async def test_a_hold_that_is_cancelled_before_its_block_costs_nothing(store):
     async def cancel(nth_wait):
         await cancelled_at(nth_wait, work(nth_wait))
 
+    async def is_undone(key):
+        return (await limiter.apeek("both", key)).remaining >= 1000
+
     await work("connect")
     for nth_wait in itertools.count():
         await asyncio.wait([asyncio.create_task(cancel(nth_wait))])
         if nth_wait in entered:
             break
-        async with asyncio.timeout(5):  # a charge that was under way is undone in the background
-            while (await limiter.apeek("both", nth_wait)).remaining < 1000:
-                await asyncio.sleep(0.01)
+        await until(partial(is_undone, nth_wait))  # in the background, if it was under way
         async with limiter.hold("both", nth_wait, tokens=1000, timeout=5):
             pass
     assert nth_wait > 1
@@ -191,13 +193,13 @@ async def test_waiters_take_the_slot_in_turn_and_a_cancelled_one_takes_none(stor
     async def work(number):
         async with limiter.hold("export", "ann"):
             inside.add(number)
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.005)  # the work, in which nobody else may enter
             most.append(len(inside))
             inside.remove(number)
 
     async with limiter.hold("export", "ann"):
         tasks = [asyncio.create_task(work(number)) for number in range(4)]
-        await asyncio.sleep(0.02)
+        assert await is_waiting(*tasks)
         tasks[0].cancel()
     await asyncio.wait(tasks)
     assert most == [1, 1, 1]

@@ -104,7 +104,8 @@ def test_optional_rules_are_listed(cli, write_policy):
 
 def test_connect_names_the_server_and_never_the_password(cli, write_policy):
     with RedisServer("--requirepass", "right-password") as server:
-        policy = write_policy(plans={"p": "1/s"}, store=f"redis://:right-password@{server.address}")
+        url = f"redis://:right-password@{server.address}"
+        policy = write_policy(plans={"p": "1/s"}, store=url, store_timeout="5s")
         good = cli("check", policy, "--connect", "--json")
         wrong_url = f"redis://:wrong-password@{server.address}"
         bad = cli("check", policy, "--connect", "--store", wrong_url)
@@ -130,7 +131,9 @@ def test_connect_leaves_no_folder_that_could_lock_the_server_out(cli, write_poli
 
 def test_connect_finds_limits_that_a_stand_in_without_lua_cannot_run(cli, write_policy):
     with HotKVStandIn() as server:
-        policy = write_policy(limits={"a": "1/s", "b": {"concurrent": 2}}, store=server.url)
+        policy = write_policy(
+            limits={"a": "1/s", "b": {"concurrent": 2}}, store=server.url, store_timeout="5s"
+        )
         result = cli("check", policy, "--connect", "--json")
     assert result.code == 1
     assert [each.partition(" (")[0] for each in result.json["errors"]] == ["'b' needs a script"]
@@ -138,7 +141,8 @@ def test_connect_finds_limits_that_a_stand_in_without_lua_cannot_run(cli, write_
 
 def test_connect_finds_a_server_that_refuses_writes(cli, write_policy):
     with RedisServer("--min-replicas-to-write", 1) as server:
-        result = cli("check", write_policy(plans={"p": "1/s"}, store=server.url), "--connect")
+        policy = write_policy(plans={"p": "1/s"}, store=server.url, store_timeout="5s")
+        result = cli("check", policy, "--connect")
     assert result.code == 1
     assert "would not take a charge" in result.out
 
@@ -156,9 +160,8 @@ def test_a_plan_that_leaves_a_unit_unmetered(cli, write_policy):
 
 def test_connect_reports_eviction_persistence_and_a_replica(cli, write_policy, stopped_redis):
     def check(plan):
-        return cli(
-            "check", write_policy(plans={"p": plan}, store=server.url), "--connect", "--json"
-        )
+        policy = write_policy(plans={"p": plan}, store=server.url, store_timeout="5s")
+        return cli("check", policy, "--connect", "--json")
 
     with RedisServer("--maxmemory", "50mb", "--maxmemory-policy", "allkeys-lru") as server:
         found = check("1/s").json["store"]["found"]

@@ -52,6 +52,7 @@ def test_a_file_that_does_not_exist_is_not_created(cli, write_policy, tmp_path):
 
 def test_a_failed_login_is_named_without_its_password(cli, write_policy, shared_postgres):
     url = shared_postgres.url.replace("postgres@", "stranger:hunter2@")
-    result = cli("check", write_policy(plans={"p": "5/month"}, store=url), "--connect")
+    policy = write_policy(plans={"p": "5/month"}, store=url, store_timeout="5s")
+    result = cli("check", policy, "--connect")
     assert (result.code, "hunter2" in result.text) == (1, False)
     assert "password authentication failed" in " ".join(result.text.split())

@@ -16,6 +16,7 @@ from asgi_ratelimit.cli import incidents
 from tests.support.pages import ROOT
 from tests.support.quick_site import QuickSite
 from tests.support.redis_servers import RedisServer
+from tests.support.waiting import eventually
 
 POLICY = {"store_timeout": "10s", "plans": {"default": "3/day"}}
 
@@ -101,7 +102,7 @@ def test_watching_prints_each_update_into_a_pipe(cli, policy, between_updates):
     assert (result.code, shown) == (0, [["user:ann", "3", "1"], ["user:ann", "3", "6"]])
 
 
-def test_watching_as_json_goes_on_through_an_outage(cli, write_policy, between_updates):
+def test_watching_as_json_goes_on_through_an_outage(cli, write_policy, between_updates, tick):
     with RedisServer() as server:
         policy = write_policy(**POLICY, store=server.url)
         send(policy, 4, user="ann")
@@ -109,9 +110,11 @@ def test_watching_as_json_goes_on_through_an_outage(cli, write_policy, between_u
         def restart():
             server.start()
             send(policy, 5, user="bob")
+            server.call("CONFIG", "RESETSTAT")
+            eventually(lambda: tick() or server.calls("eval"))  # the watcher's probe
 
-        between_updates(server.stop, restart, *[lambda: time.sleep(0.2)] * 8)
-        first, second, *_, last = map(
+        between_updates(server.stop, restart)
+        first, second, last = map(
             json.loads, cli("top", policy, "--watch", "--json").out.splitlines()
         )
     assert (first["ok"], rows(first)) == (True, [("user:ann", 3, 1)])

@@ -28,7 +28,7 @@ def note(event):
 def write_export(customer):
     note(f"began {customer}")
     while customer == "ann" and not Path("go").exists():
-        time.sleep(0.02)
+        time.sleep(0.02)  # between looks
     note(f"ended {customer}")
 
 def deliver(address):

@@ -195,8 +195,9 @@ def test_only_failures_count(site, make):
 
 @follows("`storage_uri", "`FastAPILimiter.init")
 def test_redis(shared_redis, request):
+    policy = {"plans": {"default": "1/hour"}, "store_timeout": "5s"}
     limiters = [
-        Limiter("1/hour", store=shared_redis.url, prefix=f"{request.node.name}-{prefix}")
+        Limiter(policy, store=shared_redis.url, prefix=f"{request.node.name}-{prefix}")
         for prefix in ("shop", "shop", "blog")
     ]
     assert [AsgiSite(limiter).get().status for limiter in limiters] == [200, 429, 200]

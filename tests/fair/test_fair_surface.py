@@ -23,7 +23,7 @@ from tests.support.crowds import policy_with
 from tests.support.redis_servers import RedisServer
 from tests.support.sites import WsgiSite
 from tests.support.stores import only_on
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, finish_connecting
 from tests.support.web_servers import serve
 
 CUSTOMERS = {"acme": {"api_keys": [f"a{n}" for n in range(5)]}, "bob": {"api_keys": ["b"]}}
@@ -175,13 +175,13 @@ def test_each_call_of_a_flood_takes_one_round_trip(store, shared_redis, tick):
     policy["limits"]["shared"] = [policy["limits"]["shared"], "99/minute"]
     limiter = store.limiter(policy)
     limiter.check("shared", Caller("a"))
+    finish_connecting()
     with shared_redis.client() as client:
         client.config_resetstat()
         for _ in range(30):
             limiter.check("shared", Caller("a"))
         calls = {name: each["calls"] for name, each in client.info("commandstats").items()}
     assert calls["cmdstat_evalsha"] == 30
-    assert calls.pop("cmdstat_info", 0) <= 1  # the one look for a proxy, in the background
     assert calls.keys() <= {f"cmdstat_{x}" for x in ("evalsha", "get", "set", "config|resetstat")}
 
 

@@ -207,7 +207,8 @@ def test_every_store_shares_alike(store, clock):
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_the_fallback_shares_too(clock, tick, hosts):
     with RedisServer() as server:
-        policy = fair(rate="100/second") | {"store": server.url, "fallback_share": 1 / hosts}
+        policy = fair(rate="100/second") | {"store": server.url, "store_timeout": "5s"}
+        policy["fallback_share"] = 1 / hosts
         limiters = [Limiter(policy, clock=clock) for _ in range(hosts)]
         assert not any(each.check("shared", Caller("first")).degraded for each in limiters)
         server.stop()

@@ -15,7 +15,7 @@ from asgi_ratelimit.runtime.io import BLOCKING, run_blocking
 from asgi_ratelimit.testing import clear, disabled
 from tests.support.sites import PEER
 from tests.support.stores import on_the_fake_clock, only_on
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, is_waiting
 
 POLICY = {
     "plans": {"default": "100/day"},
@@ -122,10 +122,6 @@ def test_the_key_stands_in_for_per_and_never_pauses_what_all_share(site, make):
     limiter.pause("mixed", "ann", 30)
     assert site(limiter).route("/x", limit("login")).get("/x").status == 429
     assert [limiter.check("mixed", key).allowed for key in ("ann", "bob")] == [False, True]
-
-
-async def is_waiting(task):
-    return not (await asyncio.wait([task], timeout=0.03))[0]
 
 
 async def test_a_waiting_call_sits_out_a_pause_even_if_it_had_a_turn(make, clock):

@@ -57,8 +57,10 @@ def limiter(store, clock, shares, request, tmp_path):
     else:
         with request.getfixturevalue("shared_redis").client() as client:
             client.mset({key: bytes.fromhex(value) for key, value in sample.items()})
+    policy = tmp_path / "policy.toml"  # a loaded test machine must not pass for an outage
+    policy.write_text('store_timeout = "5s"\n' + (SAMPLES / policy.name).read_text("utf-8"))
     limiter = Limiter.from_file(
-        SAMPLES / "policy.toml",
+        policy,
         store=store.url,
         clock=clock,
         identify=lambda request: Caller("bob"),

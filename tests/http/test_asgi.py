@@ -14,6 +14,7 @@ from asgi_ratelimit import Caller, RateLimitMiddleware, add_cost, cost, set_cost
 from tests.support.asgi_calls import Call, let_others_run, ok, scope_for
 from tests.support.sites import PEER
 from tests.support.stores import only_on
+from tests.support.waiting import is_waiting
 
 pytestmark = pytest.mark.fastapi
 
@@ -156,20 +157,18 @@ async def test_a_request_may_wait_for_a_slot(store):
     stream = Call(app, "/stream")
     await stream.streaming.wait()
     waiting = Call(app)
-    assert not (await asyncio.wait([waiting.task], timeout=0.05))[0]
+    assert await is_waiting(waiting.task)
     stream.drop()
     assert (await stream, await waiting) == (200, 200)
 
 
 @only_on(["file", "redis"])
-async def test_a_long_stream_keeps_its_slot(store, monkeypatch):
-    monkeypatch.setattr("asgi_ratelimit.admission.leases._RENEW_AFTER", 0)
+async def test_a_long_stream_keeps_its_slot(store, tick):
     app = endless(store.limiter([{"concurrent": 1}]))
     stream = Call(app, "/stream")
     await stream.streaming.wait()
     for _ in range(2):
-        store.advance(6)
-        await asyncio.sleep(1.2)  # renewals run on the real clock, twice a second
+        tick(6)
     assert await Call(app) == 429
     stream.drop()
     assert (await stream, await Call(app)) == (200, 200)

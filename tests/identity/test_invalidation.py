@@ -5,14 +5,12 @@ Two limiters on one store stand for two processes.
 
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from asgi_ratelimit import Caller, Limiter, RateLimitMiddleware
 from asgi_ratelimit.identity import lookups as invalidations
-from asgi_ratelimit.runtime.threads import ticked_by_hand
 from tests.support.asgi_calls import Call, ok
 from tests.support.hotkv_standin import HotKVStandIn
 from tests.support.redis_servers import RedisServer
@@ -50,11 +48,11 @@ def accounts():
 
 @pytest.fixture
 def on_server(accounts):
-    """`on_server(url)` gives a site on the real clock."""
+    """`on_server(url)` gives a site, by default on the real clock."""
     limiters = []
 
-    def build(url, **changes):
-        limiters.append(Limiter(POLICY | changes, store=url, lookup=accounts.lookup))
+    def build(url, clock=None, **changes):
+        limiters.append(Limiter(POLICY | changes, store=url, lookup=accounts.lookup, clock=clock))
         return WsgiSite(limiters[-1])
 
     yield build
@@ -109,10 +107,9 @@ def test_a_process_does_not_apply_its_own_event_twice(store, clock, accounts):
 
 
 @only_on(["file"])
-def test_a_process_that_has_missed_too_much_drops_everything(store, clock, accounts):
+def test_a_process_that_has_missed_too_much_drops_everything(store, clock, accounts, tick):
     app, webhook = WsgiSite(store.limiter(POLICY, lookup=accounts.lookup)), store.limiter(POLICY)
     plan(app)
-    time.sleep(0.7)  # until the background poll that follows a request has passed
     accounts.plans["ann"] = "pro"
     for id in ["ann", *(f"{n:048}" for n in range(500))]:
         webhook.invalidate(id)
@@ -182,7 +179,7 @@ def test_an_invalidated_key_is_not_rationed_as_unknown(make, accounts):
     assert plan(app) == "free"
 
 
-def test_requests_that_wake_a_process_share_one_poll(clock, accounts):
+def test_requests_that_wake_a_process_share_one_poll(clock, accounts, tick):
     async def burst(app):
         await asyncio.gather(*(Call(app, headers={"X-API-Key": "ann-1"}) for _ in range(30)))
 
@@ -196,27 +193,30 @@ def test_requests_that_wake_a_process_share_one_poll(clock, accounts):
     assert accounts.asked == ["ann-1"]
 
 
-def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(on_server, accounts):
+def test_a_busy_process_hears_in_the_background_and_an_idle_one_is_silent(
+    on_server, accounts, clock, tick
+):
     with RedisServer() as server:
         rights = ["on", ">secret", "~ratelimit:*", *COMMANDS.split()]
         server.call("ACL", "SETUSER", "app", *rights)
         url = server.url.replace("://", "://app:secret@")
-        app, webhook = on_server(url, prefix="ratelimit"), on_server(url, prefix="ratelimit")
-        plan(app)
+        app, webhook = (on_server(url, clock, prefix="ratelimit") for _ in range(2))
+        assert plan(app) == plan(app) == "free"
         accounts.plans["ann"] = "pro"
         webhook.limiter.invalidate("ann")
-        eventually(lambda: plan(app) == "pro")
+        tick(0.5)  # too soon for a request to poll
+        assert plan(app) == "pro"
 
-        with ticked_by_hand() as tick:
-            server.call("CONFIG", "RESETSTAT")
-            for _ in range(3):
-                assert {plan(app) for _ in range(20)} == {"pro"}
-                tick()
-            assert commands_run(server).get("cmdstat_eval", 0) <= 8
+        server.call("CONFIG", "RESETSTAT")
+        for _ in range(3):
+            assert {plan(app) for _ in range(20)} == {"pro"}
+            tick()
+        assert commands_run(server).get("cmdstat_eval", 0) <= 8
 
         def is_silent():
             server.call("CONFIG", "RESETSTAT")
-            time.sleep(1.2)  # the threads themselves are under test here
+            for _ in range(5):
+                tick(0.5)
             return commands_run(server) == {}
 
         eventually(is_silent)

@@ -82,6 +82,7 @@ def test_a_slow_lookup_is_a_503_and_is_not_repeated(site, make, database, logged
     app = site(make(policy(lookup_timeout="20ms"), lookup=database))
     database.open.clear()
     assert ask(app, "good").status == ask(app, "good").status == 503
+    eventually(lambda: database.asked)
     assert (database.asked, len(logged("lookup_timeout"))) == (["good"], 1)
     database.open.set()
     eventually(lambda: is_pro(app, "good"))

@@ -11,7 +11,6 @@ import redis
 from asgi_ratelimit import Caller, ConfigError, Limiter, cost, limit, set_cost
 from asgi_ratelimit.core.limit import Limit
 from asgi_ratelimit.policy import caller_limits
-from asgi_ratelimit.policy.limits import LimitCompiler
 from tests.support.sites import WsgiSite
 from tests.support.stores import EMBEDDED, SCRIPTED, only_on
 
@@ -202,13 +201,13 @@ def test_a_misspelled_unit_lifts_nothing(make):
     assert make(POLICY).check("pro", caller).limit == 10
 
 
-def test_each_distinct_value_is_parsed_once(make, monkeypatch):
-    limiter, parsed, plan = make(POLICY), [], LimitCompiler.plan
-    monkeypatch.setattr(LimitCompiler, "plan", lambda *a: parsed.append(a[-1]) or plan(*a))
+def test_each_distinct_value_is_parsed_once(make):
+    limiter = make(POLICY)
     for n in range(1, 20):
-        for value in ("5/minute", {"rate": "6/minute"}):
+        for value in ("5005/minute", {"rate": "6006/minute"}):
             limiter.check("pro", pro({"pro": value, "search": f"{n}/minute"}, id=n))
-    assert parsed == ["5/minute", {"rate": "6/minute"}]
+    counts = [each.count for each in gc.get_objects() if type(each) is Limit]
+    assert (counts.count(5005), counts.count(6006)) == (1, 1)
 
 
 @only_on(EMBEDDED)

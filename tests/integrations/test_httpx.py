@@ -8,6 +8,7 @@ import pytest
 
 from asgi_ratelimit import ConfigError
 from asgi_ratelimit.httpx import AsyncRateLimitTransport, OutboundLimitExceeded, RateLimitTransport
+from tests.support.waiting import is_waiting
 
 
 def policy(partner):
@@ -100,8 +101,9 @@ async def test_a_pause_also_holds_those_who_already_have_a_turn(make, clock):
         await asyncio.sleep(0)
         answering.set()
         await first
+        assert await is_waiting(second)
         clock.advance(60)
-        assert not (await asyncio.wait([second], timeout=0.05))[0]
+        assert await is_waiting(second)
         clock.advance(540)
         assert (await second).status_code == 200
 

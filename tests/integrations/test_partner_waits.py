@@ -10,7 +10,7 @@ import pytest
 import asgi_ratelimit.httpx
 import asgi_ratelimit.httpx2
 from asgi_ratelimit.httpx import RateLimitTransport
-from tests.fleet.test_pause import is_waiting
+from tests.support.waiting import is_waiting
 
 NOW = 1_700_000_000
 
@@ -150,7 +150,7 @@ async def test_a_client_with_no_timeout_sits_out_any_pause(make, clock, librarie
 async def test_the_clients_timeout_covers_a_later_pause_but_not_a_turn(make, clock, libraries):
     limiter = make("1/minute")
     first, second, third = (start_call(libraries, limiter, timeout=1) for _ in range(3))
-    assert await first and await is_waiting(second)
+    assert await first and await is_waiting(second, third)
     clock.advance(60)
     assert (await second).status_code == 200
     limiter.pause("default", "all", 86_400)

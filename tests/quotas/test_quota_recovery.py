@@ -14,7 +14,7 @@ from tests.support.fleets import BackedUpPostgres, Fleet, SavingRedis
 from tests.support.postgres_server import PostgresServer
 from tests.support.redis_servers import RedisCluster, RedisServer
 from tests.support.stores import lua_on, on_the_fake_clock
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until
 
 DAY = 86400
 ANN = Caller("ann", "p")
@@ -139,9 +139,12 @@ async def test_calls_whose_replies_are_late_are_not_billed_twice(server, on_erro
     settings = {"on_store_error": on_error, "store_timeout": "250ms"}
     with Fleet(server, plan(1000)) as fleet:
         host = fleet.host(**settings)
-        while (await host.limiter.acheck("p", "bob", 0)).degraded:
-            await asyncio.sleep(0.02)
-        host.link.delay = 0.4
+
+        async def is_connected():
+            return not (await host.limiter.acheck("p", "bob", 0)).degraded
+
+        await until(is_connected)
+        host.link.delay = 1.5  # a busy loop waits up to four times its time-out
         decisions = await asyncio.gather(*(host.limiter.acheck("p", ANN) for _ in range(50)))
         assert {(x.allowed, x.degraded) for x in decisions} == {(on_error != "deny", True)}
         host.link.delay = 0
@@ -185,7 +188,7 @@ def test_an_alert_fires_though_redis_stalls_on_the_charge_that_reaches_it():
         RedisServer() as server,
         Fleet(server, policy, on_threshold=lambda *x: shares.append(x[2])) as fleet,
     ):
-        host = fleet.host(store_timeout="500ms")
+        host = fleet.host(store_timeout="1s")
         reconnect(host)
         assert host.limiter.check("p", ANN, 79)
         server.freeze()

@@ -22,7 +22,7 @@ from asgi_ratelimit import (
 )
 from tests.support.redis_servers import RedisServer
 from tests.support.stores import SQL, only_on
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until
 
 TOKENS = {"quota": "10000/month", "unit": "tokens", "alert_at": ["80%", "100%"]}
 REQUESTS = {"quota": "100/month"}
@@ -110,7 +110,7 @@ from asgi_ratelimit import Limiter, add_cost
 limiter = Limiter([{"quota": "10000/year", "unit": "tokens"}], store=sys.argv[1])
 with limiter.hold("default", "ann", tokens=9000):
     add_cost(tokens=300)
-    time.sleep(60)
+    time.sleep(60)  # until it is killed
 """
 
 
@@ -384,19 +384,20 @@ def test_a_call_that_is_cancelled_before_its_answer_is_not_billed(store):
             await asyncio.wait([call])
             served += not call.cancelled()
         served += bool(await limiter.acheck("default", ANN))
-        for _ in range(200):
-            if (await limiter.ausage(ANN))[0].used == served:
-                return True
-            await asyncio.sleep(0.01)
-        return False
 
-    assert asyncio.run(main())
+        async def only_those_are_billed():
+            return (await limiter.ausage(ANN))[0].used == served
+
+        await until(only_those_are_billed)
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(("path", "trips"), [("/", 1), ("/chat", 2)])
 def test_a_request_takes_one_round_trip_and_one_more_to_settle(site, tick, path, trips):
     with RedisServer() as server, server.client() as client:
-        limiter = Limiter(["99/hour", REQUESTS, TOKENS], store=server.url, identify=identify)
+        policy = {"plans": {"default": ["99/hour", REQUESTS, TOKENS]}, "store_timeout": "5s"}
+        limiter = Limiter(policy, store=server.url, identify=identify)
         app = site(limiter).route("/chat", cost(tokens=500), handler=reporting(200))
         app.get(path, {"x-customer": "the first"})
         client.config_resetstat()

@@ -54,7 +54,7 @@ def twins():
 @route("/hold")
 def hold():
     print(f"holding in {os.getpid()}", flush=True)
-    time.sleep(60)
+    time.sleep(60)  # until the worker is killed
 
 
 tenants = {}

@@ -14,4 +14,4 @@ app.add_middleware(RateLimitMiddleware, limiter=Limiter(json.loads(os.environ["P
 
 @app.get("/")
 async def work():
-    await asyncio.sleep(0.1)
+    await asyncio.sleep(0.1)  # the work

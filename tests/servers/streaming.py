@@ -24,7 +24,7 @@ def words():
     try:
         while True:
             yield "word"
-            time.sleep(0.2)
+            time.sleep(0.2)  # a slow stream, which never ends
     finally:
         set_cost(600)
 
@@ -33,7 +33,7 @@ async def async_words():
     try:
         while True:
             yield "word"
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.2)  # a slow stream, which never ends
     finally:
         set_cost(70)
 

@@ -54,7 +54,7 @@ def test_postgres_does_not_end_the_session_of_a_process_that_is_only_slow(shared
 
     def take_a_turn(frame, event, argument):
         if is_slow and event == "call" and threading.current_thread().name.endswith("postgres"):
-            time.sleep(0.03)
+            time.sleep(0.03)  # stands for a wait for the GIL
 
     threading.setprofile(take_a_turn)
     request.addfinalizer(lambda: threading.setprofile(None))

@@ -30,6 +30,13 @@ def in_child(work, fork=None):
         sys.excepthook(*sys.exc_info())
         os._exit(1)
 
+def let_threads_rest():  # Python itself cannot survive a fork in C while another thread runs
+    def others():
+        return [x for id, x in sys._current_frames().items() if id != threading.get_ident()]
+
+    while any(frame.f_code.co_name != "wait" for frame in others()):
+        time.sleep(0.001)  # between looks
+
 def finish(*children):
     assert [os.waitpid(child, 0)[1] for child in children] == [0] * len(children)
 
@@ -69,10 +76,10 @@ def work():
     together(4, lambda: spend(limiter, 25))
     limiter.close()
 
-with ticked_by_hand():  # Python itself cannot survive such a fork while another thread runs
+with ticked_by_hand():
     limiter = build()
     spend(limiter, 1)
-    time.sleep(0.02)
+    let_threads_rest()
     children = [in_child(work, fork_in_c) for _ in range(3)]
     spend(limiter, 100)
     finish(*children)
@@ -83,11 +90,15 @@ print(limiter.peek("p", "ann").remaining, limiter.stats("p")[0].allowed)
 
 def test_a_child_that_only_exits_leaves_the_totals_to_its_parent(run, tmp_path):
     program = """
-limiter = build()
-spend(limiter, 3)
-if not (child := fork_in_c()):
-    sys.exit()
-finish(child)
+from asgi_ratelimit.runtime.threads import ticked_by_hand
+
+with ticked_by_hand():
+    limiter = build()
+    spend(limiter, 3)
+    let_threads_rest()
+    if not (child := fork_in_c()):
+        sys.exit()
+    finish(child)
 print(limiter.stats("p")[0].allowed)
 """
     assert run(program, f"file://{tmp_path}") == ["3"]
@@ -222,8 +233,8 @@ def test_the_parents_greenlets_do_not_go_on_in_the_child(run, store_url):
 def work():
     spend(limiter, 1)
     while limiter.stats("p")[0].allowed < 4:  # until the parent has sent its totals
-        time.sleep(0.05)
-    time.sleep(0.2)
+        time.sleep(0.05)  # between looks
+    time.sleep(0.2)  # a turn for any of the parent's greenlets
 
 limiter = build()
 spend(limiter, 3)
@@ -241,12 +252,12 @@ from asgi_ratelimit.runtime.threads import PeriodicTask
 class Work:
     def round(self):
         inside.set()
-        time.sleep(0.05)
+        time.sleep(0.05)  # a slow round
         os.write(1, b"parent " if os.getpid() == parent else b"child ")
 
 inside, parent, work = threading.Event(), os.getpid(), Work()
 PeriodicTask("work", 0.01, work.round, Log()).start()
 inside.wait()
-finish(in_child(lambda: time.sleep(0.2)))
+finish(in_child(lambda: time.sleep(0.2)))  # a turn for any of the parent's greenlets
 """
     assert set(run(program, "memory://", first=GREENLETS["gevent"])) == {"parent"}

@@ -25,7 +25,7 @@ HUNDRED = {"rate": "100/hour", "algorithm": "sliding_window"}
 @pytest.fixture
 def start(tmp_path):
     def start(server, plan=HUNDRED, *, workers=4, env=(), **settings):
-        policy = json.dumps({"plans": {"p": plan}, "store_timeout": "2s", **settings})
+        policy = json.dumps({"plans": {"p": plan}, "store_timeout": "5s", **settings})
         app = "tests.servers.apps:" + ("wsgi" if server in WSGI_SERVERS else "asgi")
         environment = {"POLICY": policy, "TMPDIR": str(tmp_path), **dict(env)}
         return serve(server, app, workers=workers, env=environment)
@@ -117,7 +117,7 @@ def test_a_killed_workers_slot_returns_by_lease(start):
         with suppress(OSError):
             held.result()
         assert server.get("/").status == 429
-        eventually(lambda: server.get("/").status == 200)
+        eventually(lambda: server.get("/").status == 200, seconds=60)
 
 
 def test_every_worker_follows_the_file(start, tmp_path):

@@ -51,7 +51,7 @@ def test_requests_wait_for_a_slot(store):
 
     async def slow(scope, receive, send):
         in_flight.append(scope)
-        await trio.sleep(0.01)
+        await trio.sleep(0.01)  # the work, in which nobody else may enter
         assert len(in_flight) == 1
         in_flight.pop()
         await ok(scope, receive, send)
@@ -91,7 +91,7 @@ def test_a_cancelled_waiter_gives_back_its_reservation(store, cancel_after):
 
 
 async def async_lookup(key):
-    await trio.sleep(0.01 if key == "gold" else 3600)
+    await (trio.lowlevel.checkpoint() if key == "gold" else trio.sleep_forever())
     return Caller("acme", "pro")
 
 
@@ -121,7 +121,6 @@ def test_lookups(make, lookup):
 def test_the_fallback_starts_from_what_was_left():
     async def main():
         before = await together(3, lambda: get(app))
-        await trio.sleep(0.01)
         server.stop()
         return before + await together(3, lambda: get(app))
 

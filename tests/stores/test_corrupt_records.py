@@ -82,7 +82,8 @@ def test_no_operation_fails_on_a_record_that_is_only_unlikely(client, step):
 def test_a_quota_that_the_script_could_not_have_written_is_fresh(shared_redis):
     prefix = token_hex(4)
     limiter = Limiter(
-        {"plans": {"default": f"{CAPACITY}/year"}, "prefix": prefix}, store=shared_redis.url
+        {"plans": {"default": f"{CAPACITY}/year"}, "prefix": prefix, "store_timeout": "5s"},
+        store=shared_redis.url,
     )
     rng = random.Random(2)
 

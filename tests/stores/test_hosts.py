@@ -126,7 +126,7 @@ for _ in range(3):
     get()
 resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 while (stored := limiter.peek("p", Caller.from_ip("192.0.2.1"))).degraded or stored.remaining:
-    time.sleep(0.05)
+    time.sleep(0.05)  # between looks
 get()
 """
 
@@ -170,7 +170,7 @@ if __name__ == "__main__":
 def test_a_child_that_exits_loses_no_totals(kind, tmp_path, shared_redis):
     store = shared_redis.url if kind == "redis" else f"file://{tmp_path}/s"
     output_of(CHILDREN, store, tmp_path=tmp_path)
-    limiter = Limiter({"plans": {"p": "5/day"}}, store=store, prefix="kids")
+    limiter = Limiter({"plans": {"p": "5/day"}, "store_timeout": "5s"}, store=store, prefix="kids")
     [stats] = limiter.stats("p")
     limiter.close()
     assert (stats.allowed, stats.denied) == (5, 3)

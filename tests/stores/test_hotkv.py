@@ -16,7 +16,7 @@ from tests.support.proxy import Proxy
 from tests.support.redis_servers import RedisServer
 from tests.support.sites import PEER, AsgiSite
 from tests.support.threads import no_new_threads
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, finish_connecting
 
 NAMED = ["sliding_window", "token_bucket", "leaky_bucket"]
 READINGS = {
@@ -61,7 +61,7 @@ def admitted(limiter, count, key="a"):
         ("7/second burst 2", 1, ["286", "2"]),
     ],
 )
-def test_gcra_is_one_command(hotkv, rate, cost, arguments):
+def test_gcra_is_one_command(hotkv, rate, cost, arguments, tick):
     assert on(hotkv.url, rate).check("p", "a", cost)
     assert [(c[0], c[2:]) for c in decisions(hotkv)] == [("GCRA.LIMIT", arguments)]
 
@@ -74,11 +74,12 @@ def test_gcra_is_one_command(hotkv, rate, cost, arguments):
         ("leaky_bucket", "3/100 days", "3 8640000000 ALGO leaky_bucket DRAIN 0.000000347222222"),
     ],
 )
-def test_a_named_limiter_is_created_once(hotkv, algorithm, rate, settings):
+def test_a_named_limiter_is_created_once(hotkv, algorithm, rate, settings, tick):
     limiter = on(hotkv.url, {"rate": rate, "algorithm": algorithm}, prefix="my.app")
     assert limiter.check("p", "a", 2)
     [create] = sent(hotkv, "RATELIMIT.CREATE")
     assert " ".join(create[2:]) == settings
+    finish_connecting()
     before = len(hotkv.commands)
     assert limiter.check("p", "a")
     assert hotkv.commands[before:] == [["RATELIMIT.CHECK", create[1], "id:a", "COST", "1"]]
@@ -126,7 +127,7 @@ def test_retry_after_is_true_however_the_server_rounds(hotkv, clock, algorithm):
         assert limiter.check("p", "a")
 
 
-def test_route_limits_go_first_then_the_shortest_period_stopping_at_a_refusal(hotkv):
+def test_route_limits_go_first_then_the_shortest_period_stopping_at_a_refusal(hotkv, tick):
     app = AsgiSite(on(hotkv.url, ["9/day burst 9", "9/hour burst 9"]))
     app.route("/x", limit("1/week burst 1"))
     assert app.statuses(2, "/x") == [200, 429]
@@ -135,7 +136,7 @@ def test_route_limits_go_first_then_the_shortest_period_stopping_at_a_refusal(ho
 
 
 @pytest.mark.parametrize("algorithm", NAMED)
-def test_without_a_licence(shared_redis, logged, algorithm):
+def test_without_a_licence(shared_redis, logged, algorithm, tick):
     with HotKVStandIn(licensed=False, redis=shared_redis) as server:
         limiter = on(server.url, {"rate": "3/day", "algorithm": algorithm}, prefix=algorithm)
         assert admitted(limiter, 5) == 3
@@ -189,7 +190,7 @@ def test_tls_and_a_password():
 
 
 @pytest.mark.parametrize(("algorithm", "nodes"), [("gcra", 3), ("sliding_window", 1)])
-def test_a_cluster_routes_by_key_or_by_name(algorithm, nodes):
+def test_a_cluster_routes_by_key_or_by_name(algorithm, nodes, tick):
     with HotKVStandInCluster() as cluster:
         limiter = on(cluster.url, {"rate": "2/day", "algorithm": algorithm})
         assert [admitted(limiter, 3, key) for key in range(20)] == [2] * 20
@@ -242,8 +243,13 @@ class WithoutTimeInScripts(HotKVStandIn):
         return super().execute(command, database, pass_on)
 
 
+def found_at(server):
+    policy = {"plans": {"p": "1/s"}, "store_timeout": "5s"}
+    return try_store(load_value(policy, Overrides(server.url)))
+
+
 def supported(server):
-    found = try_store(load_value("1/s", Overrides(server.url)))
+    found = found_at(server)
     return [found[feature] for feature in ("GCRA.LIMIT", "named limiters", "scripts")]
 
 
@@ -269,7 +275,7 @@ def test_lua_that_cannot_run_our_script_counts_as_none(logged):
 
 def test_a_script_that_fails_is_reported_in_the_servers_words(logged):
     with RedisServer() as redis, WithoutTimeInScripts(redis=redis) as server:
-        found = try_store(load_value("1/s", Overrides(server.url)))
+        found = found_at(server)
         assert on(server.url, "5/month").check("p", "a").degraded
     assert "no clock in here" in found["script error"]
     assert "no clock in here" in logged("'p' needs a script")[0]

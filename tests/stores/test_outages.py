@@ -1,13 +1,13 @@
 import asyncio
 import socket
 import time
-from contextlib import closing
 
 import pytest
 
 from asgi_ratelimit import Limiter, RateLimitMiddleware, WSGIRateLimitMiddleware, exempt, set_cost
 from tests.support.asgi_calls import Call, ok
 from tests.support.redis_servers import RedisCluster, RedisSentinel, RedisServer
+from tests.support.stores import lua_on
 from tests.support.waiting import eventually
 
 
@@ -21,8 +21,10 @@ def server():
 def on():
     limiters = []
 
-    def build(url, plan="5/day", **settings):
-        limiters.append(Limiter({"plans": {"p": plan}, "store": url, **settings}))
+    def build(url, plan="5/day", clock=None, **settings):
+        # A loaded test machine must not pass for an outage.
+        policy = {"plans": {"p": plan}, "store": url, "store_timeout": "5s", **settings}
+        limiters.append(Limiter(policy, clock=clock))
         return limiters[-1]
 
     yield build
@@ -40,7 +42,7 @@ def recovers(limiter, key="probe"):
 
 @pytest.mark.parametrize("algorithm", ["gcra", "sliding_window"])
 def test_frozen_stopped_and_restarted_empty(site, server, on, logged, algorithm):
-    limiter = on(server.url, {"rate": "6/day", "algorithm": algorithm})
+    limiter = on(server.url, {"rate": "6/day", "algorithm": algorithm}, store_timeout="1s")
     app = site(limiter).route("/health", exempt)
     assert (admitted(limiter, "spent"), app.statuses(2)) == (6, [200, 200])
 
@@ -88,7 +90,7 @@ async def test_a_frozen_server_holds_up_only_those_who_need_it(server, on):
 
 
 def test_a_command_that_timed_out_is_not_sent_again(server, on):
-    limiter = on(server.url, "9/day", on_store_error="allow")
+    limiter = on(server.url, "9/day", on_store_error="allow", store_timeout="1s")
     limiter.check("p", "a")
     server.freeze()
     assert limiter.check("p", "a").degraded
@@ -98,12 +100,12 @@ def test_a_command_that_timed_out_is_not_sent_again(server, on):
 
 
 async def test_a_blocked_event_loop_is_not_an_outage(server, on):
-    limiter = on(server.url)
+    limiter = on(server.url, store_timeout="250ms")
     for _ in range(2):  # once while connecting, and once with the command on its way
         check = asyncio.create_task(limiter.acheck("p", "a"))
         await asyncio.sleep(0)
         await asyncio.sleep(0)
-        time.sleep(0.4)
+        time.sleep(0.4)  # the app blocks the loop for longer than the time-out
         assert not (await check).degraded
 
 
@@ -145,13 +147,13 @@ def test_with_a_share_the_server_is_told_the_whole_of_what_was_spent(server, on,
     assert (admitted(limiter, "spent"), admitted(limiter, "half")) == (0, 6)
 
 
-def test_a_second_outage_has_its_share_of_what_is_then_left(server, on):
-    limiter = on(server.url, "100/day", fallback_share=0.25)
+def test_a_second_outage_has_its_share_of_what_is_then_left(server, on, clock):
+    limiter = on(server.url, "100/day", clock, fallback_share=0.25)
     server.stop()
     assert admitted(limiter, "a", 30) == 25
     server.start()
     recovers(limiter)
-    time.sleep(2.1)  # until every worker must have returned
+    clock.advance(2.1)  # until every worker must have returned
     assert limiter.check("p", "a").remaining == 74
     server.stop()
     assert admitted(limiter, "a", 30) == 18
@@ -163,18 +165,18 @@ def test_a_share_of_less_than_one_call_takes_a_longer_period(server, on):
     assert limiter.check("p", "a").reset_after == 2 * 3600
 
 
-def test_the_fallback_follows_a_reset_made_elsewhere(server, clock):
-    with closing(Limiter("5/day", store=server.url, clock=clock)) as limiter:
-        assert limiter.check("default", "a", 5)
-        server.call("FLUSHALL")
-        clock.advance(2)
-        assert limiter.check("default", "a").remaining == 4
-        server.stop()
-        assert limiter.peek("default", "a").remaining == 4
+def test_the_fallback_follows_a_reset_made_elsewhere(server, on, clock):
+    limiter = on(server.url, clock=clock)
+    assert limiter.check("p", "a", 5)
+    server.call("FLUSHALL")
+    clock.advance(2)
+    assert limiter.check("p", "a").remaining == 4
+    server.stop()
+    assert limiter.peek("p", "a").remaining == 4
 
 
 def test_a_server_that_kept_its_data_is_told_only_of_what_it_missed(server, on):
-    here, elsewhere = on(server.url), on(server.url)
+    here, elsewhere = on(server.url, store_timeout="1s"), on(server.url)
     with server.client() as client:  # a younger server counts as having restarted
         eventually(lambda: client.info("server")["uptime_in_seconds"] > 3)
     assert (admitted(here, "idle"), admitted(here, "busy", 1)) == (5, 1)
@@ -204,16 +206,25 @@ def slots_on(server):
     return (server.call("STRLEN", keys[0]) - 9) // 16 if keys else 0
 
 
+@pytest.fixture
+def endless_leases(clock):
+    """The server's clock stands still, so only a release frees a slot."""
+    with lua_on(clock):
+        yield
+
+
+@pytest.mark.usefixtures("endless_leases")
 def test_a_slot_that_ended_in_an_outage_is_returned_before_its_lease_is_up(server, on):
-    limiter = on(server.url, ["99/day", {"concurrent": 1}])
+    limiter = on(server.url, ["99/day", {"concurrent": 1}], store_timeout="1s")
     request = Held(limiter)
     server.freeze()
     assert limiter.check("p", "probe").degraded
     request.end()
     server.thaw()
-    eventually(lambda: not slots_on(server), seconds=6)
+    eventually(lambda: not slots_on(server))
 
 
+@pytest.mark.usefixtures("endless_leases")
 def test_slots_that_outlast_an_outage_are_put_back_on_the_server(server, on):
     limiter = on(server.url, ["99/day", {"concurrent": 2}])
     requests = [Held(limiter)]
@@ -223,7 +234,7 @@ def test_slots_that_outlast_an_outage_are_put_back_on_the_server(server, on):
     eventually(lambda: slots_on(server) == 2)
     for request in requests:
         request.end()
-    eventually(lambda: not slots_on(server), seconds=6)
+    eventually(lambda: not slots_on(server))
 
 
 def test_refunds_and_slots_cross_an_outage(site, server, on):

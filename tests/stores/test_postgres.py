@@ -17,11 +17,11 @@ from asgi_ratelimit.stores.sql import postgres_client as client
 from tests.support.databases import TABLE, Database, admitted
 from tests.support.pages import Page
 from tests.support.postgres_server import (
-    CountingProxy,
     PgBouncer,
     PostgresServer,
     round_trips_of_a_check,
 )
+from tests.support.proxy import CountingProxy
 from tests.support.threads import no_new_threads
 from tests.support.waiting import eventually
 
@@ -58,11 +58,16 @@ def returns(limiter):
     eventually(lambda: not limiter.check("p", "probe").degraded)
 
 
+def wait_for_probes(proxy):
+    before = proxy.round_trips
+    eventually(lambda: proxy.round_trips >= before + 5)
+
+
 def test_a_step_takes_two_round_trips(shared_postgres):
     assert round_trips_of_a_check(shared_postgres) == 2
 
 
-async def test_steps_in_flight_together_share_their_round_trips(database, proxy, via):
+async def test_steps_in_flight_together_share_their_round_trips(database, proxy, via, tick):
     limiter = database.limiter("40/day", store=via(proxy))
     returns(limiter)
     before, proxy.delay = proxy.round_trips, 0.05
@@ -78,19 +83,21 @@ def test_the_time_is_the_servers(database, clock):
     assert 3500 < limiter.check("p", "ann").retry_after < 3600
 
 
-def test_an_idle_limiter_sends_nothing(database, proxy, via):
-    limiter = database.limiter(store=via(proxy))
+def test_an_idle_limiter_sends_nothing(database, proxy, via, clock, tick):
+    limiter = database.limiter(store=via(proxy), clock=clock)
     limiter.check("p", "ann")
+    for _ in range(6):  # until the totals and the last poll for events have gone
+        tick(0.5)
+    before = proxy.round_trips
+    for _ in range(6):
+        tick(0.5)
+    time.sleep(0.3)  # the store's own thread would probe in real time, four times a second
+    assert proxy.round_trips == before
 
-    def is_quiet():
-        before = proxy.round_trips
-        time.sleep(1.1)
-        return proxy.round_trips == before
 
-    eventually(is_quiet, 5)  # once the totals and the last poll for events have gone
-
-
-def test_a_hot_key_queues_for_longer_than_the_time_out_without_an_outage(database, proxy, via):
+def test_a_hot_key_queues_for_longer_than_the_time_out_without_an_outage(
+    database, proxy, via, tick
+):
     """Each holds the row for a slow round trip, so the last waits for some three time-outs."""
     limiters = [database.limiter("20/day", "400ms", store=via(proxy)) for _ in range(24)]
     for limiter in limiters:
@@ -101,20 +108,19 @@ def test_a_hot_key_queues_for_longer_than_the_time_out_without_an_outage(databas
     assert (sum(map(bool, decisions)), any(x.degraded for x in decisions)) == (20, False)
 
 
-def test_a_row_that_stays_locked_is_one_outage(database, logged):
-    limiter = database.limiter(timeout="200ms")
-    returns(limiter)
-    limiter.check("p", "ann")
+def test_a_row_that_stays_locked_is_one_outage(database, logged, proxy, via):
+    limiter = database.limiter(timeout="200ms", store=via(proxy))
+    eventually(lambda: not limiter.check("p", "ann").degraded)
     returned = len(logged("is back"))
     with database.connect() as other, other.transaction():
         other.execute(f"SELECT FROM {TABLE} WHERE key LIKE 'b%' FOR UPDATE")
         assert limiter.check("p", "ann").degraded
-        time.sleep(1)
+        wait_for_probes(proxy)
         assert len(logged("is back")) == returned
     returns(limiter)
 
 
-def test_the_server_frees_the_locks_of_a_worker_that_has_stopped(database, monkeypatch):
+def test_the_server_frees_the_locks_of_a_worker_that_has_stopped(database, monkeypatch, tick):
     stopped, other = database.limiter(timeout="500ms"), database.limiter()
     returns(stopped)
     stopped.stats("p")
@@ -258,15 +264,15 @@ def test_store_credentials_are_asked_for_each_connection(database, role, logged)
     assert logged("password authentication failed") and not logged("expired-secret")
 
 
-def test_a_read_only_server_is_one_outage(database, logged):
+def test_a_read_only_server_is_one_outage(database, logged, proxy, via):
     database.limiter().check("p", "ann")
-    limiter = database.limiter(store=f"{database.url}%20-cdefault_transaction_read_only%3Don")
+    limiter = database.limiter(store=f"{via(proxy)}%20-cdefault_transaction_read_only%3Don")
     assert limiter.check("p", "ann").degraded
-    time.sleep(0.6)
+    wait_for_probes(proxy)
     assert logged("read-only") and not logged("is back")
 
 
-def test_a_connection_that_was_closed_while_idle_is_no_outage(database, proxy, via):
+def test_a_connection_that_was_closed_while_idle_is_no_outage(database, proxy, via, tick):
     limiter = database.limiter(store=via(proxy))
     limiter.check("p", "ann")
     limiter.stats("p")

@@ -474,7 +474,7 @@ def test_the_bound_holds_through_outages_restarts_and_partial_reach(fleet, seed)
         else:
             for link in fleet.links if event.endswith("all") else [rng.choice(fleet.links)]:
                 link.cut() if event.startswith("cut") else link.restore()
-        time.sleep(rng.choice([0, 0, 0.3, 1.4]))
+        time.sleep(rng.choice([0, 0, 0.3, 1.4]))  # the bound holds wherever recovery has got to
         for _ in range(60):
             host, key = rng.choice(hosts), int(rng.triangular(0, len(keys), 0))
             model.note(host, key, host.check("p", key))

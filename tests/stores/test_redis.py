@@ -5,10 +5,11 @@ import sys
 import pytest
 
 from asgi_ratelimit import Caller, Limiter
+from tests.support.asgi_calls import let_others_run
 from tests.support.redis_servers import RedisServer
 from tests.support.sites import AsgiSite
 from tests.support.stores import only_on
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, finish_connecting, let_connections_go_stale
 
 EVERYTHING = [
     "5/hour burst 5",
@@ -42,17 +43,13 @@ def server():
         yield server
 
 
-def calls(server, command):
-    return server.client().info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
-
-
-def test_a_request_is_one_script_call_and_every_key_expires(server):
+def test_a_request_is_one_script_call_and_every_key_expires(server, tick):
     limiter = on(server.url, EVERYTHING[:3])
     app = AsgiSite(limiter)
     app.get()
-    before = calls(server, "evalsha")
+    before = server.calls("evalsha")
     assert app.statuses(6) == [200] * 4 + [429] * 2
-    assert (calls(server, "evalsha") - before, calls(server, "eval")) == (6, 1)
+    assert (server.calls("evalsha") - before, server.calls("eval")) == (6, 1)
     limiter.stats("p")
     lifetimes = [server.call("PTTL", key) for key in server.call("KEYS", "*")]
     assert len(lifetimes) == 6 and min(lifetimes) > 3_000_000
@@ -71,27 +68,29 @@ def test_the_real_script_refills_and_expires_its_keys(server):
     eventually(lambda: not server.call("KEYS", "*id:a*"))
 
 
-def test_api_keys_never_reach_the_store(server):
+def test_api_keys_never_reach_the_store(server, tick):
     limits = [{"rate": "9/hour", "per": per} for per in ("api_key", "header:X-API-Key", "caller")]
     policy = {
         "plans": {"p": "9/hour"},
         "limits": {"x": limits},
         "routes": [{"match": "/", "limits": "x"}],
         "identity": {"api_key": "header:X-API-Key", "api_key_plan": "p"},
+        "store_timeout": "5s",
     }
     AsgiSite(Limiter(policy, store=server.url)).get("/", {"X-API-Key": "s3cret"})
     keys = [key for key in server.call("KEYS", "*") if "totals" not in key]
     assert len(keys) == 4 and "s3cret" not in "".join(keys)
 
 
-def test_a_flushed_script_a_closed_connection_and_a_spoilt_key_are_no_outage(server):
+def test_a_flushed_script_a_closed_connection_and_a_spoilt_key_are_no_outage(server, tick):
     limiter = on(server.url, "9/hour")
 
     async def disturbed(check):
         await check()
         server.call("SCRIPT", "FLUSH")
         server.call("CLIENT", "KILL", "TYPE", "normal")
-        await asyncio.sleep(0.05)
+        let_connections_go_stale()
+        await let_others_run()  # so that the loop sees its connection close
         return (await check()).remaining
 
     assert asyncio.run(disturbed(lambda: limiter.acheck("p", "a"))) == 7
@@ -102,12 +101,12 @@ def test_a_flushed_script_a_closed_connection_and_a_spoilt_key_are_no_outage(ser
     assert limiter.check("p", "a").remaining == 8
 
 
-async def test_five_hundred_at_once_share_a_connection_and_admit_exactly_the_limit(server):
+async def test_five_hundred_at_once_share_a_connection_and_admit_exactly_the_limit(server, tick):
     limiter = on(server.url, "100/day")
     decisions = await asyncio.gather(*(limiter.acheck("p", "a") for _ in range(500)))
     assert (sum(map(bool, decisions)), any(d.degraded for d in decisions)) == (100, False)
-    # This client, the loop's, and the one that sends totals.
-    assert len(server.client().client_list()) <= 3
+    finish_connecting()
+    eventually(lambda: len(server.client().client_list()) == 2)  # this client and the loop's
 
 
 async def test_a_cancelled_check_does_not_disturb_the_others(server):

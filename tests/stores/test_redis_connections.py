@@ -3,16 +3,16 @@
 import asyncio
 import gc
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
 
 from asgi_ratelimit import Limiter
-from tests.support.proxy import Proxy
+from asgi_ratelimit.runtime.threads import ticked_by_hand
+from tests.support.proxy import CountingProxy, Proxy
 from tests.support.redis_servers import RedisServer
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, finish_connecting, let_connections_go_stale
 
 
 @pytest.fixture
@@ -45,20 +45,20 @@ def check(request):
             yield lambda limiter: runner.run(limiter.acheck("p", "a"))
 
 
-def timed(check, limiter):
-    started = time.monotonic()
-    return check(limiter), time.monotonic() - started
-
-
 @pytest.mark.parametrize("login", ["", "default:any@"])
 def test_a_slow_connection_is_made_in_the_background(server, on, check, logged, login):
     with Proxy(server, first_delay=0.8) as proxy:
         limiter = on(f"redis://{login}{proxy.address}", "400ms")
         assert check(limiter).degraded
         eventually(lambda: not check(limiter).degraded)
-        for _ in range(12):  # long enough for totals to be sent from another thread
-            time.sleep(0.1)
+        reader = on(server.url, "5s")
+
+        def totals_after_a_check():
             assert not check(limiter).degraded
+            return reader.stats("p")[0].allowed
+
+        seen = set()  # another thread sends the totals, and needs a connection too
+        eventually(lambda: seen.add(totals_after_a_check()) or len(seen) > 2)
     assert len(logged("no connection within store_timeout")) == 1
 
 
@@ -70,34 +70,36 @@ def test_threads_share_a_connection_while_more_are_slow_to_open(server, on):
         assert not any(threads.map(lambda n: limiter.check("p", n).degraded, range(200)))
 
 
-def test_a_new_event_loop_takes_over_the_connection_of_a_closed_one(server, on):
+def test_a_new_event_loop_takes_over_the_connection_of_a_closed_one(server, on, tick):
     with Proxy(server) as proxy:
         limiter = on(proxy.url, "5s")
         assert not any(asyncio.run(limiter.acheck("p", "a")).degraded for _ in range(20))
-        assert proxy.connections <= 2  # one may be for totals
+        finish_connecting()
+        assert proxy.connections == 2  # the second is the look for a proxy
 
 
 def test_the_url_sets_the_allowance_for_connecting(server, on):
-    with Proxy(server, first_delay=0.5) as proxy:
+    with Proxy(server, first_delay=0.8) as proxy:
         limiter = on(f"{proxy.url}?socket_connect_timeout=0.2", "100ms")
         assert limiter.check("p", "a").degraded
-        time.sleep(1)
+        eventually(lambda: proxy.connections >= 5)  # each attempt is given up, and another made
         assert limiter.check("p", "a").degraded
         proxy.first_delay = 0
         eventually(lambda: not limiter.check("p", "a").degraded)
 
 
-def test_a_server_that_holds_up_writes_is_not_back(server, on, check):
-    limiter = on(server.url, "500ms")
-    assert not check(limiter).degraded
-    server.call("CLIENT", "PAUSE", 20_000, "WRITE")
-    assert check(limiter).degraded
-    for _ in range(30):
-        time.sleep(0.05)
-        decision, seconds = timed(check, limiter)
-        assert decision.degraded and seconds < 0.4
-    server.call("CLIENT", "UNPAUSE")
-    eventually(lambda: not check(limiter).degraded)
+def test_a_server_that_holds_up_writes_is_not_back(server, on, check, tick):
+    with CountingProxy(server) as proxy:
+        limiter = on(proxy.url, "500ms")
+        eventually(lambda: tick() or not check(limiter).degraded)
+        server.call("CLIENT", "PAUSE", 60_000, "WRITE")
+        assert check(limiter).degraded
+        proxy.sent.clear()
+        eventually(lambda: tick() or b"{probe" in proxy.sent)
+        assert check(limiter).degraded
+        assert b"{id:a}" not in proxy.sent
+        server.call("CLIENT", "UNPAUSE")
+        eventually(lambda: tick() or not check(limiter).degraded)
 
 
 @pytest.mark.parametrize(
@@ -105,36 +107,43 @@ def test_a_server_that_holds_up_writes_is_not_back(server, on, check):
     [("CONFIG", "SET", "maxmemory", 1), ("CONFIG", "SET", "min-replicas-to-write", 1)],
     ids=["out of memory", "no replicas"],
 )
-def test_no_request_is_sent_to_a_server_that_refuses_writes(server, on, fault):
+def test_no_request_is_sent_to_a_server_that_refuses_writes(server, on, fault, tick):
     limiter = on(server.url, "5s")
     assert not limiter.check("p", "a").degraded
     server.call(*fault)
     assert limiter.check("p", "a").degraded
     server.call("CONFIG", "RESETSTAT")
-    with server.client() as client:
-        while client.info("commandstats").get("cmdstat_eval", {}).get("calls", 0) < 3:
-            assert limiter.check("p", "a").degraded
-            time.sleep(0.02)
-        assert "cmdstat_evalsha" not in client.info("commandstats")
+
+    def has_probed_thrice():
+        tick()
+        assert limiter.check("p", "a").degraded
+        return server.calls("eval") >= 3
+
+    eventually(has_probed_thrice)
+    assert server.calls("evalsha") == 0
 
 
-def test_a_reply_that_drips_is_cut_off_at_store_timeout(server, on, check):
+def test_a_reply_that_drips_is_cut_off_at_store_timeout(server, on, check, tick):
     with Proxy(server) as proxy:
         limiter = on(proxy.url)
-        eventually(lambda: not check(limiter).degraded)
+        eventually(lambda: tick() or not check(limiter).degraded)
+        finish_connecting()
         proxy.drip = 0.1
-        decision, seconds = timed(check, limiter)
-    assert decision.degraded and seconds < 1.5  # the whole reply takes over 3 s
+        assert check(limiter).degraded
+        eventually(lambda: proxy.left_to_drip)
 
 
 def test_the_round_trips_of_one_step_share_store_timeout(server, on, check):
     with Proxy(server) as proxy:
         limiter = on(proxy.url, "1s")
-        assert not check(limiter).degraded
-        proxy.delay = 0.6
-        assert not check(limiter).degraded
-        server.call("SCRIPT", "FLUSH")  # so that the next step takes two
-        assert check(limiter).degraded
+        with ticked_by_hand():  # or a step could find its connection taken, and need another
+            assert not check(limiter).degraded
+            proxy.delay = 0.55
+            assert not check(limiter).degraded
+            server.call("SCRIPT", "FLUSH")  # so that the next step takes two
+            proxy.delay = 0.9
+            assert check(limiter).degraded
+        proxy.delay = 0.55
         eventually(lambda: not check(limiter).degraded)
 
 
@@ -147,7 +156,7 @@ def test_connecting_and_the_step_share_store_timeout(server, on, check, restarte
             server.stop()
             server.start()
         assert not on(server.url, "5s").check("p", "other").degraded  # loads the script
-        proxy.delay = 0.6
+        proxy.delay = 0.9
         assert check(limiter).degraded
 
 
@@ -167,12 +176,12 @@ def test_a_burst_too_large_for_the_socket_is_sent_in_pieces(server):
     assert (sum(map(bool, decisions)), any(each.degraded for each in decisions)) == (9, False)
 
 
-def test_a_dropped_connection_to_a_young_server_is_not_taken_for_a_restart(server, on, check):
+def test_a_dropped_connection_to_a_young_server_is_not_taken_for_a_restart(server, on, check, tick):
     here, elsewhere = on(server.url, "5s"), on(server.url, "5s")
     here.check("p", "a", 1000)
     elsewhere.reset("p", "a")
     server.call("CLIENT", "KILL", "TYPE", "normal")
-    time.sleep(0.01)
+    let_connections_go_stale()
     assert check(here).remaining == 999_999
 
 

@@ -16,7 +16,9 @@ from asgi_ratelimit.runtime.io import ASYNCIO, BLOCKING
 from asgi_ratelimit.runtime.log import Log
 from asgi_ratelimit.stores.contract import NewRun, StoreError
 from asgi_ratelimit.stores.redis.store import RedisStore
+from tests.support.asgi_calls import let_others_run
 from tests.support.redis_servers import RedisServer
+from tests.support.waiting import let_connections_go_stale, until
 
 CHARGE = Charge(Limit("p", 99, DAY, 99, GCRA), "a")
 
@@ -27,20 +29,25 @@ def server():
         yield server
 
 
+@pytest.fixture
+def timeout():
+    return "5s"
+
+
 @pytest.fixture(params=[BLOCKING, ASYNCIO], ids=["sync", "async"])
-async def step(request, server):
-    policy = load_value({"plans": {"p": "1/s"}, "store_timeout": "500ms"}, Overrides(server.url))
+async def step(request, server, timeout):
+    policy = load_value({"plans": {"p": "1/s"}, "store_timeout": timeout}, Overrides(server.url))
     store = RedisStore(policy.store, Clock(), Log())
     yield lambda: store.step(request.param, Op.CHARGE, [CHARGE])
     await store.close(request.param)
 
 
 FAULTS = {
-    "stopped": (RedisServer.stop, False),
-    "frozen": (RedisServer.freeze, True),
-    "full": (lambda server: server.call("CONFIG", "SET", "maxmemory", 1), False),
-    "alone": (lambda server: server.call("CONFIG", "SET", "min-replicas-to-write", 1), False),
-    "forbidden": (lambda server: server.call("ACL", "SETUSER", "default", "-evalsha"), False),
+    "stopped": (RedisServer.stop, False, "5s"),
+    "frozen": (RedisServer.freeze, True, "1s"),
+    "full": (lambda server: server.call("CONFIG", "SET", "maxmemory", 1), False, "5s"),
+    "alone": (lambda server: server.call("CONFIG", "SET", "min-replicas-to-write", 1), False, "5s"),
+    "forbidden": (lambda server: server.call("ACL", "SETUSER", "default", "-evalsha"), False, "5s"),
 }
 
 
@@ -50,11 +57,12 @@ async def meet_the_server(step):
     await step()
 
 
-@pytest.mark.parametrize(("fault", "maybe_applied"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize(("fault", "maybe_applied", "timeout"), FAULTS.values(), ids=FAULTS)
 async def test_an_error_says_whether_the_step_may_have_run(server, step, fault, maybe_applied):
     await meet_the_server(step)
     await asyncio.to_thread(fault, server)
-    await asyncio.sleep(0.01)
+    let_connections_go_stale()
+    await let_others_run()  # so that the loop sees a connection close
     for expected in (maybe_applied, False):  # the second is never sent
         with pytest.raises(StoreError) as raised:
             await step()
@@ -69,12 +77,13 @@ async def test_a_restart_is_reported_once_before_any_step_runs(server, step, not
         with pytest.raises(StoreError):
             await step()
     await asyncio.to_thread(server.start)
+
+    async def fails():
+        with pytest.raises(StoreError):
+            await step()
+
     with pytest.raises(NewRun) as raised:
-        async with asyncio.timeout(15):
-            while True:
-                with pytest.raises(StoreError):
-                    await step()
-                await asyncio.sleep(0.02)
+        await until(fails)
     assert raised.value.started_at <= time.monotonic()
     [verdict] = (await step()).verdicts
     assert verdict.remaining == 98

@@ -26,9 +26,9 @@ def stack():
 
 @pytest.fixture
 def on(stack):
-    def build(url, timeout="2s"):
+    def build(url, timeout="2s", **options):
         policy = {"plans": {"p": "1000/day"}, "store_timeout": timeout}
-        return stack.enter_context(closing(Limiter(policy, store=url)))
+        return stack.enter_context(closing(Limiter(policy, store=url, **options)))
 
     return build
 
@@ -112,22 +112,28 @@ def test_a_replica_is_never_taken_for_the_master(on, masters, naming, logged):
     assert logged("which is not a master")
 
 
-def test_a_node_with_an_empty_map_changes_nothing(on, stack):
+def test_a_node_with_an_empty_map_changes_nothing(on, stack, tick, clock):
     cluster = stack.enter_context(RedisCluster())
     newcomer = stack.enter_context(RedisServer("--cluster-enabled", "yes"))
     assert newcomer.call("CLUSTER", "SLOTS") == []
     dead, *alive = cluster.nodes
     url = f"redis+cluster://{newcomer.address},{dead.address}"
-    first, second = on(url), on(url.replace(newcomer.address, alive[0].address))
+    first = on(url, clock=clock)
+    second = on(url.replace(newcomer.address, alive[0].address), clock=clock)
     assert not any(each.check("p", n).degraded for n in range(30) for each in (first, second))
+
+    for _ in range(4):  # leaves nothing to send: a node that has failed is not asked for its map
+        tick(1)
 
     reset, survivor = alive
     reset.call("FLUSHALL")
     reset.call("CLUSTER", "RESET")
+    reset.call("CONFIG", "RESETSTAT")
     dead.stop()
     kept = {n for n in range(30) if cluster.node_for(f"id:{n}") is survivor}
-    second.check("p", next(n for n in range(30) if cluster.node_for(f"id:{n}") is dead))
-    time.sleep(1.5)  # the map is read again, first from the node that was reset
+    second.peek("p", next(n for n in range(30) if cluster.node_for(f"id:{n}") is dead))
+    # The map is read again, first from the node that was reset.
+    eventually(lambda: tick() or "cmdstat_cluster" in reset.call("INFO", "commandstats"))
     for limiter in (first, second):
         assert {n for n in range(30) if not limiter.check("p", n).degraded} == kept
 

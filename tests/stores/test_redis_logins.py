@@ -3,7 +3,6 @@
 import asyncio
 import re
 import threading
-import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -12,7 +11,7 @@ from asgi_ratelimit import ConfigError, Limiter
 from asgi_ratelimit.testing import clear
 from tests.support.pages import ROOT, Page
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer, SentinelProcess
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, let_connections_go_stale, until
 
 POLICY = {"plans": {"p": "99/day"}, "store_timeout": "5s"}
 
@@ -118,14 +117,14 @@ def test_a_missing_right_is_named(server, on, logged):
 
 
 @pytest.mark.parametrize("from_file", [False, True])
-def test_each_new_connection_gets_fresh_credentials(server, stack, tmp_path, from_file):
+def test_each_new_connection_gets_fresh_credentials(server, stack, tmp_path, from_file, tick):
     def expire(password):
         # The two passwords overlap, since a background thread may connect at any moment.
         server.call("ACL", "SETUSER", "u", "on", f">{password}", "~*", "+@all")
         current[:] = "u", password
         server.call("ACL", "SETUSER", "u", "resetpass", f">{password}")
         server.call("CLIENT", "KILL", "USER", "u")
-        time.sleep(0.01)  # the pool trusts a connection that was used within the last millisecond
+        let_connections_go_stale()
 
     current = []
     (path := tmp_path / "policy.toml").write_text('store_timeout = "5s"\nplans.p = "99/day"')
@@ -152,9 +151,11 @@ async def test_credentials_that_block_hold_up_neither_the_loop_nor_the_request(s
     limiter = on(server.url, policy, store_credentials=lambda: fetched.wait(60) and ("default", ""))
     assert (await limiter.acheck("p", "a")).degraded
     fetched.set()
-    async with asyncio.timeout(15):
-        while (await limiter.acheck("p", "a")).degraded:
-            await asyncio.sleep(0.02)
+
+    async def is_back():
+        return not (await limiter.acheck("p", "a")).degraded
+
+    await until(is_back)
 
 
 def raises():
@@ -182,9 +183,10 @@ def test_faulty_credentials_are_an_outage_that_shows_no_secret(server, on, caplo
 
 
 def test_a_login_that_fails_after_the_request_gave_up_is_still_logged(server, on, logged):
-    policy = POLICY | {"store_timeout": "50ms"}
-    limiter = on(server.url, policy, store_credentials=lambda: time.sleep(0.3) or raises())
+    policy, gave_up = POLICY | {"store_timeout": "50ms"}, threading.Event()
+    limiter = on(server.url, policy, store_credentials=lambda: gave_up.wait(60) and raises())
     assert limiter.check("p", "a").degraded
+    gave_up.set()
     eventually(lambda: logged("store_credentials raised RuntimeError"))
 
 

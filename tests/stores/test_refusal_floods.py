@@ -41,8 +41,8 @@ def flood(app, path="/", **options):
 
 
 @pytest.fixture
-def own_redis():
-    """Its count of commands is one test's alone."""
+def own_redis(tick):
+    """Its count of commands is one test's alone, with none from background work."""
     with RedisServer() as server:
         yield server
 
@@ -76,7 +76,7 @@ def test_so_do_a_thousand_that_come_on_many_connections(on_real_clock, own_redis
     assert script_calls(own_redis) < 100
 
 
-def test_so_do_a_thousand_that_each_count_towards_a_ban(own_redis):
+def test_so_do_a_thousand_that_each_count_towards_a_ban(own_redis, tick):
     policy = {
         "plans": {"default": "unlimited"},
         "limits": {"login": {"rate": "1/hour", "ban": {"after": "1000/hour", "duration": "1h"}}},
@@ -89,7 +89,7 @@ def test_so_do_a_thousand_that_each_count_towards_a_ban(own_redis):
         assert app.get().status == 200
         app.get("/login")
         assert script_calls(own_redis) < 100
-        eventually(lambda: app.get().status == 429)
+        eventually(lambda: tick() or app.get().status == 429)
 
 
 def test_so_do_a_thousand_direct_calls(on_real_clock, own_redis):
@@ -230,7 +230,7 @@ def test_a_clock_that_stands_still_does_not_keep_an_answer(own_redis, clock):
     ):
         flood(app := QuickSite(limiter))
         other.reset("still", ANN)
-        time.sleep(1)
+        time.sleep(1)  # an answer also ages in real time
         assert app.get(user="ann").status == 200
 
 

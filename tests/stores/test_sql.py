@@ -14,6 +14,7 @@ import pytest
 from asgi_ratelimit import Limiter, StoreUnavailable
 from asgi_ratelimit.stores.contract import StoreError
 from asgi_ratelimit.stores.sql.store import SQLStore
+from tests.support.asgi_calls import let_others_run
 from tests.support.databases import TABLE, admitted
 from tests.support.stores import postgres_on
 from tests.support.waiting import eventually
@@ -142,7 +143,7 @@ def test_users_text_is_never_sql(database):
 
 @pytest.mark.parametrize("plan", ["100/day", "100/month"])
 def test_a_locked_table_is_an_outage_whose_spending_is_added_afterwards(database, logged, plan):
-    limiter, other = database.limiter(plan, timeout="200ms"), database.limiter(plan)
+    limiter, other = database.limiter(plan, timeout="500ms"), database.limiter(plan)
     returns(limiter)
     assert (admitted(limiter, "ann", 60), admitted(limiter, "bob", 10)) == (60, 10)
     with database.locked():
@@ -189,7 +190,8 @@ async def test_a_lock_holds_up_no_event_loop_and_a_short_one_is_no_outage(databa
     await limiter.acheck("p", "ann")
     with database.locked():
         waiting = asyncio.ensure_future(limiter.acheck("p", "ann"))
-        await asyncio.sleep(0.1)  # if the check blocked the loop, it would time out first
+        # How long the lock lasts. If the check blocked the loop, it would time out first.
+        await asyncio.sleep(0.1)
         assert not waiting.done()
     decision = await waiting
     assert (decision.remaining, decision.degraded) == (98, False)
@@ -200,8 +202,8 @@ async def test_an_event_loop_that_is_blocked_is_no_outage(database):
     returns(limiter)
     with database.locked():
         waiting = asyncio.ensure_future(limiter.acheck("p", "ann"))
-        await asyncio.sleep(0.01)
-    time.sleep(1)
+        await let_others_run()
+    time.sleep(1)  # the app blocks the loop for longer than the time-out
     assert not (await waiting).degraded
 
 

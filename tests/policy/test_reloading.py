@@ -10,7 +10,8 @@ from tests.support.stores import only_on
 
 
 def text(rate, algorithm="gcra", more=""):
-    return f'reload = true\n{more}\n[plans]\np = {{ rate = "{rate}", algorithm = "{algorithm}" }}\n'
+    head = 'reload = true\nstore_timeout = "5s"'
+    return f'{head}\n{more}\n[plans]\np = {{ rate = "{rate}", algorithm = "{algorithm}" }}\n'
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def bounded(store, rate, max_keys=50):
 
 
 @only_on(EMBEDDED)
-def test_idle_keys_expire_a_few_at_a_time(store):
+def test_idle_keys_expire_a_few_at_a_time(store, tick):
     limiter = store.limiter("1/minute")
     for n in range(2000):
         limiter.check("default", n)
@@ -79,7 +79,8 @@ def test_a_large_window_keeps_a_small_record(store, tmp_path):
 
 
 def run(url, code):
-    start = f"from asgi_ratelimit import Limiter; limiter = Limiter('500/day', store={url!r})\n"
+    policy = {"plans": {"default": "500/day"}, "store_timeout": "5s"}
+    start = f"from asgi_ratelimit import Limiter; limiter = Limiter({policy}, store={url!r})\n"
     return subprocess.Popen([sys.executable, "-c", start + code], stdout=subprocess.PIPE, text=True)
 
 
@@ -127,7 +128,9 @@ def test_a_folder_that_cannot_be_used_falls_back_to_memory(tmp_path, logged):
 
 
 @pytest.mark.parametrize("keys_of_another", [0, 20_000])  # enough to make it grow the file
-def test_a_stuck_lock_hands_out_no_fresh_budget_and_recovers(tmp_path, logged, keys_of_another):
+def test_a_stuck_lock_hands_out_no_fresh_budget_and_recovers(
+    tmp_path, logged, keys_of_another, tick
+):
     limiter = Limiter(
         {"plans": {"p": "3/day"}, "store_timeout": "20ms"}, store=f"file://{tmp_path}"
     )

@@ -14,7 +14,7 @@ IN_A_CONTAINER = ["unshare", "--user", "--map-root-user", "--pid", "--fork"]
 CHECK_ON_REQUEST = """
 import sys
 from asgi_ratelimit import Limiter
-limiter = Limiter("10/day", store=sys.argv[1])
+limiter = Limiter({"plans": {"default": "10/day"}, "store_timeout": "5s"}, store=sys.argv[1])
 for key in sys.stdin:
     decision = limiter.check("default", key)
     print(decision.allowed, decision.degraded, flush=True)

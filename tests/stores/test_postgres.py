@@ -99,10 +99,10 @@ def test_a_hot_key_queues_for_longer_than_the_time_out_without_an_outage(
     database, proxy, via, tick
 ):
     """Each holds the row for a slow round trip, so the last waits for some three time-outs."""
-    limiters = [database.limiter("20/day", "400ms", store=via(proxy)) for _ in range(24)]
+    limiters = [database.limiter("20/day", "800ms", store=via(proxy)) for _ in range(24)]
     for limiter in limiters:
         returns(limiter)
-    proxy.delay = 0.05
+    proxy.delay = 0.1
     with ThreadPoolExecutor(len(limiters)) as pool:
         decisions = list(pool.map(lambda limiter: limiter.check("p", "ann"), limiters))
     assert (sum(map(bool, decisions)), any(x.degraded for x in decisions)) == (20, False)

@@ -47,7 +47,7 @@ def check(request):
 
 @pytest.mark.parametrize("login", ["", "default:any@"])
 def test_a_slow_connection_is_made_in_the_background(server, on, check, logged, login):
-    with Proxy(server, first_delay=0.8) as proxy:
+    with Proxy(server, first_delay=1.2) as proxy:
         limiter = on(f"redis://{login}{proxy.address}", "400ms")
         assert check(limiter).degraded
         eventually(lambda: not check(limiter).degraded)

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any, Final
 from weakref import WeakSet
 
-from ..core.step import BudgetId, Charge
 from ..core.units import COST, REQUESTS, checked_amount
 from ..identity.callers import Identity
 from ..policy.model import Policy, checked_units, warn_of_unknown_units
@@ -103,16 +102,22 @@ def _record(work: Work, amounts: Amounts, add: bool) -> None:
 
 def _pass_outwards(hold: Work, change: Amounts, add: bool) -> None:
     """Add a change in what a hold has reported to each piece of work around it."""
-    billed_to: dict[BudgetId, Charge] = {}
+    holds: list[Work] = []
     inner = hold
     while change and (around := inner.outer) is not None:
         if inner.request is None:
-            billed_to |= {each.budget_id: each for each in inner.receipt.budgets()}
+            holds.append(inner)
+        billed_to = [
+            budget
+            for each in holds
+            if each.engine.shares_budgets_with(around.engine)
+            for budget in each.receipt.budgets()
+        ]
         if around.request is None:
-            change = around.receipt.report_inside(change, billed_to.values())
+            change = around.receipt.report_inside(change, billed_to)
         else:  # a request is one request, however many calls it makes
             costs = {unit: n for unit, n in change.items() if unit != REQUESTS}
-            around.receipt.report_inside(costs, billed_to.values())
+            around.receipt.report_inside(costs, billed_to)
             around.note_units(change)
         _store_soon(around, is_running_total=add)
         inner = around

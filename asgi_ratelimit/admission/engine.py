@@ -106,6 +106,14 @@ class Engine:
                 raise ConfigError(f"store: {problem}")
             self._has_checked_store = True
 
+    def shares_budgets_with(self, other: "Engine") -> bool:
+        """Whether a budget of the same name and owner is one budget for both limiters."""
+        if other is self:
+            return True
+        ours, theirs = self.policy.store, other.policy.store
+        is_same_store = (ours.url, ours.prefix) == (theirs.url, theirs.prefix)
+        return is_same_store and not self.started().is_private
+
     def limit_set(self, policy: Policy, name: str, has_end: bool) -> LimitSet:
         """For a direct call under a plan's or a named limit's name. Raises ConfigError."""
         found = self._limit_sets.get((name, has_end)) if isinstance(name, str) else None

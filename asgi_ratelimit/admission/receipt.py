@@ -123,6 +123,10 @@ class Receipt:
     # Most work is never settled, so the lines are made from the admissions only when needed.
     _lines: dict[BudgetId, _Line] | None = None
     _entered = 0
+    # Whether the costs have been settled, after which a running total would only add to them.
+    _is_settled = False
+    # Estimates that became known after admission, in place of those that were charged.
+    _revised: Amounts = _NOTHING
     # What `set_cost` last said, and what `add_cost` has said since.
     _set: Amounts = _NOTHING
     _added: Amounts = _NOTHING
@@ -147,6 +151,11 @@ class Receipt:
         """The work is no success, so a quota may be owed one."""
         for admission in self.admissions:
             self.needs_settling |= admission.demand.has_quota
+
+    def revise(self, estimates: Amounts) -> None:
+        """Unlike a reported cost, these are not owed for a failure."""
+        self._revised = {**self._revised, **estimates}
+        self.needs_settling = True
 
     def report(self, amounts: Amounts, *, add: bool) -> Amounts:
         """Returns how far that changes what the work has reported, for any work around it."""
@@ -209,6 +218,7 @@ class Receipt:
         """Release slots, refund by `refund_on` and, `with_costs`, charge what is owed."""
         with self._lock:
             self.needs_settling = self.needs_settling and not with_costs
+            self._is_settled |= with_costs
             adjustments = []
             for (limit, _), line in self._all_lines().items():
                 if limit.algorithm is RESERVATIONS:  # they end as their rate is settled
@@ -229,7 +239,7 @@ class Receipt:
         """
         with self._lock:
             estimates = {u: n for x in self.admissions[::-1] for u, n in x.demand.amounts.items()}
-            units = (*estimates, *self._set, *self._added, *self._inside)
+            units = (*estimates, *self._revised, *self._set, *self._added, *self._inside)
             amounts = {unit: self._owed(unit, estimates.get(unit, 0), ending) for unit in units}
             for line in sorted(self._all_lines().values(), key=_Line.precedence):
                 limit = line.budget.limit
@@ -253,7 +263,7 @@ class Receipt:
             is_waived = ending.status >= 400 or (
                 ending.is_unserved and (is_quota or ending.status > 0)
             )
-        estimate = 0 if is_waived else estimate
+        estimate = 0 if is_waived else self._revised.get(unit, estimate)
         if unit in self._added:
             return self._set.get(unit, estimate) + self._added[unit]
         reported = self._reported(unit, budget)
@@ -262,13 +272,13 @@ class Receipt:
     def settle_so_far(self) -> Steps:
         """Charge what running work has added, so that it is billed even if this process dies."""
         with self._lock:
+            if self._is_settled:
+                return []
             adjustments = []
             for (limit, _), line in self._all_lines().items():
                 unit = limit.unit
-                if (
-                    limit.algorithm.holds_slots
-                    or (reported := self._reported(unit, line.budget)) is None
-                ):
+                reported = self._reported(unit, line.budget)
+                if reported is None or limit.algorithm.holds_slots:
                     continue
                 adds_to_estimate = unit in self._added and unit not in self._set
                 if adds_to_estimate and not line.reserved:

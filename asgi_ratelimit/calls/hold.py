@@ -17,7 +17,7 @@ from ..admission.work import CURRENT, Work, work_in_reach
 from ..core.decision import Decision
 from ..core.errors import ConfigError
 from ..runtime.collector import is_collecting
-from ..runtime.io import ASYNCIO, BLOCKING, IO, run_blocking, run_soon
+from ..runtime.io import ASYNCIO, BLOCKING, IO, is_failure, run_blocking, run_soon
 from ..runtime.threads import call_in_thread
 from .budgets import Key, budgets_of
 from .call import Call, allowed_or_raise
@@ -59,14 +59,14 @@ class Hold:
     def __enter__(self) -> Held:
         return run_blocking(self._enter(BLOCKING))
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        end_blocking(self._leave(kind), may_be_collected=kind is GeneratorExit)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        end_blocking(self._leave(error), may_be_collected=kind is GeneratorExit)
 
     async def __aenter__(self) -> Held:
         return await self._enter(ASYNCIO)
 
-    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        await self._leave(kind).end(ASYNCIO)
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._leave(error).end(ASYNCIO)
 
     async def _enter(self, io: IO) -> Held:
         if not self._in_use.acquire(blocking=False):
@@ -80,12 +80,12 @@ class Hold:
         self._call, self._token = call, None if is_collecting() else CURRENT.set(call)
         return Held(decision, call)
 
-    def _leave(self, raised: type[BaseException] | None) -> Call:
+    def _leave(self, error: BaseException | None) -> Call:
         """A generator's block may end in another context, or before one that began later."""
         call, token = self._call, self._token
         del self._call, self._token
         self._in_use.release()
-        call.has_failed = raised is not None and issubclass(raised, Exception)
+        call.has_failed = is_failure(error)
         if token is not None and next(work_in_reach(), None) is call:
             with suppress(ValueError):  # the token is another context's
                 CURRENT.reset(token)

@@ -15,7 +15,7 @@ from ..core.units import COST, checked_amount
 from ..identity.hooks import is_async
 from ..policy.model import check_name, checked_units
 from ..runtime.collector import is_collecting, run_apart
-from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
+from ..runtime.io import ASYNCIO, BLOCKING, is_failure, run_blocking
 from .call import Call
 from .hold import Hold, end_blocking, reserve
 
@@ -144,8 +144,8 @@ def _around_generator(function: _Function, call_for: _CallFor, max_wait: int) ->
                     resume, given = generator.throw, error
         except StopIteration as end:
             return end.value
-        except Exception:
-            call.has_failed = True
+        except BaseException as error:
+            call.has_failed = is_failure(error)
             raise
         finally:
             may_be_collected, given = isinstance(given, GeneratorExit), None
@@ -175,8 +175,8 @@ def _around_async_generator(function: _Function, call_for: _CallFor, max_wait: i
                     step = generator.athrow(error)
         except StopAsyncIteration:
             return
-        except Exception:
-            call.has_failed = True
+        except BaseException as error:
+            call.has_failed = is_failure(error)
             raise
         finally:
             await call.end(ASYNCIO)

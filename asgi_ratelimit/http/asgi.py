@@ -198,6 +198,8 @@ class _Held(NamedTuple):
 class ASGIExchange(StreamingExchange):
     # Whether the server has told the app that the client has gone.
     has_left = False
+    # Whether the app has given the last part of its response's body.
+    _has_sent_all = False
 
     def __init__(
         self, gate: Gate, scope: Scope, receive: Receive, send: Send, root_path: str
@@ -225,9 +227,12 @@ class ASGIExchange(StreamingExchange):
         is_instant = self.is_closed and self.engine.started().is_private
         await (end() if is_instant else ASYNCIO.shielded(end()))
 
-    def connection(self) -> ReadAhead:
-        """From now on, the request's messages come through this. It must be stopped in the end."""
-        if self.read_ahead is None:
+    def connection(self) -> ReadAhead | None:
+        """From now on, the request's messages come through this. It must be stopped in the end.
+
+        None once the app has been given the server's own `receive`, whose messages this would take.
+        """
+        if self.read_ahead is None and self not in _unsettled:
             self.receive = self.read_ahead = ReadAhead(self.receive, self.request)
         return self.read_ahead
 
@@ -250,6 +255,7 @@ class ASGIExchange(StreamingExchange):
                 await self.send_held()
             return
         elif kind in _BODIES and not message.get("more_body"):
+            self._has_sent_all = True
             if self.receipt.needs_settling:  # a client that sees the end may at once ask for a slot
                 await self.settle(ASYNCIO, with_costs=False)
             # The server now starts its keep-alive timer, in a copy of the current context. If this
@@ -297,6 +303,8 @@ class ASGIExchange(StreamingExchange):
         """Turn a refusal that the app raised into a response. False for any other error, or if it
         is too late."""
         refusal = refusal_in(error)
+        is_served = self._has_sent_all or self.has_left or self.status == _SWITCHING_PROTOCOLS
+        self.has_failed |= not is_served
         if held := self.held:
             if cause := held.cause or (refusal if refusal is self.raised else None):
                 await self._replace(held.messages[0], cause)

@@ -334,7 +334,7 @@ class Exchange(Work):
             return None
         amounts = await self.gate.amounts(io, self.request, route)
         if unseen:
-            first.receipt.report({unit: amounts[unit] for unit in unseen}, add=False)
+            first.receipt.revise({unit: amounts[unit] for unit in unseen})
         if not is_unpaid:
             return None
         return await self.charge(io, identity, self.demand(identity, rest, amounts, paid))

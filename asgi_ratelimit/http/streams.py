@@ -26,7 +26,7 @@ from typing import Any, Final, Self
 
 from ..admission.generators import close_on, closing_in, note_closing
 from ..admission.work import CURRENT, Resumption, Work, work_in_reach
-from ..runtime.io import ASYNCIO, IO, running_loop
+from ..runtime.io import ASYNCIO, IO, is_failure, running_loop
 from ..runtime.threads import call_in_thread
 from .exchange import Exchange, current_exchange
 
@@ -132,7 +132,7 @@ class AsyncStream(_Bound):
             except BaseException as error:
                 if isinstance(error, StopAsyncIteration):
                     self.is_over = True
-                elif isinstance(error, Exception):
+                elif is_failure(error):
                     self._work.has_failed = True
                 else:  # cancelled, which nobody will debug
                     clear_frames(error.__traceback__)

@@ -125,6 +125,15 @@ def _trio() -> Any:
     return None if isinstance(loop, asyncio.AbstractEventLoop | None) else sys.modules["trio"]
 
 
+def is_failure(error: BaseException | None) -> bool:
+    """Whether work that raised this has failed, as against being cancelled or closed."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_failure, error.exceptions))
+    trios = getattr(sys.modules.get("trio"), "Cancelled", ())
+    stops = (GeneratorExit, asyncio.CancelledError, trios)
+    return error is not None and not isinstance(error, stops)
+
+
 async def with_timeout(awaitable: Awaitable[T], seconds: float | None) -> T:
     """Cancel `awaitable` and raise TimeoutError if it takes longer."""
     if seconds is None:

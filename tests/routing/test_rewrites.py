@@ -1,5 +1,6 @@
 """Middleware inside the limiter that changes a request's method or path."""
 
+import asyncio
 from functools import partial
 
 import falcon
@@ -7,12 +8,14 @@ import flask
 import pytest
 import quart
 import werkzeug.test
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from starlette.testclient import TestClient
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from asgi_ratelimit import RateLimitMiddleware, WSGIRateLimitMiddleware, limit
+from asgi_ratelimit import Caller, RateLimitMiddleware, WSGIRateLimitMiddleware, limit
+from asgi_ratelimit.fastapi import limit_by
+from tests.support.asgi_calls import Call, let_others_run
 
 pytestmark = pytest.mark.fastapi
 
@@ -180,3 +183,26 @@ def test_in_the_advised_order_the_request_is_limited(make, logged):
     client = TestClient(RateLimitMiddleware(app, limiter))
     assert [client.post("/marked").status_code for _ in range(2)] == [200, 429]
     assert not logged(WARNING)
+
+
+async def test_a_rewritten_request_that_waits_for_its_callers_turn_keeps_its_body(make, clock):
+    app, named = FastAPI(), asyncio.Queue()
+
+    async def authenticate():
+        named.put_nowait("ann")
+        return "ann"
+
+    @app.get("/new", dependencies=[limit_by(authenticate, Caller)])
+    @limit("paced")
+    async def read(request: Request):
+        return len(await request.body())
+
+    limiter = make({"limits": {"paced": {"rate": "1/second burst 1", "max_wait": "2s"}}})
+    app = RateLimitMiddleware(rewriting(app, lambda method, _: (method, "/new"), False), limiter)
+    assert limiter.check("paced", "ann")
+    call = Call(app, "/old")
+    await named.get()
+    await let_others_run()
+    clock.advance(1)
+    async with asyncio.timeout(5):
+        assert await call == 200

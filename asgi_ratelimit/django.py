@@ -31,6 +31,7 @@ from .runtime.log import Log
 
 with needs_extra("django"):
     import asgiref.sync
+    from django.core.exceptions import SynchronousOnlyOperation
     from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
     from django.utils.functional import SimpleLazyObject
 
@@ -51,7 +52,7 @@ class _DjangoRequest(WSGIRequest):
     after, and a test's transaction seen.
     """
 
-    hosts_lookup = True
+    has_thread_for_hooks = True
 
     def __init__(self, request: HttpRequest, rules: IdentityRules, log: Log, io: IO) -> None:
         super().__init__(request.META, rules, log)
@@ -86,8 +87,19 @@ class _DjangoRequest(WSGIRequest):
     async def load_user(self) -> None:
         """`request.user` is lazy, and may not touch the database from the event loop."""
         user = getattr(self._request, "user", None)
-        if type(user) is SimpleLazyObject and (self.header(b"cookie") or self.presented_key()):
+        if type(user) is not SimpleLazyObject:
+            return
+        if self.header(b"cookie") or self.presented_key() or _needs_a_thread(user):
             await asgiref.sync.sync_to_async(user_id)(user)
+
+
+def _needs_a_thread(user: object) -> bool:
+    """Tries to load the user here. That spares an anonymous request the change of thread."""
+    try:
+        bool(user)
+    except Exception as error:
+        return isinstance(error, SynchronousOnlyOperation)
+    return False
 
 
 async def _off_the_loop(hook: Callable[..., Any], *arguments: object) -> Any:

@@ -55,7 +55,9 @@ async def admit(
 
     took = perf_counter() - started if observers and charges and not outcome.delay else None
     if checklist.has_alerts:
-        await session.alerts.after_step(io, charges, outcome, identity.caller, work.request)
+        request = work.request_around()
+        work.loop_for_alerts = work.loop_for_alerts or session.alerts.loop_for(request)
+        await session.alerts.after_step(io, charges, outcome, identity.caller, request)
     if observers and not (checklist.awaits_caller and outcome.allowed):
         await observe(io, observers, work.request, admission.decision(took), engine.log)
     return admission

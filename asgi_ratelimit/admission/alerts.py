@@ -23,7 +23,7 @@ from ..core.limit import Limit
 from ..core.meter import WHOLE_SHARE
 from ..core.step import CHARGE, Charge, Op, Outcome, QuotaVerdict, cancellations
 from ..core.units import SECOND
-from ..identity.hooks import OnThreshold
+from ..identity.hooks import OnThreshold, is_async
 from ..identity.request import RequestView
 from ..runtime.cache import BoundedCache
 from ..runtime.io import ASYNCIO, BLOCKING, IO, Loop, run_blocking, running_loop, spawn_on
@@ -46,8 +46,8 @@ class _Delivery:
     caller: Caller
     # The answer that showed something to be due, if there was one.
     seen: QuotaVerdict | None
-    # An async hook may need the loop that it is used to.
-    loop: Loop | None = field(default_factory=running_loop)
+    # Where to call the hook, if that is put off. None is the background's own thread.
+    loop: Loop | None
     claim: list[Charge] = field(default_factory=list)
     # The note of an alert that has been delivered, until the store has it.
     unsent: Charge | None = None
@@ -75,18 +75,43 @@ class Alerts:
         request: RequestView | None,
     ) -> None:
         """Finishes even if the request is cancelled."""
+        for charge, seen in self._perhaps_due(charges, outcome):
+            delivery = _Delivery(charge, caller, seen, self.loop_for(request))
+            if seen is None:
+                self._put_off(delivery)
+            else:
+                await io.shielded(self._begin(io, delivery, request))
+
+    def after_background_step(
+        self, charges: Sequence[Charge], outcome: Outcome, caller: Caller, loop: Loop | None
+    ) -> None:
+        """Such a step runs on the limiter's own event loop, which is no place for the app's hook.
+        `loop` is what `loop_for` gave when the work was admitted."""
+        for charge, seen in self._perhaps_due(charges, outcome):
+            self._put_off(_Delivery(charge, caller, seen, loop))
+
+    def loop_for(self, request: RequestView | None) -> Loop | None:
+        """The running loop, which the hook may need, unless the framework keeps it off that."""
+        is_kept_off = request and request.has_thread_for_hooks and not is_async(self._hook)
+        return None if is_kept_off else running_loop()
+
+    def _perhaps_due(
+        self, charges: Sequence[Charge], outcome: Outcome
+    ) -> list[tuple[Charge, QuotaVerdict | None]]:
+        """Each quota with the verdict that shows an alert, or with None if the store gave none."""
         if self._hook is None:
-            return
-        for charge in charges if outcome.degraded else ():
-            if charge.limit.alert_at:
-                self._put_off(_Delivery(charge, caller, None))
+            return []
+        found: list[tuple[Charge, QuotaVerdict | None]] = []
+        if outcome.degraded:
+            found += [(charge, None) for charge in charges if charge.limit.alert_at]
         for each in outcome.verdicts:
             if not isinstance(each, QuotaVerdict) or each.by_standby:
                 continue
             shares = each.charge.limit.alert_at
             may_be_due = shares and (each.wait or each.meter.has_reached(shares[0]))
             if may_be_due and (_reached(each) or _ran_out(each)):
-                await io.shielded(self._begin(io, _Delivery(each.charge, caller, each), request))
+                found.append((each.charge, each))
+        return found
 
     async def _begin(self, io: IO, delivery: _Delivery, request: RequestView | None) -> None:
         """The step that made an alert due goes first, so that the hook is given that usage."""

@@ -19,8 +19,9 @@ async def observe(
     io: IO, observers: Sequence[Any], request: RequestView | None, decision: Decision, log: Log
 ) -> None:
     """Give the decision to each `on_decision` hook."""
+    arguments = request, decision
     for observer in observers:
-        if rest := notify(io, "on_decision", observer, (request, decision), request, log):
+        if rest := notify(io, "on_decision", observer, arguments, request, log, is_quick=True):
             await rest
 
 
@@ -31,10 +32,18 @@ def notify(
     arguments: tuple[object, ...],
     request: RequestView | None,
     log: Log,
+    *,
+    is_quick: bool = False,
 ) -> Coro[None] | None:
-    """Call the hook. If it is async, this may return the rest of its work, to be awaited."""
+    """Call the hook, where the request's framework would unless it `is_quick`. This may return the
+    rest of its work, to be awaited."""
     try:
-        result = hook(*arguments) if request is None else request.call_here(hook, *arguments)
+        if request is None:
+            result = hook(*arguments)
+        elif is_quick or io.blocking:
+            result = request.call_here(hook, *arguments)
+        else:
+            result = request.call_hook(hook, *arguments)
     except Exception as error:
         log.failure(name, error, *(request.api_keys() if request else ()))
         return None

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache
+from typing import TypeAlias
 from weakref import WeakSet
 
-from ..core.caller import Caller
-from ..core.step import Op
+from ..core.step import Charge, Op, Outcome
 from ..fleet.bans import Bans
 from ..fleet.broadcast import Broadcast, CacheSubscriber
 from ..fleet.counters import ActivityBuffer, StatsBuffer
@@ -18,7 +18,6 @@ from ..fleet.pauses import Pauses
 from ..identity.guesses import PassedCredentials, UnknownLimit
 from ..identity.hooks import Hooks
 from ..identity.lookups import INVALIDATE, Lookups
-from ..identity.request import RequestView
 from ..policy.model import Policy
 from ..runtime.clock import Clock
 from ..runtime.forks import notice_fork
@@ -32,6 +31,8 @@ from .leases import Leases
 from .observers import RefusalLog
 from .receipt import Steps
 from .waiting import Waiting
+
+_AfterStep: TypeAlias = Callable[[IO, list[Charge], Outcome], Coro[None]]
 
 _HOUSEKEEPING_SECONDS = 0.5
 _STORE_COSTS_SECONDS = 1.0
@@ -93,27 +94,17 @@ class Session:
             _send_totals_at_exit(os.getpid())
 
     async def adjust(
-        self,
-        io: IO,
-        steps: Steps,
-        caller: Caller | None,
-        request: RequestView | None,
-        after: Future[None] | None = None,
+        self, io: IO, steps: Steps, then: _AfterStep, after: Future[None] | None = None
     ) -> None:
         """Finishes even if the request has been cancelled. It waits for `after` first, so that a
         refund cannot overtake its charge."""
         for charges in steps:
             self._leases.stop_renewing(charges)
-        work = self._adjust(io, steps, caller, request, after)
+        work = self._adjust(io, steps, then, after)
         await (work if self.is_private and after is None else io.shielded(work))
 
     async def _adjust(
-        self,
-        io: IO,
-        steps: Steps,
-        caller: Caller | None,
-        request: RequestView | None,
-        after: Future[None] | None,
+        self, io: IO, steps: Steps, then: _AfterStep, after: Future[None] | None
     ) -> None:
         if after is not None:
             await io.wait_for(after, _LONGEST_WAIT_FOR_COSTS_SECONDS)
@@ -122,8 +113,7 @@ class Session:
             if outcome.degraded:
                 self._leases.release_later(charges)
             self.waiting.queues.note_released(charges)
-            if caller is not None:
-                await self.alerts.after_step(io, charges, outcome, caller, request)
+            await then(io, charges, outcome)
 
     def store_costs_soon(self, work: object, store: Callable[[IO], Coro[None]]) -> None:
         self._unstored[work] = store

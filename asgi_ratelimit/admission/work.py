@@ -11,12 +11,13 @@ from contextvars import ContextVar
 from typing import Final
 
 from ..core.decision import Decision, DecisionError
+from ..core.step import Charge, Outcome
 from ..identity.callers import Identity
 from ..identity.hooks import OnSettled
 from ..identity.request import RequestView
 from ..policy.model import Policy
 from ..runtime.collector import is_collecting
-from ..runtime.io import IO, UNDER_WAY
+from ..runtime.io import IO, UNDER_WAY, Loop
 from .engine import Engine
 from .observers import notify
 from .receipt import Admission, Ending, Receipt, Steps
@@ -55,6 +56,8 @@ class Work:
     is_named_by_app = False
     # Whether its block has ended, though the context in which it began still names it.
     is_left_behind = False
+    # Where to deliver an alert that the costs so far make due.
+    loop_for_alerts: Loop | None = None
     # The `on_settled` hook, until it has been called.
     _on_settled: list[OnSettled] | None = None
 
@@ -87,6 +90,10 @@ class Work:
         """Who was charged."""
         return self.admission.identity if self.admission else None
 
+    def request_around(self) -> RequestView | None:
+        """The request that the work is, or runs in. It says where the app's hooks are called."""
+        return self.request or next((x.request for x in work_in_reach() if x.request), None)
+
     def ending(self) -> Ending:
         return Ending(0, self.has_failed)
 
@@ -94,8 +101,8 @@ class Work:
         sending: Future[None] = Future()
         self._sending = sending
         try:
-            if not self.is_closed:
-                await self._adjust(io, self.receipt.settle_so_far())
+            if not self.is_closed and (steps := self.receipt.settle_so_far()):
+                await self.engine.started().adjust(io, steps, self._alert_later)
         finally:
             self._sending = None
             sending.set_result(None)
@@ -116,9 +123,11 @@ class Work:
             return
         if self.admission is None or not self.receipt.admissions or self._is_second_pass():
             return
-        request, caller = self.request, self.admission.identity.caller
-        arguments = request, caller, self.receipt.final_amounts(self.ending())
-        if rest := notify(io, "on_settled", hook, arguments, request, self.engine.log):
+        caller = self.admission.identity.caller
+        arguments = self.request, caller, self.receipt.final_amounts(self.ending())
+        if rest := notify(
+            io, "on_settled", hook, arguments, self.request_around(), self.engine.log
+        ):
             await io.shielded(rest)
 
     def _is_second_pass(self) -> bool:
@@ -152,8 +161,17 @@ class Work:
 
     async def _adjust(self, io: IO, steps: Steps, after: Future[None] | None = None) -> None:
         if steps:
-            caller = self.admission.identity.caller if self.admission else None
-            await self.engine.started().adjust(io, steps, caller, self.request, after)
+            await self.engine.started().adjust(io, steps, self._alert, after)
+
+    async def _alert(self, io: IO, charges: list[Charge], outcome: Outcome) -> None:
+        if self.admission is not None and self.engine.hooks.on_threshold is not None:
+            alerts, caller = self.engine.started().alerts, self.admission.identity.caller
+            await alerts.after_step(io, charges, outcome, caller, self.request_around())
+
+    async def _alert_later(self, io: IO, charges: list[Charge], outcome: Outcome) -> None:
+        if self.admission is not None:
+            alerts, caller = self.engine.started().alerts, self.admission.identity.caller
+            alerts.after_background_step(charges, outcome, caller, self.loop_for_alerts)
 
 
 class Resumption:

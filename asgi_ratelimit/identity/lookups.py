@@ -310,8 +310,8 @@ class Lookups:
         loop = None if io.blocking else running_loop()
         if loop and self._is_async:
             spawn(run(io, loop))
-        elif request.hosts_lookup:
-            await run(io, loop)
+        elif request.has_thread_for_hooks:
+            await io.shielded(run(io, loop))  # other requests may be waiting for its answer
         else:
             self._threads.submit(run_blocking, run(BLOCKING, loop))
         return mine

@@ -109,8 +109,8 @@ class RequestView(Request):
 
     __slots__ = ("_client", "_keys", "log", "rules")
 
-    # Whether a plain `lookup` runs on the request's own thread, and not in the limiter's pool.
-    hosts_lookup: ClassVar[bool] = False
+    # Whether the framework gives plain hooks a thread, since they must not run on an event loop.
+    has_thread_for_hooks: ClassVar[bool] = False
 
     rules: IdentityRules
     log: Log

@@ -3,6 +3,7 @@ import gc
 import threading
 
 import django
+import django.urls
 import pytest
 import werkzeug.test
 from django.conf import settings
@@ -10,8 +11,10 @@ from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse
 from django.test import AsyncClient, Client, override_settings
 from django.utils.asyncio import async_unsafe
+from django.utils.functional import SimpleLazyObject
 
 from asgi_ratelimit import Caller, ConfigError, Limiter, WSGIRateLimitMiddleware
+from tests.support.asgi_calls import let_others_run
 
 PROJECT = "tests.integrations.django_project"
 POLICY = {
@@ -209,3 +212,76 @@ def test_on_refused_keeps_its_own_retry_after(make, serve):
 def test_a_view_has_the_current_decision(serve, make):
     call = serve(make(POLICY))
     assert [call("/decided")["Used"] for _ in range(2)] == ["1,1", "2,1"]
+
+
+def test_plain_hooks_about_bills_may_use_the_orm(serve, make):
+    told = []
+    limiter = make(
+        [{"quota": "10/month", "alert_at": ["10%"]}],
+        on_threshold=async_unsafe(lambda caller, usage, share: told.append(share)),
+        on_settled=async_unsafe(lambda request, caller, amounts: told.append(amounts["cost"])),
+    )
+    serve(limiter)("/function")
+    assert told == [0.1, 2]
+
+
+def authenticate_by_header(get_response):
+    """Reads neither a cookie nor an API key."""
+
+    async def middleware(request):
+        request.user = SimpleLazyObject(async_unsafe(lambda: {"id": request.headers["X-Token"]}))
+        return await get_response(request)
+
+    return middleware
+
+
+authenticate_by_header.sync_capable, authenticate_by_header.async_capable = False, True
+
+
+async def test_a_lazy_user_is_loaded_whatever_names_them(make):
+    settings.RATELIMIT_LIMITER = make("1/hour")
+    settings.MIDDLEWARE = [f"{__name__}.authenticate_by_header", settings.MIDDLEWARE[-1]]
+    client = AsyncClient()
+    answers = [await client.get("/", headers={"X-Token": name}) for name in ("ann", "bob", "ann")]
+    assert [each.status_code for each in answers] == [200, 200, 429]
+
+
+async def test_a_look_up_outlasts_its_request_since_others_may_share_it(make):
+    began, may_end, keys = threading.Event(), threading.Event(), []
+
+    def lookup(key):
+        keys.append(key)
+        began.set()
+        assert may_end.wait(30)
+        return Caller("ann")
+
+    policy = {"plans": {"p": "9/hour"}, "identity": {"lookup_timeout": "30s"}}
+    settings.RATELIMIT_LIMITER = make(policy, lookup=lookup)
+    settings.MIDDLEWARE = settings.MIDDLEWARE[-1:]
+    client, key = AsyncClient(), {"x-api-key": "key-1"}
+    first = asyncio.ensure_future(client.get("/", headers=key))
+    assert await asyncio.to_thread(began.wait, 30)
+    first.cancel()
+    await let_others_run()
+    may_end.set()
+    assert ((await client.get("/", headers=key)).status_code, keys) == (200, ["key-1"])
+
+
+async def hold_in_a_view(request):
+    async with settings.RATELIMIT_LIMITER.hold("job", "ann", 2):
+        return HttpResponse()
+
+
+urlpatterns = [django.urls.path("", hold_in_a_view)]
+
+
+async def test_plain_hooks_about_a_hold_in_an_async_view_may_use_the_orm(make):
+    told = []
+    settings.ROOT_URLCONF = __name__
+    settings.RATELIMIT_LIMITER = make(
+        {"limits": {"job": {"quota": "10/month", "alert_at": ["10%"]}}},
+        on_threshold=async_unsafe(lambda caller, usage, share: told.append(share)),
+        on_settled=async_unsafe(lambda request, caller, amounts: told.append(amounts["cost"])),
+    )
+    await AsyncClient().get("/")
+    assert told == [0.1, 2, 1]

@@ -1,6 +1,7 @@
 """One direct call that is charged: by `check`, `acquire`, `attempt`, `hold` or a transport."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Final
 
 from ..admission.admit import admit
@@ -11,10 +12,11 @@ from ..admission.receipt import Admission
 from ..admission.work import RateLimitExceeded, Work, work_in_reach
 from ..core.caller import Caller
 from ..core.decision import Decision
-from ..core.errors import ConfigError
+from ..core.errors import CannotDecide, ConfigError
 from ..core.step import NOTHING_COUNTED
 from ..core.units import COST, LONGEST_WAIT, REQUESTS, SECOND, checked_amount, seconds_in
 from ..identity.callers import Identity
+from ..identity.guesses import TurnedAway
 from ..policy.checklist import Checklist
 from ..policy.model import warn_of_unknown_units
 from ..runtime.clock import Stopwatch
@@ -107,9 +109,11 @@ class Call(Work):
     async def _served_caller(self, io: IO) -> Identity | None:
         """Unless the key is a Caller: that of the request in which the call runs, if any."""
         request = next((x for x in work_in_reach() if x.request is not None), None)
-        return (
-            None if request is None or isinstance(self._key, Caller) else await request.identity(io)
-        )
+        if request is not None and not isinstance(self._key, Caller):
+            # An exempt request is served even if its caller cannot be found.
+            with suppress(TurnedAway, CannotDecide):
+                return await request.identity(io)
+        return None
 
     def _budgets(self) -> Budgets:
         budgets = budgets_of(

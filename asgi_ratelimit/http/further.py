@@ -75,8 +75,20 @@ async def _charge(io: IO, name: Any, cost: Any, units: Mapping[str, Any]) -> Non
     exchange, *others = map(_exchange_with, names)
     if any(each is not exchange for each in others):
         raise ConfigError(_SEVERAL_LIMITERS.format(name))
+    exchange.engine.charged_names.update(names)
+    try:
+        await _charge_to(io, exchange, name, cost, units)
+    except CannotDecide as error:
+        if reply := exchange.undecided(error):
+            # The innermost middleware is the one that will answer.
+            raise (current_exchange() or exchange).interrupt(reply) from None
+
+
+async def _charge_to(
+    io: IO, exchange: Exchange, name: Any, cost: Any, units: Mapping[str, Any]
+) -> None:
+    """Raises RateLimitExceeded or CannotDecide."""
     policy, engine, admission = exchange.policy, exchange.engine, exchange.admission
-    engine.charged_names.update(names)
     if admission is None:
         is_before_djangos_view = exchange.route is None and policy.enabled and engine.is_enabled
         if exchange.is_named_by_app or is_before_djangos_view:
@@ -85,14 +97,15 @@ async def _charge(io: IO, name: Any, cost: Any, units: Mapping[str, Any]) -> Non
     if not admission.outcome.allowed:  # the app has gone on after `limit_by` refused it
         raise RateLimitExceeded(admission.decision())
     identity, plan = admission.identity, admission.demand.checklist.plan
-    named = tuple(policy.limits[each] for each in names)
+    named = tuple(policy.limits[each] for each in _names_in(name))
     limit_set = LimitSet(policy, named, plan=plan, charges_plan=False)
     checklist = limit_set.checklist(plan, identity.own)
     if any(limit.per.startswith("path:") for limit in checklist.limits):
         _find_parameters(exchange)
     amounts = amounts_of(exchange, identity, checklist, cost, units)
-    for each in named if others else ():  # or a forgotten unit would leave one of them uncharged
-        check_counted(replace(limit_set, named=(each,)).checklist(plan, identity.own), amounts)
+    if len(named) > 1:  # a forgotten unit would leave one of them uncharged
+        for each in named:
+            check_counted(replace(limit_set, named=(each,)).checklist(plan, identity.own), amounts)
     if exchange.is_closed and checklist.takes_slots:
         raise ConfigError(_NO_END.format(name))
     paid = _paid_of_plan(exchange, admission, units)

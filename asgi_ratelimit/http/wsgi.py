@@ -190,9 +190,10 @@ class WSGIExchange(Exchange):
         return self._send_start(status, headers, exc_info)
 
     def _send_start(self, status: str, headers: AppHeaders, exc_info: Any) -> Any:
-        headers = with_our_headers(self, int(status[:3]), headers)
-        if self.status in REDIRECTS:
-            run_blocking(refund_if_respelt(BLOCKING, self, as_bytes(headers)))
+        code = int(status[:3])
+        if code in REDIRECTS:
+            run_blocking(refund_if_respelt(BLOCKING, self, as_bytes(headers := list(headers))))
+        headers = with_our_headers(self, code, headers)
         if exc_info is None:
             return self._start_response(status, headers)
         return self._start_response(status, headers, exc_info)

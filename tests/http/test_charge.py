@@ -249,3 +249,19 @@ def test_django_middleware_is_told_that_it_is_too_early(django_project):
         client = Client()
         with pytest.raises(ConfigError, match="call it from the endpoint"):
             client.get("/plain")
+
+
+@pytest.mark.parametrize(("shadow", "statuses"), [(False, [400, 503]), (True, [200, 200])])
+def test_what_cannot_be_decided_is_answered_as_if_the_route_had_the_limit(
+    site, make, shadow, statuses
+):
+    limits = {"each": {"rate": "9/hour", "per": "query:id"}, "own": "9/hour"}
+    limiter = make(
+        {"plans": {"p": "99/hour"}, "limits": limits, "shadow": shadow},
+        identify=lambda request: Caller("ann", limits={"own": "9/minuet"}),
+    )
+    app = site(limiter)
+    app.route("/each", handler=lambda: charge("each") or 200)
+    app.route("/own", handler=lambda: charge("own") or 200)
+    paths = "/each?" + "&".join(f"id={n}" for n in range(17)), "/own"
+    assert [app.get(path).status for path in paths] == statuses

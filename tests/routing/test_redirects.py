@@ -155,3 +155,9 @@ def test_an_endpoints_own_redirect_is_not_refunded(make, target):
     limiter = make(policy("/a/é"))
     client = behind_http_middleware(limiter, lambda x: x + "/", lambda: RedirectResponse(target))
     assert statuses(client, "/a/é", "/a/é") == [307, 429]
+
+
+@pytest.mark.parametrize("build", [behind_http_middleware, behind_proxy_fix])
+def test_a_refunded_redirects_headers_show_what_it_paid_in_the_end(make, build):
+    redirect = build(make(policy("/a/é", cost=20))).get("/a/é", follow_redirects=False)
+    assert redirect.headers["x-ratelimit-remaining"] == "99"

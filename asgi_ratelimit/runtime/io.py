@@ -213,23 +213,25 @@ def on_selector_loop() -> bool:
 
 async def run_on_selector_loop(work: Coro[T]) -> T:
     """Await `work` that needs `add_reader`, by running it on a background thread's loop."""
-    return await _run_on_background_loop(ASYNCIO, work)
-
-
-async def _run_on_background_loop(io: IO, work: Coro[T]) -> T:
-    return await result_of(io, spawn_on(_background_loop(os.getpid()), work))
+    return await result_of(ASYNCIO, spawn_on(_background_loop(os.getpid()), work))
 
 
 @cache
 def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since a fork leaves the thread behind."""
+    """One for each process, since a fork leaves the thread behind. Raises RuntimeError."""
     loop = asyncio.SelectorEventLoop()
-    call_in_thread("loop", loop.run_forever)
+    try:
+        call_in_thread("loop", loop.run_forever)
+    except RuntimeError:
+        loop.close()
+        raise
     return loop
 
 
 async def run_together(io: IO, jobs: Sequence[Callable[[IO], Coro[T]]]) -> list[T]:
     """The jobs' results, in order. They run on one event loop, which pipelines their commands."""
+    if not jobs:
+        return []
     if io.blocking and may_be_greenlets():
         # Greenlets are cheap, and each would take the loop for its own.
         results: list[T] = []
@@ -242,7 +244,11 @@ async def run_together(io: IO, jobs: Sequence[Callable[[IO], Coro[T]]]) -> list[
     async def gather() -> list[T]:
         return await asyncio.gather(*(job(ASYNCIO) for job in jobs))
 
-    return await _run_on_background_loop(io, gather())
+    try:
+        loop = _background_loop(os.getpid())
+    except RuntimeError:  # no thread can start, as when some releases of Python 3.12 exit
+        return [await job(io) for job in jobs]
+    return await result_of(io, spawn_on(loop, gather()))
 
 
 def run_blocking(work: Coro[T]) -> T:

@@ -189,7 +189,8 @@ class Receipt:
             return self._set.get(unit, 0) + self._added.get(unit, 0)
         if budget is None or unit not in self._inside:
             return self._inside.get(unit)
-        return self._inside[unit] - self._billed_inside.get((budget.limit.tag, budget.who), 0)
+        billed = self._billed_inside.get((budget.limit.tag, budget.who), 0)
+        return max(0, self._inside[unit] - billed)
 
     def budgets(self) -> list[Charge]:
         """All that a reported cost goes to."""

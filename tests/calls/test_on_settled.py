@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from asgi_ratelimit import (
+    Caller,
     ConfigError,
     RateLimitMiddleware,
     add_cost,
@@ -160,3 +161,15 @@ def test_a_mistaken_list_charges_nothing(limiter, records, names, message):
 
     assert AsgiSite(limiter).route("/x", handler=handler).get("/x").status == 200
     assert records.of("words") == [None]
+
+
+def test_an_amount_is_never_negative(site, limiter, records):
+    def handler():
+        with limiter.hold("job", "all", tokens=5) as outer:
+            with limiter.hold("default", Caller.from_ip(PEER), tokens=5):
+                set_cost(tokens=10)
+            outer.set_cost(tokens=4)
+        return 200
+
+    site(limiter).route("/x", cost(tokens=50), handler=handler).get("/x")
+    assert records.of("tokens") == [10, 4, 0]

@@ -38,7 +38,7 @@ _NOT_THE_APP = ("<", __file__, *map(sysconfig.get_path, ("stdlib", "purelib", "p
 
 
 @dataclass
-class PolicyFile:
+class PolicyOptions:
     path: PolicyPath
     store: Store = None
     prefix: Prefix = None

@@ -23,7 +23,7 @@ from ..policy.rates import parse_duration
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from .budgets import add_usage
-from .callers import Account, CallerOptions, PolicyAndKey, Subject, check_anchors, mismatches
+from .callers import CallerOptions, HookOptions, PolicyAndKey, Subject, check_anchors, mismatches
 from .output import BAR_WIDTH, Failure, Misuse, Report, as_misuse, spell_costs, switch_warnings
 
 Words = Annotated[
@@ -48,7 +48,7 @@ _MAY_BE_A_NUMBER = re.compile(r"\s*[.(]?\d")
 def grant(
     report: Report,
     options: CallerOptions,
-    account: Account,
+    account: HookOptions,
     words: Words,
     id: EntryId = None,
     expires: Annotated[str | None, Option(metavar="WHEN", help=_WHEN)] = None,
@@ -67,7 +67,7 @@ def grant(
 
 
 def adjust(
-    report: Report, options: CallerOptions, account: Account, words: Words, id: EntryId = None
+    report: Report, options: CallerOptions, account: HookOptions, words: Words, id: EntryId = None
 ) -> None:
     """Correct what a caller has used of a quota: 500 adds to it, and -500 takes from it."""
     # So that -500 can be an amount, the parser passes on any option that it does not know.
@@ -121,7 +121,7 @@ def _expiry(text: str | None) -> datetime | timedelta | str | None:
 
 
 def _enter(
-    report: Report, subject: Subject, account: Account, entry: Entry
+    report: Report, subject: Subject, account: HookOptions, entry: Entry
 ) -> list[tuple[Charge, int]]:
     """Returns what was asked of each quota, and how much its books took."""
     if isinstance(entry.id, str) and not entry.id.strip():
@@ -192,7 +192,7 @@ def _check_owner(budgets: Budgets, charge: Charge, entry: Entry) -> None:
 def history(
     report: Report,
     options: CallerOptions,
-    account: Account,
+    account: HookOptions,
     words: PolicyAndKey = None,
     since: Annotated[
         str | None, Option(metavar="DATE", help="The first day, as 2025-01-31.")

@@ -22,8 +22,8 @@ from ..core.units import NEVER, SECOND
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from .callers import (
-    Account,
     CallerOptions,
+    HookOptions,
     PolicyAndKey,
     Subject,
     check_anchors,
@@ -57,7 +57,7 @@ _OF_A_QUOTA = ("reserved", "credit", "overage")
 
 
 def peek(
-    report: Report, options: CallerOptions, account: Account, words: PolicyNameAndKey = None
+    report: Report, options: CallerOptions, account: HookOptions, words: PolicyNameAndKey = None
 ) -> None:
     """Show what a caller has left. Charges nothing."""
     subject = Subject(words, options)
@@ -112,7 +112,7 @@ def _when(seconds: float | None) -> str | None:
 
 
 def usage(
-    report: Report, options: CallerOptions, account: Account, words: PolicyAndKey = None
+    report: Report, options: CallerOptions, account: HookOptions, words: PolicyAndKey = None
 ) -> None:
     """Show how much of each of their limits a caller has used. Charges nothing."""
     subject = Subject(words, options)
@@ -235,7 +235,7 @@ def _warn_of_ban(report: Report, engine: Engine, subject: Subject) -> None:
 def reset(
     report: Report,
     options: CallerOptions,
-    account: Account,
+    account: HookOptions,
     words: PolicyNameAndKey = None,
     everything: Annotated[
         bool, Option("--all", help="Under every plan and named limit, in place of NAME.")
@@ -334,7 +334,7 @@ def invalidate(report: Report, options: CallerOptions, words: PolicyAndKey = Non
     key: str | Caller | None = None
     with ExitStack() as stack:
         if subject.words or options.replaces_key:
-            engine = stack.enter_context(subject.reach(report, Account(), may_be_any_key=True))
+            engine = stack.enter_context(subject.reach(report, HookOptions(), may_be_any_key=True))
             key = subject.caller.id if subject.is_text else subject.caller
         else:
             engine = stack.enter_context(live_engine(subject.policy, subject.app))

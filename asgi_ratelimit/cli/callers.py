@@ -41,7 +41,7 @@ from ..runtime.io import ASYNCIO, BLOCKING, run_blocking
 from ..runtime.log import Log
 from .arguments import (
     AppFolder,
-    PolicyFile,
+    PolicyOptions,
     Prefix,
     Store,
     check_limit_name,
@@ -97,7 +97,7 @@ class CallerOptions:
 
 
 @dataclass
-class Account:
+class HookOptions:
     """What the app's hooks would say of the caller."""
 
     plan: Annotated[
@@ -152,7 +152,7 @@ class Subject:
         if options.app is None:
             if not self.words:
                 raise Misuse("give a policy file as POLICY, or the app's limiter with --app")
-            self.policy = PolicyFile(self.words.pop(0), options.store, options.prefix).load()
+            self.policy = PolicyOptions(self.words.pop(0), options.store, options.prefix).load()
             return
         if options.store is not None or options.prefix is not None:
             raise Misuse(
@@ -222,7 +222,7 @@ class Subject:
     def reach(
         self,
         report: Report,
-        account: Account,
+        account: HookOptions,
         *,
         may_be_any_key: bool = False,
         prefers_calls_key: bool = False,

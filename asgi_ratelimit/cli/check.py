@@ -21,7 +21,7 @@ from .arguments import (
     AppFolder,
     AppOptions,
     IsFactory,
-    PolicyFile,
+    PolicyOptions,
     engines_in,
     has_django_middleware,
     read_routes,
@@ -60,7 +60,7 @@ _REACH = {
 
 def check(
     report: Report,
-    file: PolicyFile,
+    file: PolicyOptions,
     connect: Annotated[
         bool, Option("--connect", help="Try the store, and say what it supports.")
     ] = False,

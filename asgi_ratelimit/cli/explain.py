@@ -25,8 +25,8 @@ from ..runtime.clock import Clock
 from ..runtime.io import BLOCKING, run_blocking
 from ..runtime.log import Log
 from ..stores.opening import StoreOpener
-from .arguments import AppOptions, PolicyFile, checked_address
-from .callers import Account, check_anchors, missing_anchors
+from .arguments import AppOptions, PolicyOptions, checked_address
+from .callers import HookOptions, check_anchors, missing_anchors
 from .connection import live_engine
 from .dry_run import NO_MARKS, DryRun, origin_form
 from .output import (
@@ -46,8 +46,8 @@ _KNOWN_BY = {AddressCaller: "address", UserCaller: "authenticated user", KeyCall
 
 def explain(
     report: Report,
-    file: PolicyFile,
-    account: Account,
+    file: PolicyOptions,
+    account: HookOptions,
     app: AppOptions,
     method: Annotated[str, Argument(metavar="METHOD", help="WS for a WebSocket.")],
     target: Annotated[str, Argument(metavar="PATH", help="With any query string.")],
@@ -71,7 +71,9 @@ def explain(
         raise Misuse("expected a method and then a path that starts with '/', as in GET /items")
     address, lines = checked_address(ip), [_header(text) for text in headers or ()]
     policy = file.load()
-    hooks_answer = account.read(policy, caller or "") if caller or account != Account() else None
+    hooks_answer = (
+        account.read(policy, caller or "") if caller or account != HookOptions() else None
+    )
     dry_run = DryRun(policy, app.load())
     dry_run.clock.time = now = Clock().epoch()
     exchange = dry_run.run(dry_run.admit(method, target, address, lines, user, hooks_answer))

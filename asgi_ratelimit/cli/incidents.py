@@ -23,7 +23,7 @@ from ..policy.rates import parse_duration
 from ..runtime.io import BLOCKING, run_blocking
 from ..stores.contract import StoreError
 from ..stores.shared import MINUTES
-from .arguments import PolicyFile, check_limit_name
+from .arguments import PolicyOptions, check_limit_name
 from .callers import CallerOptions, PolicyAndKey, Subject, name_of
 from .connection import live_engine
 from .output import (
@@ -50,7 +50,7 @@ def _store_facts(policy: Policy) -> Facts:
 
 def stats(
     report: Report,
-    file: PolicyFile,
+    file: PolicyOptions,
     name: Annotated[
         str | None, Argument(metavar="[NAME]", help="A plan or named limit; all by default.")
     ] = None,
@@ -81,7 +81,7 @@ class By(StrEnum):
 
 def top(
     report: Report,
-    file: PolicyFile,
+    file: PolicyOptions,
     count: Annotated[
         int, Option("-n", "--count", metavar="N", min=1, help="How many callers to show.")
     ] = 10,
@@ -148,7 +148,7 @@ def _ranking(findings: Facts) -> tuple[tuple[str, ...], list[list[str | int]]]:
     return ("Caller", "Allowed", "Denied"), [[*each.values()] for each in findings["callers"]]
 
 
-def bans(report: Report, file: PolicyFile) -> None:
+def bans(report: Report, file: PolicyOptions) -> None:
     """List the bans in force, newest first."""
     policy, listed, rows = file.load(), [], []
     with live_engine(policy) as engine:

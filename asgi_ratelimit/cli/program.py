@@ -31,7 +31,7 @@ _ON_THE_STORE = peek, reset, stats, top, bans, ban, unban, usage, history, grant
 def _for_typer(command: Callable[..., None]) -> Callable[..., int]:
     """A command is given a `Report` to fill in, which is then printed.
 
-    Options that several commands take are the fields of a dataclass, such as `PolicyFile`. Typer
+    Options that several commands take are the fields of a dataclass, such as `PolicyOptions`. Typer
     is shown those fields in place of a parameter of that type.
     """
     report, *others = signature(command).parameters.values()

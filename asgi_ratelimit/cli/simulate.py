@@ -18,7 +18,7 @@ from ..core.errors import install_hint, suggest
 from ..core.units import BUILT_IN_UNITS, SECOND, spell_period
 from ..policy.model import Policy
 from .access_log import FIELDS, SORTED_LINES, LogReader, read_lines
-from .arguments import AppOptions, PolicyFile, PolicyPath, check_plan
+from .arguments import AppOptions, PolicyOptions, PolicyPath, check_plan
 from .dry_run import NO_MARKS
 from .output import (
     HIDDEN,
@@ -72,7 +72,9 @@ def simulate(
         raise Misuse("'-' reads the log from standard input, but nothing is piped to it")
     if plot is not None:
         _check_can_plot(Path(plot))
-    policy = PolicyFile(path, "memory://").load()  # so the live store's variables need not be set
+    policy = PolicyOptions(
+        path, "memory://"
+    ).load()  # so the live store's variables need not be set
     check_plan(plan, policy)
     if plan is not None:
         identity = replace(policy.identity, api_key_plan=plan, user_plan=plan)

@@ -35,7 +35,7 @@ from .rates import is_unlimited, parse_rates
 from .routes import Pattern, Rule, RuleTable
 from .schema import CustomerTable, IdentityTable, PolicyFile, RouteRuleTable
 from .store_url import StoreURL, parse_store_url
-from .tables import Place, plain
+from .tables import Place, plain, updated
 
 _MOST_ENTRIES = {"customers": 1_000_000, "routes": 20_000, "plans": 10_000, "limits": 10_000}
 _LONGEST_NAME = 100
@@ -82,7 +82,7 @@ def _compile(data: Any, source: str, overrides: Overrides, folder: Path | None =
     at = Place(source)
     file = PolicyFile(plain(_overridden(data, overrides), at, fills_variables=True), at)
     _check_names(at, file)
-    if not data.get("plans") and not data.get("limits"):
+    if not (file.plans or file.limits or at["limits"].is_spoiled):
         at["plans"].report("there are no limits; add a plan such as default = '100/minute'")
     if {"ietf-10", "ietf-12"} <= set(file.headers):
         at["headers"].report("ietf-10 and ietf-12 use the same header names; keep one")
@@ -104,7 +104,7 @@ def _compile(data: Any, source: str, overrides: Overrides, folder: Path | None =
     policy = Policy(
         source=source,
         store=store,
-        identity=_identity(at["identity"], file, default_plan),
+        identity=_identity(at["identity"], file, default_plan, overrides),
         plans=plans,
         default_plan=default_plan,
         limits=limits,
@@ -128,11 +128,11 @@ def _compile(data: Any, source: str, overrides: Overrides, folder: Path | None =
 
 def _overridden(data: Mapping[str, Any], overrides: Overrides) -> Mapping[str, Any]:
     given = {"store": overrides.store, "prefix": overrides.prefix}
-    data = {**data, **{key: value for key, value in given.items() if value is not None}}
+    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     identity = data.get("identity") or {}
     if overrides.trusted_proxies is not None and isinstance(identity, Mapping):
-        data["identity"] = {**identity, "trusted_proxies": overrides.trusted_proxies}
-    return data
+        changes["identity"] = updated(identity, {"trusted_proxies": overrides.trusted_proxies})
+    return updated(data, changes)
 
 
 def _check_names(at: Place, file: PolicyFile) -> None:
@@ -236,7 +236,9 @@ def _key_digest(text: str) -> bytes:
     return bytes.fromhex(text[7:].strip())
 
 
-def _identity(at: Place, file: PolicyFile, default_plan: str | None) -> IdentityRules:
+def _identity(
+    at: Place, file: PolicyFile, default_plan: str | None, overrides: Overrides
+) -> IdentityRules:
     table = IdentityTable(file.identity, at)
     if table.api_key_plan and len(table.api_key) != 1:
         at["api_key_plan"].report(
@@ -257,6 +259,7 @@ def _identity(at: Place, file: PolicyFile, default_plan: str | None) -> Identity
         has_user_plan=bool(table.user_plan),
         trusted_proxies=_networks(at["trusted_proxies"], proxies, but="unix"),
         trusts_unix="unix" in proxies,
+        has_programs_proxies=overrides.trusted_proxies is not None,
         forwarded_header=table.forwarded_header,
         ipv6_prefix=table.ipv6_prefix,
         allow=_networks(at["allow"], allow) or None,

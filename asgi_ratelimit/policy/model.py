@@ -152,6 +152,8 @@ class IdentityRules:
     has_user_plan: bool
     trusted_proxies: Networks
     trusts_unix: bool
+    # Whether those two come from `Limiter(trusted_proxies=...)`, and not from the policy.
+    has_programs_proxies: bool
     forwarded_header: bytes
     ipv6_prefix: int
     allow: Networks | None

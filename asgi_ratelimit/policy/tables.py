@@ -110,6 +110,13 @@ class Pairs(dict[str, Any]):
             self.repeated = [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]
 
 
+def updated(table: Mapping[str, Any], changes: Mapping[str, Any]) -> Pairs:
+    """A copy with these values, which still knows the keys that the file repeats."""
+    copy = Pairs([*{**table, **changes}.items()])
+    copy.repeated = table.repeated if isinstance(table, Pairs) else ()
+    return copy
+
+
 def decoded_json(text: str | bytes) -> Any:
     """What the text holds, if it is JSON. Otherwise the text, for its reader to object to."""
     try:
@@ -161,13 +168,15 @@ def plain(value: Any, at: Place, fills_variables: bool) -> Any:
 def _plain_table(value: Mapping[Any, Any], at: Place, fills_variables: bool) -> dict[str, Any]:
     table: dict[str, Any] = {}
     repeated = list(value.repeated) if isinstance(value, Pairs) else []
+    # Two keys down, the last is a name that the user chose, which may be any word.
+    keeps_nulls = len(at.keys) not in (0, 2) and at.keys[-1] in _NEEDS_A_VALUE
     for key, item in value.items():
         name = (key if type(key) is str else str(plain_scalar(key))).strip()
         if name in table:
             repeated.append(name)
         if not _is_unicode(name):
             at[name].report(_NOT_UNICODE)
-        elif item is not None or (at.keys and at.keys[-1] in _NEEDS_A_VALUE):
+        elif item is not None or keeps_nulls:
             table[name] = plain(item, at[name], fills_variables)
     for name in repeated:
         at[name].report("duplicate key; keep one")

@@ -131,6 +131,9 @@ def test_variables_work_for_numbers_and_switches(monkeypatch):
         ("p.toml", '[plans]\na = "1/s"\na = "2/s"', "duplicate key"),
         ("p.json", '{"plans": {"a": "1/s", "a": "2/s"}}', "plans.a: duplicate key"),
         ("p.yaml", "plans:\n  a: 1/s\n  a: 2/s", "plans.a: duplicate key"),
+        ("p.json", '{"plans": {"a": "1/s"}, "plans": {"b": "2/s"}}', "plans: duplicate key"),
+        ("p.yaml", "plans: {a: 1/s}\nroutes: [{match: /a}]\nroutes: []", "routes: duplicate key"),
+        ("p.toml", 'plans = "{}"', "plans: there are no limits"),
         ("p.toml", "[plans]\na = 100/minute", "line 2"),
         ("p.toml", "[plans]\na = \u201c1/s\u201d", "curly quotes"),
         ("p.json", '{"plans": {"a": "1/s",}}', "line 1"),
@@ -204,3 +207,17 @@ def test_a_hundred_thousand_customers_and_five_thousand_rules(site):
     plans = {"free": "1/day", "pro": "10000/day"}
     policy = {"default_plan": "free", "plans": plans, "customers": customers, "routes": rules}
     assert site(Limiter(policy)).get("/v1/r4999/x", {"X-API-Key": "k99999"}).remaining == 5001
+
+
+def test_a_setting_from_the_program_hides_no_repeated_key(tmp_path):
+    path = tmp_path / "p.yaml"
+    path.write_text("plans: {a: 1/s}\nidentity:\n  deny: 192.0.2.1\n  deny: 192.0.2.2")
+    with pytest.raises(ConfigError, match=r"identity\.deny: duplicate key"):
+        Limiter.from_file(path, trusted_proxies=["10.0.0.0/8"])
+
+
+@pytest.mark.parametrize("name", ["plans", "limits", "customers"])
+def test_a_null_key_is_absent_whatever_its_table_is_called(name):
+    policy = {"limits": {name: {"rate": "3/hour", "burst": None}}}
+    limiter = Limiter(policy | {"customers": {name: {"plan": None}}})
+    assert limiter.check(name, "x").limit == 3

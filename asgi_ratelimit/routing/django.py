@@ -10,7 +10,7 @@ from ..core.errors import ConfigError
 from ..identity.request import Request
 from ..policy.routes import PARAMETER
 from .introspection import class_of, closure_of, inherits_from, unwrapped
-from .table import AppRoute, Reading, RouteTable, from_angle_brackets
+from .table import AppRoute, Reading, RouteTable, from_angle_brackets, spell_parameter
 from .views import RouteMatch, View, ViewReader
 
 # Where the middleware leaves the HttpRequest, in `request.raw`.
@@ -56,6 +56,9 @@ class PathForms(NamedTuple):
 
 def _path_forms(chain: Sequence[Any], suffix_name: str) -> PathForms:
     """`chain` is the resolvers that lead to a URL pattern, and then that pattern."""
+    from django.urls.converters import get_converters
+
+    spanning = {name for name, each in get_converters().items() if _may_hold_slash(each.regex)}
     template, locale, suffix, is_unanchored, is_exact = "/", None, None, False, True
     for each in chain:
         kind, text = type(each.pattern).__name__, str(each.pattern)
@@ -67,7 +70,7 @@ def _path_forms(chain: Sequence[Any], suffix_name: str) -> PathForms:
         if found := re.search(ending, text):
             suffix, text = found["name"], text[: found.start()] + ("$" if is_regex else "")
         if not is_regex:
-            template += from_angle_brackets(text)
+            template += from_angle_brackets(text, spanning)
             continue
         part, is_plain = _from_regex(text)
         template, is_exact = template + part, is_exact and is_plain
@@ -93,9 +96,12 @@ def _from_regex(regex: str) -> tuple[str, bool]:
 
 
 def _parameter(group: re.Match[str]) -> str:
-    body = re.sub(_NEGATED_SET, "", group["body"])
-    may_hold_slash = "/" in body or ".*" in body or ".+" in body
-    return f"{{{group['name']}:path}}" if may_hold_slash else f"{{{group['name']}}}"
+    return spell_parameter(group["name"], "path" if _may_hold_slash(group["body"]) else None)
+
+
+def _may_hold_slash(regex: str) -> bool:
+    regex = re.sub(_NEGATED_SET, "", regex)
+    return "/" in regex or ".*" in regex or ".+" in regex
 
 
 def read(app: Any, reading: Reading) -> RouteTable | None:
@@ -200,6 +206,11 @@ class DjangoTable(RouteTable):
     def match(self, resolved: Any, method: str) -> RouteMatch:
         """From Django's own `ResolverMatch`."""
         return self._view(resolved.func).match(method, resolved.kwargs)
+
+    def match_outside(self, request: Request) -> RouteMatch | None:
+        """What Django would choose, for a request that does not pass through it."""
+        _, resolved = self._resolve(request.path)
+        return None if resolved is None else self.match(resolved, request.method)
 
     def main_path(self, request: Request) -> str:
         path = request.path

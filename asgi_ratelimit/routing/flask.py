@@ -40,9 +40,15 @@ class FlaskTable(RouteTable):
         rules = [rule for rule in app.url_map.iter_rules() if rule.endpoint in self._views]
         # Werkzeug redirects a path that spells out a default to the rule that has the default.
         with_defaults = {rule.endpoint for rule in rules if rule.defaults}
+        converters = app.url_map.converters  # before Werkzeug 2.2, they had no `part_isolating`
+        spanning = {
+            name
+            for name, each in converters.items()
+            if not getattr(each, "part_isolating", name != "path")
+        }
         self.routes = [
             AppRoute(
-                from_angle_brackets(rule.rule),
+                from_angle_brackets(rule.rule, spanning),
                 self.methods_of(rule),
                 self._views[rule.endpoint],
                 may_redirect=rule.alias or rule.endpoint in with_defaults,

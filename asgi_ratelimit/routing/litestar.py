@@ -11,7 +11,7 @@ from litestar.utils import normalize_path
 from ..identity.request import Request
 from ..policy.routes import WEBSOCKET
 from .introspection import litestar_function
-from .table import ANY_PATH, AppRoute, Reading, RouteTable
+from .table import ANY_PATH, AppRoute, Reading, RouteTable, spell_parameter
 from .views import RouteMatch, View, ViewReader
 
 _PARAMETER: Final = re.compile(r"{\s*(\w+)\s*:\s*(\w+)\s*}")
@@ -33,7 +33,7 @@ class LitestarTable(RouteTable):
         # By the handler's id.
         self._views: dict[int, View] = {}
         for route in app.routes:
-            template = _PARAMETER.sub(_in_starlettes_syntax, route.path)
+            template = _PARAMETER.sub(lambda found: spell_parameter(*found.groups()), route.path)
             for handler in _handlers_of(route):
                 methods = getattr(handler, "http_methods", None)
                 if route.scope_type == "websocket":
@@ -70,8 +70,3 @@ def _view_of(handler: Any, methods: Iterable[str], reader: ViewReader) -> View:
     if isinstance(controller, Controller) and methods:
         return reader.read_with_handlers(type(controller), dict.fromkeys(methods, function))
     return reader.read(function)
-
-
-def _in_starlettes_syntax(parameter: re.Match[str]) -> str:
-    name, kind = parameter.groups()
-    return f"{{{name}:{kind}}}" if kind in ("int", "float", "uuid", "path") else f"{{{name}}}"

@@ -1,7 +1,7 @@
 """What the limiter needs to know of an app, whichever framework it belongs to."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sized
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
@@ -102,10 +102,20 @@ class Reading(NamedTuple):
     is_through_method: bool
 
 
-def from_angle_brackets(route: str) -> str:
-    """A Flask or Django route in Starlette's syntax."""
-    route = re.sub(r"<path(?:\([^)]*\))?:(\w+)>", r"{\1:path}", route)
-    return re.sub(r"<(?:\w+(?:\([^)]*\))?:)?(\w+)>", r"{\1}", route)
+def from_angle_brackets(route: str, spanning: Collection[str]) -> str:
+    """A Flask or Django route in Starlette's syntax. `spanning` names the converters that may
+    match a slash."""
+
+    def respell(found: re.Match[str]) -> str:
+        converter, name = found.groups()
+        return spell_parameter(name, "path" if converter in spanning else converter)
+
+    return re.sub(r"<(?:(\w+)(?:\(.*?\))?:)?(\w+)>", respell, route)
+
+
+def spell_parameter(name: str, kind: str | None) -> str:
+    """In Starlette's syntax. A kind that Starlette lacks stands for any one segment."""
+    return f"{{{name}:{kind}}}" if kind in ("int", "float", "uuid", "path") else f"{{{name}}}"
 
 
 # The middleware around a router.

@@ -237,9 +237,10 @@ def routes(
             f"{name} has no Starlette, FastAPI, Litestar, Flask, Quart or Django router, so its "
             "routes cannot be listed; route rules still apply, and 'explain' shows how"
         )
+    report.errors += validation.setup_problems(app, app_map, policy)
     report.errors += validation.mark_problems(app_map, policy)
     report.errors += validation.rule_problems(app_map, policy)
-    report.warnings += placement_warnings(app)
+    report.warnings += (x for x in placement_warnings(app) if x not in report.errors)
     report.warnings += django_order_warnings() if has_django_middleware(app) else []
     report.warnings += switch_warnings(policy)
     report.warnings += validation.unused_marks(app_map, ignoring=unrelated_marks)

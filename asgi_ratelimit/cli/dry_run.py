@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from hashlib import sha256
-from importlib import import_module
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
@@ -24,17 +23,17 @@ from ..http.gate import Gate
 from ..identity.callers import Identities, Identity
 from ..identity.hooks import Hooks
 from ..identity.request import ASGIRequest, RequestView
-from ..policy.model import Policy
+from ..policy.model import IdentityRules, Policy
 from ..policy.store_url import parse_store_url
 from ..routing.django import DjangoTable
-from ..routing.table import has_cors
+from ..routing.table import forced_root_path, has_cors
 from ..routing.views import RouteMatch
 from ..runtime.clock import GivenClock
 from ..runtime.io import ASYNCIO, IO, Coro
 from ..runtime.log import logger
 from ..stores.memory import MemoryStore
 from .access_log import Headers
-from .arguments import read_routes
+from .arguments import engines_in, read_routes
 
 T = TypeVar("T")
 NO_MARKS = "@cost, @limit and @exempt are in the app, not the policy; add --app to apply them"
@@ -80,7 +79,8 @@ class DryRun:
         self, policy: Policy, app: Any, on_ban: Callable[[Record], None] = lambda ban: None
     ) -> None:
         settings = replace(policy.store, url=parse_store_url("memory://"))
-        self.policy = replace(policy, store=settings)
+        self.policy = replace(policy, store=settings, identity=_identity_in(app, policy))
+        self._root_path = forced_root_path(app)
         self.clock = StillClock()
         # The calls of `on_threshold`, by the quota's name, rate and unit, and the share.
         self.alerts: Counter[tuple[str, str, str, float]] = Counter()
@@ -126,7 +126,7 @@ class DryRun:
             "user": user,
         }
         self._gate.hooks_answer, self._gate.asks_hooks = hooks_answer, hooks_answer is not None
-        request = ASGIRequest(scope, self.policy.identity, self._engine.log)
+        request = ASGIRequest(scope, self.policy.identity, self._engine.log, self._root_path)
         exchange = Exchange(self._gate, request, self._engine.identities, None)
         await exchange.admit(ASYNCIO, self._djangos_match(request))
         if exchange.deferred is not None:  # the app's `limit_by` dependency cannot run here
@@ -144,13 +144,8 @@ class DryRun:
 
     def _djangos_match(self, request: RequestView) -> RouteMatch | None:
         """What Django would give its middleware. The router finds other frameworks' endpoints."""
-        if not isinstance(table := self._gate.router.app_map.table, DjangoTable):
-            return None
-        urls = import_module("django.urls")
-        try:
-            return table.match(urls.resolve(request.path), request.method)
-        except urls.Resolver404:
-            return None
+        table = self._gate.router.app_map.table
+        return table.match_outside(request) if isinstance(table, DjangoTable) else None
 
     def _count_alert(self, caller: Caller, usage: Usage, share: float) -> None:
         self.alerts[usage.name, usage.rate, usage.unit, share] += 1
@@ -162,6 +157,16 @@ class DryRun:
         if problems := self._gate.router.attach(lambda: app_map, self.policy):
             raise ConfigError(*problems)
         self._gate.note_cors_inside(has_cors(app))
+
+
+def _identity_in(app: Any, policy: Policy) -> IdentityRules:
+    """Proxies that the app gives its limiter take the place of any policy's."""
+    engines = engines_in(app)
+    if not engines or not (its := engines[0].policy.identity).has_programs_proxies:
+        return policy.identity
+    return replace(
+        policy.identity, trusted_proxies=its.trusted_proxies, trusts_unix=its.trusts_unix
+    )
 
 
 class _Listener(logging.Handler):

@@ -18,6 +18,7 @@ from ..core.units import NEVER, SECOND
 from ..fleet.ban_list import Record
 from ..http.exchange import Exchange
 from ..policy.model import Limits, Override, Policy
+from ..policy.routes import WEBSOCKET
 from ..runtime.collector import no_full_collections
 from ..runtime.io import ASYNCIO
 from .access_log import Headers, LoggedRequest
@@ -32,6 +33,7 @@ _MOST_STEPS = 300
 _WIDTHS = (1, 5, 10, 30, 60, 300, 600, 1800, 3600, 10800, 21600, 86400)
 # In place of a status that the log lacks. No `refund_on` can name it.
 _SERVED = 1
+_SWITCHING_PROTOCOLS = 101
 _TOO_MANY_REQUESTS = 429
 
 
@@ -204,9 +206,11 @@ class Replay:
         hooks_answer = (
             Caller(logged.caller or "", logged.plan) if logged.caller or logged.plan else None
         )
+        # Most logs show a WebSocket handshake as a GET.
+        method = WEBSOCKET if logged.status == _SWITCHING_PROTOCOLS else logged.method
         self.dry_run.clock.time = time
         exchange = await self.dry_run.admit(
-            logged.method, target, logged.address, headers, logged.user, hooks_answer
+            method, target, logged.address, headers, logged.user, hooks_answer
         )
         if (admission := exchange.admission) and admission.demand.checklist.is_fair:
             outcome = admission.outcome

@@ -150,8 +150,8 @@ def _undeclared_unit(name: str, each: Served, policy: Policy) -> str | None:
     return f"{name!r} counts only {unit}, which the route does not declare; add a cost in {unit}"
 
 
-def check_setup(app: Any, app_map: AppMap, policy: Policy, log: Log) -> None:
-    """Raises ConfigError if the middleware cannot see the app's marks, or its users."""
+def setup_problems(app: Any, app_map: AppMap, policy: Policy) -> list[str]:
+    """Why the middleware cannot see the app's marks, or its users."""
     problems = hidden_users(app) if policy.identity.has_user_plan else []
     if not app_map.applies_marks and (names := _ignored_marks(app, app_map)):
         problems.append(
@@ -159,7 +159,12 @@ def check_setup(app: Any, app_map: AppMap, policy: Policy, log: Log) -> None:
             "Starlette, FastAPI, Litestar, Flask or Quart router inside it; wrap the app directly "
             "or use route rules, or for Django use asgi_ratelimit.django.RateLimitMiddleware"
         )
-    if problems:
+    return problems
+
+
+def check_setup(app: Any, app_map: AppMap, policy: Policy, log: Log) -> None:
+    """Raises ConfigError for any `setup_problems`, and logs what is only unwise."""
+    if problems := setup_problems(app, app_map, policy):
         raise ConfigError(*problems)
     report_unused_marks(app_map, log)
     for warning in placement_warnings(app):

@@ -48,7 +48,7 @@ _MAY_BE_A_NUMBER = re.compile(r"\s*[.(]?\d")
 def grant(
     report: Report,
     options: CallerOptions,
-    account: HookOptions,
+    hook_options: HookOptions,
     words: Words,
     id: EntryId = None,
     expires: Annotated[str | None, Option(metavar="WHEN", help=_WHEN)] = None,
@@ -59,7 +59,7 @@ def grant(
     if min(amount, *units.values(), 0) < 0:
         raise Misuse("a top-up is a whole number from 1; to correct what is used, run adjust")
     entry = Entry(amount, units, id, _expiry(expires), is_grant=True)
-    if not all(taken := [n for _, n in _enter(report, subject, account, entry)]):
+    if not all(taken := [n for _, n in _enter(report, subject, hook_options, entry)]):
         report.notes.append("that id was granted before, and counts only once")
     is_unused = not any(each["used"] for each in report.findings["limits"])
     if any(taken) and is_unused and not subject.has_accounts:
@@ -67,7 +67,11 @@ def grant(
 
 
 def adjust(
-    report: Report, options: CallerOptions, account: HookOptions, words: Words, id: EntryId = None
+    report: Report,
+    options: CallerOptions,
+    hook_options: HookOptions,
+    words: Words,
+    id: EntryId = None,
 ) -> None:
     """Correct what a caller has used of a quota: 500 adds to it, and -500 takes from it."""
     # So that -500 can be an amount, the parser passes on any option that it does not know.
@@ -76,7 +80,7 @@ def adjust(
         raise Misuse(f"{option:.30} is no option or whole number (see 'adjust --help')")
     subject = Subject(words, options)
     entry = Entry(*_take_amounts(subject, options), id)
-    for charge, taken in _enter(report, subject, account, entry):
+    for charge, taken in _enter(report, subject, hook_options, entry):
         if id is not None and not taken:
             cause = "" if charge.amount > 0 else ", or nothing is used in this period"
             report.notes.append(f"that id was entered before, and counts only once{cause}")
@@ -121,12 +125,12 @@ def _expiry(text: str | None) -> datetime | timedelta | str | None:
 
 
 def _enter(
-    report: Report, subject: Subject, account: HookOptions, entry: Entry
+    report: Report, subject: Subject, hook_options: HookOptions, entry: Entry
 ) -> list[tuple[Charge, int]]:
     """Returns what was asked of each quota, and how much its books took."""
     if isinstance(entry.id, str) and not entry.id.strip():
         raise Misuse("--id is empty; is a shell variable unset?")
-    with subject.reach(report, account):
+    with subject.reach(report, hook_options):
         budgets = subject.budgets(name := subject.name or "")
         _check_units(budgets, entry)
         try:
@@ -192,7 +196,7 @@ def _check_owner(budgets: Budgets, charge: Charge, entry: Entry) -> None:
 def history(
     report: Report,
     options: CallerOptions,
-    account: HookOptions,
+    hook_options: HookOptions,
     words: PolicyAndKey = None,
     since: Annotated[
         str | None, Option(metavar="DATE", help="The first day, as 2025-01-31.")
@@ -207,7 +211,7 @@ def history(
     except ValueError:
         raise Misuse("--since: expected a date, as in --since 2025-01-31") from None
     subject = Subject(words, options)
-    with subject.reach(report, account) as engine:
+    with subject.reach(report, hook_options) as engine:
         caller = subject.identity.caller
         budgets = all_budgets(engine, subject.identity, subject.policy.limits, None)
         check_anchors(caller, budgets.checklist.limits)

@@ -57,20 +57,23 @@ _OF_A_QUOTA = ("reserved", "credit", "overage")
 
 
 def peek(
-    report: Report, options: CallerOptions, account: HookOptions, words: PolicyNameAndKey = None
+    report: Report,
+    options: CallerOptions,
+    hook_options: HookOptions,
+    words: PolicyNameAndKey = None,
 ) -> None:
     """Show what a caller has left. Charges nothing."""
     subject = Subject(words, options)
     policy, name = subject.policy, subject.take_name()
     with subject.reach(
-        report, account, may_be_any_key=name in policy.limits, prefers_calls_key=True
+        report, hook_options, may_be_any_key=name in policy.limits, prefers_calls_key=True
     ):
         budgets = subject.budgets_of_requests(name)
         plan, limits = budgets.checklist.plan, budgets.checklist.limits
         check_anchors(budgets.identity.caller, limits)
         left = [_left_of(report, budgets, limit) for limit in limits]
     report.warnings += [*switch_warnings(policy), *mismatches(budgets, limits)]
-    if account.plan is None and name in policy.limits and policy.limits[name].by_plan:
+    if hook_options.plan is None and name in policy.limits and policy.limits[name].by_plan:
         report.notes.append(
             f"{name!r} varies by plan, and this is for {plan!r}; for another, give --plan"
         )
@@ -112,12 +115,12 @@ def _when(seconds: float | None) -> str | None:
 
 
 def usage(
-    report: Report, options: CallerOptions, account: HookOptions, words: PolicyAndKey = None
+    report: Report, options: CallerOptions, hook_options: HookOptions, words: PolicyAndKey = None
 ) -> None:
     """Show how much of each of their limits a caller has used. Charges nothing."""
     subject = Subject(words, options)
     policy = subject.policy
-    with subject.reach(report, account) as engine:
+    with subject.reach(report, hook_options) as engine:
         identity = subject.identity
         budgets = all_budgets(engine, identity, policy.limits, None)
         charges = budgets.for_usage()
@@ -139,7 +142,7 @@ def usage(
             if not engine.started().backend.can_peek(limit)
         ]
     is_guess = subject.is_text and identity.who not in policy.customers
-    if account.plan is None and is_guess and len(policy.plans) > 1:
+    if hook_options.plan is None and is_guess and len(policy.plans) > 1:
         report.notes.append(
             f"the policy does not list this caller, so this is for the plan {identity.plan!r}; "
             "for another, give --plan, or --app with a limiter that has an account hook"
@@ -235,7 +238,7 @@ def _warn_of_ban(report: Report, engine: Engine, subject: Subject) -> None:
 def reset(
     report: Report,
     options: CallerOptions,
-    account: HookOptions,
+    hook_options: HookOptions,
     words: PolicyNameAndKey = None,
     everything: Annotated[
         bool, Option("--all", help="Under every plan and named limit, in place of NAME.")
@@ -248,7 +251,9 @@ def reset(
         raise Misuse("--all stands for every NAME, so give only the caller")
     name = None if everything else subject.take_name(", or --all for all of one caller's")
     is_limit = name in subject.policy.limits
-    with subject.reach(report, account, may_be_any_key=is_limit, prefers_calls_key=True) as engine:
+    with subject.reach(
+        report, hook_options, may_be_any_key=is_limit, prefers_calls_key=True
+    ) as engine:
         if name is None:
             at_a_terminal = all(x is not None and x.isatty() for x in (sys.stdin, sys.stderr))
             _reset_all(report, subject, asks=at_a_terminal and not is_sure)

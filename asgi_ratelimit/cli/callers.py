@@ -222,7 +222,7 @@ class Subject:
     def reach(
         self,
         report: Report,
-        account: HookOptions,
+        hook_options: HookOptions,
         *,
         may_be_any_key: bool = False,
         prefers_calls_key: bool = False,
@@ -232,7 +232,7 @@ class Subject:
         With `may_be_any_key`, an id that the app does not know is a direct call's key.
         With `prefers_calls_key`, so is a KEY such as `user:42` that direct calls have spent under.
         """
-        stated = self._stated = account.read(self.policy)
+        stated = self._stated = hook_options.read(self.policy)
         if stated.plan and self.name in self.policy.plans:
             raise Misuse(f"--plan is for a named limit, and {self.name!r} is a plan itself")
         self.read_caller()

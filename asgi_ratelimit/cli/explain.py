@@ -47,7 +47,7 @@ _KNOWN_BY = {AddressCaller: "address", UserCaller: "authenticated user", KeyCall
 def explain(
     report: Report,
     file: PolicyOptions,
-    account: HookOptions,
+    hook_options: HookOptions,
     app: AppOptions,
     method: Annotated[str, Argument(metavar="METHOD", help="WS for a WebSocket.")],
     target: Annotated[str, Argument(metavar="PATH", help="With any query string.")],
@@ -72,7 +72,7 @@ def explain(
     address, lines = checked_address(ip), [_header(text) for text in headers or ()]
     policy = file.load()
     hooks_answer = (
-        account.read(policy, caller or "") if caller or account != HookOptions() else None
+        hook_options.read(policy, caller or "") if caller or hook_options != HookOptions() else None
     )
     dry_run = DryRun(policy, app.load())
     dry_run.clock.time = now = Clock().epoch()
@@ -81,7 +81,7 @@ def explain(
     verdicts = exchange.admission.outcome.verdicts if exchange.admission else ()
     identity = dry_run.run(dry_run.identify(request))
     charged = [each.charge.limit for each in verdicts]
-    if account.attr:
+    if hook_options.attr:
         check_anchors(identity.caller, charged)
     charges = [
         limit_facts(

@@ -25,12 +25,20 @@ _ATTRIBUTE = "_ratelimit_marks"
 _DEEPEST_CLOSURE = 3
 
 
-def cost(n: Amount = 1, **units: Amount) -> Callable[[Marked], Marked]:
+class _Unstated(int):
+    """The default of a cost, which gives way to one that another mark states."""
+
+
+_ONE = _Unstated(1)
+
+
+def cost(n: Amount = _ONE, **units: Amount) -> Callable[[Marked], Marked]:
     """What a request to this endpoint costs: a number, or a function of the `Request`."""
+    stated = units if units and isinstance(n, _Unstated) else {COST: n, **units}
     try:
         costs = {
             unit: amount if callable(amount) else checked_amount(amount, unit)
-            for unit, amount in {COST: n, **units}.items()
+            for unit, amount in stated.items()
         }
     except ValueError as error:
         raise ConfigError(f"@cost: {error}") from None

@@ -46,6 +46,12 @@ def test_a_request_that_reaches_no_endpoint_costs_one(site, make):
     assert (app.request("PUT", "/x").remaining, app.get("/nowhere").remaining) == (99, 98)
 
 
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_cost_in_another_unit_leaves_the_ordinary_one_alone(site, make, order):
+    app = site(make(POLICY)).route("/x", *order([cost(7), cost(tokens=5)]))
+    assert app.get("/x").remaining == 93
+
+
 def test_an_inline_rate_belongs_to_its_endpoint(site, make):
     app = site(make(POLICY)).route("/a", limit("1/hour")).route("/b", limit("1/hour; 5/day"))
     assert [app.get(path).status for path in ("/a", "/b", "/a", "/b")] == [200, 200, 429, 429]

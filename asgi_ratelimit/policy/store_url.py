@@ -193,8 +193,10 @@ def _redis_url(scheme: str, rest: str, folder: Path | None) -> StoreURL:
     if not layout and len(hosts) > 1:
         raise ValueError("several hosts need 'redis+cluster://' or 'redis+sentinel://'")
     service = segments.pop(0) if sentinel else ""
-    if segments:
-        given["db"] = "/".join(segments)
+    if in_path := "/".join(segments):
+        if any(given.get(option, in_path) != in_path for option in ("db", "virtual_host")):
+            raise ValueError("the path and an option name different databases; keep one")
+        given["db"] = in_path
     options = _read_options(given, folder, tls=tls, sentinel=sentinel)
     return StoreURL(kind, shown, layout or "single", "", hosts, service, options)
 

@@ -53,6 +53,13 @@ def test_other_spellings_of_a_unix_socket(scheme):
         assert server.client(db=3).dbsize()
 
 
+@pytest.mark.parametrize("option", ["db", "virtual_host"])
+def test_a_url_names_one_database(option):
+    Limiter("9/day", store=f"redis://localhost/1?{option}=1")
+    with pytest.raises(ConfigError, match="different databases"):
+        Limiter("9/day", store=f"redis://localhost/0?{option}=1")
+
+
 def test_the_tls_options_of_hotkvs_own_client():
     with HotKVStandIn(tls=True) as server:
         trusting = f"hotkv://{server.address}?tls_ca_file={server.ca_file}"

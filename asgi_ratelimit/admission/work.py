@@ -39,7 +39,7 @@ class RateLimitExceeded(Refused):
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision)
         # A framework may turn this into a 500 before the middleware can catch it.
-        if request := next((x for x in work_in_reach() if x.request is not None), None):
+        if request := request_in_reach():
             request.raised = self
 
 
@@ -92,7 +92,8 @@ class Work:
 
     def request_around(self) -> RequestView | None:
         """The request that the work is, or runs in. It says where the app's hooks are called."""
-        return self.request or next((x.request for x in work_in_reach() if x.request), None)
+        work = self if self.request else request_in_reach()
+        return work.request if work else None
 
     def ending(self) -> Ending:
         return Ending(0, self.has_failed)
@@ -202,3 +203,8 @@ def work_in_reach() -> Iterator[Work]:
         if not work.is_left_behind:
             yield work
         work = work.outer
+
+
+def request_in_reach() -> Work | None:
+    """The innermost work that is a request."""
+    return next((work for work in work_in_reach() if work.request is not None), None)

@@ -13,6 +13,7 @@ from uuid import UUID
 
 from ..admission.costs import custom_amounts
 from ..admission.engine import Engine
+from ..admission.work import request_in_reach
 from ..core.address import parse_address
 from ..core.algorithms.quota import open_books, schedule_of
 from ..core.books import Books, Stored, entry_id
@@ -322,8 +323,9 @@ class Entry:
             # To the alerts, a correction upwards is a charge that was admitted.
             pairs = zip(charges, verdicts, strict=True)
             up = [replace(v, charge=x, wait=0, ticket=ANY_TICKET) for x, v in pairs if x.amount > 0]
+            request = around.request if (around := request_in_reach()) else None
             await session.alerts.after_step(
-                io, (), Outcome(True, up), budgets.identity.caller, None
+                io, (), Outcome(True, up), budgets.identity.caller, request
             )
         return taken
 

@@ -9,7 +9,7 @@ from ..admission.costs import custom_amounts
 from ..admission.demand import WorkKind, make_demand
 from ..admission.engine import Engine
 from ..admission.receipt import Admission
-from ..admission.work import RateLimitExceeded, Work, work_in_reach
+from ..admission.work import RateLimitExceeded, Work, request_in_reach
 from ..core.caller import Caller
 from ..core.decision import Decision
 from ..core.errors import CannotDecide, ConfigError
@@ -108,7 +108,7 @@ class Call(Work):
 
     async def _served_caller(self, io: IO) -> Identity | None:
         """Unless the key is a Caller: that of the request in which the call runs, if any."""
-        request = next((x for x in work_in_reach() if x.request is not None), None)
+        request = request_in_reach()
         if request is not None and not isinstance(self._key, Caller):
             # An exempt request is served even if its caller cannot be found.
             with suppress(TurnedAway, CannotDecide):

@@ -272,10 +272,19 @@ async def hold_in_a_view(request):
         return HttpResponse()
 
 
-urlpatterns = [django.urls.path("", hold_in_a_view)]
+async def adjust_in_a_view(request):
+    await settings.RATELIMIT_LIMITER.aadjust("job", Caller("ann"), 2)
+    return HttpResponse()
 
 
-async def test_plain_hooks_about_a_hold_in_an_async_view_may_use_the_orm(make):
+urlpatterns = [
+    django.urls.path("hold", hold_in_a_view),
+    django.urls.path("adjust", adjust_in_a_view),
+]
+
+
+@pytest.mark.parametrize(("path", "expected"), [("/hold", [0.1, 2, 1]), ("/adjust", [0.1, 1])])
+async def test_plain_hooks_about_a_call_in_an_async_view_may_use_the_orm(make, path, expected):
     told = []
     settings.ROOT_URLCONF = __name__
     settings.RATELIMIT_LIMITER = make(
@@ -283,5 +292,5 @@ async def test_plain_hooks_about_a_hold_in_an_async_view_may_use_the_orm(make):
         on_threshold=async_unsafe(lambda caller, usage, share: told.append(share)),
         on_settled=async_unsafe(lambda request, caller, amounts: told.append(amounts["cost"])),
     )
-    await AsyncClient().get("/")
-    assert told == [0.1, 2, 1]
+    await AsyncClient().get(path)
+    assert told == expected

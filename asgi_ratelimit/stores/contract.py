@@ -57,6 +57,8 @@ class Regroup(Exception):
     """Nothing was applied: the store has just learned that it must group charges otherwise."""
 
     seconds_left: float = inf
+    # The charges that are still to be sent, if the standby has dealt with others of the step.
+    rest: Sequence[Charge] = ()
 
 
 @dataclass(eq=False)

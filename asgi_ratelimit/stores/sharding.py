@@ -32,7 +32,7 @@ class Sharding:
         try:
             return await self._store.step(io, op, charges)
         except Regroup as regroup:
-            return await self.step(Resumed(io, regroup.seconds_left), op, charges)
+            return await self.step(Resumed(io, regroup.seconds_left), op, regroup.rest or charges)
 
     async def _refusal_first(self, io: IO, groups: list[list[Charge]]) -> list[list[Charge]]:
         """Peek before making a charge that cannot be refunded, and start with any that refuses."""

@@ -315,6 +315,8 @@ class Failover:
         except NewRun as run:
             await standby.note_run(io, run)
             return await self.step(Resumed(io, run.seconds_left), op, charges)
+        except Regroup as regroup:
+            raise Regroup(regroup.seconds_left, charges) from None
         except StoreError as error:
             if op is Op.POST:
                 raise

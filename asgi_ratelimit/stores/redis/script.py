@@ -147,8 +147,6 @@ class QuotaStep:
     def arguments(self, time: int) -> list[str | bytes]:
         """`time` is this host's. A new quota starts on that day, if it is also the server's."""
         op, charges, postings = self._op, self._charges, self._postings
-        if postings:
-            charges = [postings[i][1].rest if i in postings else x for i, x in enumerate(charges)]
         arguments: list[Any] = step_arguments(op, charges)
         for position, charge in enumerate(charges):
             if charge.limit.algorithm.follows_calendar:

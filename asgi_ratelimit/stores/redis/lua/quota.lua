@@ -102,6 +102,7 @@ local function open_quota(key, former_key, words, as_stored)
   if posting_at then
     if not take_posting(q, words:sub(posting_at + 1)) then return q end
     q.is_changed = true
+    if amount < 0 then amount, q.amount = 0, 0 end -- the posting has made the refund
   end
   if op == 'peek' or op == 'post' or op == 'reset' then
     q.needs_posting = not posting_at

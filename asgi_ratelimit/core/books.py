@@ -266,7 +266,9 @@ class Books:
         if id and self.has_entry(id):
             return
         amount += self._write(id, -amount, since)
-        changed = [x for x in self.lines if since == NEVER or x.version >= since - MINUTE]
+        # Closing a line raises its version, but it takes no spending after its day.
+        earliest = 0 if since == NEVER else since - MINUTE
+        changed = [x for x in self.lines if min(x.version, x.end) >= earliest]
         for period in sorted(set(map(self._period_of, changed)), reverse=True):
             if amount:
                 amount += self._write(0, -amount, period)
@@ -401,7 +403,8 @@ class Books:
         """A stand-in for the meter of a period that has ended or been reset."""
         past = [line for line in self.lines if line.since < self.meter.counts_from]
         lines = [line for line in past if line.period_start <= since < line.period_end]
-        meter = replace(self.meter, debt=0, starts_at=since, ends_at=since + 1)
+        _, start, end, _ = self._schedule.around(since)
+        meter = replace(self.meter, debt=0, starts_at=start, ends_at=end)
         if lines:
             meter.starts_at, meter.ends_at = lines[0].period_start, lines[0].period_end
         meter.included, meter.granted, meter.overage = _sums(lines)

@@ -180,8 +180,17 @@ def wait_for(charge: Charge, meter: Meter, time: int) -> int:
     needed, period_left = charge.amount or 1, meter.ends_at - time
     if needed <= meter.room:
         return min(SOON, period_left)
-    lasting = min(meter.credit, meter.lasting_credit)
-    return period_left if needed <= meter.allowance + meter.most_overage + lasting else NEVER
+    short_by = needed - meter.allowance - meter.most_overage
+    short_by -= min(meter.credit, meter.lasting_credit)
+    has_been_used = meter.written_at >= meter.edition
+    most_rollover = min(meter.rollover, meter.allowance) if has_been_used else 0
+    if short_by > most_rollover:
+        return NEVER
+    if short_by <= max(0, meter.allowance - meter.included - meter.debt):
+        return period_left
+    # It takes the rollover of a whole period without spending, if the quota is kept for so long.
+    next_end = schedule_of(charge).around(meter.ends_at).end
+    return next_end - time if next_end < meter.expires_at else NEVER
 
 
 def verdict_on(

@@ -1,5 +1,6 @@
 """Expiry and eviction, and what only the file store does."""
 
+import asyncio
 import fcntl
 import os
 import shutil
@@ -7,9 +8,12 @@ import stat
 import subprocess
 import sys
 
+import lmdb
 import pytest
 
 from asgi_ratelimit import Limiter
+from asgi_ratelimit.stores.file.folder import Folder
+from asgi_ratelimit.stores.ledger import Ledger
 from tests.support.stores import EMBEDDED, only_on
 from tests.support.waiting import eventually
 
@@ -165,3 +169,33 @@ def test_max_keys_busy_windows_fit_and_an_eviction_is_logged(store, logged):
     assert not logged("raise max_keys")
     assert limiter.check("default", "one more")
     assert len(logged("max_keys = 300")) == 1
+
+
+def test_a_journal_entry_outlives_a_request_that_is_cancelled_while_sending_it(
+    tmp_path, clock, tick, monkeypatch
+):
+    policy = {"plans": {"p": "10/day"}, "store_timeout": "10ms"}
+    limiter = Limiter(policy, store=f"file://{tmp_path}", clock=clock)
+    assert limiter.check("p", "a").remaining == 9
+    [lock_file] = tmp_path.rglob("turn")
+    holder = lock_file.open()
+    fcntl.flock(holder, fcntl.LOCK_EX)
+    assert limiter.check("p", "a", 4).degraded
+    fcntl.flock(holder, fcntl.LOCK_UN)
+    clock.advance(1)
+    assert not limiter.check("p", "another").degraded
+
+    def fill_the_map(*_):
+        """Another worker then takes the lock, so the request has to wait for the larger map."""
+        monkeypatch.undo()
+        monkeypatch.setattr(Folder, "try_lock", lambda *_: None)
+        asyncio.current_task().cancel()
+        raise lmdb.MapFullError
+
+    monkeypatch.setattr(Ledger, "replay", fill_the_map)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(limiter.acheck("p", "a"))
+    monkeypatch.undo()
+    holder.close()
+    assert limiter.check("p", "a").remaining == 4
+    limiter.close()

@@ -8,7 +8,7 @@ number of records, admissions and refusals. Longer keys are notes, which sort af
 
 from binascii import unhexlify
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from struct import Struct
 from typing import Any, Final
@@ -31,7 +31,6 @@ from ..contract import (
     Recoverable,
     Shared,
     Status,
-    StoreError,
     Totals,
     hashed_key,
 )
@@ -170,17 +169,10 @@ class FileStore(Recoverable):
         new: list[Missed] = []
 
         def apply(ledger: Ledger[FileTable], now: int) -> list[Verdict]:
-            if not new:  # or else this is the same transaction again, in a larger map
-                new.extend(each for each in missed if each.id not in self._replayed)
-                self._replayed.extend(each.id for each in new)
+            new[:] = [each for each in missed if each.id not in self._replayed]
             return [ledger.replay(each, now) for each in new]
 
-        try:
-            return await self.transact(io, apply)
-        except StoreError:
-            for each in new:  # the transaction was rolled back
-                self._replayed.remove(each.id)
-            raise
+        return await self.transact(io, apply, lambda: self._replayed.extend(x.id for x in new))
 
     async def recall(self, io: IO, charges: Sequence[Charge]) -> Sequence[Verdict]:
         """Peek without the lock, for when that is stuck or nothing can be written."""
@@ -211,7 +203,10 @@ class FileStore(Recoverable):
     async def close(self, io: IO) -> None:
         self._folder.close()
 
-    async def transact(self, io: IO, transaction: Transaction[T]) -> T:
+    async def transact(
+        self, io: IO, transaction: Transaction[T], on_commit: Callable[[], None] | None = None
+    ) -> T:
+        """`on_commit` is called while the lock is still held."""
         if recovering := self._breaker.is_open:
             self._breaker.check()
         try:
@@ -223,6 +218,8 @@ class FileStore(Recoverable):
                     # Always a write transaction: a reader that is killed pins pages for ever.
                     with env.begin(write=True) as self._table.transaction:
                         result = transaction(self._ledger, self._now())
+                    if on_commit is not None:
+                        on_commit()
                     break
                 except (lmdb.MapFullError, lmdb.MapResizedError):
                     if not self._folder.grow():

@@ -3,6 +3,7 @@
 The store holds its lock, and supplies the table and the time.
 """
 
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -36,6 +37,7 @@ from ..core.meter import Meter
 from ..core.step import ANY_TICKET, CHARGE, Charge, Op, Outcome, Verdict, level_of
 from ..core.units import NEVER, SECOND
 from ..runtime.io import IO, Coro
+from ..runtime.log import logger
 from .contract import Backend, Missed, StoreFull, Table
 from .eviction import Eviction, NoEviction
 
@@ -46,6 +48,8 @@ Key: TypeAlias = Any
 # For each charge of a step: its limit and key, and its record before and after.
 _Writes: TypeAlias = list[tuple[Limit, Key, bytes | None, bytes | None]]
 
+# What reading a damaged record may raise. To spare other steps, it is checked only then.
+DAMAGE: Final = (struct.error, ValueError, ArithmeticError)
 # Who is charged in place of a new key when the table is full.
 _OVERFLOW: Final = "overflow"
 # Another store's report may be this much older than a record that was written after it.
@@ -71,31 +75,36 @@ class Ledger(Generic[AnyTable]):
         self.quota = cast(Quota, self._algorithms[QUOTA])
 
     def step(self, op: Op, charges: Sequence[Charge], now: int) -> Outcome:
-        if op is not CHARGE:
-            return self._other_step(op, charges, now)
-        if not self._eviction.swept_at <= now < self._eviction.next_sweep:
-            self._eviction.sweep(now)
-        if len(charges) != 1:
-            return self._charge_together(charges, now)
-        # Most steps have one charge, to a budget that exists. It can be written once it is decided.
-        charge = charges[0]
-        limit = charge.limit
-        key, old = self.table.find(limit.tag, charge.who)
-        if old is None or charge.claimant or limit.shadow:
-            return self._charge_together(charges, now)
-        algorithm = self._algorithms[limit.algorithm]
         try:
-            verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
-        except OutOfDate:
-            return self._charge_together(charges, now)
-        if new is None:
-            self._note_refusal(key, old, charge, now)
-            return Outcome(False, [verdict])
-        if len(new) == len(old):
-            self.table.replace(key, new)
-        else:
-            self._put(limit, key, old, new)
-        return Outcome(True, [verdict], verdict.wait)
+            if op is not CHARGE:
+                return self._other_step(op, charges, now)
+            if not self._eviction.swept_at <= now < self._eviction.next_sweep:
+                self._eviction.sweep(now)
+            if len(charges) != 1:
+                return self._charge_together(charges, now)
+            # Most steps have one charge, to a budget that exists. It is written once decided.
+            charge = charges[0]
+            limit = charge.limit
+            key, old = self.table.find(limit.tag, charge.who)
+            if old is None or charge.claimant or limit.shadow:
+                return self._charge_together(charges, now)
+            algorithm = self._algorithms[limit.algorithm]
+            try:
+                verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
+            except OutOfDate:
+                return self._charge_together(charges, now)
+            if new is None:
+                self._note_refusal(key, old, charge, now)
+                return Outcome(False, [verdict])
+            if len(new) == len(old):
+                self.table.replace(key, new)
+            else:
+                self._put(limit, key, old, new)
+            return Outcome(True, [verdict], verdict.wait)
+        except DAMAGE:
+            if not self.drop_damaged(charges, now):
+                raise
+            return self.step(op, charges, now)
 
     def _charge_together(self, charges: Sequence[Charge], now: int) -> Outcome:
         """Decide each charge as if it were alone, and write only once all have been decided."""
@@ -196,7 +205,10 @@ class Ledger(Generic[AnyTable]):
         if op is Op.POST:
             return self._post(op, charges, now)
         if op is not Op.RESET:
-            return Outcome(True, [self._amend(op, each, now) for each in charges])
+            if len(charges) == 1:
+                return Outcome(True, [self._amend(op, charges[0], now)])
+            # Each is a step of its own, so that a damaged record makes no other count twice.
+            return Outcome(True, [self.step(op, [each], now).verdicts[0] for each in charges])
         verdicts: list[Verdict] = []
         for charge in charges:
             if charge.limit.algorithm.follows_calendar:
@@ -247,12 +259,39 @@ class Ledger(Generic[AnyTable]):
         if old and is_current(old, now):
             self.table.put(key, RateRoster(old, charge, now).amended(amount), old)
 
-    def forget(self, charge: Charge) -> None:
-        limit = charge.limit
+    def forget(self, charge: Charge) -> bool:
+        """Whether there was anything to forget."""
+        limit, has_deleted = charge.limit, False
         for tag in filter(None, (limit.tag, limit.former_tag, limit.roster_tag)):
             key, old = self.table.find(tag, charge.who)
             if old is not None:
                 self.table.delete(key, old)
+                has_deleted = True
+        return has_deleted
+
+    def drop_damaged(self, charges: Sequence[Charge], now: int) -> bool:
+        """Start afresh any of these budgets that cannot be read. False if there is none."""
+        names = [x.limit.name for x in charges if self._is_damaged(x, now) and self.forget(x)]
+        for name in names:
+            logger.error("a stored budget of %r was damaged, so it starts afresh", name)
+        return bool(names)
+
+    def _is_damaged(self, charge: Charge, now: int) -> bool:
+        algorithm, record = self._algorithms[charge.limit.algorithm], self.record_of(charge)
+        trial = replace(charge, amount=abs(charge.amount))
+        try:
+            if algorithm.follows_calendar:
+                self._meter_of(charge, now)
+                return False
+            record = self._carried_over(charge, now) if record is None else record
+            algorithm.charge(record, trial, now, charge.max_wait, 0)
+            algorithm.adjust(record, trial, now)
+            if charge.claimant:
+                _, roster = self.table.find(charge.limit.roster_tag, charge.who)
+                charge_fairly(algorithm, record, roster, trial, now)
+        except DAMAGE:
+            return True
+        return False
 
     # A quota's books, which are a second record beside its meter
 
@@ -269,10 +308,15 @@ class Ledger(Generic[AnyTable]):
         return Outcome(allowed, [report_on(*each, time, is_stored=allowed) for each in postings])
 
     def _posting(self, op: Op, charge: Charge, now: int) -> Posting:
+        stored = Stored(self._meter_of(charge, now), self.books_of(charge), self.former_of(charge))
+        return post(op, charge, stored, self.quota.unix_time(now), self.quota.run)
+
+    def _meter_of(self, charge: Charge, now: int) -> Meter | None:
         record, time = self.record_of(charge), self.quota.unix_time(now)
         meter = self.quota.unpack(record, time)[0] if record else None
-        stored = Stored(meter, self.books_of(charge), self.former_of(charge))
-        return post(op, charge, stored, time, self.quota.run)
+        if meter and not 0 <= meter.ends_at <= NEVER:
+            raise ValueError("not a meter")
+        return meter
 
     def _store(self, charge: Charge, posting: Posting, now: int) -> bytes:
         """Returns the meter's new record."""
@@ -333,6 +377,7 @@ class Ledger(Generic[AnyTable]):
         """The store must have checked the id. It never restarts alone, so it has no baselines."""
         if missed.reset:
             self.step(Op.RESET, [missed.charge], now)
+        self.drop_damaged([missed.charge], now)
         if missed.level:
             self.raise_to([missed.level], now)
         return self._amend(Op.ADJUST, missed.charge, now)

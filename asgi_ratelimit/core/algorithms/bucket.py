@@ -91,7 +91,7 @@ def _read(record: bytes | None, count: int, now: int) -> tuple[int, int]:
     if record is None:
         return 0, count
     _, full_at, written_at, old_count, slack = _unpack(record)
-    if now >= full_at:
+    if not now < full_at <= NEVER:  # drained, or damaged
         return 0, count
     if count == old_count and now >= written_at:
         return (full_at - now) * count - slack, count

@@ -66,7 +66,7 @@ def leases_in(record: bytes | None, now: int) -> dict[int, int]:
         return {}
     step_back = max(0, head_of(record).written_at - now)
     slots = _SLOT.iter_unpack(record[HEAD.size :])
-    return {slot: until - step_back for slot, until in slots if until - step_back > now}
+    return {slot: until - step_back for slot, until in slots if now + step_back < until <= NEVER}
 
 
 def _write(held: dict[int, int], now: int) -> bytes:

@@ -96,7 +96,7 @@ def _read(record: bytes | None, period: int, now: int) -> tuple[bytes, int, int]
     if not record or len(record) == _HEAD_SIZE:
         return b"", 0, -NEVER
     expires_at, written_at, total, oldest = _unpack_start(record)
-    if now >= expires_at:
+    if not now < expires_at <= NEVER:  # expired, or damaged
         return b"", 0, -NEVER
     log, newest = record[_HEAD_SIZE:], expires_at - period
     if now < written_at:  # the clock stepped back: carry on as if no time had passed

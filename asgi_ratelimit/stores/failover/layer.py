@@ -75,7 +75,7 @@ from ..contract import (
     T,
     WouldEvict,
 )
-from ..ledger import Embedded, Ledger
+from ..ledger import DAMAGE, Embedded, Ledger
 from ..shared import TableNotes
 from .journal import MOST_ENTRIES, note_run, servers_in
 from .offline import Offline
@@ -232,7 +232,10 @@ class Standby:
         recalled: Sequence[Verdict] = ()
         if self._files is not None:
             with suppress(StoreError):
-                return await self.transact_on(self._files, io, work, charges)
+                try:
+                    return await self.transact_on(self._files, io, work, charges)
+                except DAMAGE:
+                    await self._files.transact(io, lambda x, now: x.drop_damaged(charges, now))
             recalled = await self._files.recall(io, [charge.of_one() for charge in charges])
 
         def in_memory(offline: Offline) -> T:

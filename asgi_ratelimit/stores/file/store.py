@@ -15,6 +15,7 @@ from typing import Any, Final
 
 import lmdb
 
+from ...core.algorithms.base import HEAD
 from ...core.limit import TAG_LENGTH, Limit
 from ...core.step import Charge, Op, Outcome, Verdict
 from ...core.units import MILLISECOND, SECOND
@@ -79,7 +80,9 @@ class FileTable:
         self._account(key, -1, -len(old))
 
     def scan(self, most: int) -> list[tuple[bytes, bytes]]:
-        return list(self._scan(b"", _NOTES, min(most, self.count())).items())
+        found = self._scan(b"", _NOTES, min(most, self.count()))
+        # Even a damaged record needs a head, or it would fail every step that sweeps.
+        return [(key, record.ljust(HEAD.size, b"\0")) for key, record in found.items()]
 
     def scan_notes(self, prefix: bytes, most: int) -> list[bytes]:
         return list(self._scan(_NOTES + prefix, _NOTES + prefix + b"\xff", most).values())

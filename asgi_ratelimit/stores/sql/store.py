@@ -162,7 +162,7 @@ class SQLStore(Recoverable):
         return await self.transact(
             io,
             lambda ledger, now: [apply_once(ledger, each, now) for each in missed],
-            [*marks.values(), *_keys(charges, "tag"), *_keys(resets, "former_tag", "roster_tag")],
+            [*marks.values(), *_keys(charges, "tag", "roster_tag"), *_keys(resets, "former_tag")],
             _keys(charges, "former_tag"),
         )
 

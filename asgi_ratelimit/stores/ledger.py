@@ -78,33 +78,36 @@ class Ledger(Generic[AnyTable]):
         try:
             if op is not CHARGE:
                 return self._other_step(op, charges, now)
-            if not self._eviction.swept_at <= now < self._eviction.next_sweep:
-                self._eviction.sweep(now)
-            if len(charges) != 1:
-                return self._charge_together(charges, now)
-            # Most steps have one charge, to a budget that exists. It is written once decided.
-            charge = charges[0]
-            limit = charge.limit
-            key, old = self.table.find(limit.tag, charge.who)
-            if old is None or charge.claimant or limit.shadow:
-                return self._charge_together(charges, now)
-            algorithm = self._algorithms[limit.algorithm]
-            try:
-                verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
-            except OutOfDate:
-                return self._charge_together(charges, now)
-            if new is None:
-                self._note_refusal(key, old, charge, now)
-                return Outcome(False, [verdict])
-            if len(new) == len(old):
-                self.table.replace(key, new)
-            else:
-                self._put(limit, key, old, new)
-            return Outcome(True, [verdict], verdict.wait)
+            return self._charge(charges, now)
         except DAMAGE:
             if not self.drop_damaged(charges, now):
                 raise
             return self.step(op, charges, now)
+
+    def _charge(self, charges: Sequence[Charge], now: int) -> Outcome:
+        if not self._eviction.swept_at <= now < self._eviction.next_sweep:
+            self._eviction.sweep(now)
+        if len(charges) != 1:
+            return self._charge_together(charges, now)
+        # Most steps have one charge, to a budget that exists. It is written once decided.
+        charge = charges[0]
+        limit = charge.limit
+        key, old = self.table.find(limit.tag, charge.who)
+        if old is None or charge.claimant or limit.shadow:
+            return self._charge_together(charges, now)
+        algorithm = self._algorithms[limit.algorithm]
+        try:
+            verdict, new = algorithm.charge(old, charge, now, charge.max_wait, 0)
+        except OutOfDate:
+            return self._charge_together(charges, now)
+        if new is None:
+            self._note_refusal(key, old, charge, now)
+            return Outcome(False, [verdict])
+        if len(new) == len(old):
+            self.table.replace(key, new)
+        else:
+            self._put(limit, key, old, new)
+        return Outcome(True, [verdict], verdict.wait)
 
     def _charge_together(self, charges: Sequence[Charge], now: int) -> Outcome:
         """Decide each charge as if it were alone, and write only once all have been decided."""
@@ -164,7 +167,7 @@ class Ledger(Generic[AnyTable]):
                 limit.shadow and not (shadows_allowed or limit.algorithm.follows_calendar)
             ):
                 verdicts[position], new = self._look(old, charge, now), None
-            elif charge.max_wait and not limit.shadow:  # reserve the same time as the others
+            elif charge.max_wait and not limit.shadow:  # book the same time as the others
                 algorithm = self._algorithms[limit.algorithm]
                 verdicts[position], new = algorithm.charge(old, charge, now, charge.max_wait, delay)
             self._put(limit, key, old, new)

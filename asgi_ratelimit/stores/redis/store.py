@@ -124,10 +124,6 @@ class RedisStore(Recoverable):
         return self._run(io, charges, arguments, time_left, read_outcome, charges)
 
     async def _step_with_quota(self, io: IO, op: Op, charges: Sequence[Charge]) -> Outcome:
-        if op is Op.RESET and len(charges) > 1:  # rates are deleted, and quotas posted to
-            for charge in charges:
-                await self.step(io, op, [charge])
-            return NOTHING_COUNTED
         node = self._client.node_for(self.key(charges[0]))
         if node and node.server.eviction_risk and op in (CHARGE, Op.POST):
             await self._refuse_if_evicting(io, op, charges)

@@ -293,9 +293,7 @@ class Receipt:
             lines = self._all_lines()
             self.admissions, self._lines, self._entered = [], None, 0
             due = (
-                line
-                for (x, _), line in lines.items()
-                if not (keeps_turns and x.algorithm.can_reserve)
+                line for (x, _), line in lines.items() if not (keeps_turns and x.algorithm.can_book)
             )
             return _in_steps([line.bring_to(0) for line in due])
 

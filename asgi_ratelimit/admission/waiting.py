@@ -269,7 +269,7 @@ class Waiting:
             if (
                 each.claimant
                 and each.max_wait
-                and each.limit.algorithm.can_reserve
+                and each.limit.algorithm.can_book
                 and not each.limit.shadow
             ):
                 return (await self._ask(io, _at_once(charges))).answering(charges)

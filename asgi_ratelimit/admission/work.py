@@ -155,7 +155,7 @@ class Work:
         await self._adjust(io, self.receipt.cancel())
 
     async def withdraw(self, io: IO) -> None:
-        """For work that will not begin after all. A turn that was reserved for a later time stays
+        """For work that will not begin after all. A turn that was booked for a later time stays
         spent, since later turns count on it."""
         has_waited = any(each.outcome.delay for each in self.receipt.admissions)
         await self._adjust(io, self.receipt.cancel(keeps_turns=has_waited))

@@ -30,9 +30,8 @@ class Algorithm(ABC):
     is_default: ClassVar[bool] = False
     # Whether its capacity may differ from its count.
     has_burst: ClassVar[bool] = False
-    # Whether a charge that does not fit yet can book the time at which it will. This has nothing to
-    # do with `Charge.reserves`, which sets an amount aside until its work is settled.
-    can_reserve: ClassVar[bool] = True
+    # Whether a charge that does not fit yet can book the time at which it will.
+    can_book: ClassVar[bool] = True
     # Whether a charge is a slot, which is held on a lease until it is released, and not spent.
     holds_slots: ClassVar[bool] = False
     # Whether it is a quota: it counts in calendar periods, takes grants and gives a `QuotaVerdict`.

@@ -33,7 +33,7 @@ class Op(Enum):
     # Make each charge's `entry` in its quota's books, or none if one has a problem. No fallback
     # answers for it: the step raises StoreError if the store could not record it.
     POST = "post"
-    # Forget what the budget has spent. A quota keeps its grants and its history.
+    # Forget what one budget has spent. A quota keeps its grants and its history.
     RESET = "reset"
 
 
@@ -132,14 +132,14 @@ class Verdict:
     @property
     def refuses(self) -> bool:
         """Whether this limit turned the charge away, or would have if it were not a shadow."""
-        if not self.charge.limit.algorithm.can_reserve:
+        if not self.charge.limit.algorithm.can_book:
             return self.wait > 0
         return self.wait > self.charge.max_wait and not self.ticket
 
     @property
     def retry_after(self) -> int:
         """The wait, less the part of it for which the same charge would be held."""
-        if self.wait == NEVER or not self.charge.limit.algorithm.can_reserve:
+        if self.wait == NEVER or not self.charge.limit.algorithm.can_book:
             return self.wait
         wait = self.wait - self.charge.max_wait
         return min(wait, SOON) if self.awaits_settling else wait

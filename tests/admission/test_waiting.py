@@ -108,7 +108,7 @@ async def test_a_turn_is_charged_to_every_limit_at_the_time_it_is_used(store):
 
 
 @only_on(["hotkv"])
-def test_a_native_limit_cannot_reserve_so_it_is_tried_again(store):
+def test_a_native_limit_cannot_book_so_it_is_tried_again(store):
     limiter = store.limiter("1/hour")
     assert limiter.acquire("default", "a")
     with ThreadPoolExecutor() as pool:

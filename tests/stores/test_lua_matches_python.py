@@ -82,7 +82,7 @@ def some_step(rng, limits, held, now):
         return Op.ADJUST, [replace(earlier, amount=-refund)]
     if roll < 0.22 and not first.algorithm.holds_slots:
         return Op.ADJUST, [Charge(first, "a", min(amount(first) * rng.choice([1, 1, 5]), 10**12))]
-    if roll < 0.26 and first.algorithm.can_reserve and first.count:
+    if roll < 0.26 and first.algorithm.can_book and first.count:
         return Op.RAISE, [Charge(first, "a", rng.randint(1, 2 * first.count))]
     if roll < 0.30:
         return Op.RESET, [Charge(first, "a")]

@@ -41,7 +41,7 @@ class Bucket(Arithmetic):
             remaining = remaining if remaining > 0 else 0
             return Verdict(charge, wait, remaining, level and -(-level // drain)), None
         if wait or delay:
-            # The amount is spent at the reserved time, so it must not drain before then.
+            # The amount is spent at the booked time, so it must not drain before then.
             level = _bounded(max(level, max(wait, delay) * count), limit)
             remaining = max(amount, limit.capacity + -level // period)
             ticket = now + ceil_div(level + amount * period, count)
@@ -55,7 +55,7 @@ class Bucket(Arithmetic):
         return _write(level + charge.amount * charge.limit.period, charge.limit, now)
 
     def cancel(self, record: bytes | None, charge: Charge, now: int) -> bytes | None:
-        # If a later time is reserved, a refund would let the next caller reserve that same time.
+        # If a later time is booked, a refund would let the next caller book that same time.
         full_at = charge.ticket
         if record and full_at != ANY_TICKET and head_of(record).expires_at > max(full_at, now):
             return None

@@ -42,7 +42,7 @@ class Posting(NamedTuple):
 class Quota(Arithmetic):
     lua_name = "quota"
     lua_code = "q"
-    can_reserve = False
+    can_book = False
     follows_calendar = True
     lease = LEASE
     # Of the server, for a store that can restart with less than it had. See `core.books`.

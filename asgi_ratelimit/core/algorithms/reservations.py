@@ -64,7 +64,7 @@ def _position(row: bytes, id: int) -> int:
 class Reservations(Arithmetic):
     lua_name = "reservations"
     lua_code = "r"
-    can_reserve = False
+    can_book = False
     holds_slots = True
     lease = LEASE
 

@@ -19,7 +19,7 @@ _SLOT: Final = Struct("<qq")
 class Slots(Arithmetic):
     lua_name = "slots"
     lua_code = "s"
-    can_reserve = False
+    can_book = False
     holds_slots = True
     lease = LEASE
 

@@ -58,7 +58,7 @@ local function reservations()
   end
 
   return {
-    load = load, take = take, cannot_reserve = true,
+    load = load, take = take, cannot_book = true,
     dump = function(r) return struct.pack('<Bi8i8', FORMAT, r.ticket, r.total) .. r.row end,
     wait = function() return 0 end,
     figures = function(r) return r.capacity - r.total, r.total > 0 and LEASE or 0 end,

@@ -69,6 +69,6 @@ local function slots()
 
   return {
     load = load, dump = dump, wait = wait, figures = figures, take = take, amendments = amendments,
-    cannot_reserve = true,
+    cannot_book = true,
   }
 end

@@ -87,7 +87,7 @@ local function open_budget(i, kind, shadow)
   end
   if op == 'charge' or op == 'peek' then
     local needed = budget.amount > 0 and budget.amount or 1
-    local max_wait = (op == 'peek' or algorithm.cannot_reserve) and 0 or budget.detail
+    local max_wait = (op == 'peek' or algorithm.cannot_book) and 0 or budget.detail
     budget.wait = needed > budget.capacity and NEVER or algorithm.wait(budget, needed)
     budget.fits = budget.wait <= max_wait
   end

@@ -267,7 +267,7 @@ class Run(contextlib.ExitStack):
 
         def end():
             held.set_cost(cost)
-            context.run(hold.__exit__, None)
+            context.run(hold.__exit__, None, None, None)
             self.in_flight(worker, customer, abs(cost - so_far))
             customer.bill(cost - so_far)
             customer.may_await_a_charge |= caller.plan != customer.caller.plan

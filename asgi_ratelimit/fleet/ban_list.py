@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from operator import attrgetter, index
 from secrets import token_hex
 from typing import Final, NamedTuple, Self, TypeVar
@@ -143,7 +142,6 @@ class _Page(NamedTuple):
         return Note(text, _outlasting(records.values(), now) - now, must_stay=True)
 
 
-@lru_cache(maxsize=16_384)  # since each request asks, while anybody is banned
 def _page_of(key: str) -> int:
     return crc32(key.encode()) % PAGES
 

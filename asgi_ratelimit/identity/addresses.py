@@ -16,7 +16,8 @@ _USUAL_HEADERS = (b"x-forwarded-for", b"forwarded", b"x-real-ip")
 _LONGEST_TAIL = 4096
 _MOST_HOPS = 64
 _LONGEST_CACHED = 200
-_MOST_CACHED = 16_384
+# Fewer than of other callers, since anybody can fill a worker's caches with addresses.
+MOST_ADDRESSES = 8192
 _FOR = re.compile(r"(?:^|;)\s*for\s*=([^;]*)", re.IGNORECASE)
 # A quoted string, back to front. Read forwards, a client's open quote could swallow a proxy's hop.
 _QUOTED_BACKWARDS = re.compile(r'"(?:[^"]|"\\)*+"?')
@@ -103,7 +104,7 @@ def _client_in_list(
     return _never_allow_listed(client)
 
 
-@lru_cache(maxsize=_MOST_CACHED)
+@lru_cache(maxsize=MOST_ADDRESSES)
 def _peer(text: str, rules: IdentityRules) -> tuple[ClientAddress, bool]:
     """The address, and whether it is a trusted proxy."""
     parsed = parse_address(text)
@@ -130,7 +131,7 @@ def _walk(forwarded: bytes, rules: IdentityRules) -> ClientAddress | None:
     return client
 
 
-_cached_walk = lru_cache(maxsize=_MOST_CACHED)(_walk)
+_cached_walk = lru_cache(maxsize=MOST_ADDRESSES)(_walk)
 
 
 def _hops(text: str, rules: IdentityRules) -> list[str]:

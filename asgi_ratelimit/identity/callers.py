@@ -27,6 +27,7 @@ from ..policy.model import Override, OwnLimits, Policy, quotas_in
 from ..runtime.cache import BoundedCache
 from ..runtime.io import IO
 from ..runtime.log import Log
+from .addresses import MOST_ADDRESSES
 from .guesses import TurnedAway
 from .hooks import Identify, awaited, checked_caller
 from .lookups import MOST_ANSWERS, Lookups
@@ -92,7 +93,7 @@ class Identities:
         self._looked_up: BoundedCache[bytes, tuple[Caller, Identity]] = BoundedCache(MOST_ANSWERS)
         self._of_gateway_key = lru_cache(_MOST_CACHED)(self._for_gateway_key)
         self._of_user = lru_cache(_MOST_CACHED)(lambda id: self.of(UserCaller(id)))
-        self._of_address = lru_cache(_MOST_CACHED)(lambda text: self.of(AddressCaller(text)))
+        self._of_address = lru_cache(MOST_ADDRESSES)(lambda text: self.of(AddressCaller(text)))
 
     @property
     def has_users(self) -> bool:

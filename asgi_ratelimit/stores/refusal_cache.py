@@ -13,7 +13,6 @@ A changed limit is a new `Limit`, which makes it another step. This layer only e
 cannot break a bound.
 """
 
-from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -48,11 +47,14 @@ class _Refusal:
     received_at: int
     # In real time too, since a server's clock runs on while a fake one stands still.
     really_sent_at: float
-    # When the step was last refused, by the store or here.
-    times: deque[int]
+    # When the step was last refused, by the store or here. Not a deque, which takes 760 bytes.
+    times: tuple[int, ...]
     # For how long it may be repeated.
     lifetime: int = 0
     is_being_renewed: bool = False
+
+    def count(self, now: int) -> None:
+        self.times = (*self.times, now)[-_FLOOD:]
 
     def is_flood(self, now: int) -> bool:
         return len(self.times) == _FLOOD and 0 <= now - self.times[0] < SECOND
@@ -114,7 +116,7 @@ class RefusalCache:
         if now - refusal.sent_at >= _RENEWAL_AGE and not refusal.is_being_renewed:
             refusal.is_being_renewed = True
             return None
-        refusal.times.append(now)
+        refusal.count(now)
         age, pairs = now - refusal.received_at, zip(refusal.verdicts, charges, strict=True)
         return Outcome(False, [_aged(verdict, charge, age) for verdict, charge in pairs])
 
@@ -126,9 +128,9 @@ class RefusalCache:
         if is_busy([x for x in outcome.verdicts if x.wait and not x.charge.limit.shadow]):
             return  # a caller's claim on a fair limit lasts only while the store hears them ask
         key, now = _key(charges), self._now()
-        times = earlier.times if (earlier := self._refusals.get(key)) else deque(maxlen=_FLOOD)
-        times.append(now)
+        times = earlier.times if (earlier := self._refusals.get(key)) else ()
         refusal = _Refusal(tuple(outcome.verdicts), sent_at, now, really_sent_at, times)
+        refusal.count(now)
         if refusal.is_flood(now) and outcome.verdicts and not outcome.degraded:
             refusal.lifetime = min(SECOND, *map(_true_for, outcome.verdicts))
         self._refusals.put(key, refusal)

@@ -90,7 +90,7 @@ def _seconds(header: str, text: str) -> float | None:
     """From a number, a duration such as `6m0s`, or a date. None for anything else."""
     if (number := _number(text)) is not None:
         return number / 1000 if header.endswith("-ms") else number
-    if text and not _DURATION_PART.sub("", text).strip():
+    if text.strip() and not _DURATION_PART.sub("", text).strip():
         return sum(float(n) * _SECONDS_IN[unit] for n, unit in _DURATION_PART.findall(text))
     for parse in (parsedate_to_datetime, datetime.fromisoformat):
         with suppress(ValueError, OverflowError):

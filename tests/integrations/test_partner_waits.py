@@ -43,6 +43,7 @@ def pause_after(make, monkeypatch):
         ({"Retry-After": "9" * 400}, 86_400),
         ({"Retry-After": "1e305"}, 86_400),
         ({"Retry-After": "600", "Retry-After-Ms": "-1"}, 600),
+        ({"Retry-After": "600", "Retry-After-Ms": " "}, 600),
         ({"Retry-After": "2", "X-RateLimit-Reset": "600"}, 2),
         ({"Retry-After": "0", "X-RateLimit-Reset": "600"}, 0),
         ({"Retry-After": "soon", "X-RateLimit-Reset": "600"}, 600),

@@ -176,7 +176,7 @@ class Books:
         if self.meter.allowance != limit.capacity:
             if not self._open.version:
                 self._open.name = f"{self.meter.allowance}/{limit.period_name}"
-        elif schedule.id != UNKNOWN_SCHEDULE:  # or else the plan, too, may be a guess
+        elif self._open.is_empty and schedule.id != UNKNOWN_SCHEDULE:  # or the plan may be a guess
             self._open.name = limit.name
         if self._open.version <= self.meter.written_at:
             self._post_meter(self.meter.edition)

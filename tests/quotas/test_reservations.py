@@ -413,3 +413,12 @@ def test_a_day_is_named_after_the_plan_that_it_was_spent_on(make, clock):
     limiter.check("pro", Caller("ann", "pro"), 7)
     days = limiter.history(Caller("ann", "pro"))
     assert [(day.name, day.included) for day in days] == [("free", 5), ("pro", 7)]
+
+
+def test_a_day_that_is_in_the_books_keeps_its_name_when_the_plan_changes(make):
+    limiter = make({"plans": {"free": "100/month", "pro": "900/month"}, "default_plan": "free"})
+    limiter.check("free", Caller("ann", "free"), 5)
+    limiter.adjust("free", Caller("ann", "free"), 1)
+    limiter.check("pro", Caller("ann", "pro"), 7)
+    days = limiter.history(Caller("ann", "pro"))
+    assert [(day.name, day.included) for day in days] == [("free", 13)]

@@ -16,9 +16,11 @@ _SWEEP_EVERY: Final = 20 * MILLISECOND
 _REST_FROM_SWEEPING: Final = SECOND
 # A busy caller's record expires between requests, and deleting it each time would be waste.
 _GRACE: Final = SECOND
-# In a flood of new keys every step evicts, so the first sample is small.
-_EVICTION_BATCH: Final = 8
-_EVICTION_ROUNDS: Final = 16
+_EVICTION_BATCH: Final = 16
+_EVICTION_ROUNDS: Final = 8
+# In a flood of new keys every step evicts, and most records are all but unused. So eviction first
+# glances at this many, and looks no further if one has a fullness of 0.
+_GLANCE: Final = 2
 # In place of a record's fullness, so that it is evicted before any that is in use.
 _EXPIRED: Final = -1
 # Of all records together: about 500,000 busy windows. Past this, windows are compacted.
@@ -126,8 +128,9 @@ class Eviction(Generic[Key]):
     def _evict(self, now: int, good_enough: int, in_use: Collection[Key]) -> bool:
         """Drop the least-used record of a sample, which grows until one is `good_enough`."""
         least, victim = PROTECTED, None
-        for _ in range(_EVICTION_ROUNDS):
-            batch = self._table.scan(_EVICTION_BATCH)
+        samples = [(_GLANCE, 0), *[(_EVICTION_BATCH, good_enough)] * _EVICTION_ROUNDS]
+        for size, enough in samples:
+            batch = self._table.scan(size)
             for key, record in batch:
                 spent, expires_at, _ = HEAD.unpack_from(record)
                 if spent == ON_CALENDAR:
@@ -137,7 +140,7 @@ class Eviction(Generic[Key]):
                     spent = _EXPIRED
                 if spent < least and key not in in_use:
                     least, victim = spent, (key, record)
-            if (victim and least <= good_enough) or len(batch) < _EVICTION_BATCH:
+            if (victim and least <= enough) or len(batch) < size:
                 break
         if victim is None:
             return False

@@ -6,6 +6,7 @@ limit's tag. Its value is the algorithm's record. Shorter keys hold counters, as
 number of records, admissions and refusals. Longer keys are notes, which sort after everything else.
 """
 
+import operator
 from binascii import unhexlify
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -127,11 +128,11 @@ class FileTable:
             self.add(_USAGE + key[WHO_LENGTH:], records, 0, 0)
 
     def counters(self, key: bytes) -> tuple[int, int, int]:
-        packed = self.get(key)
+        packed = self.transaction.get(key)
         return _COUNTERS.unpack(packed) if packed else (0, 0, 0)
 
     def add(self, key: bytes, *changes: int) -> None:
-        counters = list(map(int.__add__, self.counters(key), changes))
+        counters = list(map(operator.add, self.counters(key), changes))
         if any(counters):
             self.transaction.put(key, _COUNTERS.pack(*counters))
         else:  # callers' own limits can have any number of tags

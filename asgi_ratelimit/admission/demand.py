@@ -130,6 +130,7 @@ def make_demand(
     charges: list[Charge] = []
     uncharged: list[Charge] = []
     reservations: list[Charge] = []
+    has_quota = reserves = False
     for limit in checklist.limits:
         amount = amounts.get(limit.unit) if limit in charged else None
         if amount is not None and limit.algorithm.holds_slots:
@@ -147,14 +148,16 @@ def make_demand(
             claimant = Claimant(int.from_bytes(digest), limit.fair.get(plan or "", 1.0), wait > 0)
         for who in owners_of(limit.per):
             charge = Charge(limit, who, amount or 0, wait, claimant=claimant, schedule=schedule)
-            (uncharged if amount is None else charges).append(charge)
-            if amount is not None and kind.reserves(limit):
-                if limit.algorithm.follows_calendar:
-                    charge.reserves = True
-                elif amount and not limit.shadow:
-                    reservations.append(Charge(reservations_of(limit), who, amount, reserves=True))
-    has_quota = any(charge.limit.algorithm.follows_calendar for charge in charges)
-    reserves = bool(reservations) or any(charge.reserves for charge in charges)
+            if amount is None:
+                uncharged.append(charge)
+                continue
+            charges.append(charge)
+            if limit.algorithm.follows_calendar:
+                has_quota, charge.reserves = True, kind.reserves(limit)
+                reserves |= charge.reserves
+            elif amount and not limit.shadow and kind.reserves(limit):
+                reservations.append(Charge(reservations_of(limit), who, amount, reserves=True))
+                reserves = True
     return Demand(
         checklist,
         amounts,

@@ -40,13 +40,17 @@ class Admission:
     refused_at: int | None = None
     # The verdicts on the demand's reservations.
     reservations: Sequence[Verdict] = ()
+    _decision: Decision | None = field(default=None, init=False)
 
     def decision(self, store_seconds: float | None = None) -> Decision:
-        """The public form. It is built only for someone who will read it."""
+        """The public form. It is built once, and only for someone who will read it."""
+        if self._decision is not None:
+            return self._decision
         checklist, caller = self.demand.checklist, self.identity.caller
         name, plan = checklist.name or checklist.plan, checklist.plan
         decision = make_decision(self.outcome, name, caller, plan, store_seconds, self.refused_at)
         details_of(decision).is_direct = checklist.name is not None
+        self._decision = decision
         return decision
 
 

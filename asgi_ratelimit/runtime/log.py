@@ -5,6 +5,7 @@ import re
 import time
 import traceback
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Final
 
 from .cache import BoundedCache
@@ -16,14 +17,21 @@ _MOST_TOPICS: Final = 10_000
 _SHORTEST_REAL_KEY: Final = 6
 
 
+@dataclass(slots=True)
+class _Quiet:
+    """The time in which a topic has no further line."""
+
+    until: float
+    held_back: int = 0
+
+
 class Log:
     """One limiter's log. Topics come from the policy and the code, never from clients."""
 
     def __init__(self) -> None:
         # Only a topic's hash is kept, since the topic may hold a whole policy or an exception.
         self._said: BoundedCache[int, None] = BoundedCache(_MOST_TOPICS)
-        # Until when each topic is held back, and how many of its lines have been.
-        self._quiet: BoundedCache[int, tuple[float, int]] = BoundedCache(_MOST_TOPICS)
+        self._quiet: BoundedCache[int, _Quiet] = BoundedCache(_MOST_TOPICS)
 
     def has_said(self, topic: Hashable) -> bool:
         return hash(topic) in self._said
@@ -50,11 +58,12 @@ class Log:
     def _suffix_if_due(self, topic: Hashable) -> str | None:
         """None while the topic is held back, and else what to add to its line."""
         now = time.monotonic()
-        quiet_until, held_back = self._quiet.get(hash(topic), (now, 0))
-        if now < quiet_until:
-            self._quiet.put(hash(topic), (quiet_until, held_back + 1))
+        quiet = self._quiet.get(hash(topic))
+        if quiet and now < quiet.until:
+            quiet.held_back += 1
             return None
-        self._quiet.put(hash(topic), (now + _QUIET_SECONDS, 0))
+        self._quiet.put(hash(topic), _Quiet(now + _QUIET_SECONDS))
+        held_back = quiet and quiet.held_back
         return f" (and {held_back} more like it since the last line)" if held_back else ""
 
 
